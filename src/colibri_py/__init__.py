@@ -1,0 +1,1 @@
+"""Run frontier mixture-of-experts models on hardware you own."""
