@@ -1,0 +1,46 @@
+"""How a model is loaded and run."""
+
+from dataclasses import dataclass
+
+from colibri_py.checks import check_choice, check_integer, check_number
+from colibri_py.errors import InputError
+
+BACKENDS = ("auto", "cpu")
+BITS = (4, 8, 16, 32)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The choices that are fixed when a model loads. `None` leaves a choice to the engine.
+
+    Attributes:
+        backend: Where the model runs; "auto" takes the best backend that works here.
+        bits: How weights stored as floats are held: 32, 16 (as stored), 8 or 4. By default 8,
+            or 4 where the trunk would not fit in memory at 8.
+        exact: Compute in float32 with one fixed order of sums, so that logits have the same bits
+            for any chunk size, thread count, cache size and instruction set.
+        threads: Compute threads.
+        chunk: The most prompt tokens that go through a layer at once.
+        ctx: The most tokens in a sequence, prompt and reply together.
+        expert_cache: Memory for routed experts, in GB of 10^9 bytes. 0 holds a single expert.
+    """
+
+    backend: str = "auto"
+    bits: int | None = None
+    exact: bool = False
+    threads: int | None = None
+    chunk: int | None = None
+    ctx: int | None = None
+    expert_cache: float | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("backend", self.backend, BACKENDS)
+        if self.bits is not None:
+            check_choice("bits", self.bits, BITS)
+        if not isinstance(self.exact, bool):
+            raise InputError(f"exact must be True or False, got {self.exact!r}")
+        for name in ("bits", "threads", "chunk", "ctx"):
+            if (count := getattr(self, name)) is not None:
+                check_integer(name, count, minimum=1)
+        if self.expert_cache is not None:
+            check_number("expert_cache", self.expert_cache)
