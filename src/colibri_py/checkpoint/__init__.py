@@ -1,0 +1,1 @@
+"""A model's files as published: where they are, their settings and their tensors. Read only."""

@@ -1,0 +1,125 @@
+"""Typed, checked access to a model's config.json."""
+
+import json
+import sys
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from pathlib import Path
+from typing import Any, Final, Self
+
+from colibri_py.checkpoint.files import read_json
+from colibri_py.errors import CheckpointError
+
+
+class _Default(Enum):
+    REQUIRED = "required"
+
+
+REQUIRED: Final = _Default.REQUIRED
+
+
+class Config:
+    """A model's settings. A key is looked up in `text_config`, then at the top level.
+
+    Null counts as absent. Every getter raises CheckpointError for a value of the wrong kind, and
+    for an absent one unless it is given a default.
+    """
+
+    def __init__(self, path: Path, levels: Sequence[Mapping[str, Any]], prefix: str = "") -> None:
+        self.path = path
+        self._levels = levels  # innermost first
+        self._prefix = prefix  # what messages put before a key of this section
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / "config.json"
+        top = read_json(path)
+        flat = cls(path, [top])
+        if not flat.has("text_config"):
+            return flat
+        return cls(path, [*flat.section("text_config")._levels, top])
+
+    @property
+    def model_type(self) -> str:
+        """The top level's type: Kimi K3's `text_config` bears the name of its ancestor."""
+        return Config(self.path, self._levels[-1:], self._prefix).text("model_type")
+
+    def has(self, key: str) -> bool:
+        return self._find(key) is not None
+
+    def size(self, key: str, default: int | _Default = REQUIRED, *, minimum: int = 1) -> int:
+        def accepts(value: Any) -> bool:
+            return _is_integer(value) and value >= minimum
+
+        return int(self._get(key, default, accepts, f"an integer of at least {minimum}"))
+
+    def number(self, key: str, default: float | _Default = REQUIRED) -> float:
+        return float(self._get(key, default, _is_finite, "a finite number"))
+
+    def flag(self, key: str, default: bool | _Default = REQUIRED) -> bool:
+        return bool(self._get(key, default, lambda value: type(value) is bool, "true or false"))
+
+    def text(self, key: str, default: str | _Default = REQUIRED) -> str:
+        return str(self._get(key, default, lambda value: type(value) is str, "a string"))
+
+    def integers(self, key: str, default: Sequence[int] | _Default = REQUIRED) -> list[int]:
+        return list(self._get(key, default, _is_integer_list, "a list of integers"))
+
+    def section(self, key: str) -> "Config":
+        """The object under `key`. Its keys do not fall back on the levels around it."""
+        values = self._get(key, REQUIRED, lambda value: type(value) is dict, "an object")
+        return Config(self.path, [values], f"{self._prefix}{key}.")
+
+    def refuse(self, key: str, reason: str) -> CheckpointError:
+        """An error, for the caller to raise, that names the file, the key and its value."""
+        shown = "missing"
+        if self.has(key):
+            shown = textwrap.shorten(json.dumps(self._find(key)), width=200, placeholder=" ...")
+        return CheckpointError(f"{self.path}: {self._prefix}{key} is {shown}: {reason}")
+
+    def _find(self, key: str) -> Any:
+        return next((level[key] for level in self._levels if level.get(key) is not None), None)
+
+    def _get(self, key: str, default: object, accepts: Callable[[Any], bool], kind: str) -> Any:
+        value = self._find(key)
+        if value is None and default is not REQUIRED:
+            return default
+        if not accepts(value):
+            raise self.refuse(key, f"need {kind}")
+        return value
+
+
+def stop_ids(folder: Path) -> frozenset[int]:
+    """Every `eos_token_id` of config.json, at both levels, and of generation_config.json."""
+    config = Config.read(folder)
+    sources = [Config(config.path, [level]) for level in config._levels]
+    generation = folder / "generation_config.json"
+    if generation.exists():
+        sources.append(Config(generation, [read_json(generation)]))
+
+    ids: set[int] = set()
+    for source in sources:
+        value = source._get("eos_token_id", [], _is_token_ids, "a token id or a list of them")
+        ids.update(_as_list(value))
+    return frozenset(ids)
+
+
+def _is_integer(value: Any) -> bool:
+    return type(value) is int  # isinstance would let true and false through
+
+
+def _is_finite(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
+
+
+def _is_integer_list(value: Any) -> bool:
+    return type(value) is list and all(map(_is_integer, value))
+
+
+def _is_token_ids(value: Any) -> bool:
+    return all(_is_integer(item) and item >= 0 for item in _as_list(value))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -1,0 +1,96 @@
+"""Read the header of a safetensors file, which says where each tensor's bytes lie.
+
+The safetensors library does not reveal offsets, and streaming experts from disk needs them.
+"""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from colibri_py.checkpoint.files import unreadable
+from colibri_py.errors import CheckpointError
+
+_LENGTH_BYTES = 8  # the file opens with the header's length, a little-endian u64
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_ITEM_BYTES = {
+    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
+    **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
+    **dict.fromkeys(("U32", "I32", "F32"), 4),
+    **dict.fromkeys(("U64", "I64", "F64", "C64"), 8),
+}
+
+
+class StoredTensor(NamedTuple):
+    """Where a tensor lies on disk, row-major and little-endian."""
+
+    name: str
+    path: Path
+    offset: int  # in bytes, from the start of the file
+    nbytes: int
+    dtype: str  # as the format spells it: "BF16", "U8", ...
+    shape: tuple[int, ...]
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    """The file's tensors by name, each checked against its shape and the file's length."""
+    text, file_bytes = _read_header_bytes(path)
+    try:
+        entries = json.loads(text)
+    except (ValueError, RecursionError):
+        entries = None
+    if not isinstance(entries, dict):
+        raise CheckpointError(f"{path} is damaged: its header is not a JSON object")
+    entries.pop("__metadata__", None)
+
+    data_start = _LENGTH_BYTES + len(text)
+    tensors = {name: _parse(name, entry, path, data_start) for name, entry in entries.items()}
+    needed = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
+    if file_bytes < needed:
+        raise _incomplete(path, file_bytes, f"{needed:,}")
+    return tensors
+
+
+def _read_header_bytes(path: Path) -> tuple[bytes, int]:
+    """The header's JSON, and the length of the whole file."""
+    try:
+        with path.open("rb") as file:
+            file_bytes = os.fstat(file.fileno()).st_size
+            if file_bytes < _LENGTH_BYTES:
+                raise _incomplete(path, file_bytes, f"at least {_LENGTH_BYTES}")
+            opening = file.read(_LENGTH_BYTES)
+            if opening == b"version ":
+                raise CheckpointError(f"{path} is a Git LFS pointer: run `git lfs pull` there")
+            length = int.from_bytes(opening, "little")
+            if length > _MAX_HEADER_BYTES:
+                raise CheckpointError(f"{path} is not a safetensors file")
+            if file_bytes < _LENGTH_BYTES + length:
+                raise _incomplete(path, file_bytes, f"at least {_LENGTH_BYTES + length:,}")
+            return file.read(length), file_bytes
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def _parse(name: str, entry: Any, path: Path, data_start: int) -> StoredTensor:
+    try:
+        dtype, shape = str(entry["dtype"]), tuple(entry["shape"])
+        begin, end = entry["data_offsets"]
+    except (KeyError, TypeError, ValueError):
+        raise CheckpointError(f"{path}: tensor {name} lacks a dtype, shape or offsets") from None
+    for count in (begin, end, *shape):
+        if type(count) is not int or count < 0:
+            raise CheckpointError(f"{path}: tensor {name} has {count!r} as a size or offset")
+    if dtype not in _ITEM_BYTES:
+        raise CheckpointError(f"{path}: tensor {name} has the unknown dtype {dtype}")
+    nbytes = math.prod(shape) * _ITEM_BYTES[dtype]
+    if end - begin != nbytes:
+        raise CheckpointError(
+            f"{path}: tensor {name} has {end - begin:,} bytes, "
+            f"but {dtype} {list(shape)} needs {nbytes:,}"
+        )
+    return StoredTensor(name, path, data_start + begin, nbytes, dtype, shape)
+
+
+def _incomplete(path: Path, file_bytes: int, needed: str) -> CheckpointError:
+    return CheckpointError(f"{path} is incomplete: it has {file_bytes:,} bytes and needs {needed}")

@@ -1,0 +1,187 @@
+"""The tensors of a model's folder, found by name across its safetensors files."""
+
+import re
+import sys
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_py.checkpoint.files import read_json, unreadable
+from colibri_py.checkpoint.safetensors import StoredTensor, read_header
+from colibri_py.errors import CheckpointError
+
+INDEX_FILE = "model.safetensors.index.json"
+
+_TEXT_PREFIX = "language_model."
+_VISION_PREFIXES = ("vision_tower.", "mm_projector.")
+_VISION_SHARDS = 2  # a release with a vision tower ends with a shard for each of those prefixes
+_NUMBERED_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d{1,6})\.safetensors")
+_FLOAT_STORAGE = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
+
+
+class Checkpoint:
+    """A folder's text-model tensors. Names match with or without "language_model." on disk.
+
+    Construction reads every header, and names all missing or damaged shards in one error.
+    No file stays open.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._table = _TensorTable()
+        self._multimodal = False
+        files = shard_files(folder)
+        if not files:
+            raise CheckpointError(f"{folder} holds no model weights (*.safetensors)")
+
+        problems = []
+        for path in files:
+            try:
+                self._add_shard(path)
+            except CheckpointError as error:
+                problems.append(str(error))
+        if not (folder / INDEX_FILE).exists():
+            spare = _VISION_SHARDS if self._multimodal else 0
+            problems += [f"{path} is missing" for path in _numbering_gaps(files, spare)]
+        if len(problems) > 1:
+            problems.insert(0, f"{len(problems)} shards of {folder} cannot be used:")
+        if problems:
+            raise CheckpointError("\n  ".join(problems))
+
+    def __contains__(self, name: str) -> bool:
+        return self._table.find(name) is not None
+
+    def tensor(self, name: str, shape: Sequence[int] | None = None) -> StoredTensor:
+        """Where a tensor lies. It must exist, and have `shape` if that is given."""
+        tensor = self._table.find(name)
+        if tensor is None:
+            raise self._missing(name)
+        if shape is not None and tensor.shape != tuple(shape):
+            raise CheckpointError(
+                f"{tensor.path}: tensor {name} has shape {list(tensor.shape)}, "
+                f"but the model's configuration needs {list(shape)}"
+            )
+        return tensor
+
+    def floats(self, name: str, shape: Sequence[int] | None = None) -> NDArray[np.float32]:
+        """The values of a BF16, F16 or F32 tensor, in a new array."""
+        tensor = self.tensor(name, shape)
+        if tensor.dtype not in _FLOAT_STORAGE:
+            raise CheckpointError(
+                f"{tensor.path}: tensor {name} is {tensor.dtype}, but must be BF16, F16 or F32"
+            )
+        stored = np.empty(tensor.shape, _FLOAT_STORAGE[tensor.dtype])
+        try:
+            with tensor.path.open("rb") as file:
+                file.seek(tensor.offset)
+                bytes_read = file.readinto(stored.data)
+        except OSError as error:
+            raise unreadable(tensor.path, error) from None
+        if bytes_read != tensor.nbytes:
+            raise CheckpointError(f"{tensor.path} ends inside tensor {name}")
+        if tensor.dtype != "BF16":
+            return stored.astype(np.float32, copy=False)
+        bits = stored.astype(np.uint32)
+        bits <<= 16
+        return bits.view(np.float32)
+
+    def _add_shard(self, path: Path) -> None:
+        for name, tensor in read_header(path).items():
+            if name.startswith(_VISION_PREFIXES):
+                continue
+            self._multimodal |= name.startswith(_TEXT_PREFIX)
+            self._table.add(name.removeprefix(_TEXT_PREFIX), tensor)
+
+    def _missing(self, name: str) -> CheckpointError:
+        if not (self.folder / INDEX_FILE).exists():
+            files = shard_files(self.folder)
+            where = files[0] if len(files) == 1 else self.folder
+            absent = "".join(f"; {path.name} is missing" for path in _numbering_gaps(files, 0))
+            return CheckpointError(f"{where} has no tensor {name}{absent}")
+        weight_map = _read_index(self.folder)  # read again, as it is too large to keep
+        file = weight_map.get(name) or weight_map.get(_TEXT_PREFIX + name) or INDEX_FILE
+        return CheckpointError(f"{self.folder / file} has no tensor {name}")
+
+
+def shard_files(folder: Path) -> list[Path]:
+    """The files that the index gives for the text model, or else the folder's safetensors files."""
+    if not (folder / INDEX_FILE).exists():
+        # macOS leaves a hidden "._" twin beside each file on a drive of another file system.
+        return sorted(folder.glob("[!.]*.safetensors"))
+    weight_map = _read_index(folder)
+    files = {file for name, file in weight_map.items() if not name.startswith(_VISION_PREFIXES)}
+    for file in files:
+        if Path(file).name != file or not file.endswith(".safetensors"):
+            raise CheckpointError(
+                f"{folder / INDEX_FILE} lists {file!r}, which is not a safetensors file beside it"
+            )
+    return [folder / file for file in sorted(files)]
+
+
+def _read_index(folder: Path) -> dict[str, str]:
+    path = folder / INDEX_FILE
+    weight_map = read_json(path).get("weight_map")
+    if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) != {str}:
+        raise CheckpointError(f"{path} has no weight_map from tensor names to files")
+    return weight_map
+
+
+def _numbering_gaps(files: Sequence[Path], spare: int) -> list[Path]:
+    """The absent files among "model-N-of-M.safetensors", not counting the last `spare`."""
+    expected = set()
+    for path in files:
+        if match := _NUMBERED_SHARD.fullmatch(path.name):
+            expected.add((path.parent, match["stem"], len(match["number"]), match["total"]))
+    gaps = []
+    for folder, stem, digits, total in sorted(expected):
+        for number in range(1, int(total) - spare + 1):
+            path = folder / f"{stem}-{number:0{digits}}-of-{total}.safetensors"
+            if not path.exists():
+                gaps.append(path)
+    return gaps
+
+
+_Layout = tuple[Path, int, str, tuple[int, ...]]  # a StoredTensor's path, nbytes, dtype and shape
+
+
+class _TensorTable:
+    """A map from names to tensors that stays small at Kimi K3's half a million entries.
+
+    Layers repeat each other's names and experts each other's layouts, so each is held once.
+    """
+
+    def __init__(self) -> None:
+        self._rows: defaultdict[tuple[str, ...], dict[str, int]] = defaultdict(dict)
+        self._offsets = array("q")
+        self._layouts: list[_Layout] = []
+        self._distinct_layouts: dict[_Layout, _Layout] = {}
+
+    def add(self, name: str, tensor: StoredTensor) -> None:
+        layer, rest = _split(name)
+        rows = self._rows[layer]
+        if rest in rows:
+            other = self._layouts[rows[rest]][0]
+            raise CheckpointError(f"{tensor.path} repeats tensor {name} of {other.name}")
+        rows[sys.intern(rest)] = len(self._offsets)
+        layout = (tensor.path, tensor.nbytes, tensor.dtype, tensor.shape)
+        self._offsets.append(tensor.offset)
+        self._layouts.append(self._distinct_layouts.setdefault(layout, layout))
+
+    def find(self, name: str) -> StoredTensor | None:
+        layer, rest = _split(name)
+        row = self._rows.get(layer, {}).get(rest)
+        if row is None:
+            return None
+        path, nbytes, dtype, shape = self._layouts[row]
+        return StoredTensor(name, path, self._offsets[row], nbytes, dtype, shape)
+
+
+def _split(name: str) -> tuple[tuple[str, ...], str]:
+    """Cut a name such as "model.layers.7.mlp.weight" after the layer's number."""
+    parts = name.split(".", 3)
+    rest = parts.pop()
+    return tuple(parts), rest
