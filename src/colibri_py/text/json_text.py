@@ -1,0 +1,47 @@
+"""JSON inside prompts and replies, where broken text is expected and is no error."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON")
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
+_PUNCTUATION = re.compile(r"[\s,:]*")
+
+
+def to_json(value: object) -> str:
+    """JSON as models write it: a space after `,` and `:`, and no escapes beyond ASCII."""
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def is_json(text: str) -> bool:
+    try:
+        _DECODER.decode(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def parse_object(text: str) -> dict[str, Any] | None:
+    """The object that `text` spells, or None if it is anything else."""
+    value = _DECODER.decode(text) if is_json(text) else None
+    return value if isinstance(value, dict) else None
+
+
+def scan_members(text: str) -> Iterator[tuple[Any, str]]:
+    """Yield each value inside an array or object with its spelling, for as long as they parse.
+
+    An object gives keys and values in turn.
+    """
+    end = len(text) - len(text.lstrip()) + 1  # just after the opening bracket
+    while gap := _PUNCTUATION.match(text, end):
+        try:
+            value, end = _DECODER.raw_decode(text, gap.end())
+        except (ValueError, RecursionError):
+            return
+        yield value, text[gap.end() : end]

@@ -1,0 +1,32 @@
+"""Finds a folder's tokenizer and chat format. Each library is imported only if it is needed."""
+
+from pathlib import Path
+
+from colibri_py.text.chat import ChatFormat
+from colibri_py.text.tokenizer import Tokenizer
+from colibri_py.text.tokenizer_config import TokenizerConfig
+from colibri_py.text.xtml_format import XtmlFormat
+
+
+def load_tokenizer(folder: Path) -> Tokenizer | None:
+    """Load `tiktoken.model` or else `tokenizer.json`; None if the folder has neither."""
+    if (path := folder / "tiktoken.model").exists():
+        from colibri_py.text.tiktoken_tokenizer import TiktokenTokenizer
+
+        return TiktokenTokenizer(path, TokenizerConfig(folder))
+    if (path := folder / "tokenizer.json").exists():
+        from colibri_py.text.json_tokenizer import JsonTokenizer
+
+        return JsonTokenizer(path, TokenizerConfig(folder))
+    return None
+
+
+def load_chat_format(folder: Path, model_type: str, tokenizer: Tokenizer) -> ChatFormat | None:
+    """Kimi K3's own format, or else the folder's Jinja template; None if there is none."""
+    config = TokenizerConfig(folder)
+    if model_type == "kimi_k3":
+        return XtmlFormat(tokenizer, config.path)
+
+    from colibri_py.text.template_format import load_template_format
+
+    return load_template_format(folder, config, tokenizer)

@@ -1,0 +1,98 @@
+"""Runs a checkpoint's Jinja chat template in a sandbox, in the dialect that transformers set."""
+
+import json
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.meta
+from jinja2.lexer import Token, TokenStream
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from colibri_py.errors import CheckpointError, InputError
+from colibri_py.text.control_marks import ControlMarks
+
+_ROLE_LOOKAHEAD = 4  # the lexer's tokens in `+ message['role'`
+
+
+class Template:
+    """A compiled template whose own control spellings come out marked."""
+
+    def __init__(self, source: str, path: Path, marks: ControlMarks) -> None:
+        self.source = source
+        self._path = path
+        self._marks = marks
+        environment = _make_environment(marks)
+        try:
+            self.variables = jinja2.meta.find_undeclared_variables(environment.parse(source))
+            self._compiled = environment.from_string(source)
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+            cause = marks.unmark(str(error))
+            raise CheckpointError(f"{path}: the chat template is not valid: {cause}") from None
+
+    def render(self, variables: dict[str, Any]) -> str:
+        try:
+            return self._compiled.render(variables)
+        except InputError as error:
+            cause = self._marks.unmark(str(error))
+            raise InputError(f"the chat template in {self._path} refuses this: {cause}") from None
+        except Exception as error:  # a template is a program, and can raise anything
+            cause = self._marks.unmark(str(error))
+            raise CheckpointError(f"{self._path}: the chat template failed: {cause}") from None
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks replies for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012 (the base class declares it as an instance variable)
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _make_environment(marks: ControlMarks) -> jinja2.Environment:
+    class MarkLiterals(jinja2.ext.Extension):
+        def filter_stream(self, stream: TokenStream) -> Iterator[Token]:
+            return _mark_literals(list(stream), marks)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[jinja2.ext.loopcontrols, _GenerationTag, MarkLiterals],
+    )
+    environment.filters["tojson"] = _tojson
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = _strftime_now
+    return environment
+
+
+def _mark_literals(tokens: list[Token], marks: ControlMarks) -> Iterator[Token]:
+    for place, token in enumerate(tokens):
+        if token.type not in ("data", "string"):
+            yield token
+            continue
+        text = token.value
+        # Some templates build a token as '<|' + role + '|>'. Roles come from a fixed list.
+        following = tokens[place + 1 : place + 1 + _ROLE_LOOKAHEAD]
+        if any(later.value == "role" for later in following):
+            text = marks.mark_open_end(text)
+        yield Token(token.lineno, token.type, marks.mark(text))
+
+
+def _tojson(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Unlike Jinja's own filter, this keeps the order of keys and does not escape HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise InputError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

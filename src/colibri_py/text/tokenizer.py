@@ -1,0 +1,58 @@
+"""What every tokenizer offers, and the decoding of a stream of ids."""
+
+import codecs
+from collections.abc import Mapping
+from typing import Protocol
+
+from colibri_py.errors import InputError
+
+
+class Tokenizer(Protocol):
+    """A vocabulary of ordinary tokens, which spell text, and control tokens, which structure it."""
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The end tokens that the tokenizer's files name."""
+
+    @property
+    def control_ids(self) -> Mapping[str, int]:
+        """The id of each control token, by its spelling."""
+
+    def encode(self, text: str, *, allow_control: bool) -> list[int]:
+        """Encode, adding nothing. Without `allow_control`, a control spelling is plain text."""
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """Encode a raw prompt: control spellings count, and a BOS is added if the files say so."""
+
+    def token_bytes(self, token: int, /) -> bytes:
+        """The bytes of a token; none for an id that only pads the model's vocabulary."""
+
+    def is_control(self, token: int, /) -> bool:
+        """Whether the token is structure rather than text."""
+
+
+class Detokenizer:
+    """Turns ids into text as they come. Bytes that are not UTF-8 become U+FFFD."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, token: int) -> str:
+        """Return the characters that this token completes."""
+        return self._decoder.decode(self._tokenizer.token_bytes(token))
+
+    def finish(self) -> str:
+        """Return what is left of an unfinished character, and start afresh."""
+        return self._decoder.decode(b"", final=True)
+
+
+def require_unicode(text: str, what: str = "the text") -> None:
+    """Refuse lone surrogates, which is how Python holds input that was not valid UTF-8."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{what} is not valid Unicode: it holds the lone surrogate "
+            f"U+{ord(text[error.start]):04X}"
+        ) from None

@@ -1,0 +1,177 @@
+"""Kimi K3's chat format. The wording of the instructions is Moonshot AI's, and must not change."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+
+from colibri_py.errors import CheckpointError, InputError
+from colibri_py.text.chat import ChatRequest
+from colibri_py.text.conversation import Conversation, Message, PastCall, read_conversation
+from colibri_py.text.json_text import parse_object, scan_members
+from colibri_py.text.reply import ReplyParser
+from colibri_py.text.tokenizer import Tokenizer
+from colibri_py.text.xtml import CLOSE, END_OF_MESSAGE, OPEN, SEP, XtmlWriter
+from colibri_py.text.xtml_parser import XtmlParser
+
+_TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n"
+_MORE_TOOLS = (
+    "## New Tools Available\n"
+    "The system dynamically extends the toolset via lazy-loading.\n"
+    "You have access to all existing and extended tools.\n"
+    "Here are the specs for the extended tools.\n\n"
+)
+_EFFORT = (
+    "`thinking_effort` guides on how much to think in your thinking channel (not including the "
+    "response channel), supported values include `low`, `medium`, `high`, and `max`.\n"
+    "Now the system is invoked with `thinking_effort={}`."
+)
+_TOOL_CHOICES = {
+    "required": (
+        "The system is invoked with `tool_choice=required`.\n"
+        "You MUST call tools in the next message."
+    ),
+    "none": (
+        "The system is invoked with `tool_choice=none`.\n"
+        "You MUST NOT call any tools in the next message."
+    ),
+}
+_RESPONSE_FORMAT = (
+    "The system is invoked with `response_format={}`.\n"
+    "Your response must be raw JSON data without markdown code blocks (```json) or any "
+    "additional formatting."
+)
+_SCHEMA = "\nThe JSON data must match the following schema:\n"
+
+_ARGUMENT_TYPES = {
+    str: "string",
+    int: "number",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    dict: "object",
+    list: "array",
+}
+
+
+class XtmlFormat:
+    """The `ChatFormat` of Kimi K3. It thinks at `max` by default."""
+
+    def __init__(self, tokenizer: Tokenizer, config_path: Path) -> None:
+        for spelling in (OPEN, CLOSE, SEP, END_OF_MESSAGE):
+            if spelling not in tokenizer.control_ids:
+                raise CheckpointError(f"{config_path}: Kimi K3 chats need the token {spelling}")
+        self._tokenizer = tokenizer
+        self.stop_ids = tokenizer.stop_ids | {tokenizer.control_ids[END_OF_MESSAGE]}
+
+    def render(self, request: ChatRequest) -> list[int]:
+        conversation = read_conversation(request)
+        thinking = conversation.think != "off"
+        writer = XtmlWriter(self._tokenizer)
+        if conversation.tools:
+            _write_instruction(writer, "tool-declare", _TOOLS + _json_block(conversation.tools))
+        if thinking:
+            effort = conversation.think or "max"
+            _write_instruction(writer, "thinking-effort", _EFFORT.format(effort))
+        _write_messages(writer, conversation.messages, thinking)
+        _write_constraints(writer, conversation)
+        writer.open("message", role="assistant")
+        writer.open(_first_channel(request))
+        return writer.ids
+
+    def parser(self, request: ChatRequest, prompt_ids: Sequence[int]) -> ReplyParser:
+        return XtmlParser(self._tokenizer, _first_channel(request))
+
+
+def _first_channel(request: ChatRequest) -> str:
+    return "response" if request.think == "off" else "think"
+
+
+def _json_block(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
+    return f"```json\n{text}\n```"
+
+
+def _write_instruction(writer: XtmlWriter, kind: str, text: str) -> None:
+    with writer.message(role="system", type=kind):
+        writer.text(text)
+
+
+def _write_constraints(writer: XtmlWriter, conversation: Conversation) -> None:
+    if conversation.tool_choice != "auto":
+        _write_instruction(writer, "tool-choice", _TOOL_CHOICES[conversation.tool_choice])
+    if conversation.response_type != "text":
+        text = _RESPONSE_FORMAT.format(conversation.response_type)
+        if conversation.response_schema is not None:
+            text += _SCHEMA + _json_block(conversation.response_schema)
+        _write_instruction(writer, "response-format", text)
+
+
+def _write_messages(writer: XtmlWriter, messages: list[Message], thinking: bool) -> None:
+    calls: list[PastCall] = []  # of the latest assistant message
+    results = 0  # tool messages since then
+    for role, run in groupby(messages, key=lambda message: message.role):
+        if role == "tool":
+            for message in _match_results(list(run), calls):
+                results += 1
+                _write_result(writer, message, results, calls)
+        else:
+            for message in run:
+                _write_turn(writer, message, thinking)
+                if role == "assistant":
+                    calls, results = message.calls, 0
+
+
+def _match_results(run: list[Message], calls: list[PastCall]) -> list[Message]:
+    """Put results into the order of their calls, provided that each one names its call."""
+    places = {call.id: place for place, call in enumerate(calls) if call.id}
+    if not all(message.tool_call_id in places for message in run):
+        return run
+    ordered = sorted(run, key=lambda message: places[message.tool_call_id])
+    return [replace(message, name=calls[places[message.tool_call_id]].name) for message in ordered]
+
+
+def _write_result(writer: XtmlWriter, message: Message, index: int, calls: list[PastCall]) -> None:
+    if not message.name and index > len(calls):
+        raise InputError(f"tool result {index} has no name, and answers no earlier tool call")
+    with writer.message(role="tool", tool=message.name or calls[index - 1].name, index=str(index)):
+        writer.text(*message.parts)
+
+
+def _write_turn(writer: XtmlWriter, message: Message, thinking: bool) -> None:
+    if message.tools:
+        _write_instruction(writer, "tool-declare", _MORE_TOOLS + _json_block(message.tools))
+        return
+    name = {"name": message.name} if message.name else {}
+    with writer.message(role=message.role, **name):
+        if message.role == "assistant":
+            _write_reply(writer, message, thinking)
+        else:
+            writer.text(*message.parts)
+
+
+def _write_reply(writer: XtmlWriter, message: Message, thinking: bool) -> None:
+    if thinking:
+        with writer.element("think"):
+            if message.reasoning.strip():
+                writer.text(message.reasoning)
+    with writer.element("response"):
+        writer.text(*message.parts)
+    if message.calls:
+        with writer.element("tools"):
+            for index, call in enumerate(message.calls, start=1):
+                with writer.element("call", tool=call.name, index=str(index)):
+                    _write_arguments(writer, call.arguments)
+
+
+def _write_arguments(writer: XtmlWriter, arguments: str) -> None:
+    if parse_object(arguments) is None:
+        with writer.element("json", type="object"):
+            writer.text(arguments)
+        return
+    # Values keep their spelling (1e2 stays 1e2), so a replayed call is what the model wrote.
+    members = list(scan_members(arguments))
+    for (key, _), (value, spelling) in zip(members[::2], members[1::2], strict=True):
+        with writer.element("argument", key=key, type=_ARGUMENT_TYPES[type(value)]):
+            writer.text(value if isinstance(value, str) else spelling)
