@@ -1,0 +1,46 @@
+"""Fixtures that the whole suite shares. Their folders are read only: copy one to change it."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from colibri_py.checkpoint.locate import locate
+from tests.support.tiny_models import write_granite, write_k3
+
+GRANITE_ID = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _clean_environment():
+    """Upstream's variables act as defaults of our options, so a developer's must not leak in."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("K3_", "COLI_")):
+                patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="session")
+def golden():
+    """Checkpoints and expected values from the models' own code, kept outside the repository."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "golden"
+    if not folder.is_dir():
+        pytest.skip("the golden data is not at ../shared/golden")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_k3(tmp_path_factory):
+    return write_k3(tmp_path_factory.mktemp("tiny-k3"))
+
+
+@pytest.fixture(scope="session")
+def tiny_granite(tmp_path_factory):
+    return write_granite(tmp_path_factory.mktemp("tiny-granite"))
+
+
+@pytest.fixture(scope="session")
+def granite():
+    """The real Granite's folder, downloaded if need be. For tests marked real_model."""
+    return locate(GRANITE_ID)
