@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+
+from colibri_py.decoding import Decoding
+from colibri_py.sampling import Sampler, _largest, _nucleus
+
+K3_VOCAB = 163_840
+
+
+def draw(logits, count, seed=0, **options):
+    sampler = Sampler(Decoding(**{"temperature": 1, "top_p": 1, "seed": seed, **options}))
+    logits = np.asarray(logits, np.float32)
+    return [sampler.sample(logits) for _ in range(count)]
+
+
+def reference_probabilities(logits, temperature=1, top_k=0, top_p=1, min_p=0):
+    """The definition, with a full sort in float64."""
+    order = np.argsort(-logits, kind="stable")[: top_k or None]
+    weights = np.exp((logits[order].astype(np.float64) - logits.max()) / temperature)
+    mass_before = (np.cumsum(weights) - weights) / weights.sum()
+    weights[(mass_before >= top_p) | (weights < min_p)] = 0
+    probabilities = np.zeros(logits.size)
+    probabilities[order] = weights / weights.sum()
+    return probabilities
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 0.5},
+        {"top_k": 4},
+        {"top_k": 10**6},
+        {"top_p": 0.7},
+        {"min_p": 0.3},
+        {"top_k": 5, "top_p": 0.7},
+        {"temperature": 2, "top_p": 0.95, "min_p": 0.5},
+    ],
+)
+def test_frequencies_follow_the_definition(options):
+    logits = np.full(1300, -1000, np.float32)
+    logits[[700, 0, 1299, 511, 512, 1024, 3, 900]] = np.linspace(2, -1, 8)
+    count = 2000
+    expected = reference_probabilities(logits, **options)
+
+    frequencies = np.bincount(draw(logits, count, **options), minlength=logits.size) / count
+
+    standard_error = np.sqrt(expected * (1 - expected) / count)
+    assert np.all(np.abs(frequencies - expected) <= 4 * standard_error)
+
+
+@pytest.mark.parametrize("count", [1, 40, K3_VOCAB // 32, K3_VOCAB // 32 + 1, K3_VOCAB])
+def test_top_k_keeps_what_a_stable_sort_keeps(count):
+    with_ties = np.random.default_rng(count).normal(size=K3_VOCAB).round(1).astype(np.float32)
+    expected = np.sort(np.argsort(-with_ties, kind="stable")[:count])
+    np.testing.assert_array_equal(_largest(with_ties, count), expected)
+
+
+@pytest.mark.parametrize("spread", [0.1, 3, 5, 10])
+@pytest.mark.parametrize("top_p", [0.5, 0.95, 0.9999])
+def test_the_nucleus_is_the_shortest_prefix_that_reaches_top_p(spread, top_p):
+    logits = np.random.default_rng(1).normal(scale=spread, size=K3_VOCAB)
+    weights = np.exp(logits - logits.max()).astype(np.float32)
+
+    kept = _nucleus(weights, top_p)
+
+    shares = weights / weights.sum(dtype=np.float64)
+    pairwise_sum_error = np.log2(K3_VOCAB) * np.finfo(np.float32).eps
+    assert shares[kept].min() >= np.delete(shares, kept).max()
+    assert shares[kept].sum() >= top_p - pairwise_sum_error
+    assert shares[kept].sum() - shares[kept].min() < top_p + pairwise_sum_error
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0}])
+def test_greedy_choices_take_the_lowest_id_on_a_tie(options):
+    assert set(draw([0, 5, 1, 5], 30, **options)) == {1}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("temperature", "expected"), [(5e-324, {1}), (1e300, {0, 1, 2})])
+def test_extreme_temperatures_reach_their_limits(temperature, expected):
+    assert set(draw([-30, 50, 49], 60, temperature=temperature)) == expected
+
+
+def test_a_seed_fixes_the_draws():
+    flat = np.zeros(1000)
+    assert draw(flat, 20, seed=7) == draw(flat, 20, seed=7) != draw(flat, 20, seed=8)
+    assert draw(flat, 20, seed=None) != draw(flat, 20, seed=None)
+
+
+def test_the_logits_are_left_alone():
+    logits = np.arange(10, dtype=np.float32)
+    draw(logits, 1, temperature=0.5)
+    np.testing.assert_array_equal(logits, np.arange(10))
