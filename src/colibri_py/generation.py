@@ -1,0 +1,148 @@
+"""The generation loop, which serves every model and every kind of request."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from time import perf_counter
+
+from colibri_py.decoding import Decoding
+from colibri_py.engine import Engine
+from colibri_py.errors import InputError
+from colibri_py.result import FinishReason, Result, Stats
+from colibri_py.sampling import Sampler
+from colibri_py.shared_engine import SharedEngine
+from colibri_py.text import Piece, ReplyParser, StopStrings
+
+Progress = Callable[[float], None]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A checked request: `prompt_ids` and `max_tokens` fit in the context together."""
+
+    prompt_ids: list[int]
+    max_tokens: int
+    decoding: Decoding
+    stop_ids: frozenset[int]
+    parser: ReplyParser | None  # None where there is no tokenizer
+    progress: Progress | None
+
+
+class Stream(Iterator[Piece]):
+    """A reply as it is generated: one `Piece` for each token, computed when it is asked for.
+
+    A piece is empty if its token adds nothing yet, being markup, part of a character or perhaps
+    the start of a stop string. To cancel, stop iterating. After a newer request on the same
+    model, an unfinished stream raises `InputError`.
+    """
+
+    def __init__(self, engine: SharedEngine, request: Request) -> None:
+        self._request = request
+        self._sampler = Sampler(request.decoding)
+        self._stop_strings = StopStrings(request.decoding.stop_strings)
+        self._ids: list[int] = []
+        self._pieces: list[Piece] = []
+        self._step_seconds: list[float] = []
+        self._counters_before: dict[str, int] = {}
+        self._result: Result | None = None
+        self._failed = False
+        self._engine = engine
+        self._turn = engine.new_turn()
+
+    @property
+    def ids(self) -> list[int]:
+        """The ids generated so far."""
+        return self._ids.copy()
+
+    @property
+    def result(self) -> Result:
+        """The whole reply, once the last piece has been taken."""
+        if self._result is None:
+            raise InputError("this stream has no result yet: iterate to its end first")
+        return self._result
+
+    def __next__(self) -> Piece:
+        if self._result is not None:
+            raise StopIteration
+        with self._engine.borrow(self._turn) as engine:
+            if self._failed:
+                raise InputError("this stream failed or was interrupted: make a new request")
+            try:
+                return self._step(engine)
+            except BaseException:
+                self._failed = True  # The engine may have been left in the middle of a token.
+                raise
+
+    def _step(self, engine: Engine) -> Piece:
+        started = perf_counter()
+        token = self._next_token(engine)
+        self._ids.append(token)
+        at_stop_id = token in self._request.stop_ids
+        at_end = at_stop_id or len(self._ids) == self._request.max_tokens
+        piece = self._read(None if at_stop_id else token, at_end)
+        self._pieces.append(piece)
+        self._step_seconds.append(perf_counter() - started)
+
+        if at_stop_id or self._stop_strings.matched:
+            self._finish(engine, "stop")
+        elif at_end:
+            self._finish(engine, "length")
+        return piece
+
+    def _next_token(self, engine: Engine) -> int:
+        if self._ids:
+            logits = engine.forward(self._ids[-1:])
+        else:
+            engine.reset()
+            self._counters_before = dict(engine.counters())
+            logits = engine.forward(self._request.prompt_ids, progress=self._request.progress)
+        return self._sampler.sample(logits[-1])
+
+    def _read(self, token: int | None, at_end: bool) -> Piece:
+        """What `token` adds to the reply and, at the end, all that was held back."""
+        parser = self._request.parser
+        if parser is None:
+            return Piece()
+        piece = Piece() if token is None else parser.push(token)
+        if at_end:
+            piece = _joined([piece, parser.finish()])
+        text = self._stop_strings.push(piece.text)
+        if at_end and not self._stop_strings.matched:
+            text += self._stop_strings.finish()
+        return Piece(text, piece.reasoning, piece.tool_calls)
+
+    def _finish(self, engine: Engine, reason: FinishReason) -> None:
+        reply = _joined(self._pieces)
+        self._result = Result(
+            prompt_ids=self._request.prompt_ids,
+            ids=self.ids,
+            text=reply.text,
+            reasoning=reply.reasoning,
+            tool_calls=list(reply.tool_calls),
+            finish_reason="tool_calls" if reply.tool_calls else reason,
+            stats=self._stats(engine.counters()),
+        )
+
+    def _stats(self, counters: dict[str, int]) -> Stats:
+        prompt_tokens = len(self._request.prompt_ids)
+        ttft_s, *decode_steps = self._step_seconds
+        decode_s = sum(decode_steps, 0.0)
+        spent = {name: counters[name] - before for name, before in self._counters_before.items()}
+        return Stats(
+            prompt_tokens=prompt_tokens,
+            generated_tokens=len(self._ids),
+            ttft_s=ttft_s,
+            decode_s=decode_s,
+            prefill_tok_s=prompt_tokens / ttft_s,
+            decode_tok_s=len(decode_steps) / decode_s if decode_steps else None,
+            expert_hits=spent["expert_hits"],
+            expert_misses=spent["expert_misses"],
+            disk_bytes=spent["disk_bytes"],
+        )
+
+
+def _joined(pieces: list[Piece]) -> Piece:
+    return Piece(
+        text="".join(piece.text for piece in pieces),
+        reasoning="".join(piece.reasoning for piece in pieces),
+        tool_calls=tuple(call for piece in pieces for call in piece.tool_calls),
+    )

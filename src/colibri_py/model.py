@@ -1,0 +1,242 @@
+"""The Python API: `load` a model, then continue text or chat with it."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_py.checkpoint.locate import locate
+from colibri_py.decoding import RAW_MAX_TOKENS, Decoding, DecodingOptions
+from colibri_py.engine import Engine, load_engine
+from colibri_py.errors import InputError
+from colibri_py.generation import Progress, Request, Stream
+from colibri_py.result import Result
+from colibri_py.settings import Settings
+from colibri_py.shared_engine import SharedEngine
+from colibri_py.text import (
+    ChatFormat,
+    ChatRequest,
+    PlainParser,
+    Tokenizer,
+    load_chat_format,
+    load_tokenizer,
+)
+from colibri_py.text.chat import Think
+
+JsonObject = Mapping[str, Any]
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    backend: str = Settings.backend,
+    bits: int | None = None,
+    exact: bool = Settings.exact,
+    threads: int | None = None,
+    chunk: int | None = None,
+    ctx: int | None = None,
+    expert_cache: float | None = None,
+    progress: Progress | None = None,
+) -> "Model":
+    """Load a model from a folder, or from a Hugging Face id, which is downloaded if need be.
+
+    Args:
+        model: The folder or id.
+        backend: Where to run; "auto" takes the best backend that works here.
+        bits: Hold float weights at 4, 8, 16 or 32 bits. By default 8, or 4 if 8 would not fit.
+        exact: Compute in float32, with results that do not depend on the settings below.
+        threads: Compute threads.
+        chunk: The most prompt tokens that go through a layer at once.
+        ctx: The most tokens in a sequence, prompt and reply together.
+        expert_cache: Memory for routed experts, in GB of 10^9 bytes. 0 holds a single expert.
+        progress: Called with the fraction of the weights loaded so far.
+
+    Raises:
+        InputError: A setting is not valid.
+        CheckpointError: The model's files are missing, damaged or of an unknown kind.
+    """
+    settings = Settings(
+        backend=backend,
+        bits=bits,
+        exact=exact,
+        threads=threads,
+        chunk=chunk,
+        ctx=ctx,
+        expert_cache=expert_cache,
+    )
+    folder = locate(model)
+    tokenizer = load_tokenizer(folder)  # First, since the weights can take minutes.
+    engine = load_engine(folder, settings, progress)
+    try:
+        chat_format = load_chat_format(folder, engine.model_type, tokenizer) if tokenizer else None
+    except BaseException:
+        engine.close()
+        raise
+    return Model(folder, engine, tokenizer, chat_format)
+
+
+class Model:
+    """A loaded model, as `load` returns it. Close it, or use it in a `with`, to free its memory.
+
+    Every request starts from a fresh state and ends any unfinished stream. The `options` of the
+    generating methods are `max_tokens`, `temperature`, `top_k`, `top_p`, `min_p`, `seed` and
+    `stop`, which `colibri_py.decoding.Decoding` describes.
+
+    Attributes:
+        folder: Where the model's files are.
+        vocab_size: Token ids run from 0 to one less than this.
+        context: The most tokens in a sequence, prompt and reply together.
+        summary: One line on what runs where.
+        has_tokenizer: Whether the model takes and gives text, rather than ids alone.
+        can_chat: Whether the model has a chat format.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        engine: Engine,
+        tokenizer: Tokenizer | None,
+        chat_format: ChatFormat | None,
+    ) -> None:
+        self.folder = folder
+        self.vocab_size = engine.vocab_size
+        self.context = engine.context
+        self.summary = engine.summary
+        self.has_tokenizer = tokenizer is not None
+        self.can_chat = chat_format is not None
+        self._engine = SharedEngine(engine)
+        self._tokenizer = tokenizer
+        self._chat_format = chat_format
+        self._stop_ids = engine.stop_ids.union(tokenizer.stop_ids if tokenizer else ())
+
+    def generate(self, prompt: str | Iterable[int], **options: Unpack[DecodingOptions]) -> Result:
+        """Continue plain text, or token ids taken exactly as given."""
+        return _run_to_end(self.stream(prompt, **options))
+
+    def chat(
+        self,
+        messages: Sequence[JsonObject],
+        tools: Sequence[JsonObject] | None = None,
+        *,
+        think: Think | None = None,
+        **options: Unpack[DecodingOptions],
+    ) -> Result:
+        """Write the assistant's next turn.
+
+        Args:
+            messages: The conversation in OpenAI's shape, each with a "role" and "content".
+            tools: The functions that the model may call, in OpenAI's shape.
+            think: "off", "low", "high" or "max". By default, what the model's format chooses.
+        """
+        return _run_to_end(self.stream_chat(messages, tools, think=think, **options))
+
+    def stream(
+        self,
+        prompt: str | Iterable[int],
+        *,
+        progress: Progress | None = None,
+        **options: Unpack[DecodingOptions],
+    ) -> Stream:
+        """`generate`, piece by piece. `progress` gets the fraction of the prompt processed."""
+        decoding = Decoding(**options)
+        if isinstance(prompt, str):
+            prompt = self._need_tokenizer("a text prompt").encode_prompt(prompt)
+        if decoding.stop_strings:
+            self._need_tokenizer("a stop string")
+        prompt_ids = self._checked_ids(prompt)
+        request = Request(
+            prompt_ids=prompt_ids,
+            max_tokens=min(decoding.max_tokens or RAW_MAX_TOKENS, self._room_after(prompt_ids)),
+            decoding=decoding,
+            stop_ids=self._stop_ids,
+            parser=PlainParser(self._tokenizer) if self._tokenizer else None,
+            progress=progress,
+        )
+        return Stream(self._engine, request)
+
+    def stream_chat(
+        self,
+        messages: Sequence[JsonObject],
+        tools: Sequence[JsonObject] | None = None,
+        *,
+        think: Think | None = None,
+        progress: Progress | None = None,
+        **options: Unpack[DecodingOptions],
+    ) -> Stream:
+        """`chat`, piece by piece. `progress` gets the fraction of the prompt processed."""
+        decoding = Decoding(**options)
+        self._need_tokenizer("a chat")
+        if self._chat_format is None:
+            raise InputError(f"{self.folder} has no chat format: it can only continue plain text")
+        chat = ChatRequest(messages, tools=tools, think=think)
+        prompt_ids = self._checked_ids(self._chat_format.render(chat))
+        request = Request(
+            prompt_ids=prompt_ids,
+            max_tokens=min(decoding.max_tokens or self.context, self._room_after(prompt_ids)),
+            decoding=decoding,
+            stop_ids=self._stop_ids.union(self._chat_format.stop_ids),
+            parser=self._chat_format.parser(chat, prompt_ids),
+            progress=progress,
+        )
+        return Stream(self._engine, request)
+
+    def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
+        """The logits after each of `ids`, as `[len(ids), vocab]`, from a fresh state."""
+        checked = self._checked_ids(ids)
+        with self._engine.borrow(self._engine.new_turn()) as engine:
+            engine.reset()
+            return engine.forward(checked, all_logits=True)
+
+    def close(self) -> None:
+        """Free the weights, caches and threads. Closing twice does no harm."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _need_tokenizer(self, purpose: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise InputError(
+                f"{purpose} needs a tokenizer, and {self.folder} has none: it takes only token ids"
+            )
+        return self._tokenizer
+
+    def _checked_ids(self, ids: Iterable[int]) -> list[int]:
+        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+            raise InputError(f"expected a sequence of token ids, got {type(ids).__name__}")
+        checked = [_checked_id(token, self.vocab_size) for token in ids]
+        if not checked:
+            raise InputError("the prompt is empty")
+        if len(checked) > self.context:
+            raise InputError(
+                f"the prompt has {len(checked)} tokens, more than the context of {self.context}"
+            )
+        return checked
+
+    def _room_after(self, prompt_ids: list[int]) -> int:
+        if len(prompt_ids) == self.context:
+            raise InputError(
+                f"the prompt fills the context of {self.context} tokens, leaving none for a reply"
+            )
+        return self.context - len(prompt_ids)
+
+
+def _checked_id(token: object, vocab_size: int) -> int:
+    if isinstance(token, bool) or not isinstance(token, Integral):
+        raise InputError(f"token ids must be integers, got {token!r}")
+    if not 0 <= int(token) < vocab_size:
+        raise InputError(f"token id {token} is out of range: ids run from 0 to {vocab_size - 1}")
+    return int(token)
+
+
+def _run_to_end(stream: Stream) -> Result:
+    for _ in stream:
+        pass
+    return stream.result

@@ -1,0 +1,59 @@
+"""What a finished request returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from colibri_py.text import ToolCall
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The cost of one request. Time that the caller spends between pieces is not counted.
+
+    Attributes:
+        prompt_tokens: Tokens in the prompt.
+        generated_tokens: Tokens generated, the stop id included.
+        ttft_s: Seconds to the first token.
+        decode_s: Seconds spent on the tokens after the first.
+        prefill_tok_s: Prompt tokens per second.
+        decode_tok_s: Tokens per second after the first; `None` if there was only one.
+        expert_hits: Experts that were in memory when needed.
+        expert_misses: Experts that had to be read.
+        disk_bytes: Bytes read from disk.
+    """
+
+    prompt_tokens: int
+    generated_tokens: int
+    ttft_s: float
+    decode_s: float
+    prefill_tok_s: float
+    decode_tok_s: float | None
+    expert_hits: int
+    expert_misses: int
+    disk_bytes: int
+
+
+@dataclass(frozen=True)
+class Result:
+    """A whole reply.
+
+    Attributes:
+        prompt_ids: The prompt as the model saw it.
+        ids: Every generated id, with the stop id if one ended the reply.
+        text: The answer. Empty if the model has no tokenizer.
+        reasoning: What the model thought before it answered a chat.
+        tool_calls: The calls that the model completed.
+        finish_reason: "tool_calls" if there are any, else "stop" after a stop id or stop string,
+            else "length".
+        stats: Counts and timings.
+    """
+
+    prompt_ids: list[int]
+    ids: list[int]
+    text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+    finish_reason: FinishReason
+    stats: Stats
