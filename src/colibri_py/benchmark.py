@@ -1,0 +1,75 @@
+"""Timing an engine on random tokens."""
+
+import resource
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+
+from colibri_py.engine import Engine
+from colibri_py.errors import InputError
+
+_SEED = 0
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One prefill and the decode steps after it. The last two figures cover only those steps."""
+
+    ttft_s: float
+    prefill_tok_s: float
+    decode_tok_s: float
+    expert_hit_rate: float
+    disk_bytes_per_token: float
+
+
+def measurements(engine: Engine, prompt_tokens: int, decode_tokens: int) -> Iterator[Measurement]:
+    """Measure again and again, on new ids each time, so as not to flatter the expert cache."""
+    length = prompt_tokens + decode_tokens
+    if length > engine.context:
+        raise InputError(
+            f"{prompt_tokens} prompt tokens and {decode_tokens} decode steps "
+            f"do not fit in the context of {engine.context}"
+        )
+    random = np.random.default_rng(_SEED)
+    while True:
+        ids = random.integers(engine.vocab_size, size=length).tolist()
+        yield _measure(engine, ids[:prompt_tokens], ids[prompt_tokens:])
+
+
+def _measure(engine: Engine, prompt: list[int], continuation: list[int]) -> Measurement:
+    engine.reset()
+    started = perf_counter()
+    engine.forward(prompt)
+    ttft_s = perf_counter() - started
+
+    before = dict(engine.counters())
+    started = perf_counter()
+    for token in continuation:
+        engine.forward([token])
+    decode_s = perf_counter() - started
+    spent = {name: total - before[name] for name, total in engine.counters().items()}
+
+    misses = spent["expert_misses"]
+    return Measurement(
+        ttft_s=ttft_s,
+        prefill_tok_s=len(prompt) / ttft_s,
+        decode_tok_s=len(continuation) / decode_s,
+        expert_hit_rate=1 - misses / (spent["expert_hits"] + misses) if misses else 1.0,
+        disk_bytes_per_token=spent["disk_bytes"] / len(continuation),
+    )
+
+
+def peak_rss_bytes() -> int:
+    """The most memory that this process has had resident."""
+    # Linux carries ru_maxrss over an exec, so there it may be the peak of whatever started us.
+    status = Path("/proc/self/status")
+    if status.exists():
+        for line in status.read_bytes().splitlines():
+            if line.startswith(b"VmHWM:"):
+                return int(line.split()[1]) * 1024
+    unit_bytes = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes

@@ -1,0 +1,41 @@
+"""The environment variables that give options their defaults. The names are upstream's."""
+
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+VARIABLE_OF_OPTION = {
+    "bits": "K3_BITS",
+    "chunk": "K3_CHUNK",
+    "ctx": "K3_MAXT",
+    "expert_cache": "K3_EXPERT_GB",
+    "max_tokens": "K3_MAX_TOK",
+    "temperature": "COLI_TEMP",
+    "think": "K3_THINK",
+}
+
+# Values that a variable may have besides those of its option.
+_ALIASES = {"K3_THINK": {"0": "off", "1": "max"}}
+
+
+class EnvironmentOption(click.Option):
+    """An option that falls back on its variable, if it has one, and blames it for a bad value."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.show_envvar = True
+        self.envvar = VARIABLE_OF_OPTION.get(str(self.name))
+
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        value = super().resolve_envvar_value(ctx)
+        return value and _ALIASES.get(str(self.envvar), {}).get(value, value)
+
+    def get_error_hint(self, ctx: click.Context | None) -> str:
+        if ctx is not None and is_from_environment(ctx, str(self.name)):
+            return f"the environment variable {self.envvar}"
+        return click.Parameter.get_error_hint(self, ctx)
+
+
+def is_from_environment(ctx: click.Context, option: str) -> bool:
+    return ctx.get_parameter_source(option) is ParameterSource.ENVIRONMENT

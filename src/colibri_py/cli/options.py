@@ -1,0 +1,131 @@
+"""The options that commands share. Each fills, and is checked by, the field of the same name."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from colibri_py.cli.environment import EnvironmentOption
+from colibri_py.decoding import RAW_MAX_TOKENS, Decoding
+from colibri_py.errors import InputError
+from colibri_py.settings import BACKENDS, BITS, Settings
+
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
+
+
+def _option_group(owner: type, argument: str, options: dict[str, dict[str, Any]]) -> Decorator:
+    """A decorator that adds `options` to a command and passes them to it as one `owner`.
+
+    `options` maps an option's declarations, separated by spaces, to its attributes.
+    """
+
+    def check(ctx: click.Context, option: click.Parameter, value: object) -> object:
+        if value is not None:
+            try:
+                owner(**{str(option.name): value})
+            except InputError as error:
+                raise click.BadParameter(str(error)) from error
+        return value
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_group(**arguments: Any) -> None:
+            values = {field.name: arguments.pop(field.name) for field in dataclasses.fields(owner)}
+            command(**arguments, **{argument: owner(**values)})
+
+        decorated: Command = with_group
+        for declarations, attributes in reversed(options.items()):
+            decorated = click.option(
+                *declarations.split(),
+                cls=EnvironmentOption,
+                callback=check,
+                show_default=True,
+                **attributes,
+            )(decorated)
+        return decorated
+
+    return decorate
+
+
+load_options = _option_group(
+    Settings,
+    "settings",
+    {
+        "--backend": {
+            "type": click.Choice(BACKENDS),
+            "default": Settings.backend,
+            "help": "Where to run.",
+        },
+        "--bits": {
+            "type": click.Choice(BITS),
+            "help": "How to hold float weights. By default 8, or 4 if 8 would not fit in memory.",
+        },
+        "--exact": {
+            "is_flag": True,
+            "help": "Compute in float32, with the same bits for any threads, chunk and cache.",
+        },
+        "--threads": {"type": int, "metavar": "N", "help": "Compute threads."},
+        "--chunk": {
+            "type": int,
+            "metavar": "N",
+            "help": "The most prompt tokens that go through a layer at once.",
+        },
+        "--ctx": {"type": int, "metavar": "N", "help": "The most tokens in prompt and reply."},
+        "--expert-cache": {
+            "type": float,
+            "metavar": "GB",
+            "help": "Memory for routed experts; 0 holds a single one.",
+        },
+    },
+)
+
+decoding_options = _option_group(
+    Decoding,
+    "decoding",
+    {
+        "-n --max-tokens --ngen max_tokens": {
+            "type": int,
+            "metavar": "N",
+            "help": "The most tokens to generate. By default a chat may fill the context, "
+            f"and plain text gets {RAW_MAX_TOKENS}.",
+        },
+        "--temp temperature": {
+            "default": Decoding.temperature,
+            "metavar": "T",
+            "help": "Sampling temperature; 0 always takes the likeliest token.",
+        },
+        "--top-k": {
+            "default": Decoding.top_k,
+            "metavar": "K",
+            "help": "Keep the K likeliest tokens; 0 keeps all.",
+        },
+        "--top-p": {
+            "default": Decoding.top_p,
+            "metavar": "P",
+            "help": "Keep the fewest tokens whose probabilities add up to P.",
+        },
+        "--min-p": {
+            "default": Decoding.min_p,
+            "metavar": "P",
+            "help": "Drop tokens less than P times as likely as the likeliest.",
+        },
+        "--seed": {"type": int, "metavar": "S", "help": "Make sampling repeatable."},
+        "--stop": {
+            "multiple": True,
+            "metavar": "TEXT",
+            "help": "End the answer before this text. May be repeated.",
+        },
+    },
+)
+
+think_option = click.option(
+    "--think",
+    cls=EnvironmentOption,
+    type=click.Choice(["off", "low", "high", "max"]),
+    help="How hard to reason before answering. By default, what the model's format chooses.",
+)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

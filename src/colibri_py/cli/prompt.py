@@ -1,0 +1,70 @@
+"""Working out from the command line what the model is asked."""
+
+import re
+import sys
+from dataclasses import dataclass
+
+import click
+from click.core import ParameterSource
+
+_CHAT_OPTIONS = ("chat", "system", "think")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    content: str | list[int]
+    is_chat: bool | None  # None leaves it to whether the model has a chat format
+
+
+def read_prompt(ctx: click.Context, text: str | None, ids: str | None, raw: bool) -> Prompt:
+    """Take the prompt from PROMPT, stdin or `--ids`, refusing options that do not go with it."""
+    chat_options = [
+        name
+        for name in _CHAT_OPTIONS
+        if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE
+    ]
+    if chat_options and (raw or ids is not None):
+        plain_option = "--raw" if raw else "--ids"
+        raise click.UsageError(
+            f"--{chat_options[0]} is for a chat, so it cannot be used with {plain_option}"
+        )
+    if ids is not None:
+        if text is not None:
+            raise click.UsageError("give either PROMPT or --ids, not both")
+        return Prompt(_parse_ids(ids), is_chat=False)
+    if text is None:
+        raise click.UsageError("give a PROMPT, - to read it from stdin, or --ids")
+    if text == "-":
+        text = _read_stdin()
+    if not text:
+        raise click.UsageError("the prompt is empty")
+    if raw:
+        return Prompt(text, is_chat=False)
+    return Prompt(text, is_chat=True if chat_options else None)
+
+
+def check_text(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+    """Refuse an argument with undecodable bytes, which Python hands over as lone surrogates."""
+    try:
+        (text or "").encode()
+    except UnicodeEncodeError as error:
+        raise click.BadParameter("it is not valid UTF-8") from error
+    return text
+
+
+def _read_stdin() -> str:
+    try:
+        text = sys.stdin.buffer.read().decode()
+    except UnicodeDecodeError as error:
+        raise click.UsageError(f"stdin is not valid UTF-8 at byte {error.start}") from error
+    return text.removesuffix("\n")  # `echo` and editors add one that is not meant as text.
+
+
+def _parse_ids(text: str) -> list[int]:
+    try:
+        ids = [int(word) for word in re.findall(r"[^\s,]+", text)]
+    except ValueError:
+        ids = []
+    if not ids:
+        raise click.UsageError(f"--ids needs integers separated by spaces or commas, got {text!r}")
+    return ids

@@ -1,0 +1,89 @@
+"""`colibri run`: one prompt, one reply."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import colibri_py
+from colibri_py.cli.environment import is_from_environment
+from colibri_py.cli.options import decoding_options, json_option, load_options, think_option
+from colibri_py.cli.prompt import Prompt, check_text, read_prompt
+from colibri_py.cli.reply import print_ids, print_pieces, speed_line
+from colibri_py.cli.terminal import note, progress_bar
+from colibri_py.decoding import Decoding
+from colibri_py.errors import InputError
+from colibri_py.settings import Settings
+
+if TYPE_CHECKING:
+    from colibri_py import Model, Stream
+    from colibri_py.text.chat import Think
+
+
+@click.command()
+@click.argument("source", metavar="MODEL")
+@click.argument("text", metavar="[PROMPT | -]", required=False, callback=check_text)
+@click.option("--chat", is_flag=True, help="Insist that PROMPT is a chat turn.", expose_value=False)
+@click.option("--raw", is_flag=True, help="Continue PROMPT as plain text.")
+@click.option("--ids", metavar='"1 2,3"', help="Continue these token ids; needs no tokenizer.")
+@click.option("--system", metavar="TEXT", callback=check_text, help="The chat's system message.")
+@think_option
+@decoding_options
+@load_options
+@json_option
+def run(
+    source: str,
+    text: str | None,
+    raw: bool,
+    ids: str | None,
+    system: str | None,
+    think: Think | None,
+    decoding: Decoding,
+    settings: Settings,
+    as_json: bool,
+) -> None:
+    """Answer a prompt.
+
+    MODEL is a folder or a Hugging Face id. PROMPT is a chat turn if the model has a chat format,
+    and - reads it from stdin. The answer goes to stdout and all else to stderr.
+    """
+    prompt = read_prompt(click.get_current_context(), text, ids, raw)
+    with progress_bar("Loading") as progress:
+        model = colibri_py.load(source, **asdict(settings), progress=progress)
+    with model:
+        with progress_bar("Reading the prompt") as progress:
+            stream = _start(model, prompt, system, think, **asdict(decoding), progress=progress)
+            note(model.summary)
+            progress(0)
+            first_piece = next(stream)
+        if as_json:
+            for _ in stream:
+                pass
+            click.echo(json.dumps(asdict(stream.result)))
+        elif model.has_tokenizer:
+            print_pieces(chain([first_piece], stream))
+        else:
+            print_ids(stream)
+        note(speed_line(stream.result.stats))
+
+
+def _start(
+    model: Model, prompt: Prompt, system: str | None, think: Think | None, **options: Any
+) -> Stream:
+    is_chat = model.can_chat if prompt.is_chat is None else prompt.is_chat
+    if not is_chat:
+        return model.stream(prompt.content, **options)
+    messages = [{"role": "user", "content": prompt.content}]
+    if system is not None:
+        messages.insert(0, {"role": "system", "content": system})
+    try:
+        return model.stream_chat(messages, think=think, **options)
+    except InputError:
+        if not is_from_environment(click.get_current_context(), "think"):
+            raise
+    # A variable exported for one model must not break another that cannot think.
+    return model.stream_chat(messages, **options)

@@ -1,0 +1,36 @@
+import subprocess
+import sys
+from dataclasses import astuple
+
+from colibri_py.benchmark import measurements
+from tests.api.scripted import ENGINE_STOP, ScriptedEngine
+
+
+def test_every_run_has_new_ids_and_never_stops_early():
+    engine, twin = ScriptedEngine([ENGINE_STOP] * 4), ScriptedEngine([ENGINE_STOP] * 4)
+    runs = measurements(engine, prompt_tokens=8, decode_tokens=3)
+    next(runs)
+    next(runs)
+    next(measurements(twin, prompt_tokens=8, decode_tokens=3))
+    assert [len(ids) for ids in engine.calls] == [8, 1, 1, 1] * 2
+    assert twin.calls == engine.calls[:4]
+    assert engine.calls[0] != engine.calls[4]
+    assert engine.calls[1:4] != engine.calls[5:]
+
+
+def test_the_figures_keep_prefill_and_decode_apart(monkeypatch):
+    monkeypatch.setattr("colibri_py.benchmark.perf_counter", iter([0, 2, 2, 2.5]).__next__)
+    run = next(measurements(ScriptedEngine([5] * 4), prompt_tokens=8, decode_tokens=3))
+    assert astuple(run) == (2, 4, 6, 0.75, 1000)
+
+
+def test_peak_memory_is_not_that_of_the_parent():
+    ballast = b"x" * 300_000_000
+    child_bytes = 50_000_000
+    program = (
+        "from colibri_py.benchmark import peak_rss_bytes\n"
+        f"b'x' * int('{child_bytes}')\n"
+        "print(peak_rss_bytes())"
+    )
+    peak = int(subprocess.check_output([sys.executable, "-c", program]))
+    assert child_bytes < peak < len(ballast)

@@ -1,0 +1,109 @@
+"""Options and environment variables, up to the point where a model would load."""
+
+import subprocess
+import sys
+
+import click
+import pytest
+from click.testing import CliRunner
+
+from colibri_py.cli import main
+from colibri_py.cli.environment import VARIABLE_OF_OPTION
+from colibri_py.cli.options import decoding_options, load_options, think_option
+from colibri_py.decoding import Decoding
+from colibri_py.settings import Settings
+
+ENVIRONMENT = {
+    "COLI_TEMP": "0",
+    "K3_BITS": "4",
+    "K3_CHUNK": "7",
+    "K3_EXPERT_GB": "0",
+    "K3_MAX_TOK": "9",
+    "K3_MAXT": "99",
+    "K3_THINK": "0",
+}
+
+
+def parse(line="", env=None):
+    parsed = []
+
+    @click.command()
+    @think_option
+    @decoding_options
+    @load_options
+    def command(settings, decoding, think):
+        parsed.extend([settings, decoding, think])
+
+    result = CliRunner().invoke(command, line, env=env)
+    assert result.exit_code == 0, result.output
+    return parsed
+
+
+def test_the_defaults_are_those_of_the_python_api():
+    assert parse() == [Settings(), Decoding(stop=()), None]
+    assert parse(env=dict.fromkeys(ENVIRONMENT, "")) == parse()
+
+
+def test_variables_are_defaults():
+    assert parse(env=ENVIRONMENT) == [
+        Settings(bits=4, chunk=7, ctx=99, expert_cache=0),
+        Decoding(max_tokens=9, temperature=0, stop=()),
+        "off",
+    ]
+    assert parse(env={"K3_THINK": "1"})[-1] == "max"
+
+
+def test_options_win_over_variables():
+    line = (
+        "--backend cpu --bits 16 --exact --threads 3 --chunk 5 --ctx 50 --expert-cache 0.5 "
+        "--ngen 2 --temp 1.5 --top-k 4 --top-p 0.25 --min-p 0.125 --seed 6 --stop a --stop b "
+        "--think low"
+    )
+    assert parse(line, ENVIRONMENT) == [
+        Settings("cpu", 16, True, 3, 5, 50, 0.5),
+        Decoding(2, 1.5, 4, 0.25, 0.125, 6, ("a", "b")),
+        "low",
+    ]
+
+
+@pytest.mark.parametrize("value", ["many", "-3"])
+@pytest.mark.parametrize("variable", VARIABLE_OF_OPTION.values())
+def test_a_bad_variable_is_named(variable, value):
+    result = CliRunner().invoke(main, "run model hello", env={variable: value})
+    assert result.exit_code == 2
+    assert f"environment variable {variable}" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("run model", "give a PROMPT"),
+        ("run model ''", "empty"),
+        ("run model -", "stdin is not valid UTF-8"),
+        ("run model \udcff", "not valid UTF-8"),
+        ("run model hi --ids 1", "not both"),
+        ("run model --ids '1 x'", "--ids needs integers"),
+        ("run model --ids ,", "--ids needs integers"),
+        ("run model hi --raw --chat", "--chat is for a chat"),
+        ("run model hi --raw --system terse", "--system is for a chat"),
+        ("run model --ids 1 --think low", "cannot be used with --ids"),
+        ("run model hi --temp nan", "'--temp'"),
+        ("run model hi --top-p 2", "'--top-p'"),
+        ("run model hi --stop ''", "'--stop'"),
+        ("bench model --threads 0", "'--threads'"),
+        ("bench model -r 0", "'--repeats'"),
+    ],
+)
+def test_bad_usage_is_refused_before_loading(line, cause):
+    result = CliRunner().invoke(main, line, input=b"\xff")
+    assert result.exit_code == 2
+    assert cause in result.stderr
+
+
+def test_help_imports_nothing_heavy():
+    line = [sys.executable, "-X", "importtime", "-m", "colibri_py", "run", "--help"]
+    process = subprocess.run(line, capture_output=True, text=True, check=True)
+    imported = {row.rpartition("|")[2].strip() for row in process.stderr.splitlines()}
+    assert "click" in imported
+    assert not imported & {"numpy", "rich", "colibri_py.ops", "colibri_py.engine"}
+    assert "K3_THINK" in process.stdout

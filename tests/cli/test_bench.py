@@ -1,0 +1,26 @@
+"""`colibri bench`, as a process."""
+
+from tests.cli.command import as_json, succeed
+
+SMALL = ("-p", 8, "-n", 4, "--threads", 1)
+
+
+def test_json_has_medians_and_their_spread(bare_k3):
+    report = as_json("bench", bare_k3, *SMALL, "-r", 3, env={"K3_EXPERT_GB": "0"})
+    assert (report["backend"], report["repeats"]) == ("cpu", 3)
+    assert report["load_s"] > 0
+    assert 0 < report["held_bytes"] < report["peak_rss_bytes"]
+    assert 0 <= report["expert_hit_rate"] < 1
+    for name in ("ttft_s", "prefill_tok_s", "decode_tok_s", "disk_bytes_per_token"):
+        spread = report["spread"][name]
+        assert 0 < spread["min"] <= report[name] <= spread["max"]
+
+
+def test_the_table_has_a_row_for_each_figure(tiny_granite):
+    title, header, *rows = succeed("bench", tiny_granite, *SMALL, "-r", 1).stdout.splitlines()
+    assert title.startswith("8 prompt tokens, 4 decode steps")
+    assert header.split() == ["median", "min", "max"]
+    table = {row.split("(")[0].strip(): row.split(")")[1].split() for row in rows}
+    assert table.keys() >= {"load", "first token", "prefill", "decode", "peak memory"}
+    median, lowest, highest = table["decode"]
+    assert median == lowest == highest  # The warm-up is not among the runs.
