@@ -115,11 +115,12 @@ def shard_files(folder: Path) -> list[Path]:
     weight_map = _read_index(folder)
     files = {file for name, file in weight_map.items() if not name.startswith(_VISION_PREFIXES)}
     for file in files:
-        if Path(file).name != file or not file.endswith(".safetensors"):
+        if "/" in file or "\0" in file or not file.endswith(".safetensors"):
             raise CheckpointError(
                 f"{folder / INDEX_FILE} lists {file!r}, which is not a safetensors file beside it"
             )
-    return [folder / file for file in sorted(files)]
+    # `folder / file` would keep the index's own strings, each pinning a megabyte of freed heap.
+    return [Path(f"{folder}/{file}") for file in sorted(files)]
 
 
 def _read_index(folder: Path) -> dict[str, str]:
