@@ -1,0 +1,46 @@
+// What Python sees of a processor: memory, and programs that are recorded once and replayed.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/operations.h"
+
+namespace colibri {
+
+using Counters = std::map<std::string, Index>;
+
+// Keeps its backend and its operations' buffers alive.
+class Program {
+ public:
+  virtual ~Program() = default;
+
+  // May return before the work is done. Runs, writes and reads take effect in the order called.
+  virtual void run() = 0;
+};
+
+// To be used by one thread at a time.
+class Backend : public std::enable_shared_from_this<Backend> {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::string description() const = 0;
+
+  // Running totals that show which paths did the work.
+  virtual Counters counters() const = 0;
+
+  // Zero-filled. Throws ComputeError when memory is short.
+  virtual std::shared_ptr<Buffer> allocate(Index size) = 0;
+
+  virtual std::unique_ptr<Program> compile(std::vector<Operation> operations) = 0;
+
+  virtual void write(const std::shared_ptr<Buffer>& buffer, Index offset, ConstBytes bytes) = 0;
+
+  // Waits for earlier work, as `wait` does.
+  virtual void read(const std::shared_ptr<Buffer>& buffer, Index offset, Bytes bytes) = 0;
+
+  virtual void wait() = 0;
+};
+
+}  // namespace colibri

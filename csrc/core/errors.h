@@ -1,0 +1,37 @@
+// The native errors. The bindings turn each into the Python error of the same name.
+#pragma once
+
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace colibri {
+
+struct InputError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct CheckpointError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct ComputeError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+template <typename... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+// Throws "[operation] need ..." unless the condition holds.
+template <typename... Parts>
+void require(bool condition, const char* operation, const Parts&... needed) {
+  if (!condition) {
+    throw InputError(concat("[", operation, "] need ", needed...));
+  }
+}
+
+}  // namespace colibri
