@@ -1,0 +1,77 @@
+// The integer formats as signed codes times one scale a group.
+#pragma once
+
+#include "core/formats.h"
+#include "cpu/kernels/simd.h"
+
+namespace colibri::cpu::COLIBRI_ISA {
+
+constexpr bool has_byte_codes(Format format) {
+  return format == Format::kInt8Row || format == Format::kQ8;
+}
+
+// MXFP4's magnitudes, doubled to make them integers: one a nibble, the lowest first.
+inline constexpr uint kDoubledMagnitudes = 0xC8643210;
+
+// What a code must be multiplied by, besides the scale, to give the weight.
+constexpr float code_unit(Format format) {
+  return format == Format::kMxfp4 ? 0.5f : 1.0f;
+}
+
+template <Format kFormat>
+int code_at(const std::uint8_t* codes, Index col) {
+  if constexpr (has_byte_codes(kFormat)) {
+    return static_cast<std::int8_t>(codes[col]);
+  }
+  const int nibble = (codes[col / 2] >> (col % 2 * 4)) & 15;
+  if constexpr (kFormat == Format::kMxfp4) {
+    const int magnitude = (kDoubledMagnitudes >> (nibble % 8 * 4)) & 15;
+    return nibble >= 8 ? -magnitude : magnitude;
+  }
+  return nibble - 8;
+}
+
+// The eight codes from `col`, which is a multiple of 8.
+template <Format kFormat>
+Ints codes_at(const std::uint8_t* codes, Index col) {
+  if constexpr (has_byte_codes(kFormat)) {
+    return load_int8(codes + col);
+  }
+  const Words word = Words{} + load<uint>(codes + col / 2);
+  const Words nibbles = (word >> Words{0, 4, 8, 12, 16, 20, 24, 28}) & 15;
+  if constexpr (kFormat == Format::kMxfp4) {
+    const Ints magnitudes = as_type<Ints>((kDoubledMagnitudes >> ((nibbles & 7) << 2)) & 15);
+    return as_type<Ints>(nibbles) > 7 ? -magnitudes : magnitudes;
+  }
+  return as_type<Ints>(nibbles) - 8;
+}
+
+template <Format kFormat>
+float scale_at(const std::uint8_t* scales, Index group) {
+  if constexpr (kFormat == Format::kMxfp4) {
+    return as_type<float>(uint{scales[group]} << 23);
+  } else if constexpr (kFormat == Format::kQ8 || kFormat == Format::kQ4) {
+    return half_to_float(load<std::uint16_t>(scales + 2 * group));
+  } else {
+    return load<float>(scales + 4 * group);
+  }
+}
+
+// Calls body.operator()<format>(), so that the format is a constant in the body's loops.
+template <typename Body>
+void with_integer_format(Format format, const Body& body) {
+  switch (format) {
+    case Format::kInt8Row:
+      return body.template operator()<Format::kInt8Row>();
+    case Format::kInt4Grouped:
+      return body.template operator()<Format::kInt4Grouped>();
+    case Format::kMxfp4:
+      return body.template operator()<Format::kMxfp4>();
+    case Format::kQ8:
+      return body.template operator()<Format::kQ8>();
+    default:
+      return body.template operator()<Format::kQ4>();
+  }
+}
+
+}  // namespace colibri::cpu::COLIBRI_ISA

@@ -1,0 +1,147 @@
+// The router and the routed experts.
+#include <functional>
+
+#include "core/errors.h"
+#include "cpu/kernels/products.h"
+
+namespace colibri::cpu::COLIBRI_ISA {
+namespace {
+
+// Rows of one expert that are multiplied at once. With the next, this bounds the scratch memory.
+constexpr Index kRunRows = 256;
+// Experts are gathered into a batch, which shares its barriers, until it has this many rows.
+constexpr Index kBatchRows = 256;
+
+// A row's choice of an expert. The slot is row * top_k + rank.
+struct Choice {
+  auto operator<=>(const Choice&) const = default;
+  Index expert;
+  Index slot;
+};
+
+// The choices whose expert is in the table, by expert.
+std::vector<Choice> present_choices(const MoeBlockBegin& op) {
+  const Index experts = op.table.cols / 2;
+  std::vector<Choice> choices;
+  for (Index slot = 0; slot < op.outputs.rows; ++slot) {
+    const Index expert = op.ids.row<std::int32_t>(0)[slot];
+    require(expert >= 0 && expert < experts, "moe_block_begin", "expert ids below ", experts,
+            ", got ", expert);
+    if (op.table.row<ulong>(0)[expert] != 0) {
+      choices.push_back({expert, slot});
+    }
+  }
+  std::sort(choices.begin(), choices.end());
+  return choices;
+}
+
+// How many choices from `first` on go through one expert together. It depends on the routing
+// alone, never on which other experts are present, so neither does the kernel that is picked.
+Index run_length(std::span<const Choice> choices, Index first) {
+  const Index limit = std::min(kRunRows, std::ssize(choices) - first);
+  Index length = 1;
+  while (length < limit && choices[first + length].expert == choices[first].expert) {
+    ++length;
+  }
+  return length;
+}
+
+void run_batch(const MoeBlockBegin& op, std::span<const Choice> choices, Workspace& workspace) {
+  const Index count = std::ssize(choices);
+  const Index hidden = op.layout.gate.rows;
+  float* scratch = workspace.expert_hidden.get<float>(2 * count * hidden);
+  std::vector<float*> inputs(count), gates(count), ups(count), outputs(count);
+  for (Index i = 0; i < count; ++i) {
+    inputs[i] = op.x.row(choices[i].slot / op.ids.cols);
+    gates[i] = scratch + 2 * i * hidden;
+    ups[i] = gates[i] + hidden;
+    outputs[i] = op.outputs.row(choices[i].slot);
+  }
+
+  std::vector<Product> widening;
+  std::vector<Product> narrowing;
+  for (Index first = 0, length = 0; first < count; first += length) {
+    length = run_length(choices, first);
+    const auto part = [&](const std::vector<float*>& rows) {
+      return std::span(rows).subspan(first, length);
+    };
+    const auto* expert =
+        reinterpret_cast<const std::uint8_t*>(op.table.row<ulong>(0)[choices[first].expert]);
+    widening.push_back({{expert, op.layout.gate}, part(inputs), part(gates)});
+    widening.push_back({{expert, op.layout.up}, part(inputs), part(ups)});
+    narrowing.push_back({{expert, op.layout.down}, part(gates), part(outputs)});
+  }
+
+  multiply(widening, workspace);
+  workspace.for_rows(count, hidden, [&](Index i, int) {
+    activate(op.activation, gates[i], ups[i], hidden, gates[i]);
+  });
+  multiply(narrowing, workspace);
+}
+
+void route_row(const Route& op, Index row, Scratch& scratch) {
+  const Index experts = op.logits.cols;
+  const Index top_k = op.ids.cols;
+  const bool sigmoid = op.scoring == Route::Scoring::kSigmoid;
+  const float* logits = op.logits.row(row);
+  const auto score = [&](Index expert) {
+    return sigmoid ? cb_sigmoid(logits[expert]) : logits[expert];
+  };
+
+  // The inverted id in the low half sends a tie to the lower id.
+  ulong* keys = scratch.get<ulong>(experts);
+  for (Index expert = 0; expert < experts; ++expert) {
+    const float biased = score(expert) + (op.bias ? op.bias->row(0)[expert] : 0.0f);
+    keys[expert] = ulong{cb_sort_key(biased)} << 32 | ~static_cast<uint>(expert);
+  }
+  std::partial_sort(keys, keys + top_k, keys + experts, std::greater());
+
+  std::int32_t* ids = op.ids.row<std::int32_t>(row);
+  float* weights = op.weights.row(row);
+  float total = 0;
+  for (Index rank = 0; rank < top_k; ++rank) {
+    ids[rank] = static_cast<std::int32_t>(~keys[rank]);
+    weights[rank] = sigmoid ? score(ids[rank]) : cb_exp(score(ids[rank]) - score(ids[0]));
+    total += weights[rank];
+  }
+  const float divisor = op.normalize || !sigmoid ? total + 1e-20f : 1.0f;
+  for (Index rank = 0; rank < top_k; ++rank) {
+    weights[rank] = weights[rank] / divisor * op.scale;
+  }
+}
+
+}  // namespace
+
+void run(const Route& op, Workspace& workspace) {
+  workspace.for_rows(op.logits.rows, op.logits.cols, [&](Index row, int thread) {
+    route_row(op, row, workspace.per_thread[thread]);
+  });
+}
+
+void run(const MoeBlockBegin& op, Workspace& workspace) {
+  const std::vector<Choice> choices = present_choices(op);
+  for (Index first = 0, end = 0; first < std::ssize(choices); first = end) {
+    while (end < std::ssize(choices) && end - first < kBatchRows) {
+      end += run_length(choices, end);
+    }
+    run_batch(op, std::span(choices).subspan(first, end - first), workspace);
+  }
+}
+
+void run(const MoeBlockEnd& op, Workspace& workspace) {
+  const Index top_k = op.weights.cols;
+  const Index width = op.out.cols;
+  workspace.for_rows(op.out.rows, top_k * width, [&](Index row, int) {
+    float* out = op.out.row(row);
+    std::fill_n(out, width, 0.0f);
+    for (Index rank = 0; rank < top_k; ++rank) {
+      const float weight = op.weights.row(row)[rank];
+      const float* output = op.outputs.row(row * top_k + rank);
+      for (Index i = 0; i < width; ++i) {
+        out[i] = fma(weight, output[i], out[i]);
+      }
+    }
+  });
+}
+
+}  // namespace colibri::cpu::COLIBRI_ISA

@@ -1,0 +1,139 @@
+// Operations in which each row stands alone.
+#include "core/errors.h"
+#include "cpu/kernels/kernels.h"
+
+namespace colibri::cpu::COLIBRI_ISA {
+
+void run(const Embed& op, Workspace& workspace) {
+  const MatrixView table = op.table.view();
+  workspace.for_rows(op.out.rows, op.out.cols, [&](Index row, int) {
+    const Index id = *op.ids.row<std::int32_t>(row);
+    require(id >= 0 && id < table.layout.rows, "embed", "ids below ", table.layout.rows, ", got ",
+            id);
+    decode_row(table, id, op.out.row(row));
+  });
+}
+
+void run(const Scale& op, Workspace& workspace) {
+  workspace.for_rows(op.x.rows, op.x.cols, [&](Index row, int) {
+    const float* x = op.x.row(row);
+    const float factor = op.factor;
+    float* out = op.out.row(row);
+    for (Index i = 0; i < op.x.cols; ++i) {
+      out[i] = factor * x[i];
+    }
+  });
+}
+
+void run(const Add& op, Workspace& workspace) {
+  workspace.for_rows(op.x.rows, op.x.cols, [&](Index row, int) {
+    const float* x = op.x.row(row);
+    const float* y = op.y.row(row);
+    const float factor = op.factor;
+    float* out = op.out.row(row);
+    for (Index i = 0; i < op.x.cols; ++i) {
+      out[i] = fma(factor, y[i], x[i]);
+    }
+  });
+}
+
+// Flattened, because a loop that calls a function is not vectorised.
+[[gnu::flatten]] void activate(const Activation& activation, const float* gate, const float* up,
+                               Index count, float* out) {
+  const auto [kind, gate_cap, up_cap] = activation;
+  switch (kind) {
+    case Activation::Kind::kSilu:
+      for (Index i = 0; i < count; ++i) {
+        out[i] = cb_silu(gate[i]) * up[i];
+      }
+      break;
+    case Activation::Kind::kSitu:
+      for (Index i = 0; i < count; ++i) {
+        out[i] = cb_situ(gate[i], up[i], gate_cap, up_cap);
+      }
+      break;
+    case Activation::Kind::kSigmoid:
+      for (Index i = 0; i < count; ++i) {
+        out[i] = cb_sigmoid(gate[i]) * up[i];
+      }
+      break;
+  }
+}
+
+void run(const Gate& op, Workspace& workspace) {
+  workspace.for_rows(op.out.rows, op.out.cols, [&](Index row, int) {
+    activate(op.activation, op.gate.row(row), op.up.row(row), op.out.cols, op.out.row(row));
+  });
+}
+
+void run(const RmsNorm& op, Workspace& workspace) {
+  const Index width = op.x.cols;
+  workspace.for_rows(op.x.rows, width, [&](Index row, int) {
+    const float* x = op.x.row(row);
+    const float* weight = op.weight.row(0);
+    float* out = op.out.row(row);
+    const float inverse =
+        cb_inverse_rms(canonical_dot<kRowPartials>(x, x, width), width, op.epsilon);
+    for (Index i = 0; i < width; ++i) {
+      out[i] = x[i] * inverse * weight[i];
+    }
+  });
+}
+
+void run(const Rope& op, Workspace& workspace) {
+  const Index head_dim = op.frequencies.cols;
+  const Index pairs = head_dim / 2;
+  const Index step = op.interleaved ? 2 : 1;
+  const Index partner = op.interleaved ? 1 : pairs;
+  workspace.for_rows(op.x.rows, op.x.cols, [&](Index row, int thread) {
+    const auto position = static_cast<uint>(first_position(op.position) + row);
+    CbTurn* turns = workspace.per_thread[thread].get<CbTurn>(pairs);
+    for (Index j = 0; j < pairs; ++j) {
+      turns[j] = cb_turn(position, op.frequencies.row<ulong>(0)[j]);
+    }
+    for (Index head = 0; head < op.x.cols; head += head_dim) {
+      const float* x = op.x.row(row) + head;
+      float* out = op.out.row(row) + head;
+      for (Index j = 0; j < pairs; ++j) {
+        const float a = x[j * step];
+        const float b = x[j * step + partner];
+        out[j] = fma(a, turns[j].cosine, -(b * turns[j].sine));
+        out[j + pairs] = fma(b, turns[j].cosine, a * turns[j].sine);
+      }
+    }
+  });
+}
+
+void run(const AttnResMix& op, Workspace& workspace) {
+  const Index width = op.running.cols;
+  const Index blocks = op.blocks.cols / width;
+  workspace.for_rows(op.out.rows, op.blocks.cols, [&](Index row, int) {
+    const auto source = [&](Index j) {
+      return j < blocks ? op.blocks.row(row) + j * width : op.running.row(row);
+    };
+    float scores[kMaxResidualBlocks + 1];
+    float best = -INFINITY;
+    for (Index j = 0; j <= blocks; ++j) {
+      const float squares = canonical_dot<kRowPartials>(source(j), source(j), width);
+      const float projection = canonical_dot<kRowPartials>(source(j), op.scorer.row(0), width);
+      scores[j] = projection * cb_inverse_rms(squares, width, op.epsilon);
+      best = std::max(best, scores[j]);
+    }
+    float total = 0;
+    for (Index j = 0; j <= blocks; ++j) {
+      scores[j] = cb_exp(scores[j] - best);
+      total += scores[j];
+    }
+    float* out = op.out.row(row);
+    std::fill_n(out, width, 0.0f);
+    for (Index j = 0; j <= blocks; ++j) {
+      const float share = scores[j] / total;
+      const float* values = source(j);
+      for (Index i = 0; i < width; ++i) {
+        out[i] = fma(share, values[i], out[i]);
+      }
+    }
+  });
+}
+
+}  // namespace colibri::cpu::COLIBRI_ISA
