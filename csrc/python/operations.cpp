@@ -1,0 +1,104 @@
+// One method of Recording for each operation, taking the operation's fields in order.
+#include "python/bindings.h"
+
+namespace colibri::python {
+namespace {
+
+using RecordingClass = nb::class_<Recording>;
+
+template <typename Op, typename... Fields, typename... Names>
+void bind(RecordingClass& recording, const char* name, Names... field_names) {
+  const auto record = [](Recording& self, const Fields&... fields) {
+    const Op op{fields...};
+    op.check();
+    self.operations.emplace_back(op);
+  };
+  recording.def(name, record, field_names...);
+}
+
+void bind_arguments(nb::module_& module) {
+  nb::class_<Position>(module, "Position").def(nb::init<Tensor, Index>(), "start"_a, "first_row"_a);
+
+  nb::enum_<Activation::Kind>(module, "ActivationKind")
+      .value("SILU", Activation::Kind::kSilu)
+      .value("SITU", Activation::Kind::kSitu)
+      .value("SIGMOID", Activation::Kind::kSigmoid);
+  nb::class_<Activation>(module, "Activation")
+      .def(nb::init<Activation::Kind, float, float>(), "kind"_a, "gate_cap"_a = 0.0f,
+           "up_cap"_a = 0.0f);
+
+  nb::enum_<Route::Scoring>(module, "Scoring")
+      .value("SIGMOID", Route::Scoring::kSigmoid)
+      .value("TOPK_SOFTMAX", Route::Scoring::kTopkSoftmax);
+
+  nb::class_<ExpertLayout>(module, "ExpertLayout")
+      .def(nb::init<MatrixLayout, MatrixLayout, MatrixLayout>(), "gate"_a, "up"_a, "down"_a)
+      .def_ro("gate", &ExpertLayout::gate)
+      .def_ro("up", &ExpertLayout::up)
+      .def_ro("down", &ExpertLayout::down);
+}
+
+void bind_rowwise(RecordingClass& recording) {
+  bind<Embed, Matrix, Tensor, Tensor>(recording, "embed", "table"_a, "ids"_a, "out"_a);
+  bind<Matmul, Tensor, Matrix, Index, Tensor>(recording, "matmul", "x"_a, "weights"_a, "heads"_a,
+                                              "out"_a);
+  bind<Scale, Tensor, float, Tensor>(recording, "scale", "x"_a, "factor"_a, "out"_a);
+  bind<Add, Tensor, Tensor, float, Tensor>(recording, "add", "x"_a, "y"_a, "factor"_a, "out"_a);
+  bind<Gate, Tensor, Tensor, Activation, Tensor>(recording, "gate", "gate"_a, "up"_a,
+                                                 "activation"_a, "out"_a);
+  bind<RmsNorm, Tensor, Tensor, float, Tensor>(recording, "rms_norm", "x"_a, "weight"_a,
+                                               "epsilon"_a, "out"_a);
+  bind<Rope, Tensor, Tensor, Position, bool, Tensor>(recording, "rope", "x"_a, "frequencies"_a,
+                                                     "position"_a, "interleaved"_a, "out"_a);
+  bind<AttnResMix, Tensor, Tensor, Tensor, float, Tensor>(
+      recording, "attn_res_mix", "blocks"_a, "running"_a, "scorer"_a, "epsilon"_a, "out"_a);
+}
+
+void bind_kda(RecordingClass& recording) {
+  bind<KdaConvSilu, Tensor, Tensor, Tensor, Tensor>(recording, "kda_conv_silu", "x"_a, "taps"_a,
+                                                    "window"_a, "out"_a);
+  bind<KdaL2Norm, Tensor, float, Tensor>(recording, "kda_l2_norm", "x"_a, "factor"_a, "out"_a);
+  bind<KdaState, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>(
+      recording, "kda_state", "q"_a, "k"_a, "v"_a, "decay"_a, "beta"_a, "state"_a, "out"_a);
+  bind<KdaStep, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float, float,
+       Tensor, Tensor, Tensor>(recording, "kda_step", "qkv"_a, "decay_logit"_a, "beta_logit"_a,
+                               "gate_logit"_a, "taps"_a, "decay_bias"_a, "log_rate"_a,
+                               "norm_weight"_a, "log_floor"_a, "epsilon"_a, "window"_a, "state"_a,
+                               "out"_a);
+}
+
+void bind_attention(RecordingClass& recording) {
+  bind<KvWrite, Tensor, Tensor, Index, Position, Tensor>(
+      recording, "kv_write", "first"_a, "second"_a, "kv_heads"_a, "position"_a, "cache"_a);
+  bind<KvClear, Tensor, Index, Index, Index>(recording, "kv_clear", "cache"_a, "kv_heads"_a,
+                                             "begin"_a, "end"_a);
+  bind<Attention, Tensor, Tensor, Index, Index, Index, float, Position, Tensor>(
+      recording, "attention", "q"_a, "cache"_a, "heads"_a, "kv_heads"_a, "value_offset"_a,
+      "scale"_a, "position"_a, "out"_a);
+}
+
+void bind_moe(RecordingClass& recording) {
+  bind<Route, Tensor, std::optional<Tensor>, Route::Scoring, bool, float, Tensor, Tensor>(
+      recording, "route", "logits"_a, "bias"_a.none(), "scoring"_a, "normalize"_a, "scale"_a,
+      "ids"_a, "weights"_a);
+  bind<MoeBlockBegin, Tensor, Tensor, Tensor, ExpertLayout, Activation, Tensor>(
+      recording, "moe_block_begin", "x"_a, "ids"_a, "table"_a, "layout"_a, "activation"_a,
+      "outputs"_a);
+  bind<MoeBlockEnd, Tensor, Tensor, Tensor>(recording, "moe_block_end", "outputs"_a, "weights"_a,
+                                            "out"_a);
+}
+
+}  // namespace
+
+void bind_operations(nb::module_& module) {
+  bind_arguments(module);
+  RecordingClass recording(module, "Recording");
+  recording.def(nb::init<>());
+  recording.def("__len__", [](const Recording& self) { return self.operations.size(); });
+  bind_rowwise(recording);
+  bind_kda(recording);
+  bind_attention(recording);
+  bind_moe(recording);
+}
+
+}  // namespace colibri::python

@@ -1,0 +1,34 @@
+#include "io/reader.h"
+
+#include <nanobind/stl/filesystem.h>
+
+#include "io/file.h"
+#include "python/bindings.h"
+
+namespace colibri::python {
+
+void bind_reader(nb::module_& module) {
+  using io::Reader;
+  using io::Transfer;
+  module.attr("READ_ALIGNMENT") = io::kReadAlignment;
+
+  nb::class_<Transfer>(module, "Transfer")
+      .def_static("copy", &Transfer::copy, "path"_a, "offset"_a, "size"_a, "buffer"_a,
+                  "buffer_offset"_a, "padded"_a = false)
+      .def_static("convert", &Transfer::convert, "path"_a, "offset"_a, "stored_format"_a,
+                  "target"_a, "name"_a)
+      .def_ro("size", &Transfer::size);
+
+  // Short, so that Python gets to see Ctrl-C while a drive is slow.
+  const auto collect = [](Reader& reader) {
+    return reader.collect(std::chrono::milliseconds(100));
+  };
+  nb::class_<Reader>(module, "Reader")
+      .def(nb::init<int, bool>(), "threads"_a, "unbuffered"_a)
+      .def("submit", &Reader::submit, "ticket"_a, "transfers"_a)
+      .def("collect", collect, WithoutGil())
+      .def("cancel", &Reader::cancel, WithoutGil())
+      .def("counters", &Reader::counters);
+}
+
+}  // namespace colibri::python

@@ -1,0 +1,117 @@
+"""A processor and its memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from colibri_py import _native
+from colibri_py.runtime.machine import default_threads
+from colibri_py.runtime.tensor import ELEMENT_BYTES, Tensor
+
+Step = Callable[[], None]
+
+# Pieces below the first size share slabs of up to the second, so that they too get huge pages.
+_SMALL_BYTES = 8 << 20
+_SLAB_BYTES = 32 << 20
+_ALIGNMENT = 256
+
+
+def round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+class Memory:
+    """Hands out zero-filled memory and counts it.
+
+    This base class hands out placeholders and runs nothing, so building a model on it measures
+    the model without loading it.
+    """
+
+    # Rows that go through attention or a dense MLP at once: enough to use the weights well, and
+    # few enough that their wide intermediate results stay small beside a long prompt.
+    tile_rows = 256
+
+    def __init__(self) -> None:
+        self.allocated_bytes = 0
+        self._slab: _native.Buffer | None = None
+        self._slab_used = 0
+
+    def buffer(self, size: int) -> _native.Buffer:
+        """Memory that is freed with its last user."""
+        self.allocated_bytes += size
+        return self._allocate(size)
+
+    def lasting(self, size: int) -> tuple[_native.Buffer, int]:
+        """A buffer and an offset in it, for weights and whatever else is never freed early."""
+        if size >= _SMALL_BYTES:
+            return self.buffer(size), 0
+        size = round_up(size, _ALIGNMENT)
+        if self._slab is None or self._slab_used + size > self._slab.size:
+            self._slab = self._allocate(max(size, min(self.allocated_bytes, _SLAB_BYTES)))
+            self._slab_used = 0
+        self._slab_used += size
+        self.allocated_bytes += size
+        return self._slab, self._slab_used - size
+
+    def tensor(self, rows: int, cols: int) -> Tensor:
+        return Tensor(self.buffer(rows * cols * ELEMENT_BYTES), 0, rows, cols, cols)
+
+    def lasting_tensor(self, rows: int, cols: int) -> Tensor:
+        return Tensor(*self.lasting(rows * cols * ELEMENT_BYTES), rows, cols, cols)
+
+    def compile(self, recording: _native.Recording) -> Step:
+        return lambda: None
+
+    def _allocate(self, size: int) -> _native.Buffer:
+        return _native.Buffer.placeholder(size)
+
+
+class Backend(Memory):
+    """Where operations run. Programs, writes and reads take effect in the order called.
+
+    Attributes:
+        name: As the `backend` setting spells it.
+        description: The processor, for people.
+    """
+
+    def __init__(self, name: str, native: _native.Backend) -> None:
+        super().__init__()
+        self.name = name
+        self.description = native.description
+        self._native = native
+
+    def counters(self) -> dict[str, int]:
+        """Running totals that show which kernels did the work."""
+        return self._native.counters()
+
+    def compile(self, recording: _native.Recording) -> Step:
+        return self._native.compile(recording).run
+
+    def write_bytes(self, buffer: _native.Buffer, offset: int, values: NDArray[Any]) -> None:
+        self._native.write(buffer, offset, np.ascontiguousarray(values).reshape(-1).view(np.uint8))
+
+    def write(self, tensor: Tensor, values: NDArray[Any]) -> None:
+        assert tensor.contiguous and values.nbytes == tensor.rows * tensor.cols * ELEMENT_BYTES
+        self.write_bytes(tensor.buffer, tensor.offset, values)
+
+    def read(self, tensor: Tensor, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+        assert tensor.contiguous
+        values = np.empty((tensor.rows, tensor.cols), dtype)
+        self._native.read(tensor.buffer, tensor.offset, values.reshape(-1).view(np.uint8))
+        return values
+
+    def wait(self) -> None:
+        self._native.wait()
+
+    def _allocate(self, size: int) -> _native.Buffer:
+        return self._native.allocate(size)
+
+
+def cpu_backend(
+    *, exact: bool = False, threads: int | None = None, instruction_set: str | None = None
+) -> Backend:
+    """The CPU, by default on all its cores and with the best of `instruction_sets()`."""
+    instruction_set = instruction_set or _native.instruction_sets()[0]
+    return Backend("cpu", _native.cpu_backend(threads or default_threads(), exact, instruction_set))
