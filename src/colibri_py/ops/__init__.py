@@ -1,0 +1,45 @@
+"""The native operations on NumPy arrays, with their shapes checked. docs/ops.md lists them.
+
+Arrays are converted to float32 and never changed: an operation with state returns the new state.
+Each function runs on `backend`, by default the CPU in exact arithmetic.
+"""
+
+from colibri_py._native import Format, instruction_sets
+from colibri_py.ops.attention import attention, kv_clear, kv_write, rope
+from colibri_py.ops.kda import kda_conv_silu, kda_l2_norm, kda_state, kda_step
+from colibri_py.ops.matrices import Weights, dequantize, embed, matmul, quantize, rotate
+from colibri_py.ops.moe import Expert, PendingMoe, moe_block_begin, moe_block_end, route
+from colibri_py.ops.rowwise import add, attn_res_mix, rms_norm, sigmoid_gate, silu_gate, situ_gate
+from colibri_py.runtime.backend import Backend, cpu_backend
+
+__all__ = [
+    "Backend",
+    "Expert",
+    "Format",
+    "PendingMoe",
+    "Weights",
+    "add",
+    "attention",
+    "attn_res_mix",
+    "cpu_backend",
+    "dequantize",
+    "embed",
+    "instruction_sets",
+    "kda_conv_silu",
+    "kda_l2_norm",
+    "kda_state",
+    "kda_step",
+    "kv_clear",
+    "kv_write",
+    "matmul",
+    "moe_block_begin",
+    "moe_block_end",
+    "quantize",
+    "rms_norm",
+    "rope",
+    "rotate",
+    "route",
+    "sigmoid_gate",
+    "silu_gate",
+    "situ_gate",
+]

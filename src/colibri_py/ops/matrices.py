@@ -1,0 +1,166 @@
+"""Weights in every format, and products with them."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from colibri_py import _native
+from colibri_py._native import Format, Matrix, MatrixLayout
+from colibri_py.checks import check_integer
+from colibri_py.errors import InputError
+from colibri_py.ops.call import Call, Floats, checked_array
+from colibri_py.runtime.backend import Backend
+
+_FLOAT_CODES: dict[Format, type[np.generic]] = {
+    Format.F32: np.float32,
+    Format.F16: np.float16,
+    Format.BF16: np.uint16,
+}
+_SCALE_TYPES: dict[Format, type[np.generic]] = {
+    Format.INT8_ROW: np.float32,
+    Format.INT4_GROUPED: np.float32,
+    Format.MXFP4: np.uint8,
+    Format.Q8: np.float16,
+    Format.Q4: np.float16,
+}
+
+
+class Weights:
+    """A matrix [rows, cols] as it is stored. docs/formats.md gives the encodings.
+
+    Args:
+        format: A `Format`, or its number.
+        codes: [rows, bytes of a row] of uint8; for float formats [rows, cols], BF16 as uint16.
+        scales: [rows, groups of a row] in any shape, for the formats that have them.
+        cols: The matrix's columns, which the bytes alone do not settle.
+        group: Columns for one scale, in format 4.
+    """
+
+    def __init__(
+        self,
+        format: Format | int,
+        codes: ArrayLike,
+        scales: ArrayLike | None = None,
+        *,
+        cols: int,
+        group: int = 64,
+    ) -> None:
+        self.format = _checked_format(format)
+        if isinstance(codes, np.ndarray) and codes.dtype == np.int8:
+            codes = codes.view(np.uint8)
+        code_type = _FLOAT_CODES.get(self.format, np.uint8)
+        self.codes = _stored_array("codes", codes, code_type, (None, None))
+        self._layout = _layout(self.format, len(self.codes), cols, group)
+        self.shape = len(self.codes), cols
+        _require_bytes("codes", self.codes, self._layout.code_row_bytes, self.shape)
+        self.scales = None
+        if self.format in _SCALE_TYPES:
+            if scales is None:
+                raise InputError(f"[weights] need scales for {self.format.name}")
+            self.scales = _stored_array("scales", scales, _SCALE_TYPES[self.format], None)
+            _require_bytes("scales", self.scales, self._layout.scale_row_bytes, self.shape)
+
+
+def pack(weights: Weights | ArrayLike) -> tuple[MatrixLayout, NDArray[np.uint8]]:
+    """The matrix as one run of bytes. An array is taken as float32 weights."""
+    if not isinstance(weights, Weights):
+        weights = quantize(weights, Format.F32)
+    layout = weights._layout
+    packed = np.zeros(layout.end, np.uint8)
+    for plane, offset in (weights.codes, layout.codes), (weights.scales, layout.scales):
+        if plane is not None:
+            packed[offset : offset + plane.nbytes] = plane.reshape(-1).view(np.uint8)
+    return layout, packed
+
+
+def quantize(values: ArrayLike, format: Format | int, *, group: int = 64) -> Weights:
+    """Encode a matrix [rows, cols] in format 0, 1, 4, 6, Q8 or Q4. Format 6 rotates it first."""
+    values = checked_array("quantize", "values", values, (None, None))
+    format = _checked_format(format)
+    rows, cols = values.shape
+    layout = _layout(format, rows, cols, group)
+    packed = np.zeros(layout.end, np.uint8)
+    _native.encode(values, layout, packed)
+    codes = packed[: rows * layout.code_row_bytes].view(_FLOAT_CODES.get(format, np.uint8))
+    scales = None
+    if format in _SCALE_TYPES:
+        scales = packed[layout.scales :].view(_SCALE_TYPES[format]).reshape(rows, -1)
+    return Weights(format, codes.reshape(rows, -1), scales, cols=cols, group=group)
+
+
+def dequantize(weights: Weights) -> Floats:
+    """The values that the codes stand for. Those of format 6 are in its rotated space."""
+    layout, packed = pack(weights)
+    values = np.empty((layout.rows, layout.cols), np.float32)
+    _native.decode(packed, layout, values)
+    return values
+
+
+def rotate(x: ArrayLike) -> Floats:
+    """Format 6's orthogonal map of the last axis."""
+    rotated: Floats = checked_array("rotate", "x", x, None).copy()
+    _native.rotate_in_place(rotated.reshape(-1, rotated.shape[-1]))
+    return rotated
+
+
+def matmul(
+    x: ArrayLike, weights: Weights | ArrayLike, *, heads: int = 1, backend: Backend | None = None
+) -> Floats:
+    """x [..., cols] times the transposed weights. For format 6, x is rotated on the way.
+
+    With `heads`, the weights are that many stacked matrices, and row r of x meets number r % heads.
+    """
+    call = Call("matmul", backend)
+    check_integer("heads", heads, minimum=1)
+    x = call.floats("x", x)
+    out = call.g.matmul(call.upload(x), _upload(call, weights), heads=heads)
+    return call.result(out, *x.shape[:-1], out.cols)
+
+
+def embed(table: Weights | ArrayLike, ids: ArrayLike, *, backend: Backend | None = None) -> Floats:
+    """The table's rows for ids [rows]."""
+    call = Call("embed", backend)
+    matrix = _upload(call, table)
+    ids = call.ids(ids, matrix.layout.rows, None)
+    out = call.g.embed(matrix, call.upload(ids, len(ids)))
+    return call.result(out, out.rows, out.cols)
+
+
+def _upload(call: Call, weights: Weights | ArrayLike) -> Matrix:
+    layout, packed = pack(weights)
+    buffer = call.backend.buffer(layout.end)
+    call.backend.write_bytes(buffer, 0, packed)
+    return Matrix(buffer, layout)
+
+
+def _checked_format(format: Format | int) -> Format:
+    try:
+        return Format(format)
+    except ValueError:
+        known = ", ".join(f"{known.value} ({known.name})" for known in Format)
+        raise InputError(f"[weights] need one of the formats {known}, got {format!r}") from None
+
+
+def _layout(format: Format, rows: int, cols: int, group: int) -> MatrixLayout:
+    check_integer("cols", cols, minimum=1)
+    check_integer("group", group, minimum=0)
+    return MatrixLayout.packed(format, rows, cols, group)
+
+
+def _stored_array(
+    name: str, values: ArrayLike, dtype: type[np.generic], shape: tuple[None, None] | None
+) -> NDArray[Any]:
+    """Bit patterns must come in their own type: a conversion would change their meaning."""
+    array = np.asarray(values)
+    if np.issubdtype(dtype, np.integer) and array.dtype != dtype:
+        raise InputError(f"[weights] need {name} of {np.dtype(dtype)}, got {array.dtype}")
+    return checked_array("weights", name, array, shape, dtype)
+
+
+def _require_bytes(name: str, plane: NDArray[Any], row_bytes: int, shape: tuple[int, int]) -> None:
+    if plane.nbytes != shape[0] * row_bytes:
+        raise InputError(
+            f"[weights] need {row_bytes} bytes of {name} for each row of a matrix {list(shape)}, "
+            f"got {plane.nbytes} bytes in all"
+        )
