@@ -1,0 +1,44 @@
+"""The work of filling a model's memory, gathered first and then done on all cores."""
+
+from collections.abc import Callable, Iterable
+
+from colibri_py._native import Reader, Transfer
+from colibri_py.runtime.backend import Backend
+
+Progress = Callable[[float], None]
+
+
+class Loading:
+    """Gathering is cheap and reads no weight, so every shape is checked before the long wait."""
+
+    def __init__(self) -> None:
+        self._reads: list[Iterable[Transfer]] = []
+        self._writes: list[Callable[[Backend], None]] = []
+
+    def read(self, transfers: Iterable[Transfer]) -> None:
+        """`transfers` is not iterated before `run`."""
+        self._reads.append(transfers)
+
+    def write(self, step: Callable[[Backend], None]) -> None:
+        """For small tensors, and those that are computed from stored ones."""
+        self._writes.append(step)
+
+    def run(self, backend: Backend, threads: int, progress: Progress | None) -> None:
+        # Buffered, so that a model that fits in memory starts from the page cache next time.
+        reader = Reader(threads, unbuffered=False)
+        sizes: list[int] = []
+        try:
+            for transfers in self._reads:
+                for transfer in transfers:
+                    reader.submit(len(sizes), [transfer])
+                    sizes.append(transfer.size)
+            for step in self._writes:
+                step(backend)
+            total = left = sum(sizes)
+            while left:
+                left -= sum(sizes[ticket] for ticket in reader.collect())
+                if progress is not None:
+                    progress(1 - left / total)
+        finally:
+            reader.cancel()
+        backend.wait()

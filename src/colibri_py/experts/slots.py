@@ -1,0 +1,24 @@
+"""Memory for many experts."""
+
+from typing import NamedTuple
+
+from colibri_py._native import Buffer
+from colibri_py.runtime.backend import Memory
+
+_SLAB_BYTES = 1 << 30
+
+
+class Slot(NamedTuple):
+    buffer: Buffer
+    offset: int
+
+
+def allocate_slots(memory: Memory, count: int, size: int) -> list[Slot]:
+    """Slots of equal size, in slabs: a GPU limits both the size and the number of buffers."""
+    per_slab = max(1, _SLAB_BYTES // size)
+    slots: list[Slot] = []
+    while len(slots) < count:
+        in_slab = min(per_slab, count - len(slots))
+        slab = memory.buffer(in_slab * size)
+        slots += [Slot(slab, index * size) for index in range(in_slab)]
+    return slots

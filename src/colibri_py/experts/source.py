@@ -1,0 +1,104 @@
+"""One layer's experts as they lie on disk, and the reads that bring one into memory."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from colibri_py._native import READ_ALIGNMENT, Buffer, ExpertLayout, Matrix, MatrixLayout, Transfer
+from colibri_py.checkpoint.matrices import (
+    Extent,
+    Part,
+    Precision,
+    StoredMatrix,
+    find_matrix,
+    held_format,
+)
+from colibri_py.checkpoint.shards import Checkpoint
+from colibri_py.errors import CheckpointError
+from colibri_py.runtime.backend import round_up
+
+_PLANE_ALIGNMENT = 16
+_LEAST_ALIGNMENT = 8  # of an expert's address: all that safetensors promises, and kernels assume
+
+
+class ExpertParts(NamedTuple):
+    """An expert's matrices. They are held in this order, which is the one in Kimi K3's shards."""
+
+    gate: Part
+    down: Part
+    up: Part
+
+
+class ExpertSource:
+    """
+    Attributes:
+        count: How many experts the layer has.
+        layout: How each one is held.
+        size: The bytes that each one takes in memory.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, count: int, parts: Callable[[int], ExpertParts], bits: int
+    ) -> None:
+        self.count = count
+        self.size = 0
+        self._checkpoint = checkpoint
+        self._parts = parts
+        self._bits = bits
+        self._held: list[MatrixLayout] = []
+        for stored in self._stored(0):
+            matrix_format = held_format([stored], bits, Precision.ORDINARY)
+            packed = MatrixLayout.packed(matrix_format, stored.layout.rows, stored.layout.cols)
+            self._held.append(packed.placed(self.size, self.size + packed.scales))
+            self.size += round_up(packed.end, _PLANE_ALIGNMENT)
+        gate, down, up = self._held
+        self.layout = ExpertLayout(gate, up, down)
+
+    def check(self) -> None:
+        """Raise now for a missing or misshapen expert, not when it is first routed to."""
+        for expert in range(self.count):
+            for stored, held in zip(self._stored(expert), self._held, strict=True):
+                if held_format([stored], self._bits, Precision.ORDINARY) != held.format:
+                    raise CheckpointError(
+                        f"{stored.codes.path}: {stored.name} is not in the format of expert 0"
+                    )
+
+    def transfers(self, expert: int, buffer: Buffer, offset: int) -> list[Transfer]:
+        """The reads that put an expert at `offset`."""
+        transfers: list[Transfer] = []
+        for stored, held in zip(self._stored(expert), self._held, strict=True):
+            target = Matrix(buffer, held.placed(offset + held.codes, offset + held.scales))
+            transfers += stored.transfers(target)
+        return transfers
+
+    def slot_transfers(self, expert: int, buffer: Buffer, slot: int) -> tuple[int, list[Transfer]]:
+        """Where in a slot of `slot_size(size)` bytes to put an expert, and the reads that do so.
+
+        An expert that is one run on disk takes one read. It is placed as far past an aligned
+        address as it lies past an aligned offset, so that an unbuffered read needs no copy.
+        """
+        run = self._single_run(expert)
+        if run is None:
+            return slot, self.transfers(expert, buffer, slot)
+        in_place = buffer.host_visible and run.offset % _LEAST_ALIGNMENT == 0
+        offset = slot + (run.offset % READ_ALIGNMENT if in_place else 0)
+        return offset, [Transfer.copy(*run, buffer, offset, padded=in_place)]
+
+    def _stored(self, expert: int) -> list[StoredMatrix]:
+        return [find_matrix(self._checkpoint, part) for part in self._parts(expert)]
+
+    def _single_run(self, expert: int) -> Extent | None:
+        """The expert's bytes, if they lie on disk just as they are held."""
+        starts = set()
+        size = 0
+        for stored, held in zip(self._stored(expert), self._held, strict=True):
+            if stored.layout.format != held.format:
+                return None
+            for extent, offset in stored.planes(held):
+                starts.add((extent.path, extent.offset - offset))
+                size = offset + extent.size
+        return Extent(*starts.pop(), size) if len(starts) == 1 else None
+
+
+def slot_size(expert_size: int) -> int:
+    """Room for an expert at any misalignment."""
+    return round_up(expert_size, READ_ALIGNMENT) + READ_ALIGNMENT
