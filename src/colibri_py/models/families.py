@@ -1,0 +1,35 @@
+"""The families that colibri runs, by the `model_type` of their config."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from colibri_py.checkpoint.config import Config
+from colibri_py.errors import CheckpointError
+from colibri_py.models.granite import GraniteMoe
+from colibri_py.models.kimi_k3 import KimiK3
+from colibri_py.models.layers import Vocabulary
+from colibri_py.models.weights import Weights
+from colibri_py.runtime.graph import Graph
+from colibri_py.runtime.state import State
+from colibri_py.runtime.tensor import Tensor
+
+
+class Network(Protocol):
+    vocabulary: Vocabulary
+
+    def forward(self, g: Graph, state: State, ids: Tensor, outputs: int) -> Tensor:
+        """Record the pass over `ids` [rows, 1], and return the logits of the last `outputs`."""
+
+
+Family = Callable[[Config, Weights], Network]
+
+FAMILIES: dict[str, Family] = {"granitemoe": GraniteMoe, "kimi_k3": KimiK3}
+
+
+def family_of(config: Config) -> Family:
+    model_type = config.model_type
+    if model_type not in FAMILIES:
+        raise CheckpointError(
+            f"{config.path}: unknown model type {model_type!r}; colibri runs {', '.join(FAMILIES)}"
+        )
+    return FAMILIES[model_type]

@@ -1,0 +1,59 @@
+"""Kimi Delta Attention: a linear attention whose state is one matrix for each head."""
+
+import numpy as np
+
+from colibri_py.checkpoint.config import Config
+from colibri_py.checkpoint.matrices import Part, Precision
+from colibri_py.models.weights import Weights
+from colibri_py.runtime.graph import Graph, KdaWeights
+from colibri_py.runtime.state import State
+from colibri_py.runtime.tensor import Tensor
+
+
+class Kda:
+    def __init__(self, config: Config, weights: Weights, name: str) -> None:
+        linear = config.section("linear_attn_config")
+        if not linear.flag("use_full_rank_gate", False):
+            raise linear.refuse("use_full_rank_gate", "only a full-rank gate is supported")
+        width = config.size("hidden_size")
+        self._heads = heads = linear.size("num_heads")
+        self._dim = dim = linear.size("head_dim")
+        self._taps = taps = linear.size("short_conv_kernel_size", minimum=2)
+        inner = heads * dim
+
+        self._qkv_gate = weights.matrix(*(Part(f"{name}.{p}_proj", inner, width) for p in "qkvg"))
+        self._decay_beta = weights.matrix(
+            Part(f"{name}.f_a_proj", dim, width),
+            Part(f"{name}.b_proj", heads, width),
+            precision=Precision.FULL,
+        )
+        self._decay_up = weights.matrix(
+            Part(f"{name}.f_b_proj", inner, dim), precision=Precision.FULL
+        )
+        self._output = weights.matrix(Part(f"{name}.o_proj", width, inner))
+
+        filters = [weights.floats(f"{name}.{p}_conv1d.weight", inner, 1, taps) for p in "qkv"]
+        self._step = KdaWeights(
+            taps=weights.tensor(taps, 3 * inner, lambda: np.vstack([f() for f in filters]).T),
+            decay_bias=weights.vector(f"{name}.dt_bias", inner),
+            # One rate for each head, though the release pads the tensor to the head's width.
+            log_rate=weights.tensor(1, heads, weights.leading_floats(f"{name}.A_log", heads)),
+            norm_weight=weights.vector(f"{name}.o_norm.weight", dim),
+            log_floor=linear.number("gate_lower_bound"),
+            epsilon=config.number("rms_norm_eps"),
+        )
+
+    def __call__(self, g: Graph, state: State, x: Tensor) -> Tensor:
+        inner = self._heads * self._dim
+        qkv, gate = g.matmul(x, self._qkv_gate).split(3 * inner, inner)
+        low_rank_decay, beta = g.matmul(x, self._decay_beta).split(self._dim, self._heads)
+        recalled = g.kda_step(
+            qkv,
+            decay=g.matmul(low_rank_decay, self._decay_up),
+            beta=beta,
+            gate=gate,
+            weights=self._step,
+            window=state.recurrent((self, "window"), self._taps - 1, 3 * inner),
+            state=state.recurrent((self, "matrices"), inner, self._dim),
+        )
+        return g.matmul(recalled, self._output)

@@ -1,0 +1,111 @@
+"""How a model asks for its weights, knowing nothing of files, formats or backends."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_py import _native
+from colibri_py._native import Format, Matrix, MatrixLayout
+from colibri_py.checkpoint.loading import Loading
+from colibri_py.checkpoint.matrices import (
+    Part,
+    Precision,
+    find_matrix,
+    format_for_floats,
+    held_format,
+)
+from colibri_py.checkpoint.shards import Checkpoint
+from colibri_py.errors import CheckpointError, InputError
+from colibri_py.experts.source import ExpertParts, ExpertSource
+from colibri_py.runtime.backend import Backend, Memory
+from colibri_py.runtime.graph import Experts
+from colibri_py.runtime.tensor import Tensor
+
+LazyFloats = Callable[[], NDArray[np.float32]]
+
+
+class Weights:
+    """Checks shapes and allocates at once, and leaves the reading to `loading`.
+
+    Args:
+        place_experts: Decides where each layer's routed experts are kept.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        bits: int,
+        memory: Memory,
+        loading: Loading,
+        place_experts: Callable[[ExpertSource], Experts],
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._bits = bits
+        self._memory = memory
+        self._loading = loading
+        self._place_experts = place_experts
+
+    def matrix(self, *parts: Part, precision: Precision = Precision.ORDINARY) -> Matrix:
+        """The parts' rows stacked, so that matrices with one input take one product."""
+        stored = [find_matrix(self._checkpoint, part) for part in parts]
+        rows = sum(part.rows for part in parts)
+        matrix = self._allocate(held_format(stored, self._bits, precision), rows, parts[0].cols)
+        first = 0
+        for source in stored:
+            layout = matrix.layout.row_range(first, source.layout.rows)
+            self._loading.read(source.transfers(Matrix(matrix.buffer, layout)))
+            first += source.layout.rows
+        return matrix
+
+    def derived_matrix(
+        self, rows: int, cols: int, values: LazyFloats, precision: Precision
+    ) -> Matrix:
+        """A matrix that is computed from stored floats."""
+        matrix_format = format_for_floats(Format.F32, cols, self._bits, precision)
+        matrix = self._allocate(matrix_format, rows, cols)
+
+        def write(backend: Backend) -> None:
+            packed = MatrixLayout.packed(matrix_format, rows, cols)
+            encoded = np.zeros(packed.end, np.uint8)
+            try:
+                _native.encode(np.ascontiguousarray(values().reshape(rows, cols)), packed, encoded)
+            except InputError as error:
+                raise CheckpointError(f"{self._checkpoint.folder}: {error}") from None
+            backend.write_bytes(matrix.buffer, matrix.layout.codes, encoded)
+
+        self._loading.write(write)
+        return matrix
+
+    def tensor(self, rows: int, cols: int, values: Callable[[], NDArray[Any]]) -> Tensor:
+        tensor = self._memory.lasting_tensor(rows, cols)
+        self._loading.write(lambda backend: backend.write(tensor, values()))
+        return tensor
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self.tensor(1, size, self.floats(name, size))
+
+    def floats(self, name: str, *shape: int) -> LazyFloats:
+        """Checks the shape now; the function returned reads the values."""
+        self._checkpoint.tensor(name, shape)
+        return lambda: self._checkpoint.floats(name)
+
+    def leading_floats(self, name: str, count: int) -> LazyFloats:
+        """The first values of a tensor of any shape."""
+        tensor = self._checkpoint.tensor(name)
+        if np.prod(tensor.shape) < count:
+            raise CheckpointError(f"{tensor.path}: tensor {name} has fewer than {count} values")
+        return lambda: self._checkpoint.floats(name).ravel()[:count]
+
+    def rows_of(self, name: str) -> int:
+        """For a size that the config may not give rightly, as in a pruned model."""
+        return next(iter(self._checkpoint.tensor(f"{name}.weight").shape), 0)
+
+    def experts(self, count: int, parts: Callable[[int], ExpertParts]) -> Experts:
+        return self._place_experts(ExpertSource(self._checkpoint, count, parts, self._bits))
+
+    def _allocate(self, matrix_format: Format, rows: int, cols: int) -> Matrix:
+        packed = MatrixLayout.packed(matrix_format, rows, cols)
+        buffer, offset = self._memory.lasting(packed.end)
+        return Matrix(buffer, packed.placed(offset, offset + packed.scales))
