@@ -38,7 +38,8 @@ class Engines:
     repeats: int
 
     def time_colibri(self, workload: Workload, model: Path, bits: int) -> ColibriRun:
-        command = [sys.executable, "-m", "colibri_py", "bench", str(model), *self._sizes(workload)]
+        sizes = _sizes(workload.prompt_tokens, workload.new_tokens, self.repeats)
+        command = [sys.executable, "-m", "colibri_py", "bench", str(model), *sizes]
         options = ["--bits", str(bits), "--threads", str(self.threads), "--backend", "cpu"]
         figures = _run_for_json([*command, *options, "--json"])
         speed = Speed(figures["prefill_tok_s"], figures["decode_tok_s"])
@@ -46,17 +47,21 @@ class Engines:
 
     def time_llama(self, workload: Workload, gguf: Path) -> dict[str, Speed]:
         """The speed without and with flash attention, by the option that selects it."""
-        command = [str(self.llama_bench), "-m", str(gguf), *self._sizes(workload)]
         options = ["-t", str(self.threads), "-fa", "0,1", "-ngl", "0", "-o", "json"]
+        command = [str(self.llama_bench), "-m", str(gguf), *options]
+        prefill = _sizes(workload.prompt_tokens, 0, self.repeats)
+        # We decode after the prompt, so llama.cpp must start at the same depth.
+        decode = [*_sizes(0, workload.new_tokens, self.repeats), "-d", str(workload.prompt_tokens)]
         medians = {}
-        for test in _run_for_json([*command, *options]):
+        for test in _run_for_json(command + prefill) + _run_for_json(command + decode):
             phase = "decode" if test["n_gen"] else "prefill"
             medians[int(test["flash_attn"]), phase] = statistics.median(test["samples_ts"])
         return {f"-fa {on}": Speed(medians[on, "prefill"], medians[on, "decode"]) for on in (0, 1)}
 
-    def _sizes(self, workload: Workload) -> list[str]:
-        prompt, new = workload.prompt_tokens, workload.new_tokens
-        return ["-p", str(prompt), "-n", str(new), "-r", str(self.repeats)]
+
+def _sizes(prompt_tokens: int, new_tokens: int, repeats: int) -> list[str]:
+    """Both benchmarks spell these alike."""
+    return ["-p", str(prompt_tokens), "-n", str(new_tokens), "-r", str(repeats)]
 
 
 def find_llama_bench(folder: Path) -> Path:

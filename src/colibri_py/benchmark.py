@@ -51,7 +51,7 @@ def _measure(engine: Engine, prompt: list[int], continuation: list[int]) -> Meas
     for token in continuation:
         engine.forward([token])
     decode_s = perf_counter() - started
-    spent = {name: total - before[name] for name, total in engine.counters().items()}
+    spent = {name: total - before.get(name, 0) for name, total in engine.counters().items()}
 
     misses = spent["expert_misses"]
     return Measurement(
