@@ -30,8 +30,9 @@ class Backend : public std::enable_shared_from_this<Backend> {
   // Running totals that show which paths did the work.
   virtual Counters counters() const = 0;
 
-  // Zero-filled. Throws ComputeError when memory is short.
-  virtual std::shared_ptr<Buffer> allocate(Index size) = 0;
+  // Zero-filled. `sparse` says that much of it may never be touched, as with an attention cache.
+  // Throws ComputeError when memory is short.
+  virtual std::shared_ptr<Buffer> allocate(Index size, bool sparse) = 0;
 
   virtual std::unique_ptr<Program> compile(std::vector<Operation> operations) = 0;
 

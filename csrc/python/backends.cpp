@@ -20,7 +20,7 @@ void bind_backends(nb::module_& module) {
   nb::class_<Backend>(module, "Backend")
       .def_prop_ro("description", &Backend::description)
       .def("counters", &Backend::counters)
-      .def("allocate", &Backend::allocate, "size"_a)
+      .def("allocate", &Backend::allocate, "size"_a, "sparse"_a)
       .def("compile", compile, "recording"_a)
       .def("write", write, "buffer"_a, "offset"_a, "bytes"_a, WithoutGil())
       .def("read", read, "buffer"_a, "offset"_a, "bytes"_a.noconvert(), WithoutGil())

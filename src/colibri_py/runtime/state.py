@@ -31,7 +31,7 @@ class State:
     def cache(self, key: Hashable, heads: int, entry: int) -> Tensor:
         """`[heads * capacity, entry]`, of which only the positions taken in are ever read."""
         if key not in self._caches:
-            self._caches[key] = self._memory.tensor(heads * self.capacity, entry)
+            self._caches[key] = self._memory.tensor(heads * self.capacity, entry, sparse=True)
         return self._caches[key]
 
     def reset(self) -> None:
