@@ -16,6 +16,7 @@ class ExpertCache:
     """
 
     def __init__(self, slots: int) -> None:
+        self._slots = slots
         self._free = list(reversed(range(slots)))
         # By layer, then by expert: the slot. Idle ones are in order of last use.
         self._idle: defaultdict[int, OrderedDict[int, int]] = defaultdict(OrderedDict)
@@ -42,9 +43,10 @@ class ExpertCache:
 
     def drop_pinned(self) -> None:
         """Forget all pinned experts, whose reads may not have finished."""
-        for pinned in self._pinned.values():
-            self._free.extend(pinned.values())
-            pinned.clear()
+        self._pinned.clear()
+        # Counted afresh, since Ctrl-C may have caught a slot on its way between two of the lists.
+        kept = {slot for idle in self._idle.values() for slot in idle.values()}
+        self._free = [slot for slot in reversed(range(self._slots)) if slot not in kept]
 
     def _evict(self) -> int | None:
         def held(layer: int) -> int:
