@@ -1,0 +1,67 @@
+"""Loading and running an engine as the model-level tests do."""
+
+import numpy as np
+
+from colibri_py.engine import load_engine
+from colibri_py.runtime.backend import cpu_backend
+from colibri_py.settings import Settings
+
+# Relative L2 for a float32 path. Rounding gives about 1e-6, a mistake in a formula 1e-1.
+FLOAT32_BOUND = 1e-4
+
+
+def load(folder, *, bits=32, exact=True, threads=1, ctx=512, instruction_set=None, **settings):
+    backend = cpu_backend(exact=exact, threads=threads, instruction_set=instruction_set)
+    settings = Settings(bits=bits, exact=exact, threads=threads, ctx=ctx, **settings)
+    return load_engine(folder, settings, backend=backend)
+
+
+def prompt(length):
+    """Ids that every generated model has."""
+    return np.random.default_rng(length).integers(0, 300, length).tolist()
+
+
+def prefill_then_decode(engine, ids, decoded=4):
+    """The logits after each id, of which the last `decoded` go in one at a time."""
+    rows = [engine.forward(ids[:-decoded], all_logits=True)]
+    rows += [engine.forward([token]) for token in ids[-decoded:]]
+    return np.concatenate(rows)
+
+
+def greedy(engine, ids, count):
+    """The tokens that follow `ids`, and the logits that chose each."""
+    tokens, rows = [], []
+    for _ in range(count):
+        rows.append(engine.forward(tokens[-1:] or ids)[0])
+        tokens.append(int(rows[-1].argmax()))
+    return tokens, np.array(rows)
+
+
+def assert_close(actual, expected, name="logits"):
+    assert actual.shape == expected.shape, name
+    errors = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    assert errors.max() <= FLOAT32_BOUND, f"{name}, row {errors.argmax()}"
+
+
+def assert_traces_agree(actual, expected):
+    assert actual.keys() == expected.keys()
+    actual, expected = _routing_by_id(actual), _routing_by_id(expected)
+    for name, values in expected.items():
+        if name.endswith("expert_ids"):
+            np.testing.assert_array_equal(actual[name], values, name)
+        else:
+            assert_close(actual[name], values, name)
+
+
+def assert_same_bits(actual, expected):
+    np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
+
+
+def _routing_by_id(trace):
+    """The order of a row's experts is not part of a model's definition."""
+    ordered = dict(trace)
+    for name, ids in trace.items():
+        if name.endswith("expert_ids"):
+            for key in name, name.replace("_ids", "_weights"):
+                ordered[key] = np.take_along_axis(trace[key], ids.argsort(), axis=-1)
+    return ordered
