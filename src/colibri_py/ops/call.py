@@ -18,14 +18,18 @@ Shape = tuple[int | None, ...]  # None stands for any length
 _LAST_POSITION = 2**30
 
 
+def as_array(operation: str, name: str, values: ArrayLike) -> NDArray[Any]:
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise InputError(f"[{operation}] need {name} as a rectangular array") from None
+
+
 def checked_array(
     operation: str, name: str, values: ArrayLike, shape: Shape | None, dtype: DTypeLike = np.float32
 ) -> NDArray[Any]:
     """A contiguous array that is not empty. Without a `shape`, it has at least one axis."""
-    try:
-        array = np.asarray(values)
-    except ValueError:
-        raise InputError(f"[{operation}] need {name} as a rectangular array") from None
+    array = as_array(operation, name, values)
     if not np.can_cast(array.dtype, dtype, "same_kind"):
         raise InputError(f"[{operation}] need {name} of {np.dtype(dtype)}, got {array.dtype}")
     shape = shape or (None,) * max(array.ndim, 1)

@@ -9,7 +9,7 @@ from colibri_py import _native
 from colibri_py._native import Format, Matrix, MatrixLayout
 from colibri_py.checks import check_integer
 from colibri_py.errors import InputError
-from colibri_py.ops.call import Call, Floats, checked_array
+from colibri_py.ops.call import Call, Floats, as_array, checked_array
 from colibri_py.runtime.backend import Backend
 
 _FLOAT_CODES: dict[Format, type[np.generic]] = {
@@ -81,7 +81,7 @@ def quantize(values: ArrayLike, format: Format | int, *, group: int = 64) -> Wei
     rows, cols = values.shape
     layout = _layout(format, rows, cols, group)
     packed = np.zeros(layout.end, np.uint8)
-    _native.encode(values, layout, packed)
+    _native.encode(np.require(values, requirements="W"), layout, packed)
     codes = packed[: rows * layout.code_row_bytes].view(_FLOAT_CODES.get(format, np.uint8))
     scales = None
     if format in _SCALE_TYPES:
@@ -114,7 +114,10 @@ def matmul(
     call = Call("matmul", backend)
     check_integer("heads", heads, minimum=1)
     x = call.floats("x", x)
-    out = call.g.matmul(call.upload(x), _upload(call, weights), heads=heads)
+    matrix = _upload(call, weights)
+    rows = matrix.layout.rows
+    call.require(rows % heads == 0, f"weight rows in multiples of {heads}, got {rows}")
+    out = call.g.matmul(call.upload(x), matrix, heads=heads)
     return call.result(out, *x.shape[:-1], out.cols)
 
 
@@ -152,7 +155,7 @@ def _stored_array(
     name: str, values: ArrayLike, dtype: type[np.generic], shape: tuple[None, None] | None
 ) -> NDArray[Any]:
     """Bit patterns must come in their own type: a conversion would change their meaning."""
-    array = np.asarray(values)
+    array = as_array("weights", name, values)
     if np.issubdtype(dtype, np.integer) and array.dtype != dtype:
         raise InputError(f"[weights] need {name} of {np.dtype(dtype)}, got {array.dtype}")
     return checked_array("weights", name, array, shape, dtype)

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from colibri_py._native import Activation, Buffer, ExpertLayout, MatrixLayout, Scoring
 from colibri_py.checks import check_choice, check_integer
+from colibri_py.errors import InputError
 from colibri_py.ops.call import Call, Floats
 from colibri_py.ops.matrices import Weights, pack
 from colibri_py.runtime.backend import Backend
@@ -131,6 +132,8 @@ def moe_block_end(pending: PendingMoe, experts: Mapping[int, Expert] | None = No
 
 
 def _pack(expert: Expert) -> tuple[ExpertLayout, NDArray[np.uint8]]:
+    if not isinstance(expert, tuple | list) or len(expert) != len(Expert._fields):
+        raise InputError("[moe_block] need each expert as three matrices: gate, up and down")
     layouts: list[MatrixLayout] = []
     data = np.zeros(0, np.uint8)
     for layout, packed in map(pack, expert):

@@ -1,0 +1,101 @@
+"""Random matrices in every format, their float64 values, and the bounds on products with them."""
+
+import numpy as np
+
+from colibri_py.ops import Format, Weights
+from tests.ops.bounds import U, normal
+from tests.reference import formats
+
+INTEGER_FORMATS = [Format.INT8_ROW, Format.INT4_GROUPED, Format.MXFP4, Format.Q8, Format.Q4]
+COLUMN_STEPS = {Format.LATTICE: 256, Format.Q8: 32, Format.Q4: 32}
+
+
+def format_name(value):
+    return value.name if isinstance(value, Format) else None
+
+
+def random_weights(rng, format, rows, cols, group=64):
+    """Codes are drawn as bytes, so those that no quantizer makes occur too."""
+    if format in (Format.F32, Format.F16):
+        return Weights(format, normal(rng, rows, cols), cols=cols)
+    if format == Format.BF16:
+        bits = normal(rng, rows, cols).view(np.uint32) >> 16
+        return Weights(format, bits.astype(np.uint16), cols=cols)
+    if format == Format.LATTICE:
+        blocks = rng.integers(256, size=(rows, cols // 256, 98), dtype=np.uint8)
+        scales = rng.uniform(0.001, 0.01, (rows, cols // 256, 1))
+        blocks[..., 96:] = scales.astype(np.float16).view(np.uint8)
+        return Weights(format, blocks.reshape(rows, -1), cols=cols)
+
+    row_bytes = cols if format in (Format.INT8_ROW, Format.Q8) else (cols + 1) // 2
+    codes = rng.integers(256, size=(rows, row_bytes), dtype=np.uint8)
+    span = {Format.INT8_ROW: cols, Format.INT4_GROUPED: group}.get(format, 32)
+    shape = rows, -(-cols // span)
+    if format == Format.MXFP4:
+        scales = rng.integers(118, 124, shape, dtype=np.uint8)
+    else:
+        scales = rng.uniform(0.002, 0.02, shape) * rng.choice([-1, 1], shape)
+    return Weights(format, codes, scales, cols=cols, group=group)
+
+
+def decoded(weights, group=64):
+    codes, scales, cols = weights.codes, weights.scales, weights.shape[1]
+    match weights.format:
+        case Format.F32 | Format.F16:
+            return codes.astype(np.float64)
+        case Format.BF16:
+            return formats.decode_bf16(codes)
+        case Format.INT8_ROW:
+            return formats.decode_int8(codes, scales)
+        case Format.INT4_GROUPED:
+            return formats.decode_int4(codes, scales, cols, group)
+        case Format.LATTICE:
+            return formats.decode_lattice(codes)
+        case Format.MXFP4:
+            return formats.decode_mxfp4(codes, scales, cols)
+        case Format.Q8:
+            return formats.decode_int8(codes.reshape(-1, 32), scales).reshape(weights.shape)
+        case Format.Q4:
+            return formats.decode_int4(codes, scales, cols, 32)
+    raise AssertionError(f"no reference for {weights.format}")
+
+
+def rotation_bound(x):
+    """A rounding for each butterfly level and three for the factor, on sum|x| / sqrt(n) <= |x|."""
+    length = np.linalg.norm(x.astype(np.float64), axis=-1, keepdims=True)
+    return (np.log2(x.shape[-1]) + 3) * U * length
+
+
+def int8_bound(x):
+    """Half a step of each 32 columns' grid, and the roundings in finding the nearest point."""
+    largest = np.abs(x).reshape(len(x), -1, 32).max(axis=-1).astype(np.float64)
+    return np.repeat(largest, 32, axis=-1) * (1 / 254 + 4 * U)
+
+
+def product(x, weights, *, exact, group=64, on_grid=False):
+    """The float64 product and its bound. Inputs `on_grid` lose nothing by rounding to int8."""
+    values = decoded(weights, group)
+    cols = values.shape[1]
+    input_error = np.zeros(x.shape)
+    if weights.format == Format.LATTICE:
+        x, input_error = formats.rotate(x), input_error + rotation_bound(x)
+    elif weights.format in INTEGER_FORMATS and cols % 32 == 0 and not (exact or on_grid):
+        input_error = int8_bound(x)
+    # The canonical order has 32 lanes of runs of 8, a butterfly, and a rounding in decoding.
+    # Any other order is at worst one chain, after the scales have been multiplied.
+    roundings = 8 * np.ceil(cols / 256) + 5 + 1 if exact else cols + 4
+    summed = np.abs(values) + (0 if exact else _offset_terms(weights, group))
+    x = x.astype(np.float64)
+    return x @ values.T, roundings * U * np.abs(x) @ summed.T + input_error @ np.abs(values).T
+
+
+def _offset_terms(weights, group):
+    """Fast kernels may add an offset to make 4-bit codes unsigned, and take it away as a float."""
+    if weights.format == Format.MXFP4:
+        codes = np.full_like(weights.codes, 0x77)  # the offset is the largest magnitude
+    elif weights.format in (Format.INT4_GROUPED, Format.Q4):
+        codes = np.zeros_like(weights.codes)  # -8
+    else:
+        return 0
+    offsets = Weights(weights.format, codes, weights.scales, cols=weights.shape[1], group=group)
+    return 2 * np.abs(decoded(offsets, group))

@@ -1,0 +1,156 @@
+import numpy as np
+import pytest
+
+from colibri_py import ops
+from colibri_py.ops import Format
+from tests.ops.bounds import assert_same_bits, assert_within, normal
+from tests.ops.matrices import (
+    COLUMN_STEPS,
+    INTEGER_FORMATS,
+    decoded,
+    format_name,
+    product,
+    random_weights,
+)
+from tests.reference import formats
+
+every_format = pytest.mark.parametrize("format", Format, ids=format_name)
+integer_formats = pytest.mark.parametrize("format", INTEGER_FORMATS, ids=format_name)
+SHAPES = [(1, 1), (3, 7), (5, 32), (17, 73), (33, 96), (9, 255), (16, 256), (37, 800), (70, 3584)]
+BATCHES = [1, 2, 3, 4, 7, 33]
+
+
+def matrices(rng, format):
+    for rows, cols in SHAPES:
+        if cols % COLUMN_STEPS.get(format, 1) == 0:
+            yield random_weights(rng, format, rows, cols)
+
+
+def check_products(rng, format, backend, exact):
+    for weights in matrices(rng, format):
+        x = normal(rng, max(BATCHES), weights.shape[1])
+        expected, bound = product(x, weights, exact=exact)
+        for batch in BATCHES:
+            actual = ops.matmul(x[:batch], weights, backend=backend)
+            assert_within(actual, expected[:batch], bound[:batch])
+
+
+@every_format
+def test_exact_products(rng, format, exact_backend):
+    check_products(rng, format, exact_backend, exact=True)
+
+
+@every_format
+def test_fast_products(rng, format, fast_backend):
+    check_products(rng, format, fast_backend, exact=False)
+
+
+@integer_formats
+def test_fast_products_lose_nothing_on_the_int8_grid(rng, format, fast_backend):
+    for cols in 32, 64, 96, 224, 256, 288, 1056:
+        weights = random_weights(rng, format, 35, cols)
+        for batch in BATCHES:
+            codes = rng.integers(-127, 128, (batch, cols // 32, 32))
+            codes[..., 5] = 127
+            steps = 2.0 ** rng.integers(-2, 3, (batch, cols // 32, 1))
+            x = (codes * steps).reshape(batch, cols)
+            expected = product(x, weights, exact=False, on_grid=True)
+            assert_within(ops.matmul(x, weights, backend=fast_backend), *expected)
+
+
+@integer_formats
+@pytest.mark.parametrize("batch", [1, 3, 9])
+def test_extreme_codes_and_inputs_overflow_no_integer_sum(rng, format, batch, fast_backend):
+    weights = random_weights(rng, format, 256, 288)
+    weights.codes[:] = np.arange(256)[:, None]  # every byte fills a row
+    for signs in [1], [-1], [1, -1], [1, 1, -1, -1], [1] * 16 + [-1] * 16:
+        x = 127.0 * np.resize(signs, (batch, 288))
+        expected = product(x, weights, exact=False, on_grid=True)
+        assert_within(ops.matmul(x, weights, backend=fast_backend), *expected)
+
+
+@integer_formats
+@pytest.mark.parametrize("size", [0.0, 1e-25, 1e25])
+def test_fast_products_at_any_size_of_input(rng, format, size, fast_backend):
+    weights = random_weights(rng, format, 19, 128)
+    for batch in 1, 6:
+        x = size * normal(rng, batch, 128)
+        x[:, 40] *= 1000
+        actual = ops.matmul(x, weights, backend=fast_backend)
+        assert_within(actual, *product(x, weights, exact=False))
+
+
+@pytest.mark.parametrize("group", [16, 32, 48, 96, 128, 256])
+def test_group_sizes_with_a_short_last_group(rng, group, exact_backend, fast_backend):
+    weights = random_weights(rng, Format.INT4_GROUPED, 21, 416, group)
+    for batch in 1, 6:
+        x = normal(rng, batch, 416)
+        for backend, exact in (exact_backend, True), (fast_backend, False):
+            actual = ops.matmul(x, weights, backend=backend)
+            assert_within(actual, *product(x, weights, exact=exact, group=group))
+
+
+@every_format
+@pytest.mark.parametrize("batch", [1, 5])
+def test_each_head_meets_its_own_matrix(rng, format, batch, exact_backend, fast_backend):
+    heads, width = 3, 11
+    weights = random_weights(rng, format, heads * width, 256)
+    x = normal(rng, batch, heads, 256)
+    for backend, exact in (exact_backend, True), (fast_backend, False):
+        actual = ops.matmul(x, weights, heads=heads, backend=backend)
+        for head in range(heads):
+            expected, bound = product(x[:, head], weights, exact=exact)
+            own = slice(head * width, (head + 1) * width)
+            assert_within(actual[:, head], expected[:, own], bound[:, own])
+
+
+@every_format
+def test_exact_bits_do_not_depend_on_the_batch(rng, format, exact_backend):
+    for weights in matrices(rng, format):
+        x = normal(rng, max(BATCHES), weights.shape[1])
+        whole = ops.matmul(x, weights, backend=exact_backend)
+        for batch in BATCHES:
+            assert_same_bits(ops.matmul(x[-batch:], weights, backend=exact_backend), whole[-batch:])
+
+
+@every_format
+def test_a_matrix_gives_the_bits_of_its_float32_twin(rng, format, exact_backend):
+    for weights in matrices(rng, format):
+        twin = decoded(weights).astype(np.float32)
+        for batch in 1, 6:
+            x = normal(rng, batch, weights.shape[1])
+            twin_x = ops.rotate(x) if format == Format.LATTICE else x
+            assert_same_bits(
+                ops.matmul(x, weights, backend=exact_backend),
+                ops.matmul(twin_x, twin, backend=exact_backend),
+            )
+
+
+@every_format
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_non_finite_input_spoils_its_row_alone(rng, format, poison, backend):
+    weights = random_weights(rng, format, 19, 256)
+    for batch, column in (1, 0), (3, 255), (9, 77):
+        x = normal(rng, batch, 256)
+        x[-1, column] = poison
+        actual = ops.matmul(x, weights, backend=backend)
+        assert np.isfinite(actual[:-1]).all()
+        assert not np.isfinite(actual[-1]).any()
+
+
+@pytest.mark.parametrize("format", sorted(set(Format) - {Format.LATTICE}), ids=format_name)
+def test_embed_gives_the_table_rows(rng, format, backend):
+    table = random_weights(rng, format, 9, 256)
+    ids = [8, 0, 3, 3]
+    expected = decoded(table)[ids].astype(np.float32)
+    actual = ops.embed(table, ids, backend=backend)
+    np.testing.assert_array_equal(actual, expected)
+
+
+def test_a_lattice_product_undoes_the_rotation(rng, backend):
+    values, x = normal(rng, 8, 768), normal(rng, 2, 768)
+    weights = ops.quantize(values, Format.LATTICE)
+    lost = (decoded(weights) - formats.rotate(values)) @ formats.rotate(x).T
+    _, bound = product(x, weights, exact=False)
+    expected = x.astype(np.float64) @ values.T + lost.T
+    assert_within(ops.matmul(x, weights, backend=backend), expected, bound)
