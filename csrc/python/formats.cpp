@@ -8,12 +8,13 @@ namespace colibri::python {
 namespace {
 
 using FloatRows = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using ConstFloatRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 void require_room(const MatrixLayout& layout, std::size_t bytes) {
   require(layout.end() <= static_cast<Index>(bytes), "matrix", layout.end(), " bytes, got ", bytes);
 }
 
-void encode(const FloatRows& values, const MatrixLayout& layout, const ByteArray& out) {
+void encode(const ConstFloatRows& values, const MatrixLayout& layout, const ByteArray& out) {
   require_room(layout, out.size());
   const auto stored = MatrixLayout::packed(Format::kF32, values.shape(0), values.shape(1), 0);
   const auto* bytes = reinterpret_cast<const std::uint8_t*>(values.data());

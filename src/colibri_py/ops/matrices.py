@@ -81,7 +81,7 @@ def quantize(values: ArrayLike, format: Format | int, *, group: int = 64) -> Wei
     rows, cols = values.shape
     layout = _layout(format, rows, cols, group)
     packed = np.zeros(layout.end, np.uint8)
-    _native.encode(np.require(values, requirements="W"), layout, packed)
+    _native.encode(values, layout, packed)
     codes = packed[: rows * layout.code_row_bytes].view(_FLOAT_CODES.get(format, np.uint8))
     scales = None
     if format in _SCALE_TYPES:
