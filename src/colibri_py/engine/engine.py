@@ -78,11 +78,10 @@ class Engine:
         results = []
         for first in range(0, len(ids), self._chunk):
             chunk = ids[first : first + self._chunk]
-            forward_pass = self._pass_for(len(chunk), len(chunk) if all_logits else 1)
-            report = progress and _within(progress, first / len(ids), len(chunk) / len(ids))
+            rows, outputs = len(chunk), len(chunk) if all_logits else 1
+            report = progress and _within(progress, first / len(ids), rows / len(ids))
             with self._abandoning_reads_on_error():
-                results.append(forward_pass.run(self._backend, chunk, report))
-            del forward_pass
+                results.append(self._pass_for(rows, outputs).run(self._backend, chunk, report))
         logits = np.concatenate(results) if all_logits else results[-1]
         if not np.isfinite(logits).all():
             raise ComputeError(

@@ -102,6 +102,11 @@ def make_plan(config: Config, checkpoint: Checkpoint, settings: Settings, availa
     while settings.chunk is None and chunk > 1 and scratch > (usable - least) * _CHUNK_SHARE:
         chunk //= 2
         scratch = footprint.scratch_bytes(chunk)
+    if least + scratch > available:
+        raise ComputeError(
+            f"a chunk of {chunk} tokens needs {_size(scratch)} of memory, "
+            f"but only {_size(available - least)} are left"
+        )
 
     cache_bytes = max(0, usable - footprint.fixed_bytes - scratch) if asked is None else asked
     streamed = cache_bytes < expert_bytes

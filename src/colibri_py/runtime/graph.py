@@ -132,8 +132,9 @@ class Graph:
         if x.rows <= tile_rows:
             return sublayer(x)
         out = self.like(x)
-        for self._first_row in range(0, x.rows, tile_rows):
-            rows = self._first_row, min(tile_rows, x.rows - self._first_row)
+        for first in range(0, x.rows, tile_rows):
+            self._first_row = first
+            rows = first, min(tile_rows, x.rows - first)
             self.copy(sublayer(x.row_range(*rows)), out.row_range(*rows))
         self._first_row = 0
         return out
