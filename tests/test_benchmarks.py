@@ -49,7 +49,8 @@ def run(tmp_path, monkeypatch):
 
 def test_engines_alternate_and_the_best_peer_counts(run):
     result, turns = run((10, 1100), (66, 1440), (70, 1200))
-    assert turns == ["colibri", "Q4_0", "Q4_K_M"] * 3
+    # llama.cpp runs twice for each type: the prompt, then decode at the prompt's depth.
+    assert turns == ["colibri", "Q4_0", "Q4_0", "Q4_K_M", "Q4_K_M"] * 3
     assert "| 66.0 | 55.0 (Q4_K_M -fa 1) | 1.20 | 1,000 | 1,440 | 1,450 |" in result.stdout
     assert result.exit_code == 0
 
