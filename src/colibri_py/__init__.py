@@ -6,7 +6,7 @@ Start with `load`, which returns a `Model`.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from colibri_py.errors import CheckpointError, ColibriError, ComputeError, InputError
+from colibri_py.errors import CheckpointError, ColibriError, ComputeError, DeviceError, InputError
 
 if TYPE_CHECKING:
     from colibri_py import ops
@@ -19,6 +19,7 @@ __all__ = [
     "CheckpointError",
     "ColibriError",
     "ComputeError",
+    "DeviceError",
     "InputError",
     "Model",
     "Piece",

@@ -17,13 +17,22 @@ _SEED = 0
 
 @dataclass(frozen=True)
 class Measurement:
-    """One prefill and the decode steps after it. The last two figures cover only those steps."""
+    """One prefill and the decode steps after it.
+
+    The figures from `decode_tok_s` on cover only those steps. Those of a GPU are None on the CPU.
+    """
 
     ttft_s: float
     prefill_tok_s: float
     decode_tok_s: float
     expert_hit_rate: float
     disk_bytes_per_token: float
+    command_buffers_per_token: float | None
+    waits_per_token: float | None
+    kernel_launches_per_token: float | None
+    bytes_to_device_per_token: float | None
+    bytes_from_device_per_token: float | None
+    gpu_busy_share: float | None
 
 
 def measurements(engine: Engine, prompt_tokens: int, decode_tokens: int) -> Iterator[Measurement]:
@@ -53,6 +62,9 @@ def _measure(engine: Engine, prompt: list[int], continuation: list[int]) -> Meas
     decode_s = perf_counter() - started
     spent = {name: total - before.get(name, 0) for name, total in engine.counters().items()}
 
+    def gpu_rate(counter: str, per: float = len(continuation)) -> float | None:
+        return None if engine.backend_name == "cpu" else spent.get(counter, 0) / per
+
     misses = spent["expert_misses"]
     return Measurement(
         ttft_s=ttft_s,
@@ -60,6 +72,12 @@ def _measure(engine: Engine, prompt: list[int], continuation: list[int]) -> Meas
         decode_tok_s=len(continuation) / decode_s,
         expert_hit_rate=1 - misses / (spent["expert_hits"] + misses) if misses else 1.0,
         disk_bytes_per_token=spent["disk_bytes"] / len(continuation),
+        command_buffers_per_token=gpu_rate("command_buffers"),
+        waits_per_token=gpu_rate("waits"),
+        kernel_launches_per_token=gpu_rate("kernel_launches"),
+        bytes_to_device_per_token=gpu_rate("bytes_to_device"),
+        bytes_from_device_per_token=gpu_rate("bytes_from_device"),
+        gpu_busy_share=gpu_rate("gpu_busy_ns", per=decode_s * 1e9),
     )
 
 

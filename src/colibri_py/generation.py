@@ -126,7 +126,9 @@ class Stream(Iterator[Piece]):
         prompt_tokens = len(self._request.prompt_ids)
         ttft_s, *decode_steps = self._step_seconds
         decode_s = sum(decode_steps, 0.0)
-        spent = {name: counters[name] - before for name, before in self._counters_before.items()}
+        spent = {
+            name: total - self._counters_before.get(name, 0) for name, total in counters.items()
+        }
         return Stats(
             prompt_tokens=prompt_tokens,
             generated_tokens=len(self._ids),

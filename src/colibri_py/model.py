@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from colibri_py.checkpoint.locate import locate
 from colibri_py.decoding import RAW_MAX_TOKENS, Decoding, DecodingOptions
 from colibri_py.engine import Engine, load_engine
+from colibri_py.engine.engine import Inputs, Observer
 from colibri_py.errors import InputError
 from colibri_py.generation import Progress, Request, Stream
 from colibri_py.result import Result
@@ -41,12 +42,15 @@ def load(
     ctx: int | None = None,
     expert_cache: float | None = None,
     progress: Progress | None = None,
+    _observer: Observer | None = None,
+    _inputs: Inputs | None = None,
 ) -> "Model":
     """Load a model from a folder, or from a Hugging Face id, which is downloaded if need be.
 
     Args:
         model: The folder or id.
-        backend: Where to run; "auto" takes the best backend that works here.
+        backend: "cpu", "metal" or "cuda"; "auto" takes the best that works here. If a GPU fails
+            later, a warning is logged and the model carries on with the CPU.
         bits: Hold float weights at 4, 8, 16 or 32 bits. By default 8, or 4 if 8 would not fit.
         exact: Compute in float32, with results that do not depend on the settings below.
         threads: Compute threads.
@@ -58,6 +62,7 @@ def load(
     Raises:
         InputError: A setting is not valid.
         CheckpointError: The model's files are missing, damaged or of an unknown kind.
+        DeviceError: The GPU that `backend` names cannot start.
     """
     settings = Settings(
         backend=backend,
@@ -70,7 +75,9 @@ def load(
     )
     folder = locate(model)
     tokenizer = load_tokenizer(folder)  # First, since the weights can take minutes.
-    engine = load_engine(folder, settings, progress)
+    engine = load_engine(
+        folder, settings, progress, fall_back=True, observer=_observer, inputs=_inputs
+    )
     try:
         chat_format = load_chat_format(folder, engine.model_type, tokenizer) if tokenizer else None
     except BaseException:
@@ -90,7 +97,6 @@ class Model:
         folder: Where the model's files are.
         vocab_size: Token ids run from 0 to one less than this.
         context: The most tokens in a sequence, prompt and reply together.
-        summary: One line on what runs where.
         has_tokenizer: Whether the model takes and gives text, rather than ids alone.
         can_chat: Whether the model has a chat format.
     """
@@ -105,13 +111,18 @@ class Model:
         self.folder = folder
         self.vocab_size = engine.vocab_size
         self.context = engine.context
-        self.summary = engine.summary
+        self._summary = lambda: engine.summary
         self.has_tokenizer = tokenizer is not None
         self.can_chat = chat_format is not None
         self._engine = SharedEngine(engine)
         self._tokenizer = tokenizer
         self._chat_format = chat_format
         self._stop_ids = engine.stop_ids.union(tokenizer.stop_ids if tokenizer else ())
+
+    @property
+    def summary(self) -> str:
+        """One line on what runs where. It changes if the model moves from a GPU to the CPU."""
+        return self._summary()
 
     def generate(self, prompt: str | Iterable[int], **options: Unpack[DecodingOptions]) -> Result:
         """Continue plain text, or token ids taken exactly as given."""

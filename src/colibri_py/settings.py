@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from colibri_py.checks import check_choice, check_integer, check_number
 from colibri_py.errors import InputError
 
-BACKENDS = ("auto", "cpu")
+BACKENDS = ("auto", "cpu", "metal", "cuda")
+PREFER_METAL = "prefer-metal"  # what K3_METAL=1 selects
 BITS = (4, 8, 16, 32)
 
 
@@ -14,7 +15,8 @@ class Settings:
     """The choices that are fixed when a model loads. `None` leaves a choice to the engine.
 
     Attributes:
-        backend: Where the model runs; "auto" takes the best backend that works here.
+        backend: Where the model runs; "auto" takes the best backend that works here, and
+            "prefer-metal" takes Metal, or else warns and takes the CPU.
         bits: How weights stored as floats are held: 32, 16 (as stored), 8 or 4. By default 8,
             or 4 where the trunk would not fit in memory at 8.
         exact: Compute in float32 with one fixed order of sums, so that logits have the same bits
@@ -34,7 +36,7 @@ class Settings:
     expert_cache: float | None = None
 
     def __post_init__(self) -> None:
-        check_choice("backend", self.backend, BACKENDS)
+        check_choice("backend", self.backend, (*BACKENDS, PREFER_METAL))
         if self.bits is not None:
             check_choice("bits", self.bits, BITS)
         if not isinstance(self.exact, bool):

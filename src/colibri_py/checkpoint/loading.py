@@ -13,15 +13,15 @@ class Loading:
 
     def __init__(self) -> None:
         self._reads: list[Iterable[Transfer]] = []
-        self._writes: list[Callable[[Backend], None]] = []
+        self._writes: list[tuple[Callable[[Backend], None], int]] = []
 
     def read(self, transfers: Iterable[Transfer]) -> None:
         """`transfers` is not iterated before `run`."""
         self._reads.append(transfers)
 
-    def write(self, step: Callable[[Backend], None]) -> None:
-        """For small tensors, and those that are computed from stored ones."""
-        self._writes.append(step)
+    def write(self, step: Callable[[Backend], None], size: int = 0) -> None:
+        """For what is small or computed. `size` is the bytes that it counts for in the progress."""
+        self._writes.append((step, size))
 
     def run(self, backend: Backend, threads: int, progress: Progress | None) -> None:
         # Buffered, so that a model that fits in memory starts from the page cache next time.
@@ -32,9 +32,12 @@ class Loading:
                 for transfer in transfers:
                     reader.submit(len(sizes), [transfer])
                     sizes.append(transfer.size)
-            for step in self._writes:
+            total = left = sum(sizes) + sum(size for _, size in self._writes)
+            for step, size in self._writes:
                 step(backend)
-            total = left = sum(sizes)
+                left -= size
+                if size and progress is not None:
+                    progress(1 - left / total)
             while left:
                 left -= sum(sizes[ticket] for ticket in reader.collect())
                 if progress is not None:

@@ -1,17 +1,25 @@
 """`colibri bench`: how fast a model runs on this machine."""
 
+from __future__ import annotations
+
 import json
 from contextlib import closing
 from dataclasses import asdict
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from colibri_py.cli.options import json_option, load_options
 from colibri_py.cli.terminal import note, progress_bar
+from colibri_py.errors import InputError
 from colibri_py.settings import Settings
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from colibri_py.synthetic import Synthetic
 
 _COUNT = click.IntRange(min=1)
 
@@ -23,40 +31,76 @@ _ROWS = {
     "decode_tok_s": ("decode (tok/s)", 1),
     "expert_hit_rate": ("expert hits (%)", 100),
     "disk_bytes_per_token": ("disk (MB/token)", 1e-6),
+    "command_buffers_per_token": ("command buffers (/token)", 1),
+    "waits_per_token": ("waits (/token)", 1),
+    "kernel_launches_per_token": ("launches (/token)", 1),
+    "bytes_to_device_per_token": ("to GPU (kB/token)", 1e-3),
+    "bytes_from_device_per_token": ("from GPU (kB/token)", 1e-3),
+    "gpu_busy_share": ("GPU busy (%)", 100),
     "held_bytes": ("weights and cache (GB)", 1e-9),
     "peak_rss_bytes": ("peak memory (GB)", 1e-9),
 }
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("source", metavar="MODEL")
+@click.argument("source", metavar="[MODEL]", required=False)
+@click.option(
+    "--synthetic",
+    type=click.Choice(["kimi-k3"]),
+    help="In place of MODEL, random weights at this model's real widths.",
+)
+@click.option("--layers", type=_COUNT, metavar="N", help="Its first N layers; by default all.")
+@click.option("--experts", type=_COUNT, metavar="N", help="Its experts a layer; by default all.")
 @click.option("-p", "--prompt-tokens", type=_COUNT, default=128, metavar="N", help="Prompt length.")
 @click.option("-n", "--tokens", type=_COUNT, default=32, metavar="N", help="Decode steps.")
 @click.option("-r", "--repeats", type=_COUNT, default=3, metavar="N", help="Runs after a warm-up.")
 @load_options
 @json_option
 def bench(
-    source: str, prompt_tokens: int, tokens: int, repeats: int, settings: Settings, as_json: bool
+    source: str | None,
+    synthetic: str | None,
+    layers: int | None,
+    experts: int | None,
+    prompt_tokens: int,
+    tokens: int,
+    repeats: int,
+    settings: Settings,
+    as_json: bool,
 ) -> None:
     """Time a model on random tokens.
 
     MODEL is a folder or a Hugging Face id, and needs no tokenizer.
     """
-    report = _report(source, settings, prompt_tokens, tokens, repeats)
+    sizes = {name: count for name, count in [("layers", layers), ("experts", experts)] if count}
+    if (source is None) == (synthetic is None):
+        raise click.UsageError("give either MODEL or --synthetic")
+    if sizes and synthetic is None:
+        raise click.UsageError("--layers and --experts need --synthetic")
+    report = _report(_model(source, sizes), settings, prompt_tokens, tokens, repeats)
     click.echo(json.dumps(report) if as_json else _table(report))
 
 
+def _model(source: str | None, sizes: dict[str, int]) -> Path | Synthetic:
+    from colibri_py.checkpoint.locate import locate
+    from colibri_py.synthetic import kimi_k3
+
+    if source is not None:
+        return locate(source)
+    try:
+        return kimi_k3(**sizes)
+    except InputError as error:
+        raise click.UsageError(f"--{error}") from error
+
+
 def _report(
-    source: str, settings: Settings, prompt_tokens: int, tokens: int, repeats: int
+    model: Path | Synthetic, settings: Settings, prompt_tokens: int, tokens: int, repeats: int
 ) -> dict[str, Any]:
     from colibri_py.benchmark import measurements, peak_rss_bytes
-    from colibri_py.checkpoint.locate import locate
     from colibri_py.engine import load_engine
 
-    folder = locate(source)
     with progress_bar("Loading") as progress:
         started = perf_counter()
-        engine = load_engine(folder, settings, progress)
+        engine = load_engine(model, settings, progress)
         load_s = perf_counter() - started
     with closing(engine), progress_bar("Measuring") as progress:
         note(engine.summary)
@@ -66,7 +110,8 @@ def _report(
             progress(index / (1 + repeats))
             runs.append(asdict(next(source_of_runs)))
         warm_up, *timed = runs
-        samples = {name: [run[name] for run in timed] for name in warm_up}
+        measured = [name for name, value in warm_up.items() if value is not None]
+        samples = {name: [run[name] for run in timed] for name in measured}
         return {
             "backend": engine.backend_name,
             "bits": engine.bits,
@@ -76,7 +121,7 @@ def _report(
             "tokens": tokens,
             "repeats": repeats,
             "load_s": load_s,
-            **{name: median(values) for name, values in samples.items()},
+            **{name: median(samples[name]) if name in samples else None for name in warm_up},
             "held_bytes": engine.held_bytes,
             "peak_rss_bytes": peak_rss_bytes(),
             "spread": {
@@ -89,6 +134,8 @@ def _table(report: dict[str, Any]) -> str:
     title = "{prompt_tokens} prompt tokens, {tokens} decode steps, {repeats} timed runs"
     lines = [title.format_map(report), _line("", ["median", "min", "max"])]
     for name, (label, factor) in _ROWS.items():
+        if report[name] is None:
+            continue
         values = [report[name], *report["spread"].get(name, {}).values()]
         lines.append(_line(label, [f"{value * factor:,.3f}" for value in values]))
     return "\n".join(lines)

@@ -1,5 +1,6 @@
 """The environment variables that give options their defaults. The names are upstream's."""
 
+import os
 from typing import Any
 
 import click
@@ -35,6 +36,16 @@ class EnvironmentOption(click.Option):
         if ctx is not None and is_from_environment(ctx, str(self.name)):
             return f"the environment variable {self.envvar}"
         return click.Parameter.get_error_hint(self, ctx)
+
+
+def metal_is_requested() -> bool:
+    """K3_METAL is a switch that any integer but 0 turns on."""
+    value = os.environ.get("K3_METAL") or "0"
+    try:
+        return int(value) != 0
+    except ValueError:
+        hint = "the environment variable K3_METAL"
+        raise click.BadParameter(f"{value!r} is not 0 or 1", param_hint=hint) from None
 
 
 def is_from_environment(ctx: click.Context, option: str) -> bool:

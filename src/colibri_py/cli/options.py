@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from colibri_py.cli.environment import EnvironmentOption
+from colibri_py.cli.environment import EnvironmentOption, metal_is_requested
 from colibri_py.decoding import RAW_MAX_TOKENS, Decoding
 from colibri_py.errors import InputError
-from colibri_py.settings import BACKENDS, BITS, Settings
+from colibri_py.settings import BACKENDS, BITS, PREFER_METAL, Settings
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
@@ -41,13 +42,17 @@ def _option_group(owner: type, argument: str, options: dict[str, dict[str, Any]]
             decorated = click.option(
                 *declarations.split(),
                 cls=EnvironmentOption,
-                callback=check,
                 show_default=True,
-                **attributes,
+                **{"callback": check, **attributes},
             )(decorated)
         return decorated
 
     return decorate
+
+
+def _backend_or_metal(ctx: click.Context, option: click.Parameter, value: str) -> str:
+    is_default = ctx.get_parameter_source("backend") is ParameterSource.DEFAULT
+    return PREFER_METAL if is_default and metal_is_requested() else value
 
 
 load_options = _option_group(
@@ -57,7 +62,8 @@ load_options = _option_group(
         "--backend": {
             "type": click.Choice(BACKENDS),
             "default": Settings.backend,
-            "help": "Where to run.",
+            "callback": _backend_or_metal,
+            "help": "Where to run. Without it, K3_METAL=1 tries Metal and then the CPU.",
         },
         "--bits": {
             "type": click.Choice(BITS),

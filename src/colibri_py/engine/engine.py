@@ -1,115 +1,180 @@
-"""Runs one sequence through a loaded network."""
+"""Runs one sequence through a loaded network, and keeps it going if the GPU fails."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from colibri_py.checkpoint.loading import Progress
-from colibri_py.engine.forward import ForwardPass
-from colibri_py.engine.plan import Plan
-from colibri_py.errors import ComputeError, InputError
-from colibri_py.experts.streaming import ExpertStreamer
-from colibri_py.models.families import Network
-from colibri_py.runtime.backend import Backend
-from colibri_py.runtime.state import State
+from colibri_py.engine.forward import Floats, GraphMaker, Taps, Trace
+from colibri_py.engine.history import History, Tokens
+from colibri_py.engine.runner import Runner
+from colibri_py.errors import ComputeError, DeviceError, InputError
+
+Observer = Callable[[int, Trace], None]
+Inputs = Callable[[int, int], Floats]
+
+_T = TypeVar("_T")
+_log = logging.getLogger(__name__)
 
 
 class Engine:
     """Not for two threads at once. After any exception, `reset` before going on.
 
+    Args:
+        name: What messages call the model.
+        load_on_cpu: What to carry on with after a DeviceError. Without it, the error is raised.
+
     Attributes:
         summary: One line on what runs where.
         held_bytes: The weights and the expert cache.
+        observer: Called for each chunk of `forward` with its first position and what `trace`
+            would return, to which are added the first KDA step's arguments as they were before it.
+        inputs: Given a position and a number of rows, the embeddings to use there.
     """
 
     def __init__(
         self,
-        network: Network,
-        backend: Backend,
-        streamer: ExpertStreamer | None,
-        plan: Plan,
+        runner: Runner,
         *,
-        folder: Path,
+        name: str,
         model_type: str,
         stop_ids: frozenset[int],
         threads: int,
         exact: bool,
+        load_on_cpu: Callable[[], Runner] | None = None,
     ) -> None:
         self.model_type = model_type
-        self.vocab_size = network.vocabulary.size
+        self.vocab_size = runner.vocab_size
+        self.hidden_size = runner.hidden_size
         self.stop_ids = stop_ids
-        self.context = plan.context
-        self.bits = plan.bits
+        self.context = runner.plan.context
+        self.bits = runner.plan.bits
         self.threads = threads
-        self.backend_name = backend.name
-        self.held_bytes = plan.trunk_bytes + plan.held_expert_bytes
-        arithmetic = "exact" if exact else "fast"
-        self.summary = f"{model_type} on {backend.description}, {arithmetic}, {plan.describe()}"
-        self._folder = folder
-        self._chunk = plan.chunk
-        self._network = network
-        self._backend = backend
-        self._streamer = streamer
-        self._state = State(backend, plan.context)
-        self._decode = ForwardPass(network, backend, self._state, 1, 1)
-        self._prefill: ForwardPass | None = None  # the latest, as each holds a chunk's scratch
+        self.observer: Observer | None = None
+        self.inputs: Inputs | None = None
+        self._name = name
+        self._arithmetic = "exact" if exact else "fast"
+        self._load_on_cpu = load_on_cpu
+        self._failure = ""
+        self._earlier_counters: dict[str, int] = {}
+        self._history = History()
+        self._runner: Runner | None = None
+        self._adopt(runner)
 
     @property
     def position(self) -> int:
-        return self._state.position
+        return self._history.length
 
     def reset(self) -> None:
         """Start a new sequence."""
-        self._state.reset()
+        self._history = History()
+        self._surviving(Runner.reset)
 
     def forward(
-        self, ids: Sequence[int], *, all_logits: bool = False, progress: Progress | None = None
-    ) -> NDArray[np.float32]:
+        self,
+        ids: Sequence[int],
+        *,
+        embeddings: Floats | None = None,
+        all_logits: bool = False,
+        progress: Progress | None = None,
+    ) -> Floats:
         """Append `ids` to the sequence, and return the logits after the last one, or after each.
 
         A long prompt goes through in chunks, each a layer at a time, so that an expert is read
-        once for a whole chunk.
+        once for a whole chunk. `embeddings` [len(ids), hidden] replaces the ids' own.
         """
-        self._check(ids)
+        tokens = self._checked(ids, embeddings)
+        start, total = self.position, len(ids)
+        taps = Taps.LAYERS_AND_KDA if self.observer else Taps.NONE
+
+        def next_chunk(runner: Runner) -> Trace:
+            done = self.position - start
+            chunk = tokens.part(done, runner.plan.chunk)
+            rows = len(chunk.ids)
+            report = progress and _within(progress, done / total, rows / total)
+            trace = runner.run(*chunk, rows if all_logits or self.observer else 1, taps, report)
+            self._history.append(chunk)
+            return trace
+
         results = []
-        for first in range(0, len(ids), self._chunk):
-            chunk = ids[first : first + self._chunk]
-            rows, outputs = len(chunk), len(chunk) if all_logits else 1
-            report = progress and _within(progress, first / len(ids), rows / len(ids))
-            with self._abandoning_reads_on_error():
-                results.append(self._pass_for(rows, outputs).run(self._backend, chunk, report))
+        while (position := self.position) < start + total:
+            trace = self._surviving(next_chunk)
+            if self.observer:
+                self.observer(position, trace)
+            results.append(trace["logits"] if all_logits else trace["logits"][-1:])
         logits = np.concatenate(results) if all_logits else results[-1]
         if not np.isfinite(logits).all():
             raise ComputeError(
                 f"the logits after {self.position} tokens are not finite: "
-                f"the weights in {self._folder} may be damaged"
+                f"the weights in {self._name} may be damaged"
             )
         return logits
 
-    def trace(self, ids: Sequence[int]) -> dict[str, NDArray[Any]]:
+    def trace(self, ids: Sequence[int], *, embeddings: Floats | None = None) -> Trace:
         """As `forward` in one chunk, returning "logits" and each layer's tensors by name."""
-        self._check(ids)
-        rows = len(ids)
-        traced = ForwardPass(self._network, self._backend, self._state, rows, rows, tracing=True)
-        with self._abandoning_reads_on_error():
-            logits = traced.run(self._backend, ids)
-        return {**traced.read_taps(self._backend), "logits": logits}
+        tokens = self._checked(ids, embeddings)
+        trace = self._surviving(lambda runner: runner.run(*tokens, len(ids), Taps.LAYERS))
+        self._history.append(tokens)
+        return trace
+
+    def record_with(self, make_graph: GraphMaker) -> None:
+        """Record plain passes on this backend with a subclass of `Graph`. The sequence is kept."""
+        self._surviving(lambda runner: runner.record_with(make_graph))
 
     def counters(self) -> dict[str, int]:
-        """Running totals. Experts count only where they are streamed."""
-        idle = {"expert_hits": 0, "expert_misses": 0, "disk_bytes": 0}
-        return self._backend.counters() | (self._streamer.counters() if self._streamer else idle)
+        """Running totals of the present backend, and of experts where they are streamed."""
+        totals = Counter(self._earlier_counters)
+        totals.update(self._surviving(lambda runner: runner.backend.counters()))
+        totals.update(self._surviving(Runner.streaming_counters))
+        return dict(totals)
 
     def close(self) -> None:
         """Free the memory and stop the threads, even if something still refers to the engine."""
-        for name in ("_network", "_backend", "_streamer", "_state", "_decode", "_prefill"):
-            vars(self).pop(name, None)
+        if self._runner is not None:
+            self._runner.close()
+        self._runner = self._load_on_cpu = None
 
-    def _check(self, ids: Sequence[int]) -> None:
+    def _adopt(self, runner: Runner) -> None:
+        self._runner = runner
+        self.backend_name = runner.backend.name
+        self.held_bytes = runner.plan.trunk_bytes + runner.plan.held_expert_bytes
+        place = f"{self.model_type} on {runner.backend.description}"
+        remark = f"; {runner.remark}" if runner.remark else ""
+        self.summary = f"{place}, {self._arithmetic}, {runner.plan.describe()}{remark}"
+
+    def _surviving(self, work: Callable[[Runner], _T]) -> _T:
+        """`work(runner)`, done again on the CPU if the GPU fails under it."""
+        if self._runner is not None:
+            try:
+                return work(self._runner)
+            except DeviceError as error:
+                if self._load_on_cpu is None:
+                    raise
+                self._failure = f"{self.backend_name} failed: {error}"
+            # Outside the handler, whose traceback holds on to the GPU's memory.
+            self._earlier_counters = self._runner.streaming_counters()
+            self._runner.close()
+            self._runner = None
+            _log.warning("%s; carrying on with the CPU", self._failure)
+        return work(self._move_to_cpu())
+
+    def _move_to_cpu(self) -> Runner:
+        """If this fails or is interrupted while loading, the next request tries again."""
+        if self._load_on_cpu is None:
+            raise InputError("this engine is closed")
+        runner = self._load_on_cpu()
+        runner.remark = self._failure
+        self._load_on_cpu = None
+        self._adopt(runner)
+        for chunk in self._history.chunks(runner.plan.chunk):
+            runner.run(*chunk)
+        return runner
+
+    def _checked(self, ids: Sequence[int], embeddings: Floats | None) -> Tokens:
+        """A copy of the input, which the history can keep."""
         if not len(ids):
             raise InputError("the prompt is empty")
         for token in (min(ids), max(ids)):
@@ -121,23 +186,16 @@ class Engine:
             raise InputError(
                 f"{self.position + len(ids)} tokens are more than the context of {self.context}"
             )
-
-    def _pass_for(self, rows: int, outputs: int) -> ForwardPass:
-        if rows == 1:
-            return self._decode
-        if self._prefill is None or self._prefill.shape != (rows, outputs):
-            self._prefill = None  # free its scratch before taking more
-            self._prefill = ForwardPass(self._network, self._backend, self._state, rows, outputs)
-        return self._prefill
-
-    @contextmanager
-    def _abandoning_reads_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            if self._streamer:
-                self._streamer.abandon()
-            raise
+        if embeddings is None and self.inputs:
+            embeddings = self.inputs(self.position, len(ids))
+        if embeddings is not None:
+            embeddings = np.array(embeddings, np.float32)
+            if embeddings.shape != (len(ids), self.hidden_size):
+                raise InputError(
+                    f"embeddings must have shape {[len(ids), self.hidden_size]}, "
+                    f"got {list(embeddings.shape)}"
+                )
+        return Tokens(list(ids), embeddings)
 
 
 def _within(progress: Progress, start: float, share: float) -> Progress:

@@ -1,50 +1,114 @@
 """One recorded pass through a network, for a fixed number of rows."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from colibri_py._native import Matrix
 from colibri_py.checkpoint.loading import Progress
 from colibri_py.models.families import Network
 from colibri_py.runtime.backend import Backend, Memory
-from colibri_py.runtime.graph import Graph
+from colibri_py.runtime.graph import Graph, KdaWeights
 from colibri_py.runtime.state import State
+from colibri_py.runtime.tensor import Tensor
+
+Floats = NDArray[np.float32]
+Trace = dict[str, NDArray[Any]]
+GraphMaker = Callable[..., Graph]  # takes what `Graph` takes
+
+
+class Taps(Enum):
+    """Which intermediate results a pass keeps."""
+
+    NONE = auto()
+    LAYERS = auto()
+    LAYERS_AND_KDA = auto()  # also all that the first KDA step reads, as "layer.N.kda.NAME"
+
+
+class PassKind(NamedTuple):
+    """A pass takes in `rows` tokens, and gives the logits of the last `outputs`."""
+
+    rows: int
+    outputs: int
+    taps: Taps = Taps.NONE
+    given_embeddings: bool = False
 
 
 class ForwardPass:
-    """Takes in `rows` tokens, and gives the logits of the last `outputs`."""
+    """`make_graph` records the pass, unless it has taps or given embeddings."""
 
     def __init__(
         self,
         network: Network,
         memory: Memory,
         state: State,
-        rows: int,
-        outputs: int,
-        *,
-        tracing: bool = False,
+        kind: PassKind,
+        make_graph: GraphMaker = Graph,
     ) -> None:
-        self.shape = rows, outputs
+        self.kind = kind
         self._state = state
-        self._inputs = memory.tensor(1 + rows, 1)  # the position, then the ids
-        start, ids = self._inputs.row_range(0, 1), self._inputs.row_range(1, rows)
-        g = Graph(memory, start, pause_between_layers=rows > 1, tracing=tracing)
-        self._logits = network.forward(g, state, ids, outputs)
+        self._inputs = memory.tensor(1 + kind.rows, 1)  # the position, then the ids
+        start, ids = self._inputs.row_range(0, 1), self._inputs.row_range(1, kind.rows)
+        if kind.taps is Taps.NONE and not kind.given_embeddings:
+            g = make_graph(memory, start, pause_between_layers=kind.rows > 1)
+        else:
+            g = _TappedGraph(memory, start, kind)
+        self._logits = network.forward(g, state, ids, kind.outputs)
         self._program = g.finish()
         self._taps = g.taps
+        self._constants = g.constants if isinstance(g, _TappedGraph) else {}
+        self._embeddings = g.embeddings if isinstance(g, _TappedGraph) else None
 
     def run(
-        self, backend: Backend, ids: Sequence[int], progress: Progress | None = None
-    ) -> NDArray[np.float32]:
+        self,
+        backend: Backend,
+        ids: Sequence[int],
+        embeddings: Floats | None,
+        progress: Progress | None,
+    ) -> Trace:
+        """The taps, and "logits"."""
         backend.write(self._inputs, np.array([self._state.position, *ids], np.int32))
+        if self._embeddings is not None:
+            assert embeddings is not None
+            backend.write(self._embeddings, embeddings)
         self._program.run(progress)
         self._state.position += len(ids)
-        return backend.read(self._logits)
+        trace = dict(self._constants)
+        for name, tensor in self._taps.items():
+            trace[name] = backend.read(tensor, np.int32 if name.endswith("_ids") else np.float32)
+        trace["logits"] = backend.read(self._logits)
+        return trace
 
-    def read_taps(self, backend: Backend) -> dict[str, NDArray[Any]]:
-        return {
-            name: backend.read(tensor, np.int32 if name.endswith("_ids") else np.float32)
-            for name, tensor in self._taps.items()
-        }
+
+class _TappedGraph(Graph):
+    """Replaces a pass's input and looks inside it, without the model knowing."""
+
+    def __init__(self, memory: Memory, start: Tensor, kind: PassKind) -> None:
+        tracing = kind.taps is not Taps.NONE
+        super().__init__(memory, start, pause_between_layers=kind.rows > 1, tracing=tracing)
+        self.embeddings: Tensor | None = None
+        self.constants: Trace = {}
+        self._given_embeddings = kind.given_embeddings
+        self._tap_next_kda = kind.taps is Taps.LAYERS_AND_KDA
+
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        if not self._given_embeddings:
+            return super().embed(table, ids)
+        self.embeddings = self._memory.tensor(ids.rows, table.layout.cols)
+        return self.embeddings
+
+    def kda_step(self, qkv: Tensor, *, weights: KdaWeights, **tensors: Tensor) -> Tensor:
+        if self._tap_next_kda:
+            self._tap_next_kda = False
+            for name, value in {"qkv": qkv, **tensors, **weights._asdict()}.items():
+                self._tap_copy(f"kda.{name}", value)
+        return super().kda_step(qkv, weights=weights, **tensors)
+
+    def _tap_copy(self, name: str, value: Tensor | float) -> None:
+        if isinstance(value, Tensor):
+            self.copy(value, self.tap(name, self.like(value)))
+        else:
+            self.constants[self._tap_prefix + name] = np.array(value, np.float32)

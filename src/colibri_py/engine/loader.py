@@ -1,58 +1,88 @@
-"""From a folder and settings to a running engine."""
+"""From a model and settings to a running engine."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from colibri_py.checkpoint.config import Config, stop_ids
-from colibri_py.checkpoint.loading import Loading, Progress
+from colibri_py.checkpoint.loading import Progress
 from colibri_py.checkpoint.shards import Checkpoint
-from colibri_py.engine.engine import Engine
-from colibri_py.engine.plan import make_plan
-from colibri_py.experts.resident import hold_experts
-from colibri_py.experts.source import ExpertSource
-from colibri_py.experts.streaming import ExpertStreamer
+from colibri_py.checkpoint.store import FileStore, WeightStore
+from colibri_py.engine.advice import what_would_fit
+from colibri_py.engine.engine import Engine, Inputs, Observer
+from colibri_py.engine.plan import make_plan, plannable_memory
+from colibri_py.engine.runner import Runner
+from colibri_py.engine.selection import start_on_best_backend
+from colibri_py.errors import ComputeError
 from colibri_py.models.families import family_of
-from colibri_py.models.weights import Weights
 from colibri_py.runtime.backend import Backend, cpu_backend
-from colibri_py.runtime.graph import Experts
-from colibri_py.runtime.machine import available_memory, default_threads
+from colibri_py.runtime.machine import default_threads
 from colibri_py.settings import Settings
+from colibri_py.synthetic import Synthetic
+from colibri_py.synthetic.store import RandomStore
+
+_OBSERVED_CHUNK = 32  # a traced chunk keeps every layer's tensors: 13 MB a row for Kimi K3
 
 
 def load_engine(
-    folder: Path,
+    model: Path | Synthetic,
     settings: Settings,
     progress: Progress | None = None,
     *,
     backend: Backend | None = None,
+    fall_back: bool = False,
+    observer: Observer | None = None,
+    inputs: Inputs | None = None,
 ) -> Engine:
-    """`progress` gets the fraction loaded. A `backend` that is given overrides the settings'."""
-    config = Config.read(folder)
-    family = family_of(config)
-    checkpoint = Checkpoint(folder)
+    """Load a folder, or make up a synthetic model.
+
+    Args:
+        progress: Gets the fraction loaded.
+        backend: Overrides the settings' backend.
+        fall_back: If the GPU fails later, warn and move to the CPU instead of raising DeviceError.
+        observer: For `Engine.observer`.
+        inputs: For `Engine.inputs`.
+    """
+    config, store, stops = _open(model)
     threads = settings.threads or default_threads()
-    backend = backend or cpu_backend(exact=settings.exact, threads=threads)
-    plan = make_plan(config, checkpoint, settings, available_memory())
+    if observer and settings.chunk is None:
+        settings = replace(settings, chunk=_OBSERVED_CHUNK)
 
-    loading = Loading()
-    streamer = None
-    if plan.cache_slots is not None:
-        streamer = ExpertStreamer(backend, plan.cache_slots, plan.slot_bytes)
+    def start(backend: Backend, settings: Settings, progress: Progress | None) -> Runner:
+        available = plannable_memory(backend)
+        try:
+            plan = make_plan(config, store, settings, available)
+        except ComputeError as error:
+            if not isinstance(model, Synthetic):
+                raise
+            raise ComputeError(f"{error}{what_would_fit(model, settings, available)}") from None
+        return Runner(config, store, backend, plan, threads, progress)
 
-    def place_experts(source: ExpertSource) -> Experts:
-        source.check()
-        return streamer.add_layer(source) if streamer else hold_experts(source, backend, loading)
+    if backend is None:
+        runner = start_on_best_backend(settings, lambda chosen: start(chosen, settings, progress))
+    else:
+        runner = start(backend, settings, progress)
+    same_model = replace(settings, bits=runner.plan.bits)
 
-    network = family(config, Weights(checkpoint, plan.bits, backend, loading, place_experts))
+    def load_on_cpu() -> Runner:
+        return start(cpu_backend(exact=settings.exact, threads=threads), same_model, None)
+
     engine = Engine(
-        network,
-        backend,
-        streamer,
-        plan,
-        folder=folder,
+        runner,
+        name=store.name,
         model_type=config.model_type,
-        stop_ids=stop_ids(folder),
+        stop_ids=stops,
         threads=threads,
         exact=settings.exact,
+        load_on_cpu=load_on_cpu if fall_back else None,
     )
-    loading.run(backend, threads, progress)
+    engine.observer, engine.inputs = observer, inputs
     return engine
+
+
+def _open(model: Path | Synthetic) -> tuple[Config, WeightStore, frozenset[int]]:
+    """The model's config, weights and stop ids."""
+    if isinstance(model, Synthetic):
+        return model.config(), RandomStore(model), frozenset()
+    config = Config.read(model)
+    family_of(config)  # an unknown family is a better message than any about its files
+    return config, FileStore(Checkpoint(model)), stop_ids(model)

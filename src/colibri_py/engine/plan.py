@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.loading import Loading
-from colibri_py.checkpoint.shards import Checkpoint
-from colibri_py.engine.forward import ForwardPass
+from colibri_py.checkpoint.store import WeightStore
+from colibri_py.engine.forward import ForwardPass, PassKind
 from colibri_py.errors import CheckpointError, ComputeError, InputError
 from colibri_py.experts.resident import resident_size
-from colibri_py.experts.source import ExpertSource, slot_size
+from colibri_py.experts.source import ExpertGroup, slot_size
 from colibri_py.models.families import family_of
 from colibri_py.models.weights import Weights
-from colibri_py.runtime.backend import Memory
+from colibri_py.runtime.backend import Backend, Memory
 from colibri_py.runtime.graph import Experts
 from colibri_py.runtime.state import State
 from colibri_py.settings import Settings
@@ -19,8 +19,9 @@ from colibri_py.settings import Settings
 GB = 1e9
 DEFAULT_CONTEXT = 8192
 DEFAULT_CHUNK = 4096
-_USABLE_SHARE = 0.9  # of free memory: a cache that grows into memory pressure is slower than none
+USABLE_SHARE = 0.9  # of free memory: a cache that grows into memory pressure is slower than none
 _CHUNK_SHARE = 0.5  # of what the trunk leaves, at most, for a prompt's intermediate results
+_GPU_SCRATCH = int(GB)  # what a GPU backend takes for itself while it runs a large model
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,11 @@ class Plan:
 class Footprint:
     """What a model needs at given bits, found by building it on memory that is only counted."""
 
-    def __init__(self, config: Config, checkpoint: Checkpoint, bits: int, context: int) -> None:
+    def __init__(self, config: Config, store: WeightStore, bits: int, context: int) -> None:
         self.bits = bits
-        self.sources: list[ExpertSource] = []
+        self.sources: list[ExpertGroup] = []
         self._memory = Memory()
-        weights = Weights(checkpoint, bits, self._memory, Loading(), self._count_experts)
+        weights = Weights(store, bits, self._memory, Loading(), self._count_experts)
         try:
             self._network = family_of(config)(config, weights)
             self.trunk_bytes = self._memory.allocated_bytes
@@ -65,35 +66,43 @@ class Footprint:
             raise CheckpointError(f"{config.path} has sizes that cannot be run: {error}") from None
         self.slot_bytes = max((slot_size(source.size) for source in self.sources), default=0)
         self.fixed_bytes = self._memory.allocated_bytes
+        self.expert_bytes = sum(map(resident_size, self.sources))
 
     def scratch_bytes(self, rows: int) -> int:
         before = self._memory.allocated_bytes
-        ForwardPass(self._network, self._memory, self._state, rows, 1)
+        ForwardPass(self._network, self._memory, self._state, PassKind(rows, 1))
         return self._memory.allocated_bytes - before
 
-    def _count_experts(self, source: ExpertSource) -> Experts:
+    def _count_experts(self, source: ExpertGroup) -> Experts:
         self.sources.append(source)
-        return Experts(source.layout, self._memory.lasting_tensor(1, 2 * source.count), None)
+        return Experts(source.layout, self._memory.lasting_tensor(1, 2 * source.count), [], None)
 
 
-def make_plan(config: Config, checkpoint: Checkpoint, settings: Settings, available: int) -> Plan:
+def plannable_memory(backend: Backend) -> int:
+    """The free bytes that a plan may count on."""
+    free = backend.free_memory()
+    # A GPU with little free can hold only a small model, whose scratch is small too.
+    return free if backend.name == "cpu" else free - min(_GPU_SCRATCH, free // 4)
+
+
+def make_plan(config: Config, store: WeightStore, settings: Settings, available: int) -> Plan:
     """`available` is the free memory in bytes."""
     context = _context(config, settings)
-    usable = int(available * _USABLE_SHARE)
-    footprint = Footprint(config, checkpoint, settings.bits or 8, context)
+    usable = int(available * USABLE_SHARE)
+    footprint = Footprint(config, store, settings.bits or 8, context)
     bits_reason = ""
     if settings.bits is None:
         bits_reason = " (the default)"
-        if footprint.fixed_bytes > usable:
-            footprint = Footprint(config, checkpoint, 4, context)
+        if footprint.fixed_bytes + (0 if store.can_stream else footprint.expert_bytes) > usable:
+            footprint = Footprint(config, store, 4, context)
             bits_reason = " (8 would not fit in memory)"
 
-    expert_bytes = sum(map(resident_size, footprint.sources))
-    asked = None if settings.expert_cache is None else min(settings.expert_cache * GB, expert_bytes)
+    expert_bytes = footprint.expert_bytes
+    asked = _asked_cache(store, settings, expert_bytes)
     least = footprint.fixed_bytes + max(asked or 0, footprint.slot_bytes)
     if least > available:
         raise ComputeError(
-            f"{checkpoint.folder} needs {_size(least)} of memory at {footprint.bits} bits with "
+            f"{store.name} needs {_size(least)} of memory at {footprint.bits} bits with "
             f"this context and expert cache, but only {_size(available)} are free"
         )
 
@@ -120,6 +129,19 @@ def make_plan(config: Config, checkpoint: Checkpoint, settings: Settings, availa
         slot_bytes=footprint.slot_bytes,
         cache_slots=max(1, int(cache_bytes // footprint.slot_bytes)) if streamed else None,
     )
+
+
+def _asked_cache(store: WeightStore, settings: Settings, expert_bytes: int) -> float | None:
+    """The bytes that experts must get, or None if they take what is left."""
+    if settings.expert_cache is None:
+        return None if store.can_stream else expert_bytes
+    asked = min(settings.expert_cache * GB, expert_bytes)
+    if asked < expert_bytes and not store.can_stream:
+        raise InputError(
+            f"{store.name} has no files to stream experts from: "
+            f"expert_cache must be unset, or hold all {_size(expert_bytes)} of them"
+        )
+    return asked
 
 
 def _context(config: Config, settings: Settings) -> int:

@@ -15,10 +15,14 @@ class Slot(NamedTuple):
 
 def allocate_slots(memory: Memory, count: int, size: int) -> list[Slot]:
     """Slots of equal size, in slabs: a GPU limits both the size and the number of buffers."""
-    per_slab = max(1, _SLAB_BYTES // size)
+    per_slab = max(1, min(_SLAB_BYTES, memory.largest_buffer) // size)
     slots: list[Slot] = []
     while len(slots) < count:
         in_slab = min(per_slab, count - len(slots))
         slab = memory.buffer(in_slab * size)
         slots += [Slot(slab, index * size) for index in range(in_slab)]
     return slots
+
+
+def slabs_of(slots: list[Slot]) -> list[Buffer]:
+    return [slot.buffer for slot in slots if slot.offset == 0]

@@ -1,9 +1,11 @@
 """One layer's experts as they lie on disk, and the reads that bring one into memory."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from colibri_py._native import READ_ALIGNMENT, Buffer, ExpertLayout, Matrix, MatrixLayout, Transfer
+from colibri_py.checkpoint.loading import Loading
 from colibri_py.checkpoint.matrices import (
     Extent,
     Part,
@@ -14,6 +16,7 @@ from colibri_py.checkpoint.matrices import (
 )
 from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.errors import CheckpointError
+from colibri_py.experts.slots import Slot
 from colibri_py.runtime.backend import round_up
 
 _PLANE_ALIGNMENT = 16
@@ -28,30 +31,58 @@ class ExpertParts(NamedTuple):
     up: Part
 
 
-class ExpertSource:
-    """
+class ExpertGroup(ABC):
+    """One layer's experts, wherever they come from.
+
+    Args:
+        packed: An expert's matrices, in the order of `ExpertParts`.
+
     Attributes:
         count: How many experts the layer has.
         layout: How each one is held.
         size: The bytes that each one takes in memory.
     """
 
+    def __init__(self, count: int, packed: Sequence[MatrixLayout]) -> None:
+        self.count = count
+        self.size = 0
+        self._held: list[MatrixLayout] = []
+        for matrix in packed:
+            self._held.append(matrix.placed(self.size, self.size + matrix.scales))
+            self.size += round_up(matrix.end, _PLANE_ALIGNMENT)
+        gate, down, up = self._held
+        self.layout = ExpertLayout(gate, up, down)
+
+    @abstractmethod
+    def fill(self, slots: Sequence[Slot], loading: Loading) -> None:
+        """Have every expert put into its slot."""
+
+    def _matrices(self, buffer: Buffer, offset: int) -> Iterator[Matrix]:
+        for held in self._held:
+            yield Matrix(buffer, held.placed(offset + held.codes, offset + held.scales))
+
+
+class ExpertSource(ExpertGroup):
+    """Experts in a checkpoint."""
+
     def __init__(
         self, checkpoint: Checkpoint, count: int, parts: Callable[[int], ExpertParts], bits: int
     ) -> None:
-        self.count = count
-        self.size = 0
         self._checkpoint = checkpoint
         self._parts = parts
         self._bits = bits
-        self._held: list[MatrixLayout] = []
+        packed = []
         for stored in self._stored(0):
-            matrix_format = held_format([stored], bits, Precision.ORDINARY)
-            packed = MatrixLayout.packed(matrix_format, stored.layout.rows, stored.layout.cols)
-            self._held.append(packed.placed(self.size, self.size + packed.scales))
-            self.size += round_up(packed.end, _PLANE_ALIGNMENT)
-        gate, down, up = self._held
-        self.layout = ExpertLayout(gate, up, down)
+            held = held_format([stored], bits, Precision.ORDINARY)
+            packed.append(MatrixLayout.packed(held, stored.layout.rows, stored.layout.cols))
+        super().__init__(count, packed)
+
+    def fill(self, slots: Sequence[Slot], loading: Loading) -> None:
+        loading.read(
+            transfer
+            for expert, slot in enumerate(slots)
+            for transfer in self.transfers(expert, *slot)
+        )
 
     def check(self) -> None:
         """Raise now for a missing or misshapen expert, not when it is first routed to."""
@@ -65,8 +96,8 @@ class ExpertSource:
     def transfers(self, expert: int, buffer: Buffer, offset: int) -> list[Transfer]:
         """The reads that put an expert at `offset`."""
         transfers: list[Transfer] = []
-        for stored, held in zip(self._stored(expert), self._held, strict=True):
-            target = Matrix(buffer, held.placed(offset + held.codes, offset + held.scales))
+        targets = self._matrices(buffer, offset)
+        for stored, target in zip(self._stored(expert), targets, strict=True):
             transfers += stored.transfers(target)
         return transfers
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from colibri_py._native import Reader
 from colibri_py.experts.cache import ExpertCache
-from colibri_py.experts.slots import allocate_slots
+from colibri_py.experts.slots import allocate_slots, slabs_of
 from colibri_py.experts.source import ExpertSource
 from colibri_py.runtime.backend import Backend, Step
 from colibri_py.runtime.graph import Experts
@@ -56,7 +56,8 @@ class ExpertStreamer:
     def add_layer(self, source: ExpertSource) -> Experts:
         table = self._backend.lasting_tensor(1, 2 * source.count)
         self._layers += 1
-        return Experts(source.layout, table, _Layer(self, self._layers, source, table))
+        supply = _Layer(self, self._layers, source, table)
+        return Experts(source.layout, table, slabs_of(self._slots), supply)
 
     def counters(self) -> dict[str, int]:
         return {"expert_hits": self._hits, "expert_misses": self._misses, **self._reader.counters()}

@@ -9,21 +9,13 @@ from numpy.typing import NDArray
 from colibri_py import _native
 from colibri_py._native import Format, Matrix, MatrixLayout
 from colibri_py.checkpoint.loading import Loading
-from colibri_py.checkpoint.matrices import (
-    Part,
-    Precision,
-    find_matrix,
-    format_for_floats,
-    held_format,
-)
-from colibri_py.checkpoint.shards import Checkpoint
+from colibri_py.checkpoint.matrices import Part, Precision, format_for_floats
+from colibri_py.checkpoint.store import LazyFloats, WeightStore
 from colibri_py.errors import CheckpointError, InputError
-from colibri_py.experts.source import ExpertParts, ExpertSource
+from colibri_py.experts.source import ExpertGroup, ExpertParts
 from colibri_py.runtime.backend import Backend, Memory
 from colibri_py.runtime.graph import Experts
 from colibri_py.runtime.tensor import Tensor
-
-LazyFloats = Callable[[], NDArray[np.float32]]
 
 
 class Weights:
@@ -35,13 +27,13 @@ class Weights:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        store: WeightStore,
         bits: int,
         memory: Memory,
         loading: Loading,
-        place_experts: Callable[[ExpertSource], Experts],
+        place_experts: Callable[[ExpertGroup], Experts],
     ) -> None:
-        self._checkpoint = checkpoint
+        self._store = store
         self._bits = bits
         self._memory = memory
         self._loading = loading
@@ -49,14 +41,13 @@ class Weights:
 
     def matrix(self, *parts: Part, precision: Precision = Precision.ORDINARY) -> Matrix:
         """The parts' rows stacked, so that matrices with one input take one product."""
-        stored = [find_matrix(self._checkpoint, part) for part in parts]
-        rows = sum(part.rows for part in parts)
-        matrix = self._allocate(held_format(stored, self._bits, precision), rows, parts[0].cols)
+        matrix_format = self._store.matrix_format(parts, self._bits, precision)
+        matrix = self._allocate(matrix_format, sum(part.rows for part in parts), parts[0].cols)
         first = 0
-        for source in stored:
-            layout = matrix.layout.row_range(first, source.layout.rows)
-            self._loading.read(source.transfers(Matrix(matrix.buffer, layout)))
-            first += source.layout.rows
+        for part in parts:
+            layout = matrix.layout.row_range(first, part.rows)
+            self._store.fill(part, Matrix(matrix.buffer, layout), self._loading)
+            first += part.rows
         return matrix
 
     def derived_matrix(
@@ -72,7 +63,7 @@ class Weights:
             try:
                 _native.encode(np.ascontiguousarray(values().reshape(rows, cols)), packed, encoded)
             except InputError as error:
-                raise CheckpointError(f"{self._checkpoint.folder}: {error}") from None
+                raise CheckpointError(f"{self._store.name}: {error}") from None
             backend.write_bytes(matrix.buffer, matrix.layout.codes, encoded)
 
         self._loading.write(write)
@@ -88,22 +79,18 @@ class Weights:
 
     def floats(self, name: str, *shape: int) -> LazyFloats:
         """Checks the shape now; the function returned reads the values."""
-        self._checkpoint.tensor(name, shape)
-        return lambda: self._checkpoint.floats(name)
+        return self._store.floats(name, shape)
 
     def leading_floats(self, name: str, count: int) -> LazyFloats:
         """The first values of a tensor of any shape."""
-        tensor = self._checkpoint.tensor(name)
-        if np.prod(tensor.shape) < count:
-            raise CheckpointError(f"{tensor.path}: tensor {name} has fewer than {count} values")
-        return lambda: self._checkpoint.floats(name).ravel()[:count]
+        return self._store.leading_floats(name, count)
 
     def rows_of(self, name: str) -> int:
         """For a size that the config may not give rightly, as in a pruned model."""
-        return next(iter(self._checkpoint.tensor(f"{name}.weight").shape), 0)
+        return self._store.rows_of(name)
 
     def experts(self, count: int, parts: Callable[[int], ExpertParts]) -> Experts:
-        return self._place_experts(ExpertSource(self._checkpoint, count, parts, self._bits))
+        return self._place_experts(self._store.experts(count, parts, self._bits))
 
     def _allocate(self, matrix_format: Format, rows: int, cols: int) -> Matrix:
         packed = MatrixLayout.packed(matrix_format, rows, cols)

@@ -1,0 +1,109 @@
+"""A network and one sequence's state, on one backend."""
+
+from collections.abc import Sequence
+
+from colibri_py.checkpoint.config import Config
+from colibri_py.checkpoint.loading import Loading, Progress
+from colibri_py.checkpoint.store import WeightStore
+from colibri_py.engine.forward import Floats, ForwardPass, GraphMaker, PassKind, Taps, Trace
+from colibri_py.engine.plan import Plan
+from colibri_py.experts.resident import hold_experts
+from colibri_py.experts.source import ExpertGroup, ExpertSource
+from colibri_py.experts.streaming import ExpertStreamer
+from colibri_py.models.families import family_of
+from colibri_py.models.weights import Weights
+from colibri_py.runtime.backend import Backend
+from colibri_py.runtime.graph import Experts, Graph
+from colibri_py.runtime.state import State
+
+_DECODE = PassKind(rows=1, outputs=1)
+
+
+class Runner:
+    """Loads the weights when it is made, after every shape and operation has been checked.
+
+    Attributes:
+        remark: Why this backend was chosen, or empty.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        store: WeightStore,
+        backend: Backend,
+        plan: Plan,
+        threads: int,
+        progress: Progress | None,
+    ) -> None:
+        self.backend = backend
+        self.plan = plan
+        self.remark = ""
+        loading = Loading()
+        streamer = None
+        if plan.cache_slots is not None:
+            streamer = ExpertStreamer(backend, plan.cache_slots, plan.slot_bytes)
+
+        def place_experts(group: ExpertGroup) -> Experts:
+            if isinstance(group, ExpertSource):
+                group.check()
+                if streamer:
+                    return streamer.add_layer(group)
+            return hold_experts(group, backend, loading)
+
+        weights = Weights(store, plan.bits, backend, loading, place_experts)
+        self._network = family_of(config)(config, weights)
+        self._streamer = streamer
+        self._state = State(backend, plan.context)
+        self._make_graph: GraphMaker = Graph
+        self._single_row = {_DECODE: self._record(_DECODE)}
+        self._prefill: ForwardPass | None = None  # the latest, as each holds a chunk's scratch
+        self.vocab_size = self._network.vocabulary.size
+        self.hidden_size = self._network.vocabulary.embedding.layout.cols
+        loading.run(backend, threads, progress)
+
+    def record_with(self, make_graph: GraphMaker) -> None:
+        self._make_graph = make_graph
+        self._single_row.clear()
+        self._prefill = None
+
+    def reset(self) -> None:
+        self._state.reset()
+
+    def run(
+        self,
+        ids: Sequence[int],
+        embeddings: Floats | None,
+        outputs: int = 1,
+        taps: Taps = Taps.NONE,
+        progress: Progress | None = None,
+    ) -> Trace:
+        """Take in one chunk."""
+        kind = PassKind(len(ids), outputs, taps, embeddings is not None)
+        try:
+            return self._pass_for(kind).run(self.backend, ids, embeddings, progress)
+        except BaseException:
+            if self._streamer:
+                self._streamer.abandon()
+            raise
+
+    def streaming_counters(self) -> dict[str, int]:
+        if self._streamer:
+            return self._streamer.counters()
+        return {"expert_hits": 0, "expert_misses": 0, "disk_bytes": 0}
+
+    def close(self) -> None:
+        """Free the memory and stop the threads, even if a traceback still refers to the runner."""
+        vars(self).clear()
+
+    def _pass_for(self, kind: PassKind) -> ForwardPass:
+        if kind.rows == 1:
+            if kind not in self._single_row:
+                self._single_row[kind] = self._record(kind)
+            return self._single_row[kind]
+        if self._prefill is None or self._prefill.kind != kind:
+            self._prefill = None  # free its scratch before taking more
+            self._prefill = self._record(kind)
+        return self._prefill
+
+    def _record(self, kind: PassKind) -> ForwardPass:
+        return ForwardPass(self._network, self.backend, self._state, kind, self._make_graph)

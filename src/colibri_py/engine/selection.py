@@ -1,0 +1,52 @@
+"""Which backend a model runs on."""
+
+import logging
+from collections.abc import Callable
+
+from colibri_py import _native
+from colibri_py.engine.runner import Runner
+from colibri_py.errors import ComputeError, DeviceError, InputError
+from colibri_py.runtime.backend import Backend, cpu_backend, gpu_backend
+from colibri_py.settings import PREFER_METAL, Settings
+
+Start = Callable[[Backend], Runner]
+
+_log = logging.getLogger(__name__)
+
+
+def start_on_best_backend(settings: Settings, start: Start) -> Runner:
+    """`start` loads the model. It raises for one that does not fit, or has unsupported shapes."""
+    if settings.backend == "cpu":
+        return start(cpu_backend(exact=settings.exact, threads=settings.threads))
+    if settings.backend not in ("auto", PREFER_METAL):
+        return start(gpu_backend(settings.backend, exact=settings.exact))
+
+    asked_for_metal = settings.backend == PREFER_METAL
+    refusals = []
+    for name in ["metal"] if asked_for_metal else _native.built_gpu_backends():
+        try:
+            if name == "metal" and not asked_for_metal and _native.metal_is_emulated():
+                raise DeviceError("it is only emulated in this build")
+            return _start_checked(name, settings.exact, start)
+        except (ComputeError, InputError) as error:
+            refusals.append(f"not on {name}: {error}")
+    remark = "; ".join(refusals) or "this build has no GPU backend"
+    runner = start(cpu_backend(exact=settings.exact, threads=settings.threads))
+    runner.remark = remark
+    if asked_for_metal:  # only now, so that Metal is not blamed for what the CPU refuses too
+        _log.warning("running on the CPU, %s", remark)
+    return runner
+
+
+def _start_checked(name: str, exact: bool, start: Start) -> Runner:
+    from colibri_py.runtime.self_check import self_check
+
+    backend = gpu_backend(name, exact=exact)
+    check = self_check(backend, exact)
+    if not check.passed:
+        raise DeviceError(f"it failed its self-check, with an error of {check.worst_error:.1e}")
+    runner = start(backend)
+    runner.remark = "self-check passed with the same bits as the CPU"
+    if not check.bits_equal:
+        runner.remark = f"self-check passed within {check.worst_error:.1e}, but not bit for bit"
+    return runner
