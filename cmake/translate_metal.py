@@ -178,6 +178,7 @@ def to_cuda(text: str) -> str:
         (r"^(kernel|inline)\b", "__device__ __forceinline__"),
         (r"^constant(?= +\w+ +\w+\[)", "__device__ const"),
         (r"^constant\b", "constexpr"),
+        (r"\breinterpret_cast(?=<device\b)", "device_cast"),
         (THREADGROUP_ARRAY.pattern, r"__shared__ \g<type> \g<name>\g<shape>;"),
     ]
     entries = "".join(cuda_entry(kernel) for kernel in kernels)

@@ -40,6 +40,14 @@ MSL_INLINE uint popcount(uint x) {
   return __popc(x);
 }
 
+// Stands for a reinterpret_cast to a `device` pointer. Of an address read from a table, nvcc cannot
+// tell that it is not in shared memory, and would keep its loads behind every store to that.
+template <typename Pointer, typename From>
+MSL_INLINE Pointer device_cast(From* address) {
+  __builtin_assume(__isGlobal(address));
+  return reinterpret_cast<Pointer>(address);
+}
+
 constexpr uint kAllLanes = 0xFFFFFFFF;
 
 template <typename T>
