@@ -1,14 +1,57 @@
-"""The backends that the operation tests run on. A new backend needs only an entry here."""
+"""The backends that tests run on: the CPU's instruction sets, and each GPU that starts here.
 
+COLIBRI_REQUIRE_BACKEND names GPU backends, separated by commas, whose absence fails the suite.
+"""
+
+import os
 from functools import partial
 
-from colibri_py import ops
+import pytest
+
+from colibri_py import _native, ops
+from colibri_py.errors import DeviceError
+from colibri_py.runtime.backend import gpu_backend
+
+GPU_NAMES = ("metal", "cuda")
+
+
+def _why_missing(name):
+    try:
+        gpu_backend(name, exact=True)
+    except DeviceError as error:
+        return f"the {name} backend does not start: {error}"
+    return None
+
+
+WHY_MISSING = {name: reason for name in GPU_NAMES if (reason := _why_missing(name))}
+STARTED_GPUS = [name for name in GPU_NAMES if name not in WHY_MISSING]
+
+for _name in filter(None, os.environ.get("COLIBRI_REQUIRE_BACKEND", "").split(",")):
+    if _name not in STARTED_GPUS:
+        _reason = WHY_MISSING.get(_name, f"the GPU backends are {GPU_NAMES}")
+        raise RuntimeError(f"COLIBRI_REQUIRE_BACKEND has {_name}, but {_reason}")
 
 # Each maker takes `exact` and returns a Backend.
 BACKEND_MAKERS = {
-    f"cpu-{name}": partial(ops.cpu_backend, threads=2, instruction_set=name)
-    for name in ops.instruction_sets()
+    **{
+        f"cpu-{name}": partial(ops.cpu_backend, threads=2, instruction_set=name)
+        for name in ops.instruction_sets()
+    },
+    **{name: partial(gpu_backend, name) for name in STARTED_GPUS},
 }
+
+
+def needs_gpu(name):
+    return pytest.mark.skipif(name in WHY_MISSING, reason=WHY_MISSING.get(name, ""))
+
+
+needs_standin = pytest.mark.skipif(
+    "metal" in WHY_MISSING or not _native.metal_is_emulated(),
+    reason="needs the emulated metal backend: build with COLIBRI_METAL_STANDIN=ON",
+)
+each_gpu = pytest.mark.parametrize(
+    "gpu", [pytest.param(name, marks=needs_gpu(name)) for name in GPU_NAMES]
+)
 
 
 def canonical_backend():

@@ -9,6 +9,7 @@ import click
 
 from colibri_py.cli.bench import bench
 from colibri_py.cli.run import run
+from colibri_py.cli.verify import verify
 from colibri_py.errors import ColibriError
 
 _SIGNAL_EXIT_BASE = 128  # Shells report death by a signal as this plus its number.
@@ -47,7 +48,7 @@ def _discard_unwritten_output() -> None:
 
 @click.group(
     cls=_Commands,
-    commands=[run, bench],
+    commands=[run, bench, verify],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="colibri-py")

@@ -16,6 +16,15 @@ VARIABLE_OF_OPTION = {
     "think": "K3_THINK",
 }
 
+# These have no option. They make `run` dump tensors or replace its input: see docs/verify.md.
+_VALIDATION_VARIABLES = (
+    "K3_VALIDATE_LAYER",
+    "K3_VALIDATE_TOKEN",
+    "K3_VALIDATE_OUT",
+    "K3_DEBUG_OUT",
+    "K3_X0",
+)
+
 # Values that a variable may have besides those of its option.
 _ALIASES = {"K3_THINK": {"0": "off", "1": "max"}}
 
@@ -46,6 +55,11 @@ def metal_is_requested() -> bool:
     except ValueError:
         hint = "the environment variable K3_METAL"
         raise click.BadParameter(f"{value!r} is not 0 or 1", param_hint=hint) from None
+
+
+def validation_variables() -> dict[str, str]:
+    """Those that are set and not empty."""
+    return {name: os.environ[name] for name in _VALIDATION_VARIABLES if os.environ.get(name)}
 
 
 def is_from_environment(ctx: click.Context, option: str) -> bool:

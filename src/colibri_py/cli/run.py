@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -10,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import colibri_py
-from colibri_py.cli.environment import is_from_environment
+from colibri_py.cli.environment import is_from_environment, validation_variables
 from colibri_py.cli.options import decoding_options, json_option, load_options, think_option
 from colibri_py.cli.prompt import Prompt, check_text, read_prompt
 from colibri_py.cli.reply import print_ids, print_pieces, speed_line
@@ -52,9 +54,7 @@ def run(
     and - reads it from stdin. The answer goes to stdout and all else to stderr.
     """
     prompt = read_prompt(click.get_current_context(), text, ids, raw)
-    with progress_bar("Loading") as progress:
-        model = colibri_py.load(source, **asdict(settings), progress=progress)
-    with model:
+    with _loaded(source, settings) as model:
         with progress_bar("Reading the prompt") as progress:
             stream = _start(model, prompt, system, think, **asdict(decoding), progress=progress)
             note(model.summary)
@@ -69,6 +69,17 @@ def run(
         else:
             print_ids(stream)
         note(speed_line(stream.result.stats))
+
+
+@contextmanager
+def _loaded(source: str, settings: Settings) -> Iterator[Model]:
+    from colibri_py.verify.variables import validation_hooks
+
+    with validation_hooks(source, validation_variables()) as hooks:
+        with progress_bar("Loading") as progress:
+            model = colibri_py.load(source, **asdict(settings), progress=progress, **hooks)
+        with model:
+            yield model
 
 
 def _start(
