@@ -1,0 +1,103 @@
+"""The commands on each GPU backend, as processes."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from colibri_py import _native
+from colibri_py.cli import main
+from tests.cli.command import EXACT, as_json, assert_fails, colibri, succeed
+from tests.support.backends import WHY_MISSING, each_gpu, needs_gpu, needs_standin
+
+GREEDY = ("--temp", 0, "--ctx", 256, *EXACT)
+FALLBACK_WARNING = "carrying on with the CPU"
+LONG_PROMPT = "A prompt of well over forty-five tokens, so that the prefill has many rows to do."
+# Upstream's comparisons of Metal with the CPU. Its id, 151657, is beyond the tiny vocabulary.
+COMPARISONS = {
+    "hello": ("hello", "--raw", "-n", 20),
+    "long prompt": (LONG_PROMPT, "--raw", "-n", 20),
+    "stock market": ("The stock market crashed", "--raw", "-n", 50),
+    "chat": ("Explain quantum computing", "--chat", "-n", 20),
+    "ids": ("--ids", 151, "-n", 20),
+}
+
+
+def kernels_in_the_source():
+    files = (Path(__file__).parents[2] / "metal").glob("*.metal")
+    source = "\n".join(path.read_text(encoding="utf-8") for path in files)
+    return set(re.findall(r"^kernel void\s+(\w+)", source, re.MULTILINE))
+
+
+@each_gpu
+@pytest.mark.parametrize("name", COMPARISONS)
+def test_greedy_text_is_that_of_the_cpu(tiny_k3, gpu, name):
+    arguments = "run", tiny_k3, *COMPARISONS[name], *GREEDY
+    process = succeed(*arguments, "--backend", gpu)
+
+    assert process.stdout == succeed(*arguments, "--backend", "cpu").stdout != ""
+    assert f"kimi_k3 on {gpu}" in process.stderr.lower()
+    assert FALLBACK_WARNING not in process.stderr
+
+
+@each_gpu
+def test_verify_runs_every_kernel_and_the_miniature(gpu):
+    result = CliRunner().invoke(main, ["verify", "--backend", gpu, "--json"])  # may take minutes
+    report = json.loads(result.stdout)
+
+    assert (report["first_divergence"], report["error"]) == (None, None)
+    assert (result.exit_code, report["backend"]) == (0, gpu)
+    assert set(report["kernels_launched"]) == kernels_in_the_source()
+    assert "layer.92.hidden" in [check["name"] for check in report["model"]["checks"]]
+
+
+@each_gpu
+def test_verify_finds_equal_bits_in_a_model(tiny_k3, gpu):
+    report = as_json("verify", tiny_k3, "--backend", gpu, "--exact")
+    assert (report["passed"], report["bits_equal"], report["backend"]) == (True, True, gpu)
+
+
+@needs_gpu("metal")
+def test_compile_only_compiles_every_kernel():
+    assert set(as_json("verify", "--compile-only")["kernels_compiled"]) == kernels_in_the_source()
+
+
+@needs_standin
+@pytest.mark.parametrize("cache", [(), ("--expert-cache", 0)], ids=["resident", "streamed"])
+@pytest.mark.parametrize("command_buffers", [3, 60], ids=["early", "late"])
+def test_a_gpu_fault_ends_with_the_text_of_the_cpu(tiny_k3, cache, command_buffers):
+    arguments = "run", tiny_k3, *COMPARISONS["hello"], *GREEDY, *cache
+    fault = {"COLIBRI_STANDIN_FAIL_AFTER": str(command_buffers)}
+    process = succeed(*arguments, "--backend", "metal", env=fault)
+
+    assert process.stdout == succeed(*arguments, "--backend", "cpu").stdout != ""
+    assert process.stderr.count(FALLBACK_WARNING) == 1
+
+
+@needs_standin
+def test_a_gpu_fault_fails_verify(tiny_k3):
+    fault = {"COLIBRI_STANDIN_FAIL_AFTER": "20"}
+    process = colibri("verify", tiny_k3, "--backend", "metal", env=fault)
+    assert process.returncode == 1
+    assert process.stdout.splitlines()[-1].startswith("FAILED")
+
+
+@needs_standin
+def test_the_standin_is_taken_only_by_name_and_says_that_it_is_emulated(tiny_k3):
+    arguments = "run", tiny_k3, "--ids", 1, "-n", 1, *GREEDY
+    assert re.search(r" on Metal.*emulated", succeed(*arguments, "--backend", "metal").stderr)
+    assert " on Metal" not in succeed(*arguments).stderr
+    assert as_json("verify", tiny_k3)["backend"] != "metal"
+
+
+@pytest.mark.skipif(
+    "cuda" not in _native.built_gpu_backends() or "cuda" not in WHY_MISSING,
+    reason="needs a build with the cuda backend on a machine where it does not start",
+)
+def test_a_cuda_build_without_a_driver_runs_on_the_cpu(tiny_k3):
+    arguments = "run", tiny_k3, "--ids", 1, "-n", 1, *GREEDY
+    assert " on CPU" in succeed(*arguments).stderr
+    assert_fails(colibri(*arguments, "--backend", "cuda"), "CUDA")
+    assert_fails(colibri("verify", "--backend", "cuda"), "CUDA")
