@@ -1,7 +1,7 @@
 """The Python API: `load` a model, then continue text or chat with it."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, Unpack
@@ -111,7 +111,7 @@ class Model:
         self.folder = folder
         self.vocab_size = engine.vocab_size
         self.context = engine.context
-        self._summary = lambda: engine.summary
+        self._summary: Callable[[], str] = lambda: engine.summary
         self.has_tokenizer = tokenizer is not None
         self.can_chat = chat_format is not None
         self._engine = SharedEngine(engine)

@@ -17,6 +17,7 @@ class ScriptedEngine:
     vocab_size = VOCAB_SIZE
     stop_ids = frozenset({ENGINE_STOP})
     summary = "scripted"
+    backend_name = "cpu"
 
     def __init__(self, script, context=1000):
         self.context = context

@@ -21,7 +21,28 @@ def test_every_run_has_new_ids_and_never_stops_early():
 def test_the_figures_keep_prefill_and_decode_apart(monkeypatch):
     monkeypatch.setattr("colibri_py.benchmark.perf_counter", iter([0, 2, 2, 2.5]).__next__)
     run = next(measurements(ScriptedEngine([5] * 4), prompt_tokens=8, decode_tokens=3))
-    assert astuple(run) == (2, 4, 6, 0.75, 1000)
+    assert astuple(run) == (2, 4, 6, 0.75, 1000, *[None] * 6)
+
+
+class ScriptedGpu(ScriptedEngine):
+    backend_name = "cuda"
+
+    def counters(self):
+        each_call = {
+            "command_buffers": 93,
+            "waits": 1,
+            "kernel_launches": 2000,
+            "bytes_to_device": 8,
+            "bytes_from_device": 512,
+            "gpu_busy_ns": 10**8,
+        }
+        return super().counters() | {name: len(self.calls) * n for name, n in each_call.items()}
+
+
+def test_a_gpu_is_measured_for_each_decode_token(monkeypatch):
+    monkeypatch.setattr("colibri_py.benchmark.perf_counter", iter([0, 2, 2, 2.5]).__next__)
+    run = next(measurements(ScriptedGpu([5] * 4), prompt_tokens=8, decode_tokens=3))
+    assert astuple(run)[-6:] == (93, 1, 2000, 8, 512, 0.6)
 
 
 def test_peak_memory_is_not_that_of_the_parent():

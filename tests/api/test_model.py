@@ -60,7 +60,7 @@ def test_a_stop_string_cuts_plain_text(model):
 
 def test_loading_reports_its_progress(tiny_k3):
     fractions = []
-    colibri_py.load(tiny_k3, progress=fractions.append).close()
+    colibri_py.load(tiny_k3, backend="cpu", progress=fractions.append).close()
     assert fractions == sorted(fractions)
     assert fractions[-1] == 1
 

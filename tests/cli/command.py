@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 TIMEOUT_S = 120
-EXACT = ("--bits", 32, "--exact", "--threads", 1)
+EXACT = ("--backend", "cpu", "--bits", 32, "--exact", "--threads", 1)
 
 
 def command_line(*arguments):

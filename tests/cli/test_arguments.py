@@ -66,6 +66,15 @@ def test_options_win_over_variables():
     ]
 
 
+def test_k3_metal_is_a_wish_that_any_backend_option_overrides():
+    assert parse(env={"K3_METAL": "1"})[0].backend == "prefer-metal"
+    assert parse(env={"K3_METAL": "0"})[0].backend == "auto"
+    assert parse("--backend auto", {"K3_METAL": "1"})[0].backend == "auto"
+    result = CliRunner().invoke(main, "run model hello", env={"K3_METAL": "yes"})
+    assert result.exit_code == 2
+    assert "environment variable K3_METAL" in result.stderr
+
+
 @pytest.mark.parametrize("value", ["many", "-3"])
 @pytest.mark.parametrize("variable", VARIABLE_OF_OPTION.values())
 def test_a_bad_variable_is_named(variable, value):
@@ -91,6 +100,11 @@ def test_a_bad_variable_is_named(variable, value):
         ("run model hi --top-p 2", "'--top-p'"),
         ("run model hi --stop ''", "'--stop'"),
         ("bench model --threads 0", "'--threads'"),
+        ("bench", "either MODEL or --synthetic"),
+        ("bench model --synthetic kimi-k3", "either MODEL or --synthetic"),
+        ("bench model --layers 2", "need --synthetic"),
+        ("bench --synthetic kimi-k3 --experts 15", "--experts must be an integer of at least 16"),
+        ("bench --synthetic kimi-k3 --layers 94", "--layers must be at most 93"),
         ("bench model -r 0", "'--repeats'"),
     ],
 )

@@ -2,12 +2,13 @@
 
 from tests.cli.command import as_json, succeed
 
-SMALL = ("-p", 8, "-n", 4, "--threads", 1)
+SMALL = ("--backend", "cpu", "-p", 8, "-n", 4, "--threads", 1)
 
 
 def test_json_has_medians_and_their_spread(bare_k3):
     report = as_json("bench", bare_k3, *SMALL, "-r", 3, env={"K3_EXPERT_GB": "0"})
     assert (report["backend"], report["repeats"]) == ("cpu", 3)
+    assert report["waits_per_token"] is None and report["gpu_busy_share"] is None
     assert report["load_s"] > 0
     assert 0 < report["held_bytes"] < report["peak_rss_bytes"]
     assert 0 <= report["expert_hit_rate"] < 1
@@ -22,5 +23,6 @@ def test_the_table_has_a_row_for_each_figure(tiny_granite):
     assert header.split() == ["median", "min", "max"]
     table = {row.split("(")[0].strip(): row.split(")")[1].split() for row in rows}
     assert table.keys() >= {"load", "first token", "prefill", "decode", "peak memory"}
+    assert "GPU busy" not in table
     median, lowest, highest = table["decode"]
     assert median == lowest == highest  # The warm-up is not among the runs.

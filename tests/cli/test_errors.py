@@ -8,7 +8,7 @@ from tests.cli.command import assert_fails, colibri
 
 
 def run(folder):
-    return colibri("run", folder, "--ids", "1 2 3", "-n", 2, "--threads", 1)
+    return colibri("run", folder, "--ids", "1 2 3", "-n", 2, "--threads", 1, "--backend", "cpu")
 
 
 def weight_map(folder):
@@ -64,7 +64,10 @@ def test_a_logit_that_is_not_finite(bare_k3):
     start = header[name]["data_offsets"][0]
     data[start : start + 4] = b"\xff" * 4  # NaN in every float format
     write_shard(shard, header, data)
-    assert_fails(colibri("run", bare_k3, "--ids", 1, "--bits", 32, "--threads", 1), "finite")
+    assert_fails(
+        colibri("run", bare_k3, "--ids", 1, "--bits", 32, "--threads", 1, "--backend", "cpu"),
+        "finite",
+    )
 
 
 def test_an_unknown_model_type(bare_k3):

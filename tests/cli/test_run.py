@@ -21,7 +21,7 @@ GREEDY = ("-n", 6, "--temp", 0, *EXACT)
 
 
 def load(folder):
-    return colibri_py.load(folder, bits=32, exact=True, threads=1)
+    return colibri_py.load(folder, backend="cpu", bits=32, exact=True, threads=1)
 
 
 @pytest.mark.parametrize("family", ["tiny_k3", "tiny_granite"])

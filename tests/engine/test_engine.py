@@ -48,7 +48,7 @@ def test_a_nan_in_the_weights_is_reported(folder, tmp_path, exact):
 
 def test_progress_rises_to_one(tiny_k3):
     loading, prefill = [], []
-    engine = load_engine(tiny_k3, Settings(chunk=4, threads=1), loading.append)
+    engine = load_engine(tiny_k3, Settings("cpu", chunk=4, threads=1), loading.append)
     engine.forward(prompt(9), progress=prefill.append)
     for fractions in loading, prefill:
         assert fractions == sorted(fractions)

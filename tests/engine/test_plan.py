@@ -5,6 +5,7 @@ import pytest
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.safetensors import StoredTensor
 from colibri_py.checkpoint.shards import Checkpoint
+from colibri_py.checkpoint.store import FileStore
 from colibri_py.engine.plan import DEFAULT_CHUNK, DEFAULT_CONTEXT, Footprint, make_plan
 from colibri_py.errors import ComputeError, InputError
 from colibri_py.settings import Settings
@@ -16,11 +17,13 @@ PLENTY = 10**12
 
 
 def plan(folder, available=PLENTY, **settings):
-    return make_plan(Config.read(folder), Checkpoint(folder), Settings(**settings), available)
+    return make_plan(
+        Config.read(folder), FileStore(Checkpoint(folder)), Settings(**settings), available
+    )
 
 
 def footprint(folder, bits, ctx):
-    return Footprint(Config.read(folder), Checkpoint(folder), bits, ctx)
+    return Footprint(Config.read(folder), FileStore(Checkpoint(folder)), bits, ctx)
 
 
 def test_defaults_with_memory_to_spare(folder):
@@ -95,7 +98,7 @@ class ShapesOnly:
 @pytest.mark.parametrize(("bits", "held_bits"), [(16, 16), (8, 8.5), (4, 4.5)])
 def test_the_sizes_of_the_real_k3(golden, bits, held_bits):
     folder = golden / "kimi-k3-real"
-    needs = Footprint(Config.read(folder), ShapesOnly(folder), bits, context=8192)
+    needs = Footprint(Config.read(folder), FileStore(ShapesOnly(folder)), bits, context=8192)
 
     # Counts of values in the release. Our routers have rows for only 16 of its 896 experts.
     routers, gates, vectors = 590_872_576, 219_316_224, 15_501_056

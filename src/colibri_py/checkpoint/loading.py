@@ -44,7 +44,9 @@ class Loading:
                     progress(1 - left / total)
         finally:
             reader.cancel()
-            # The steps refer back to whatever gathered them, a cycle that would hold the memory.
-            self._reads.clear()
-            self._writes.clear()
         backend.wait()
+
+    def close(self) -> None:
+        """The steps refer back to whatever gathered them, a cycle that would hold the memory."""
+        self._reads.clear()
+        self._writes.clear()

@@ -1,5 +1,6 @@
 """From a model and settings to a running engine."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -64,7 +65,10 @@ def load_engine(
     same_model = replace(settings, bits=runner.plan.bits)
 
     def load_on_cpu() -> Runner:
-        return start(cpu_backend(exact=settings.exact, threads=threads), same_model, None)
+        cpu = cpu_backend(exact=settings.exact, threads=threads)
+        with suppress(ComputeError):  # a cache or chunk that suited the GPU may not fit here
+            return start(cpu, same_model, None)
+        return start(cpu, replace(same_model, expert_cache=None, chunk=None), None)
 
     engine = Engine(
         runner,

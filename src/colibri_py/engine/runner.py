@@ -1,6 +1,7 @@
 """A network and one sequence's state, on one backend."""
 
 from collections.abc import Sequence
+from contextlib import closing
 
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.loading import Loading, Progress
@@ -38,6 +39,9 @@ class Runner:
         self.backend = backend
         self.plan = plan
         self.remark = ""
+        self._state = State(backend, plan.context)
+        self._make_graph: GraphMaker = Graph
+        self._prefill: ForwardPass | None = None  # the latest, as each holds a chunk's scratch
         loading = Loading()
         streamer = None
         if plan.cache_slots is not None:
@@ -50,16 +54,14 @@ class Runner:
                     return streamer.add_layer(group)
             return hold_experts(group, backend, loading)
 
-        weights = Weights(store, plan.bits, backend, loading, place_experts)
-        self._network = family_of(config)(config, weights)
         self._streamer = streamer
-        self._state = State(backend, plan.context)
-        self._make_graph: GraphMaker = Graph
-        self._single_row = {_DECODE: self._record(_DECODE)}
-        self._prefill: ForwardPass | None = None  # the latest, as each holds a chunk's scratch
+        with closing(loading):
+            weights = Weights(store, plan.bits, backend, loading, place_experts)
+            self._network = family_of(config)(config, weights)
+            self._single_row = {_DECODE: self._record(_DECODE)}
+            loading.run(backend, threads, progress)
         self.vocab_size = self._network.vocabulary.size
         self.hidden_size = self._network.vocabulary.embedding.layout.cols
-        loading.run(backend, threads, progress)
 
     def record_with(self, make_graph: GraphMaker) -> None:
         self._make_graph = make_graph

@@ -7,6 +7,7 @@ from colibri_py import _native
 from colibri_py.engine.runner import Runner
 from colibri_py.errors import ComputeError, DeviceError, InputError
 from colibri_py.runtime.backend import Backend, cpu_backend, gpu_backend
+from colibri_py.runtime.self_check import self_check
 from colibri_py.settings import PREFER_METAL, Settings
 
 Start = Callable[[Backend], Runner]
@@ -39,8 +40,6 @@ def start_on_best_backend(settings: Settings, start: Start) -> Runner:
 
 
 def _start_checked(name: str, exact: bool, start: Start) -> Runner:
-    from colibri_py.runtime.self_check import self_check
-
     backend = gpu_backend(name, exact=exact)
     check = self_check(backend, exact)
     if not check.passed:

@@ -125,13 +125,13 @@ def _encode(normal: NDArray[np.float32], spread: float, pool_format: Format) -> 
     groups = len(normal)
     if pool_format == Format.MXFP4:
         return _random_mxfp4(groups, spread)
-    values = normal * np.float32(spread)
+    bits = (normal * np.float32(spread)).view(np.uint32) & 0xFFFF0000  # cut to BF16
     layout = MatrixLayout.packed(pool_format, groups, _GROUP)
     if pool_format == Format.BF16:
-        encoded = (values.view(np.uint32) >> 16).astype(np.uint16).ravel().view(np.uint8)
+        encoded = (bits >> 16).astype(np.uint16).ravel().view(np.uint8)
     else:
         encoded = np.zeros(layout.end, np.uint8)
-        _native.encode(values, layout, encoded)
+        _native.encode(bits.view(np.float32), layout, encoded)
 
     def plane(offset: int, row_bytes: int) -> NDArray[np.uint8]:
         return encoded[offset : offset + groups * row_bytes].reshape(groups, row_bytes)

@@ -1,0 +1,122 @@
+"""A GPU that fails while a model is in use."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import colibri_py
+from colibri_py.engine import load_engine
+from colibri_py.errors import ComputeError, DeviceError
+from colibri_py.settings import Settings
+from tests.engine.pretend_gpu import PretendGpu
+from tests.engine.running import assert_same_bits, load, prompt
+
+EXACT = {"bits": 8, "exact": True, "threads": 1, "ctx": 64, "chunk": 4}
+SAMPLED = {"max_tokens": 12, "temperature": 1, "seed": 3}
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    gpu = PretendGpu()
+    monkeypatch.setattr("colibri_py.engine.selection.gpu_backend", lambda name, exact: gpu)
+    return gpu
+
+
+@pytest.mark.parametrize("expert_cache", [None, 0])
+@pytest.mark.parametrize("share", [0, 0.1, 0.9], ids=["reset", "prefill", "decode"])
+def test_the_reply_is_that_of_the_cpu(folder, gpu, caplog, expert_cache, share):
+    with colibri_py.load(folder, backend="cpu", **EXACT) as model:
+        expected = model.generate(prompt(10), **SAMPLED)
+    with colibri_py.load(folder, backend="cuda", expert_cache=expert_cache, **EXACT) as model:
+        gpu.runs_left = plenty = 10**9
+        model.generate(prompt(10), **SAMPLED)
+        assert "on pretend cuda" in model.summary
+        gpu.runs_left = int(share * (plenty - gpu.runs_left))
+
+        for _ in range(2):
+            result = model.generate(prompt(10), **SAMPLED)
+            assert (result.ids, result.text) == (expected.ids, expected.text)
+            assert (result.stats.expert_misses > 0) == (expert_cache == 0)
+        assert "on CPU" in model.summary
+        assert model.summary.endswith("cuda failed: it fell off the bus")
+    assert caplog.messages == ["cuda failed: it fell off the bus; carrying on with the CPU"]
+
+
+def test_no_row_of_logits_is_lost_or_repeated(folder, gpu):
+    def fail_half_way(fraction):
+        if fraction > 0.5:
+            gpu.runs_left = 0
+
+    positions = []
+    engine = load_engine(folder, Settings("cuda", **EXACT), fall_back=True)
+    engine.observer = lambda position, trace: positions.append(position)
+    logits = engine.forward(prompt(14), all_logits=True, progress=fail_half_way)
+    assert (engine.backend_name, positions) == ("cpu", [0, 4, 8, 12])
+    assert_same_bits(logits, load(folder, bits=8).forward(prompt(14), all_logits=True))
+
+
+def test_given_embeddings_are_taken_in_again(tiny_k3, gpu):
+    engine, twin = (
+        load_engine(tiny_k3, Settings("cuda", **EXACT), fall_back=True),
+        load(tiny_k3, bits=8),
+    )
+    rows = np.random.default_rng(0).standard_normal((6, engine.hidden_size), np.float32)
+    for each in engine, twin:
+        each.forward([1, 2])
+        each.forward([0] * 6, embeddings=rows)
+        each.trace([3])
+    gpu.runs_left = 0
+    assert_same_bits(engine.forward([4]), twin.forward([4]))
+    assert engine.backend_name == "cpu"
+
+
+def test_the_cpu_keeps_the_bits_that_the_gpu_had_room_for(tiny_k3):
+    settings = Settings(exact=True, threads=1, ctx=16)
+    needed = load(tiny_k3, bits=8, expert_cache=0).held_bytes
+    gpu = PretendGpu(free=needed * 4 // 3)
+    engine = load_engine(tiny_k3, settings, backend=gpu, fall_back=True)
+    gpu.runs_left = 0
+    assert_same_bits(engine.forward([1]), load(tiny_k3, bits=4).forward([1]))
+    assert (engine.backend_name, engine.bits) == ("cpu", 4)
+
+
+@pytest.mark.parametrize("expert_cache", [None, 0])
+def test_the_gpu_is_freed_before_the_cpu_loads(tiny_k3, monkeypatch, expert_cache):
+    gpu = PretendGpu()
+    settings = Settings(expert_cache=expert_cache, **EXACT)
+    engine = load_engine(tiny_k3, settings, backend=gpu, fall_back=True)
+    gpu.runs_left = 0
+    watched, alive = weakref.ref(gpu), []
+    del gpu
+
+    def free_memory():
+        alive.append(watched() is not None)
+        return 10**11
+
+    monkeypatch.setattr("colibri_py.runtime.backend.available_memory", free_memory)
+    gc.disable()
+    try:
+        engine.forward([1])
+    finally:
+        gc.enable()
+    assert alive == [False]
+
+
+def test_a_move_that_fails_is_tried_again_by_the_next_request(tiny_k3, gpu, monkeypatch):
+    with colibri_py.load(tiny_k3, backend="cuda", **EXACT) as model:
+        expected = model.logits([1, 2])
+        gpu.runs_left = 0
+        with monkeypatch.context() as patch:
+            patch.setattr("colibri_py.runtime.backend.available_memory", lambda: 1000)
+            with pytest.raises(ComputeError, match="are free"):
+                model.logits([1, 2])
+        assert_same_bits(model.logits([1, 2]), expected)
+
+
+def test_an_engine_that_is_being_measured_does_not_move(tiny_k3, gpu):
+    engine = load_engine(tiny_k3, Settings("cuda", **EXACT))
+    gpu.runs_left = 0
+    with pytest.raises(DeviceError, match="fell off"):
+        engine.forward([1])

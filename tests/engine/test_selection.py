@@ -1,0 +1,78 @@
+"""Which backend is taken, on a machine whose GPU is pretended."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from colibri_py.engine import load_engine
+from colibri_py.engine.plan import plannable_memory
+from colibri_py.errors import DeviceError, InputError
+from colibri_py.settings import PREFER_METAL, Settings
+from tests.engine.pretend_gpu import PretendGpu
+
+
+class PickyGpu(PretendGpu):
+    def compile(self, recording):
+        raise InputError("need narrower heads")
+
+
+def no_device(name, exact):
+    raise DeviceError("there is no device")
+
+
+@pytest.fixture
+def start(tiny_k3, monkeypatch):
+    def start(backend, *, gpu=PretendGpu, emulated=False, passed=True, worst_error=0.0):
+        check = SimpleNamespace(passed=passed, bits_equal=not worst_error, worst_error=worst_error)
+        monkeypatch.setattr("colibri_py._native.built_gpu_backends", lambda: ["metal"])
+        monkeypatch.setattr("colibri_py._native.metal_is_emulated", lambda: emulated)
+        monkeypatch.setattr("colibri_py.engine.selection.gpu_backend", gpu)
+        monkeypatch.setattr("colibri_py.engine.selection.self_check", lambda *_: check)
+        return load_engine(tiny_k3, Settings(backend, threads=1, ctx=16))
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("worst_error", "remark"), [(0, "the same bits"), (2e-7, "2.0e-07, but not bit for bit")]
+)
+def test_auto_takes_a_gpu_that_passes_and_says_if_its_bits_are_equal(start, worst_error, remark):
+    engine = start("auto", worst_error=worst_error)
+    assert engine.backend_name == "metal"
+    assert remark in engine.summary
+
+
+@pytest.mark.parametrize(
+    ("machine", "reason"),
+    [
+        ({"gpu": no_device}, "there is no device"),
+        ({"emulated": True}, "only emulated"),
+        ({"passed": False, "worst_error": 0.5}, "failed its self-check"),
+        ({"gpu": lambda name, exact: PretendGpu(name, free=1000)}, "are free"),
+        ({"gpu": PickyGpu}, "narrower heads"),
+    ],
+)
+def test_auto_says_why_it_took_the_cpu(start, caplog, machine, reason):
+    engine = start("auto", **machine)
+    assert engine.backend_name == "cpu"
+    assert reason in engine.summary.partition("not on metal: ")[2]
+    assert not caplog.messages
+
+
+def test_a_named_backend_is_taken_or_is_an_error(start):
+    assert start("metal", emulated=True, passed=False).backend_name == "metal"
+    assert start("cpu").backend_name == "cpu"
+    with pytest.raises(DeviceError, match="no device"):
+        start("metal", gpu=no_device)
+
+
+def test_preferring_metal_takes_the_emulator_too_or_warns(start, caplog):
+    assert start(PREFER_METAL, emulated=True).backend_name == "metal"
+    assert not caplog.messages
+    assert start(PREFER_METAL, gpu=no_device).backend_name == "cpu"
+    assert caplog.messages == ["running on the CPU, not on metal: there is no device"]
+
+
+def test_a_gpu_keeps_room_for_its_own_scratch():
+    assert plannable_memory(PretendGpu(free=80 * 10**9)) == 79 * 10**9
+    assert plannable_memory(PretendGpu(free=400)) == 300
