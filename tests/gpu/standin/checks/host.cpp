@@ -1,0 +1,215 @@
+// Checks of the real Metal host, through the Device interface, with the kernels of kernels.metal.
+#include <unistd.h>
+
+#include <cstring>
+#include <thread>
+
+#include "cases.h"
+#include "core/errors.h"
+#include "gpu/device.h"
+
+namespace {
+
+using namespace colibri;
+using namespace colibri::gpu;
+
+template <typename T>
+Bytes bytes_of(T& value) {
+  return {reinterpret_cast<std::uint8_t*>(&value), sizeof value};
+}
+
+template <typename Error, typename Action>
+bool throws(const char* words, const Action& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    return std::strstr(error.what(), words) != nullptr;
+  }
+  return false;
+}
+
+Launch launch(const char* kernel, std::vector<Binding> bindings, std::uint32_t amount) {
+  std::uint32_t arguments[] = {1, amount};
+  const Bytes bytes = bytes_of(arguments);
+  return {kernel, 1, 32, {bytes.begin(), bytes.end()}, std::move(bindings), {}};
+}
+
+struct Gpu {
+  std::shared_ptr<Device> device = open_metal_device();
+  std::shared_ptr<Buffer> a = device->allocate(16);
+  std::shared_ptr<Buffer> b = device->allocate(16);
+
+  // to[0] = from[0] + amount
+  void add(const std::shared_ptr<Buffer>& from, const std::shared_ptr<Buffer>& to,
+           std::uint32_t amount) {
+    device->prepare({launch("cb_add", {{from, 0}, {to, 0}}, amount)})->submit();
+  }
+
+  template <typename T>
+  void put(const std::shared_ptr<Buffer>& buffer, T value, Index offset = 0) {
+    device->upload(buffer, offset, bytes_of(value));
+  }
+
+  std::uint32_t get(const std::shared_ptr<Buffer>& buffer) {
+    std::uint32_t value = 0;
+    device->download(buffer, 0, bytes_of(value));
+    return value;
+  }
+
+  Index count(const char* name) { return device->counters().at(name); }
+};
+
+void idle_upload_is_immediate(Gpu& gpu) {
+  gpu.put(gpu.a, 7);
+  CHECK(gpu.a->host()[0] == 7);
+  CHECK(gpu.get(gpu.a) == 7);
+  CHECK(gpu.count("command_buffers") == 0 && gpu.count("waits") == 0);
+  CHECK(gpu.count("bytes_to_device") == 4 && gpu.count("bytes_from_device") == 4);
+}
+
+void uploads_keep_their_place(Gpu& gpu) {
+  const auto c = gpu.device->allocate(4);
+  gpu.put(gpu.a, 10);
+  gpu.add(gpu.a, gpu.b, 1);
+  gpu.put(gpu.a, 99);
+  gpu.put(gpu.a, 20);
+  gpu.add(gpu.a, c, 2);
+  gpu.put(gpu.a, 30);
+  CHECK(gpu.count("command_buffers") == 2 && gpu.count("waits") == 0);
+  CHECK(gpu.get(gpu.a) == 30 && gpu.get(gpu.b) == 11 && gpu.get(c) == 22);
+  CHECK(gpu.count("command_buffers") == 3 && gpu.count("waits") == 1);
+}
+
+void odd_uploads_keep_their_place(Gpu& gpu) {
+  gpu.add(gpu.a, gpu.b, 1);
+  gpu.put(gpu.a, 5);
+  gpu.put(gpu.a, std::uint8_t{1}, 1);
+  CHECK(gpu.get(gpu.a) == 256 + 5 && gpu.get(gpu.b) == 1);
+}
+
+void a_token_waits_once(Gpu& gpu) {
+  for (int i = 0; i < 280; ++i) {
+    gpu.add(gpu.a, gpu.a, 1);
+  }
+  CHECK(gpu.get(gpu.a) == 280);
+  CHECK(gpu.count("command_buffers") == 280 && gpu.count("waits") == 1);
+  CHECK(gpu.count("gpu_busy_ns") > 0);
+}
+
+void the_queue_never_overflows(Gpu& gpu) {
+  for (int i = 0; i < 1200; ++i) {
+    gpu.add(gpu.a, gpu.a, 1);
+  }
+  CHECK(gpu.get(gpu.a) == 1200 && gpu.count("waits") == 3);
+}
+
+void dropped_buffers_outlive_their_work(Gpu& gpu) {
+  const Index free = gpu.device->memory_limits().free;
+  {
+    const auto expert = gpu.device->allocate(4);
+    gpu.put(expert, 40);
+    gpu.put(gpu.a, expert->address());
+    Launch gather = launch("cb_read_through", {{gpu.a, 0}, {gpu.b, 0}}, 2);
+    gather.indirect = {expert};
+    const auto sequence = gpu.device->prepare({gather});
+    sequence->submit();
+    sequence->submit();
+  }
+  CHECK(gpu.device->memory_limits().free < free);
+  CHECK(gpu.get(gpu.b) == 42);
+  CHECK(gpu.device->memory_limits().free == free);
+}
+
+void another_thread_fills_and_releases(Gpu& gpu) {
+  int ends[2];
+  CHECK(pipe(ends) == 0 && write(ends[1], "*", 1) == 1);
+  gpu.add(gpu.a, gpu.b, 1);  // leaves `a` read-only to the GPU
+  gpu.device->wait();
+  std::jthread([&] { CHECK(read(ends[0], gpu.a->host(), 1) == 1); }).join();
+  gpu.add(gpu.a, gpu.b, 0);
+  CHECK(gpu.get(gpu.b) == '*');
+  const Index free = gpu.device->memory_limits().free;
+  std::jthread([&] { gpu.a.reset(); }).join();
+  CHECK(gpu.device->memory_limits().free > free);
+}
+
+void a_fault_is_found_and_sticks(Gpu& gpu) {
+  const Launch increment = launch("cb_add", {{gpu.a, 0}, {gpu.a, 0}}, 1);
+  const auto sequence = gpu.device->prepare({increment, increment});
+  sequence->submit();
+  setenv("COLIBRI_STANDIN_FAIL_AFTER", "2", 1);
+  for (int i = 0; i < 3; ++i) {
+    sequence->submit();
+  }
+  const char* cause = "fault injected";
+  CHECK(throws<DeviceError>(cause, [&] { gpu.device->wait(); }));
+  CHECK(gpu.a->host()[0] == 7);  // the third of four command buffers stopped half-way
+  CHECK(throws<DeviceError>(cause, [&] { gpu.device->wait(); }));
+  CHECK(throws<DeviceError>(cause, [&] { sequence->submit(); }));
+  CHECK(throws<DeviceError>(cause, [&] { gpu.put(gpu.a, 1); }));
+  CHECK(throws<DeviceError>(cause, [&] { gpu.get(gpu.a); }));
+  CHECK(throws<DeviceError>(cause, [&] { gpu.device->allocate(4); }));
+  CHECK(throws<DeviceError>(cause, [&] { gpu.device->prepare({increment}); }));
+  Gpu fresh;
+  fresh.add(fresh.a, fresh.b, 3);
+  CHECK(fresh.get(fresh.b) == 3);
+}
+
+void limits_are_errors(Gpu& gpu) {
+  const Index largest = gpu.device->memory_limits().largest_buffer;
+  CHECK(gpu.device->allocate(0)->size() == 0);
+  CHECK(gpu.device->allocate(largest)->host()[largest - 1] == 0);
+  CHECK(throws<ComputeError>("at most", [&] { gpu.device->allocate(largest + 1); }));
+  Launch wide = launch("cb_add", {{gpu.a, 0}, {gpu.b, 0}}, 0);
+  wide.threads = 512;
+  CHECK(throws<DeviceError>("allows it 384", [&] { gpu.device->prepare({wide}); }));
+  CHECK(throws<DeviceError>("cb_lost", [&] { gpu.device->prepare({launch("cb_lost", {}, 0)}); }));
+  CHECK(throws<InputError>("Metal backend", [&] { gpu.put(std::make_shared<Buffer>(4), 1); }));
+
+  std::vector<std::shared_ptr<Buffer>> untouched;
+  while (gpu.device->memory_limits().free >= largest) {
+    untouched.push_back(gpu.device->allocate(largest));
+  }
+  CHECK(throws<ComputeError>("left of what", [&] { gpu.device->allocate(largest); }));
+}
+
+void starting_is_reported(Gpu& gpu) {
+  CHECK(gpu.device->description() == "Metal (emulated on the CPU)");
+  CHECK(compile_metal_kernels().size() == 4 && compile_metal_kernels()[0] == "cb_add");
+  setenv("COLIBRI_STANDIN_NO_DEVICE", "1", 1);
+  CHECK(throws<DeviceError>("no Metal device", open_metal_device));
+  CHECK(throws<DeviceError>("no Metal device", compile_metal_kernels));
+}
+
+void groups_can_be_reversed(Gpu& gpu) {
+  Launch race = launch("cb_last_group", {{gpu.a, 0}}, 1);
+  race.groups = 3;
+  const auto sequence = gpu.device->prepare({race});
+  sequence->submit();
+  CHECK(gpu.get(gpu.a) == 3);
+  setenv("COLIBRI_EMULATOR_REVERSED", "1", 1);
+  sequence->submit();
+  CHECK(gpu.get(gpu.a) == 1);
+}
+
+#define CASE(function) {#function, function}
+
+const Cases<Gpu> kCases = {
+    CASE(idle_upload_is_immediate),
+    CASE(uploads_keep_their_place),
+    CASE(odd_uploads_keep_their_place),
+    CASE(a_token_waits_once),
+    CASE(the_queue_never_overflows),
+    CASE(dropped_buffers_outlive_their_work),
+    CASE(another_thread_fills_and_releases),
+    CASE(a_fault_is_found_and_sticks),
+    CASE(limits_are_errors),
+    CASE(starting_is_reported),
+    CASE(groups_can_be_reversed),
+};
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  run_case(kCases, argc, argv);
+}
