@@ -1,0 +1,143 @@
+// What the host passes to each kernel by value. This text is both C++ and Metal Shading Language.
+// Fields are uint, float or ulong, with the ulongs first and no padding left to the compiler.
+// Strides count 4-byte elements.
+
+struct CbRowsArguments {
+  uint rows;
+  uint cols;
+  uint x_stride;
+  uint y_stride;
+  uint out_stride;
+  float factor;  // or epsilon
+};
+
+struct CbGateArguments {
+  CbRowsArguments rows;
+  uint kind;  // Activation::Kind
+  float gate_cap;
+  float up_cap;
+};
+
+struct CbRopeArguments {
+  CbRowsArguments rows;
+  uint head_dim;
+  uint first_row;
+  uint interleaved;
+};
+
+struct CbAttnResArguments {
+  CbRowsArguments rows;  // x is the blocks, y the running sum
+  uint blocks;
+};
+
+// A MatrixLayout. Its offsets and strides count bytes.
+struct CbMatrix {
+  ulong codes;
+  ulong scales;
+  uint format;
+  uint rows;  // of one head
+  uint cols;
+  uint group;
+  uint code_stride;
+  uint scale_stride;
+};
+
+struct CbEmbedArguments {
+  CbMatrix table;
+  CbRowsArguments rows;
+};
+
+// Input i is row i / inputs_per_row of x, and its result is row i of out.
+struct CbProductArguments {
+  CbMatrix matrix;
+  uint inputs;
+  uint inputs_per_row;
+  uint heads;    // input i meets the stacked matrix number i % heads
+  uint routed;   // or, if this is set, the matrix of expert ids[i]
+  uint regular;  // the columns come in eights, and x and the weights are aligned for vector loads
+  uint x_stride;
+  uint out_stride;
+  uint padding;
+};
+
+struct CbHalveArguments {
+  uint rows;
+  uint cols;
+  uint x_stride;
+  uint byte_codes;  // the weights have 8 bits, not 4
+};
+
+struct CbKdaArguments {
+  uint rows;
+  uint heads;
+  uint dim;
+  uint taps;
+  uint threads;
+  uint q_stride;  // of qkv in the fused step
+  uint k_stride;
+  uint v_stride;
+  uint decay_stride;
+  uint beta_stride;
+  uint gate_stride;
+  uint out_stride;
+  float log_floor;
+  float epsilon;
+};
+
+struct CbConvArguments {
+  CbRowsArguments rows;
+  uint taps;
+};
+
+struct CbKvWriteArguments {
+  uint kv_heads;
+  uint capacity;
+  uint first_dim;
+  uint second_dim;
+  uint first_stride;
+  uint second_stride;
+  uint first_row;
+};
+
+struct CbKvClearArguments {
+  uint capacity;
+  uint entry;
+  uint begin;
+  uint end;
+};
+
+// The context is cut into `splits` parts of `span` positions, which is a whole number of blocks.
+struct CbAttentionArguments {
+  uint heads;
+  uint kv_heads;
+  uint key_dim;
+  uint value_dim;
+  uint value_offset;
+  uint entry;
+  uint capacity;
+  uint first_row;
+  uint q_stride;
+  uint out_stride;
+  uint splits;
+  uint span;
+  float scale;
+};
+
+struct CbRouteArguments {
+  uint experts;
+  uint top_k;
+  uint logits_stride;
+  uint sigmoid;
+  uint has_bias;
+  uint normalize;
+  float scale;
+};
+
+struct CbGatherArguments {
+  uint slots;
+};
+
+struct CbMoeEndArguments {
+  CbRowsArguments rows;
+  uint top_k;
+};

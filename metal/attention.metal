@@ -1,0 +1,181 @@
+// Causal attention, for MLA and grouped queries alike, at any context length.
+//
+// The first launch reduces each part of the context to a record: its highest score, its sum of
+// weights and its weighted values. The second merges the records in order. A float4 holds one
+// number for each of four heads that read the same cache.
+
+constant uint cb_attention_block = 128;
+constant uint cb_attention_heads = 4;  // of a threadgroup
+
+inline uint cb_visible_positions(constant CbAttentionArguments& args, device const uint* start,
+                                 uint row) {
+  return min(start[0] + args.first_row + row + 1, args.capacity);
+}
+
+inline float4 cb_exp4(float4 x) {
+  return float4(cb_exp(x.x), cb_exp(x.y), cb_exp(x.z), cb_exp(x.w));
+}
+
+inline float4 cb_max4(float4 a, float4 b) {
+  return float4(max(a.x, b.x), max(a.y, b.y), max(a.z, b.z), max(a.w, b.w));
+}
+
+inline float cb_component(float4 values, uint index) {
+  return index == 0 ? values.x : index == 1 ? values.y : index == 2 ? values.z : values.w;
+}
+
+// Two neighbouring lanes share a key, and each keeps four of its eight partial sums.
+inline float cb_join_score(float4 partials) {
+  partials += cb_shuffle_xor4(partials, 1);
+  return (partials.x + partials.z) + (partials.y + partials.w);
+}
+
+// q and key point at this lane's first elements. Heads beyond `heads` repeat the last.
+inline float4 cb_scores(device const float* q, device const float* key, uint key_dim, uint heads) {
+  float4 partials[cb_attention_heads];
+#pragma unroll
+  for (uint head = 0; head < cb_attention_heads; ++head) {
+    partials[head] = float4(0.0f);
+  }
+#pragma unroll 4
+  for (uint i = 0; i < key_dim; i += 8) {
+    float4 keys = cb_load4(key + i);
+#pragma unroll
+    for (uint head = 0; head < cb_attention_heads; ++head) {
+      partials[head] = fma(cb_load4(q + min(head, heads - 1) * key_dim + i), keys, partials[head]);
+    }
+  }
+  return float4(cb_join_score(partials[0]), cb_join_score(partials[1]), cb_join_score(partials[2]),
+                cb_join_score(partials[3]));
+}
+
+struct CbSoftmax {
+  float4 best;
+  float4 total;  // of exp(score - best)
+};
+
+// One simdgroup turns a block's scores into weights.
+inline CbSoftmax cb_soften(threadgroup float4* scores, uint count, uint lane) {
+  CbSoftmax block;
+  block.best = float4(-INFINITY);
+  block.total = float4(0.0f);
+  for (uint t = lane; t < count; t += cb_lanes) {
+    block.best = cb_max4(block.best, scores[t]);
+  }
+  for (ushort distance = 16; distance > 0; distance /= 2) {
+    block.best = cb_max4(block.best, cb_shuffle_xor4(block.best, distance));
+  }
+  for (uint t = lane; t < count; t += cb_lanes) {
+    scores[t] = cb_exp4(scores[t] - block.best);
+    block.total += scores[t];
+  }
+  for (ushort distance = 16; distance > 0; distance /= 2) {
+    block.total += cb_shuffle_xor4(block.total, distance);
+  }
+  return block;
+}
+
+// 256 threads for each row, four heads and part of the context.
+// records: [rows, heads, splits, value_dim + 2], ending with the highest score and the total.
+kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
+                      device const float* q [[buffer(1)]], device const float* cache [[buffer(2)]],
+                      device const uint* start [[buffer(3)]], device float* records [[buffer(4)]],
+                      uint group [[threadgroup_position_in_grid]],
+                      uint id [[thread_index_in_threadgroup]],
+                      uint simdgroup [[simdgroup_index_in_threadgroup]],
+                      uint lane [[thread_index_in_simdgroup]]) {
+  threadgroup float4 weights[cb_attention_block];
+  threadgroup CbSoftmax latest[1];
+  uint sharing = args.heads / args.kv_heads;
+  uint quads = cb_ceil_div(sharing, cb_attention_heads);
+  uint split = group % args.splits;
+  uint quad = group / args.splits % quads;
+  uint kv_head = group / args.splits / quads % args.kv_heads;
+  uint row = group / args.splits / quads / args.kv_heads;
+  uint begin = split * args.span;
+  uint end = min(begin + args.span, cb_visible_positions(args, start, row));
+  if (begin >= end) {
+    return;
+  }
+  uint first_head = kv_head * sharing + quad * cb_attention_heads;
+  uint heads = min(sharing - quad * cb_attention_heads, uint(cb_attention_heads));
+  uint head_stride = args.splits * (args.value_dim + 2);
+  q += ulong(row) * args.q_stride + first_head * args.key_dim;
+  records += (ulong(row) * args.heads + first_head) * head_stride + split * (args.value_dim + 2);
+
+  float4 best = float4(-INFINITY);
+  float4 total = float4(0.0f);
+  for (uint position = begin; position < end; position += cb_attention_block) {
+    uint count = min(end - position, uint(cb_attention_block));
+    device const float* entries = cache + (ulong(kv_head) * args.capacity + position) * args.entry;
+    if (simdgroup * cb_lanes / 2 < count) {
+      device const float* key = entries + min(id / 2, count - 1) * args.entry;
+      float4 scores = cb_scores(q + id % 2 * 4, key + id % 2 * 4, args.key_dim, heads);
+      if (id % 2 == 0) {
+        weights[id / 2] = scores * args.scale;
+      }
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    if (simdgroup == 0) {
+      CbSoftmax block = cb_soften(weights, count, lane);
+      if (lane == 0) {
+        latest[0].best = block.best;
+        latest[0].total = block.total;
+      }
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+
+    float4 higher = cb_max4(best, latest[0].best);
+    float4 old_factor = cb_exp4(best - higher);
+    float4 new_factor = cb_exp4(latest[0].best - higher);
+    total = fma(latest[0].total, new_factor, total * old_factor);
+    best = higher;
+    for (uint col = id; col < args.value_dim; col += cb_row_threads) {
+      float4 sums = float4(0.0f);
+#pragma unroll 16
+      for (uint t = 0; t < count; ++t) {
+        sums = fma(weights[t], float4(entries[t * args.entry + args.value_offset + col]), sums);
+      }
+      for (uint head = 0; head < heads; ++head) {
+        device float& sum = records[ulong(head) * head_stride + col];
+        float earlier = position == begin ? 0.0f : sum * cb_component(old_factor, head);
+        sum = fma(cb_component(sums, head), cb_component(new_factor, head), earlier);
+      }
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+  }
+  if (id < heads) {
+    records[ulong(id) * head_stride + args.value_dim] = cb_component(best, id);
+    records[ulong(id) * head_stride + args.value_dim + 1] = cb_component(total, id);
+  }
+}
+
+// A thread for each element of the output.
+kernel void cb_merge_attention(constant CbAttentionArguments& args [[buffer(0)]],
+                               device const float* records [[buffer(1)]],
+                               device const uint* start [[buffer(2)]],
+                               device float* out [[buffer(3)]],
+                               uint group [[threadgroup_position_in_grid]],
+                               uint id [[thread_index_in_threadgroup]]) {
+  CbCell at = cb_cell(group, id, args.heads * args.value_dim);
+  uint head = at.col / args.value_dim;
+  if (head >= args.heads) {
+    return;
+  }
+  records += (ulong(at.row) * args.heads + head) * args.splits * (args.value_dim + 2);
+  uint used = cb_ceil_div(cb_visible_positions(args, start, at.row), args.span);
+  float best = -INFINITY;
+  float total = 0.0f;
+  float sum = 0.0f;
+#pragma unroll 4
+  for (uint split = 0; split < used; ++split) {
+    device const float* record = records + split * (args.value_dim + 2);
+    float higher = max(best, record[args.value_dim]);
+    float old_factor = cb_exp(best - higher);
+    float new_factor = cb_exp(record[args.value_dim] - higher);
+    total = fma(record[args.value_dim + 1], new_factor, total * old_factor);
+    sum = fma(record[at.col % args.value_dim], new_factor, sum * old_factor);
+    best = higher;
+  }
+  out[cb_index(at, args.out_stride)] = sum / total;
+}

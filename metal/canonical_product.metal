@@ -1,0 +1,198 @@
+// Products in the canonical order: of every 256 columns, lane l owns 8l to 8l + 7.
+
+// A simdgroup's tile has as many results as it has lanes.
+constant uint cb_tile_rows = 4;
+constant uint cb_tile_inputs = 8;
+
+inline float cb_add_products(float4 weights, float4 x, float sum) {
+  sum = fma(weights.x, x.x, sum);
+  sum = fma(weights.y, x.y, sum);
+  sum = fma(weights.z, x.z, sum);
+  return fma(weights.w, x.w, sum);
+}
+
+// What a lane works on. Its partial sum for an input and a row is sums[input * kRows + row].
+template <uint kRows, uint kInputs>
+struct CbTile {
+  CbRow rows[kRows];
+  device const float* inputs[kInputs];
+  float sums[kInputs * kRows];
+};
+
+template <uint kRows, uint kInputs>
+inline void cb_add_run(uint format, constant CbMatrix& matrix, device const uint* codebook,
+                       uint run, thread CbTile<kRows, kInputs>& tile) {
+  CbRun weights[kRows];
+#pragma unroll
+  for (uint row = 0; row < kRows; ++row) {
+    weights[row] = cb_weight_run(format, matrix, tile.rows[row], run, codebook);
+  }
+#pragma unroll
+  for (uint input = 0; input < kInputs; ++input) {
+    float4 low = cb_load4(tile.inputs[input] + 8 * run);
+    float4 high = cb_load4(tile.inputs[input] + 8 * run + 4);
+#pragma unroll
+    for (uint row = 0; row < kRows; ++row) {
+      thread float& sum = tile.sums[input * kRows + row];
+      sum = cb_add_products(weights[row].high, high, cb_add_products(weights[row].low, low, sum));
+    }
+  }
+}
+
+template <uint kFormat, uint kRows, uint kInputs>
+inline void cb_add_runs(constant CbMatrix& matrix, device const uint* codebook, uint lane,
+                        thread CbTile<kRows, kInputs>& tile) {
+  uint runs = matrix.cols / 8;
+  uint run = lane;
+  // A single row needs several loads in flight to hide their latency; a tile has enough already.
+  for (; kInputs == 1 && run + 3 * cb_lanes < runs; run += 4 * cb_lanes) {
+#pragma unroll
+    for (uint step = 0; step < 4; ++step) {
+      cb_add_run(kFormat, matrix, codebook, run + step * cb_lanes, tile);
+    }
+  }
+#pragma unroll 1
+  for (; run < runs; run += cb_lanes) {
+    cb_add_run(kFormat, matrix, codebook, run, tile);
+  }
+}
+
+// A weight at a time, for shapes and addresses that do not allow vector loads.
+template <uint kRows, uint kInputs>
+inline void cb_add_irregular(constant CbMatrix& matrix, uint lane,
+                             thread CbTile<kRows, kInputs>& tile) {
+  for (uint col = 8 * lane; col < matrix.cols; col += col % 8 == 7 ? 8 * cb_lanes - 7 : 1) {
+#pragma unroll
+    for (uint row = 0; row < kRows; ++row) {
+      float weight = cb_weight_at(matrix, tile.rows[row], col);
+#pragma unroll
+      for (uint input = 0; input < kInputs; ++input) {
+        thread float& sum = tile.sums[input * kRows + row];
+        sum = fma(weight, tile.inputs[input][col], sum);
+      }
+    }
+  }
+}
+
+template <uint kRows, uint kInputs>
+inline void cb_sum_tile(constant CbProductArguments& args, device const uint* codebook, uint lane,
+                        thread CbTile<kRows, kInputs>& tile) {
+#pragma unroll
+  for (uint i = 0; i < kInputs * kRows; ++i) {
+    tile.sums[i] = 0.0f;
+  }
+  if (args.regular == 0u) {
+    return cb_add_irregular(args.matrix, lane, tile);
+  }
+  switch (args.matrix.format) {
+    case cb_f32:
+      return cb_add_runs<cb_f32>(args.matrix, codebook, lane, tile);
+    case cb_bf16:
+      return cb_add_runs<cb_bf16>(args.matrix, codebook, lane, tile);
+    case cb_f16:
+      return cb_add_runs<cb_f16>(args.matrix, codebook, lane, tile);
+    case cb_int8_row:
+      return cb_add_runs<cb_int8_row>(args.matrix, codebook, lane, tile);
+    case cb_int4_grouped:
+      return cb_add_runs<cb_int4_grouped>(args.matrix, codebook, lane, tile);
+    case cb_lattice:
+      return cb_add_runs<cb_lattice>(args.matrix, codebook, lane, tile);
+    case cb_mxfp4:
+      return cb_add_runs<cb_mxfp4>(args.matrix, codebook, lane, tile);
+    case cb_q8:
+      return cb_add_runs<cb_q8>(args.matrix, codebook, lane, tile);
+    default:
+      return cb_add_runs<cb_q4>(args.matrix, codebook, lane, tile);
+  }
+}
+
+// For a few inputs: a simdgroup makes one result.
+kernel void cb_product(constant CbProductArguments& args [[buffer(0)]],
+                       device const float* x [[buffer(1)]],
+                       device const uchar* weights [[buffer(2)]],
+                       device const uint* ids [[buffer(3)]],
+                       device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
+                       uint group [[threadgroup_position_in_grid]],
+                       uint simdgroup [[simdgroup_index_in_threadgroup]],
+                       uint lane [[thread_index_in_simdgroup]]) {
+  CbShare share = cb_share(args, group, simdgroup, 1);
+  CbRow first;
+  if (share.first_row >= args.matrix.rows ||
+      !cb_find_matrix(args, weights, ids, share.item, first)) {
+    return;
+  }
+  CbTile<1, 1> tile;
+  tile.rows[0] = cb_row_after(first, args.matrix, share.first_row);
+  tile.inputs[0] = x + ulong(share.item / args.inputs_per_row) * args.x_stride;
+  cb_sum_tile(args, codebook, lane, tile);
+  float sum = cb_join_lanes(tile.sums[0]);
+  if (lane == 0) {
+    out[ulong(share.item) * args.out_stride + share.first_row] = sum;
+  }
+}
+
+// The inputs of a tile all meet one matrix. Those of routed experts come from cb_moe_gather.
+inline uint cb_tile_input(constant CbProductArguments& args, device const uint* gathered, uint tile,
+                          uint place) {
+  if (args.routed != 0u) {
+    return gathered[tile * cb_tile_inputs + place];
+  }
+  uint input = (tile / args.heads * cb_tile_inputs + place) * args.heads + tile % args.heads;
+  return input < args.inputs ? input : cb_no_input;
+}
+
+// The canonical butterfly of 32 sums at once. At each step a lane hands half of its sums to its
+// partner, so it takes 31 shuffles and not 160, and lane l is left with sum l.
+inline float cb_join_each(thread float* sums, uint lane) {
+#pragma unroll
+  for (uint step = 0; step < 5; ++step) {
+    uint distance = 16u >> step;
+    bool upper = (lane & distance) != 0u;
+#pragma unroll
+    for (uint i = 0; i < 16; ++i) {
+      if (i < distance) {
+        float kept = upper ? sums[i + distance] : sums[i];
+        float handed = upper ? sums[i] : sums[i + distance];
+        sums[i] = kept + simd_shuffle_xor(handed, ushort(distance));
+      }
+    }
+  }
+  return sums[0];
+}
+
+// For many inputs. Rows and inputs beyond the end repeat a valid one, and their results are
+// dropped.
+kernel void cb_tiled_product(
+    constant CbProductArguments& args [[buffer(0)]], device const float* x [[buffer(1)]],
+    device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
+    device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
+    device const uint* gathered [[buffer(6)]], uint group [[threadgroup_position_in_grid]],
+    uint simdgroup [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
+  CbShare share = cb_share(args, group, simdgroup, cb_tile_rows);
+  uint first_input = cb_tile_input(args, gathered, share.item, 0);
+  CbRow first;
+  if (share.first_row >= args.matrix.rows || first_input == cb_no_input ||
+      !cb_find_matrix(args, weights, ids, first_input, first)) {
+    return;
+  }
+  CbTile<cb_tile_rows, cb_tile_inputs> tile;
+#pragma unroll
+  for (uint row = 0; row < cb_tile_rows; ++row) {
+    tile.rows[row] =
+        cb_row_after(first, args.matrix, min(share.first_row + row, args.matrix.rows - 1));
+  }
+#pragma unroll
+  for (uint place = 0; place < cb_tile_inputs; ++place) {
+    uint input = cb_tile_input(args, gathered, share.item, place);
+    input = input == cb_no_input ? first_input : input;
+    tile.inputs[place] = x + ulong(input / args.inputs_per_row) * args.x_stride;
+  }
+  cb_sum_tile(args, codebook, lane, tile);
+
+  float sum = cb_join_each(tile.sums, lane);
+  uint input = cb_tile_input(args, gathered, share.item, lane / cb_tile_rows);
+  uint row = share.first_row + lane % cb_tile_rows;
+  if (input != cb_no_input && row < args.matrix.rows) {
+    out[ulong(input) * args.out_stride + row] = sum;
+  }
+}

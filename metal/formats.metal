@@ -1,0 +1,236 @@
+// Stored weights to float32, with the same values as on the CPU. docs/formats.md has the encodings.
+
+// The numbers of colibri::Format.
+constant uint cb_f32 = 0;
+constant uint cb_int8_row = 1;
+constant uint cb_int4_grouped = 4;
+constant uint cb_lattice = 6;
+constant uint cb_mxfp4 = 7;
+constant uint cb_bf16 = 16;
+constant uint cb_f16 = 17;
+constant uint cb_q8 = 18;
+constant uint cb_q4 = 19;
+
+// An MXFP4 code at the top of a half is its value divided by this.
+constant float cb_mxfp4_unit = 16384.0f;
+
+// The start of one row in each plane.
+struct CbRow {
+  device const uchar* codes;
+  device const uchar* scales;
+  bool aligned;  // to 16 bytes; a streamed expert may be aligned to no more than 8
+};
+
+inline CbRow cb_row_after(CbRow first, constant CbMatrix& matrix, uint rows) {
+  first.codes += ulong(rows) * matrix.code_stride;
+  first.scales += ulong(rows) * matrix.scale_stride;
+  return first;
+}
+
+template <typename T>
+inline T cb_load(device const uchar* bytes, uint index) {
+  return reinterpret_cast<device const T*>(bytes)[index];
+}
+
+inline uint4 cb_load_16_bytes(CbRow row, uint index) {
+  if (row.aligned) {
+    return cb_load<uint4>(row.codes, index);
+  }
+  uint2 low = cb_load<uint2>(row.codes, 2 * index);
+  uint2 high = cb_load<uint2>(row.codes, 2 * index + 1);
+  return uint4(low.x, low.y, high.x, high.y);
+}
+
+inline bool cb_has_byte_codes(uint format) {
+  return format == cb_int8_row || format == cb_q8;
+}
+
+inline float cb_scale_at(uint format, constant CbMatrix& matrix, CbRow row, uint col) {
+  if (format == cb_mxfp4) {
+    return as_type<float>(uint(row.scales[col / 32]) << 23);
+  }
+  if (format == cb_q8 || format == cb_q4) {
+    return float(as_type<half>(cb_load<ushort>(row.scales, col / 32)));
+  }
+  return cb_load<float>(row.scales, format == cb_int8_row ? 0u : col / matrix.group);
+}
+
+inline float cb_weight_at(constant CbMatrix& matrix, CbRow row, uint col) {
+  if (matrix.format == cb_f32) {
+    return cb_load<float>(row.codes, col);
+  }
+  if (matrix.format == cb_bf16) {
+    return as_type<float>(uint(cb_load<ushort>(row.codes, col)) << 16);
+  }
+  if (matrix.format == cb_f16) {
+    return float(as_type<half>(cb_load<ushort>(row.codes, col)));
+  }
+  float scale = cb_scale_at(matrix.format, matrix, row, col);
+  if (cb_has_byte_codes(matrix.format)) {
+    return float(int(uint(row.codes[col]) ^ 128u) - 128) * scale;
+  }
+  uint nibble = (uint(row.codes[col / 2]) >> (col % 2 * 4)) & 15u;
+  if (matrix.format == cb_mxfp4) {
+    int doubled = int((0xC8643210u >> (nibble % 8 * 4)) & 15u);
+    return float(nibble >= 8 ? -doubled : doubled) * 0.5f * scale;
+  }
+  return float(int(nibble) - 8) * scale;
+}
+
+// Eight codes as halves, two to a word. Placing bits in a half's mantissa and subtracting the rest
+// is far cheaper on a GPU than converting an integer.
+struct CbCodePairs {
+  half2 pairs[4];
+};
+
+inline half2 cb_halves_less(uint bits, uint subtracted) {
+  return as_type<half2>(bits) - as_type<half2>(subtracted);
+}
+
+// The pairs are columns (0, 4), (1, 5), (2, 6) and (3, 7).
+inline CbCodePairs cb_unpack_nibbles(uint format, uint word) {
+  CbCodePairs codes;
+  if (format == cb_mxfp4) {
+    uint even = ((word << 4) & 0x80808080u) | ((word << 1) & 0x0E0E0E0Eu);
+    uint odd = (word & 0x80808080u) | ((word >> 3) & 0x0E0E0E0Eu);
+    codes.pairs[0] = as_type<half2>((even << 8) & 0xFF00FF00u);
+    codes.pairs[1] = as_type<half2>((odd << 8) & 0xFF00FF00u);
+    codes.pairs[2] = as_type<half2>(even & 0xFF00FF00u);
+    codes.pairs[3] = as_type<half2>(odd & 0xFF00FF00u);
+    return codes;
+  }
+  // 1024 + code less 1032, and for the nibble above it 64 + code less 72.
+  codes.pairs[0] = cb_halves_less((word & 0x000F000Fu) | 0x64006400u, 0x64086408u);
+  codes.pairs[1] = cb_halves_less((word & 0x00F000F0u) | 0x54005400u, 0x54805480u);
+  codes.pairs[2] = cb_halves_less(((word >> 8) & 0x000F000Fu) | 0x64006400u, 0x64086408u);
+  codes.pairs[3] = cb_halves_less(((word >> 8) & 0x00F000F0u) | 0x54005400u, 0x54805480u);
+  return codes;
+}
+
+// The pairs are columns (0, 2), (1, 3), (4, 6) and (5, 7).
+inline CbCodePairs cb_unpack_bytes(uint low, uint high) {
+  CbCodePairs codes;  // 1152 + code, less 1152
+  codes.pairs[0] = cb_halves_less((low & 0x00FF00FFu) ^ 0x64806480u, 0x64806480u);
+  codes.pairs[1] = cb_halves_less(((low >> 8) & 0x00FF00FFu) ^ 0x64806480u, 0x64806480u);
+  codes.pairs[2] = cb_halves_less((high & 0x00FF00FFu) ^ 0x64806480u, 0x64806480u);
+  codes.pairs[3] = cb_halves_less(((high >> 8) & 0x00FF00FFu) ^ 0x64806480u, 0x64806480u);
+  return codes;
+}
+
+// Eight neighbouring columns: what one lane owns at a time in the canonical order.
+struct CbRun {
+  float4 low;
+  float4 high;
+};
+
+inline CbRun cb_integer_run(uint format, constant CbMatrix& matrix, CbRow row, uint run) {
+  CbCodePairs codes;
+  if (cb_has_byte_codes(format)) {
+    uint2 words = cb_load<uint2>(row.codes, run);
+    codes = cb_unpack_bytes(words.x, words.y);
+  } else {
+    codes = cb_unpack_nibbles(format, cb_load<uint>(row.codes, run));
+  }
+  float2 a = float2(codes.pairs[0]);
+  float2 b = float2(codes.pairs[1]);
+  float2 c = float2(codes.pairs[2]);
+  float2 d = float2(codes.pairs[3]);
+  CbRun weights;
+  weights.low = cb_has_byte_codes(format) ? float4(a.x, b.x, a.y, b.y) : float4(a.x, b.x, c.x, d.x);
+  weights.high =
+      cb_has_byte_codes(format) ? float4(c.x, d.x, c.y, d.y) : float4(a.y, b.y, c.y, d.y);
+  if (format == cb_mxfp4) {
+    weights.low *= cb_mxfp4_unit;
+    weights.high *= cb_mxfp4_unit;
+  }
+  float scale = cb_scale_at(format, matrix, row, 8 * run);
+  weights.low *= scale;
+  weights.high *= scale;
+  return weights;
+}
+
+inline float4 cb_widen_16_bits(uint format, uint first, uint second) {
+  if (format == cb_bf16) {
+    return float4(as_type<float>(first << 16), as_type<float>(first & 0xFFFF0000u),
+                  as_type<float>(second << 16), as_type<float>(second & 0xFFFF0000u));
+  }
+  float2 low = float2(as_type<half2>(first));
+  float2 high = float2(as_type<half2>(second));
+  return float4(low.x, low.y, high.x, high.y);
+}
+
+inline float4 cb_as_floats(uint4 words) {
+  return float4(as_type<float>(words.x), as_type<float>(words.y), as_type<float>(words.z),
+                as_type<float>(words.w));
+}
+
+// A codebook row, negated where the low four bits of `signs` say so.
+inline float4 cb_signed_quad(uint magnitudes, uint signs) {
+  float4 quad = float4(float(magnitudes & 255u), float((magnitudes >> 8) & 255u),
+                       float((magnitudes >> 16) & 255u), float(magnitudes >> 24));
+  return float4((signs & 1u) != 0u ? -quad.x : quad.x, (signs & 2u) != 0u ? -quad.y : quad.y,
+                (signs & 4u) != 0u ? -quad.z : quad.z, (signs & 8u) != 0u ? -quad.w : quad.w);
+}
+
+// A block of 98 bytes is aligned to no more than two.
+inline CbRun cb_lattice_run(CbRow row, uint run, device const uint* codebook) {
+  device const uchar* block = row.codes + run / 32 * 98;
+  uint indices = cb_load<ushort>(block, run % 32);
+  uint word_at = 32 + run % 32 / 4 * 2;
+  uint word = uint(cb_load<ushort>(block, word_at)) | uint(cb_load<ushort>(block, word_at + 1))
+                                                          << 16;
+  float block_scale = float(as_type<half>(cb_load<ushort>(block, 48)));
+  float scale = block_scale * (float(2 * (word >> 28) + 1) * 0.125f);
+  uint signs = (word >> (run % 4 * 7)) & 127u;
+  signs |= (popcount(signs) & 1u) << 7;
+  CbRun weights;
+  weights.low = cb_signed_quad(codebook[indices & 255u], signs) * scale;
+  weights.high = cb_signed_quad(codebook[indices >> 8], signs >> 4) * scale;
+  return weights;
+}
+
+inline CbRun cb_weight_run(uint format, constant CbMatrix& matrix, CbRow row, uint run,
+                           device const uint* codebook) {
+  CbRun weights;
+  if (format == cb_f32) {
+    weights.low = cb_as_floats(cb_load_16_bytes(row, 2 * run));
+    weights.high = cb_as_floats(cb_load_16_bytes(row, 2 * run + 1));
+  } else if (format == cb_bf16 || format == cb_f16) {
+    uint4 words = cb_load_16_bytes(row, run);
+    weights.low = cb_widen_16_bits(format, words.x, words.y);
+    weights.high = cb_widen_16_bits(format, words.z, words.w);
+  } else if (format == cb_lattice) {
+    weights = cb_lattice_run(row, run, codebook);
+  } else {
+    weights = cb_integer_run(format, matrix, row, run);
+  }
+  return weights;
+}
+
+// Format 6's rotation of an input. A group of 256 threads for each row.
+kernel void cb_rotate(constant CbRowsArguments& args [[buffer(0)]],
+                      device const float* x [[buffer(1)]],
+                      device const float* factors [[buffer(2)]], device float* out [[buffer(3)]],
+                      uint row [[threadgroup_position_in_grid]],
+                      uint id [[thread_index_in_threadgroup]]) {
+  x += ulong(row) * args.x_stride;
+  out += ulong(row) * args.out_stride;
+  for (uint i = id; i < args.cols; i += cb_row_threads) {
+    out[i] = x[i] * factors[i];
+  }
+  for (uint left = args.cols; left > 0;) {
+    uint tile = min(left & (0u - left), 32768u);
+    for (uint span = 1; span < tile; span *= 2) {
+      threadgroup_barrier(mem_flags::mem_device);
+      for (uint pair = id; pair < tile / 2; pair += cb_row_threads) {
+        uint i = pair / span * 2 * span + pair % span;
+        float low = out[i];
+        float high = out[i + span];
+        out[i] = low + high;
+        out[i + span] = low - high;
+      }
+    }
+    out += tile;
+    left -= tile;
+  }
+}

@@ -1,0 +1,170 @@
+// Fast products of 4-bit and 8-bit weights with a few inputs, at the speed of memory.
+//
+// A lane takes a group of 32 columns at a time. Its codes and inputs are halves, multiplied two to
+// an instruction and added up eight deep; the groups are then summed in float32.
+
+constant uint cb_half_rows = 2;  // that a simdgroup takes, sharing the loads of the input
+
+// A group's largest input is scaled to this. Eight products with 8-bit codes then fit in a half.
+constant float cb_half_reach = 32.0f;
+
+inline uint cb_pack_halves(float first, float second) {
+  return as_type<uint>(half2(float2(first, second)));
+}
+
+// As a bit pattern, so that a NaN wins and reaches the result.
+inline uint cb_largest_magnitude(float4 values) {
+  uint first = max(as_type<uint>(values.x) & 0x7FFFFFFFu, as_type<uint>(values.y) & 0x7FFFFFFFu);
+  uint second = max(as_type<uint>(values.z) & 0x7FFFFFFFu, as_type<uint>(values.w) & 0x7FFFFFFFu);
+  return max(first, second);
+}
+
+// A thread takes eight columns, and pairs them as the weights' codes will be paired.
+// halves: [rows, 4 runs, groups], so that neighbouring lanes of the product read neighbours.
+// scales: [rows, groups].
+kernel void cb_halve_inputs(constant CbHalveArguments& args [[buffer(0)]],
+                            device const float* x [[buffer(1)]], device uint4* halves [[buffer(2)]],
+                            device float* scales [[buffer(3)]],
+                            uint group [[threadgroup_position_in_grid]],
+                            uint id [[thread_index_in_threadgroup]]) {
+  uint runs = args.cols / 8;
+  CbCell at = cb_cell(group, id, runs);
+  x += ulong(at.row) * args.x_stride + 8 * min(at.col, runs - 1);
+  float4 low = cb_load4(x);
+  float4 high = cb_load4(x + 4);
+  uint largest = max(cb_largest_magnitude(low), cb_largest_magnitude(high));
+  largest = max(largest, simd_shuffle_xor(largest, ushort(1)));
+  largest = max(largest, simd_shuffle_xor(largest, ushort(2)));
+  if (at.col >= runs) {
+    return;
+  }
+  float scale = as_type<float>(largest) / cb_half_reach;
+  float inverse = scale > 0.0f ? 1.0f / scale : 0.0f;
+  low *= inverse;
+  high *= inverse;
+
+  uint groups = runs / 4;
+  device uint4& packed = halves[(ulong(at.row) * 4 + at.col % 4) * groups + at.col / 4];
+  if (args.byte_codes != 0u) {
+    packed = uint4(cb_pack_halves(low.x, low.z), cb_pack_halves(low.y, low.w),
+                   cb_pack_halves(high.x, high.z), cb_pack_halves(high.y, high.w));
+  } else {
+    packed = uint4(cb_pack_halves(low.x, high.x), cb_pack_halves(low.y, high.y),
+                   cb_pack_halves(low.z, high.z), cb_pack_halves(low.w, high.w));
+  }
+  if (at.col % 4 == 0) {
+    scales[ulong(at.row) * groups + at.col / 4] = scale;
+  }
+}
+
+inline half2 cb_add_pairs(CbCodePairs codes, uint4 x, half2 sum) {
+  sum = fma(codes.pairs[0], as_type<half2>(x.x), sum);
+  sum = fma(codes.pairs[1], as_type<half2>(x.y), sum);
+  sum = fma(codes.pairs[2], as_type<half2>(x.z), sum);
+  return fma(codes.pairs[3], as_type<half2>(x.w), sum);
+}
+
+// A group's codes times its four runs of x, before any scale.
+inline float cb_half_dot(uint format, CbRow row, uint group, thread const uint4* x) {
+  CbCodePairs runs[4];
+  if (cb_has_byte_codes(format)) {
+    uint4 low = cb_load_16_bytes(row, 2 * group);
+    uint4 high = cb_load_16_bytes(row, 2 * group + 1);
+    runs[0] = cb_unpack_bytes(low.x, low.y);
+    runs[1] = cb_unpack_bytes(low.z, low.w);
+    runs[2] = cb_unpack_bytes(high.x, high.y);
+    runs[3] = cb_unpack_bytes(high.z, high.w);
+  } else {
+    uint4 words = cb_load_16_bytes(row, group);
+    runs[0] = cb_unpack_nibbles(format, words.x);
+    runs[1] = cb_unpack_nibbles(format, words.y);
+    runs[2] = cb_unpack_nibbles(format, words.z);
+    runs[3] = cb_unpack_nibbles(format, words.w);
+  }
+  half2 zero = as_type<half2>(0u);
+  float2 low = float2(cb_add_pairs(runs[1], x[1], cb_add_pairs(runs[0], x[0], zero)));
+  float2 high = float2(cb_add_pairs(runs[3], x[3], cb_add_pairs(runs[2], x[2], zero)));
+  return (low.x + low.y) + (high.x + high.y);
+}
+
+// What a lane works on.
+struct CbHalfTile {
+  CbRow rows[cb_half_rows];
+  device const uint4* halves;
+  device const float* scales;
+  float sums[cb_half_rows];
+};
+
+// With the format and the alignment known, the loop has no branch to keep its loads apart.
+template <uint kFormat, bool kAligned>
+inline void cb_add_groups(constant CbMatrix& matrix, uint lane, thread CbHalfTile& tile) {
+  uint groups = matrix.cols / 32;
+#pragma unroll 2
+  for (uint group = lane; group < groups; group += cb_lanes) {
+    uint4 x[4];
+#pragma unroll
+    for (uint run = 0; run < 4; ++run) {
+      x[run] = tile.halves[run * groups + group];
+    }
+#pragma unroll
+    for (uint i = 0; i < cb_half_rows; ++i) {
+      CbRow row = tile.rows[i];
+      row.aligned = kAligned;
+      float scale = cb_scale_at(kFormat, matrix, row, 32 * group) * tile.scales[group];
+      tile.sums[i] = fma(cb_half_dot(kFormat, row, group, x), scale, tile.sums[i]);
+    }
+  }
+}
+
+template <bool kAligned>
+inline void cb_sum_half_tile(constant CbMatrix& matrix, uint lane, thread CbHalfTile& tile) {
+  switch (matrix.format) {
+    case cb_int8_row:
+      return cb_add_groups<cb_int8_row, kAligned>(matrix, lane, tile);
+    case cb_int4_grouped:
+      return cb_add_groups<cb_int4_grouped, kAligned>(matrix, lane, tile);
+    case cb_mxfp4:
+      return cb_add_groups<cb_mxfp4, kAligned>(matrix, lane, tile);
+    case cb_q8:
+      return cb_add_groups<cb_q8, kAligned>(matrix, lane, tile);
+    default:
+      return cb_add_groups<cb_q4, kAligned>(matrix, lane, tile);
+  }
+}
+
+kernel void cb_half_product(
+    constant CbProductArguments& args [[buffer(0)]], device const uint4* halves [[buffer(1)]],
+    device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
+    device const float* scales [[buffer(4)]], device float* out [[buffer(5)]],
+    uint group [[threadgroup_position_in_grid]], uint simdgroup [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
+  CbShare share = cb_share(args, group, simdgroup, cb_half_rows);
+  CbRow first;
+  if (share.first_row >= args.matrix.rows ||
+      !cb_find_matrix(args, weights, ids, share.item, first)) {
+    return;
+  }
+  CbHalfTile tile;
+  ulong first_group = ulong(share.item / args.inputs_per_row) * (args.matrix.cols / 32);
+  tile.halves = halves + 4 * first_group;
+  tile.scales = scales + first_group;
+#pragma unroll
+  for (uint i = 0; i < cb_half_rows; ++i) {
+    tile.rows[i] = cb_row_after(first, args.matrix, min(share.first_row + i, args.matrix.rows - 1));
+    tile.sums[i] = 0.0f;
+  }
+  if (first.aligned) {
+    cb_sum_half_tile<true>(args.matrix, lane, tile);
+  } else {
+    cb_sum_half_tile<false>(args.matrix, lane, tile);
+  }
+
+  float unit = args.matrix.format == cb_mxfp4 ? cb_mxfp4_unit : 1.0f;
+#pragma unroll
+  for (uint i = 0; i < cb_half_rows; ++i) {
+    float sum = cb_join_lanes(tile.sums[i]) * unit;
+    if (lane == 0 && share.first_row + i < args.matrix.rows) {
+      out[ulong(share.item) * args.out_stride + share.first_row + i] = sum;
+    }
+  }
+}

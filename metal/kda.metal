@@ -1,0 +1,211 @@
+// Kimi Delta Attention. A threadgroup takes one head through all the rows, with its state in
+// registers: a simdgroup holds 16 value columns, and a lane four of them for every eighth key.
+
+constant uint cb_kda_max_dim = 128;
+constant uint cb_kda_key_partials = 8;
+constant uint cb_kda_lane_keys = cb_kda_max_dim / cb_kda_key_partials;
+constant uint cb_kda_batch = 8;  // rows that are prepared together, to share their barriers
+
+// One channel of the convolution's input: x and window point at it.
+struct CbChannel {
+  device const float* x;
+  device float* window;
+  uint x_stride;
+  uint window_stride;
+  uint history;  // rows of the window
+};
+
+// `step` counts from the window's oldest row, and goes on into x.
+inline float cb_conv_input(CbChannel channel, uint step) {
+  if (step < channel.history) {
+    return channel.window[step * channel.window_stride];
+  }
+  return channel.x[ulong(step - channel.history) * channel.x_stride];
+}
+
+inline float cb_conv_silu(CbChannel channel, device const float* taps, uint row) {
+  float sum = 0.0f;
+#pragma unroll 4
+  for (uint j = 0; j <= channel.history; ++j) {
+    sum = fma(taps[j * channel.window_stride], cb_conv_input(channel, row + j), sum);
+  }
+  return cb_silu(sum);
+}
+
+inline void cb_advance_window(CbChannel channel, uint rows) {
+  for (uint j = 0; j < channel.history; ++j) {
+    channel.window[j * channel.window_stride] = cb_conv_input(channel, rows + j);
+  }
+}
+
+inline CbChannel cb_channel(device const float* x, uint x_stride, device float* window,
+                            uint channels, uint taps, uint index) {
+  CbChannel channel;
+  channel.x = x + index;
+  channel.window = window + index;
+  channel.x_stride = x_stride;
+  channel.window_stride = channels;
+  channel.history = taps - 1;
+  return channel;
+}
+
+// One row of one head, in threadgroup memory.
+struct CbKdaRow {
+  float qkv[3][cb_kda_max_dim];
+  float decay[cb_kda_max_dim];
+  float out[cb_kda_max_dim];
+  float beta;
+};
+
+// A thread's part of the state.
+struct CbKdaCells {
+  float4 values[cb_kda_lane_keys];
+  uint first_key;
+  uint column;
+  bool used;  // lanes beyond the last column repeat column 0, to take part in the shuffles
+};
+
+inline void cb_load_cells(device const float* state, uint dim, uint simdgroup, uint lane,
+                          thread CbKdaCells& cells) {
+  uint column = simdgroup * 16 + lane % 4 * 4;
+  cells.used = column < dim;
+  cells.column = cells.used ? column : 0;
+  cells.first_key = lane / 4;
+#pragma unroll
+  for (uint j = 0; j < cb_kda_lane_keys; ++j) {
+    uint key = j * cb_kda_key_partials + cells.first_key;
+    cells.values[j] = key < dim ? cb_load4(state + key * dim + cells.column) : float4(0.0f);
+  }
+}
+
+inline void cb_store_cells(thread const CbKdaCells& cells, uint dim, device float* state) {
+#pragma unroll
+  for (uint j = 0; j < cb_kda_lane_keys; ++j) {
+    uint key = j * cb_kda_key_partials + cells.first_key;
+    if (cells.used && key < dim) {
+      *reinterpret_cast<device float4*>(state + key * dim + cells.column) = cells.values[j];
+    }
+  }
+}
+
+inline float4 cb_join_keys(float4 partial) {
+  for (ushort distance = 16; distance >= 4; distance /= 2) {
+    partial += cb_shuffle_xor4(partial, distance);
+  }
+  return partial;
+}
+
+inline void cb_delta_rule(threadgroup CbKdaRow& row, uint dim, thread CbKdaCells& cells) {
+  float4 recalled = float4(0.0f);
+#pragma unroll
+  for (uint j = 0; j < cb_kda_lane_keys; ++j) {
+    uint key = j * cb_kda_key_partials + cells.first_key;
+    if (key < dim) {
+      cells.values[j] *= row.decay[key];
+      recalled = fma(float4(row.qkv[1][key]), cells.values[j], recalled);
+    }
+  }
+  threadgroup const float* v = row.qkv[2] + cells.column;
+  float4 correction = (float4(v[0], v[1], v[2], v[3]) - cb_join_keys(recalled)) * row.beta;
+  float4 answer = float4(0.0f);
+#pragma unroll
+  for (uint j = 0; j < cb_kda_lane_keys; ++j) {
+    uint key = j * cb_kda_key_partials + cells.first_key;
+    if (key < dim) {
+      cells.values[j] = fma(float4(row.qkv[1][key]), correction, cells.values[j]);
+      answer = fma(float4(row.qkv[0][key]), cells.values[j], answer);
+    }
+  }
+  answer = cb_join_keys(answer);
+  if (cells.used && cells.first_key == 0) {
+    row.out[cells.column] = answer.x;
+    row.out[cells.column + 1] = answer.y;
+    row.out[cells.column + 2] = answer.z;
+    row.out[cells.column + 3] = answer.w;
+  }
+}
+
+// By one simdgroup.
+inline float cb_head_squares(threadgroup const float* x, uint dim, uint lane) {
+  float squares = 0.0f;
+  for (uint i = lane; i < dim; i += cb_lanes) {
+    squares = fma(x[i], x[i], squares);
+  }
+  return cb_join_lanes(squares);
+}
+
+inline void cb_l2_norm_head(threadgroup float* x, uint dim, float factor, uint lane) {
+  float inverse = cb_inverse_length(cb_head_squares(x, dim, lane));
+  for (uint i = lane; i < dim; i += cb_lanes) {
+    x[i] = x[i] * inverse * factor;
+  }
+}
+
+// The fused step, for one row or many.
+kernel void cb_kda_step(
+    constant CbKdaArguments& args [[buffer(0)]], device const float* qkv [[buffer(1)]],
+    device const float* decay_logits [[buffer(2)]], device const float* beta_logits [[buffer(3)]],
+    device const float* gate_logits [[buffer(4)]], device const float* taps [[buffer(5)]],
+    device const float* decay_bias [[buffer(6)]], device const float* log_rates [[buffer(7)]],
+    device const float* norm_weight [[buffer(8)]], device float* window [[buffer(9)]],
+    device float* state [[buffer(10)]], device float* out [[buffer(11)]],
+    uint head [[threadgroup_position_in_grid]], uint id [[thread_index_in_threadgroup]],
+    uint simdgroup [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
+  threadgroup CbKdaRow batch[cb_kda_batch];
+  uint dim = args.dim;
+  uint inner = args.heads * dim;
+  uint first = head * dim;
+  uint simdgroups = args.threads / cb_lanes;
+  float rate = cb_exp(log_rates[head]);
+  state += ulong(first) * dim;
+  CbKdaCells cells;
+  cb_load_cells(state, dim, simdgroup, lane, cells);
+
+  for (uint start = 0; start < args.rows; start += cb_kda_batch) {
+    uint count = min(args.rows - start, uint(cb_kda_batch));
+    // A row has four parts to prepare: q, k, v, and the decay with beta.
+    for (uint item = id; item < count * 4 * dim; item += args.threads) {
+      uint i = item % dim;
+      uint part = item / dim % 4;
+      uint r = item / dim / 4;
+      ulong row = start + r;
+      if (part < 3) {
+        uint index = part * inner + first + i;
+        CbChannel channel = cb_channel(qkv, args.q_stride, window, 3 * inner, args.taps, index);
+        batch[r].qkv[part][i] = cb_conv_silu(channel, taps + index, start + r);
+        continue;
+      }
+      float logit = decay_logits[row * args.decay_stride + first + i];
+      batch[r].decay[i] = cb_kda_decay(logit, decay_bias[first + i], rate, args.log_floor);
+      if (i == 0) {
+        batch[r].beta = cb_sigmoid(beta_logits[row * args.beta_stride + head]);
+      }
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    for (uint item = simdgroup; item < 2 * count; item += simdgroups) {
+      float factor = item % 2 == 0 ? 1.0f / sqrt(float(dim)) : 1.0f;
+      cb_l2_norm_head(batch[item / 2].qkv[item % 2], dim, factor, lane);
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    for (uint r = 0; r < count; ++r) {
+      cb_delta_rule(batch[r], dim, cells);
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    for (uint r = simdgroup; r < count; r += simdgroups) {
+      ulong row = start + r;
+      float inverse = cb_inverse_rms(cb_head_squares(batch[r].out, dim, lane), dim, args.epsilon);
+      for (uint i = lane; i < dim; i += cb_lanes) {
+        float gate = cb_sigmoid(gate_logits[row * args.gate_stride + first + i]);
+        out[row * args.out_stride + first + i] = batch[r].out[i] * inverse * norm_weight[i] * gate;
+      }
+    }
+  }
+
+  cb_store_cells(cells, dim, state);
+  threadgroup_barrier(mem_flags::mem_device);  // other threads have read these windows
+  for (uint item = id; item < 3 * dim; item += args.threads) {
+    uint index = item / dim * inner + first + item % dim;
+    cb_advance_window(cb_channel(qkv, args.q_stride, window, 3 * inner, args.taps, index),
+                      args.rows);
+  }
+}

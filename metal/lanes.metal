@@ -1,0 +1,53 @@
+// How threads find their work, and the canonical joins of their partial sums. simd_sum promises no
+// order, so the butterfly is spelled out.
+
+constant uint cb_lanes = 32;
+constant uint cb_row_threads = 256;
+
+inline float cb_join_lanes(float partial) {
+  for (ushort distance = 16; distance > 0; distance /= 2) {
+    partial += simd_shuffle_xor(partial, distance);
+  }
+  return partial;
+}
+
+// Joins one partial sum from each of a group's 256 threads. All get the result.
+inline float cb_join_threads(float partial, threadgroup float* partials, uint id) {
+  partials[id] = partial;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  threadgroup const float* own = partials + id % cb_lanes;
+  float even = (own[0] + own[128]) + (own[64] + own[192]);
+  float odd = (own[32] + own[160]) + (own[96] + own[224]);
+  return cb_join_lanes(even + odd);
+}
+
+inline uint cb_ceil_div(uint value, uint step) {
+  return (value + step - 1) / step;
+}
+
+// Where a thread stands in a grid that covers [rows, cols] with up to 256 columns to a group.
+struct CbCell {
+  uint row;
+  uint col;
+};
+
+inline CbCell cb_cell(uint group, uint id, uint cols) {
+  uint groups_per_row = cb_ceil_div(cols, cb_row_threads);
+  CbCell cell;
+  cell.row = group / groups_per_row;
+  cell.col = group % groups_per_row * cb_row_threads + id;
+  return cell;
+}
+
+inline ulong cb_index(CbCell cell, uint stride) {
+  return ulong(cell.row) * stride + cell.col;
+}
+
+inline float4 cb_shuffle_xor4(float4 value, ushort distance) {
+  return float4(simd_shuffle_xor(value.x, distance), simd_shuffle_xor(value.y, distance),
+                simd_shuffle_xor(value.z, distance), simd_shuffle_xor(value.w, distance));
+}
+
+inline float4 cb_load4(device const float* values) {
+  return *reinterpret_cast<device const float4*>(values);
+}

@@ -1,0 +1,21 @@
+// Every kernel. The build flattens the quoted includes into one text, since a library that is
+// compiled at run time cannot read our files.
+#include <metal_stdlib>
+using namespace metal;
+
+// clang-format off
+#include "../csrc/core/elementary.h"
+#include "arguments.h"
+#include "lanes.metal"
+#include "formats.metal"
+#include "rowwise.metal"
+#include "attn_res.metal"
+#include "products.metal"
+#include "canonical_product.metal"
+#include "half_product.metal"
+#include "kda.metal"
+#include "kda_stages.metal"
+#include "kv_cache.metal"
+#include "attention.metal"
+#include "moe.metal"
+// clang-format on

@@ -1,0 +1,44 @@
+// What the product kernels share: finding the matrix that an input meets, and a simdgroup's rows.
+
+constant uint cb_product_simdgroups = 4;  // in a threadgroup
+constant uint cb_no_input = 0xFFFFFFFFu;
+
+// An entry of an expert table. The host writes a buffer's GPU address there, or 0.
+struct CbExpert {
+  device const uchar* bytes;
+};
+
+// False if the input's expert is not in memory.
+inline bool cb_find_matrix(constant CbProductArguments& args, device const uchar* weights,
+                           device const uint* ids, uint input, thread CbRow& first) {
+  ulong address = 0;  // a buffer's start is aligned
+  uint head = 0;
+  if (args.routed != 0u) {
+    address = cb_load<ulong>(weights, ids[input]);
+    if (address == 0) {
+      return false;
+    }
+    weights = reinterpret_cast<device const CbExpert*>(weights)[ids[input]].bytes;
+  } else {
+    head = input % args.heads;
+  }
+  first.codes = weights + args.matrix.codes;
+  first.scales = weights + args.matrix.scales;
+  first.aligned = (address + args.matrix.codes) % 16 == 0;
+  first = cb_row_after(first, args.matrix, head * args.matrix.rows);
+  return true;
+}
+
+// A simdgroup takes `rows` weight rows, for one input or one tile of inputs.
+struct CbShare {
+  uint item;  // the input or the tile
+  uint first_row;
+};
+
+inline CbShare cb_share(constant CbProductArguments& args, uint group, uint simdgroup, uint rows) {
+  uint groups_per_item = cb_ceil_div(args.matrix.rows, rows * cb_product_simdgroups);
+  CbShare share;
+  share.item = group / groups_per_item;
+  share.first_row = (group % groups_per_item * cb_product_simdgroups + simdgroup) * rows;
+  return share;
+}

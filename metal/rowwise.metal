@@ -1,0 +1,105 @@
+// Operations in which each row stands alone. Unless said otherwise, a thread makes one element.
+
+// A group of 256 threads for each row.
+kernel void cb_rms_norm(constant CbRowsArguments& args [[buffer(0)]],
+                        device const float* x [[buffer(1)]],
+                        device const float* weight [[buffer(2)]], device float* out [[buffer(3)]],
+                        uint row [[threadgroup_position_in_grid]],
+                        uint id [[thread_index_in_threadgroup]]) {
+  threadgroup float partials[cb_row_threads];
+  x += ulong(row) * args.x_stride;
+  out += ulong(row) * args.out_stride;
+  float squares = 0.0f;
+#pragma unroll 8
+  for (uint i = id; i < args.cols; i += cb_row_threads) {
+    squares = fma(x[i], x[i], squares);
+  }
+  float inverse = cb_inverse_rms(cb_join_threads(squares, partials, id), args.cols, args.factor);
+#pragma unroll 8
+  for (uint i = id; i < args.cols; i += cb_row_threads) {
+    out[i] = x[i] * inverse * weight[i];
+  }
+}
+
+kernel void cb_embed(constant CbEmbedArguments& args [[buffer(0)]],
+                     device const uchar* table [[buffer(1)]], device const uint* ids [[buffer(2)]],
+                     device float* out [[buffer(3)]], uint group [[threadgroup_position_in_grid]],
+                     uint id [[thread_index_in_threadgroup]]) {
+  CbCell at = cb_cell(group, id, args.rows.cols);
+  if (at.col >= args.rows.cols) {
+    return;
+  }
+  CbRow first;
+  first.codes = table + args.table.codes;
+  first.scales = table + args.table.scales;
+  first.aligned = false;
+  uint token = min(ids[ulong(at.row) * args.rows.x_stride], args.table.rows - 1);
+  CbRow row = cb_row_after(first, args.table, token);
+  out[cb_index(at, args.rows.out_stride)] = cb_weight_at(args.table, row, at.col);
+}
+
+kernel void cb_scale(constant CbRowsArguments& args [[buffer(0)]],
+                     device const float* x [[buffer(1)]], device float* out [[buffer(2)]],
+                     uint group [[threadgroup_position_in_grid]],
+                     uint id [[thread_index_in_threadgroup]]) {
+  CbCell at = cb_cell(group, id, args.cols);
+  if (at.col < args.cols) {
+    out[cb_index(at, args.out_stride)] = args.factor * x[cb_index(at, args.x_stride)];
+  }
+}
+
+kernel void cb_add(constant CbRowsArguments& args [[buffer(0)]],
+                   device const float* x [[buffer(1)]], device const float* y [[buffer(2)]],
+                   device float* out [[buffer(3)]], uint group [[threadgroup_position_in_grid]],
+                   uint id [[thread_index_in_threadgroup]]) {
+  CbCell at = cb_cell(group, id, args.cols);
+  if (at.col < args.cols) {
+    out[cb_index(at, args.out_stride)] =
+        fma(args.factor, y[cb_index(at, args.y_stride)], x[cb_index(at, args.x_stride)]);
+  }
+}
+
+// The numbers of Activation::Kind; the third is the sigmoid.
+constant uint cb_silu_kind = 0;
+constant uint cb_situ_kind = 1;
+
+kernel void cb_gate(constant CbGateArguments& args [[buffer(0)]],
+                    device const float* gates [[buffer(1)]], device const float* ups [[buffer(2)]],
+                    device float* out [[buffer(3)]], uint group [[threadgroup_position_in_grid]],
+                    uint id [[thread_index_in_threadgroup]]) {
+  CbCell at = cb_cell(group, id, args.rows.cols);
+  if (at.col >= args.rows.cols) {
+    return;
+  }
+  float gate = gates[cb_index(at, args.rows.x_stride)];
+  float up = ups[cb_index(at, args.rows.y_stride)];
+  device float& result = out[cb_index(at, args.rows.out_stride)];
+  if (args.kind == cb_situ_kind) {
+    result = cb_situ(gate, up, args.gate_cap, args.up_cap);
+  } else {
+    result = (args.kind == cb_silu_kind ? cb_silu(gate) : cb_sigmoid(gate)) * up;
+  }
+}
+
+// A thread turns one pair.
+kernel void cb_rope(constant CbRopeArguments& args [[buffer(0)]],
+                    device const float* x [[buffer(1)]],
+                    device const ulong* frequencies [[buffer(2)]],
+                    device const uint* start [[buffer(3)]], device float* out [[buffer(4)]],
+                    uint group [[threadgroup_position_in_grid]],
+                    uint id [[thread_index_in_threadgroup]]) {
+  CbCell at = cb_cell(group, id, args.rows.cols / 2);
+  if (at.col >= args.rows.cols / 2) {
+    return;
+  }
+  uint pairs = args.head_dim / 2;
+  uint pair = at.col % pairs;
+  at.col = at.col / pairs * args.head_dim;
+  x += cb_index(at, args.rows.x_stride);
+  out += cb_index(at, args.rows.out_stride);
+  float a = args.interleaved != 0u ? x[2 * pair] : x[pair];
+  float b = args.interleaved != 0u ? x[2 * pair + 1] : x[pair + pairs];
+  CbTurn turn = cb_turn(start[0] + args.first_row + at.row, frequencies[pair]);
+  out[pair] = fma(a, turn.cosine, -(b * turn.sine));
+  out[pair + pairs] = fma(b, turn.cosine, a * turn.sine);
+}
