@@ -16,7 +16,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 # What all of our own code is compiled with.
 add_library(colibri_options INTERFACE)
-target_include_directories(colibri_options INTERFACE csrc)
+target_include_directories(colibri_options INTERFACE csrc .)
 target_link_libraries(colibri_options INTERFACE Threads::Threads)
 set(cxx_options
   -Wall -Wextra -Wno-psabi $<$<BOOL:${COLIBRI_WERROR}>:-Werror>
@@ -30,7 +30,7 @@ if(COLIBRI_SANITIZE)
 endif()
 target_compile_options(colibri_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>")
 
-file(GLOB sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/cpu/*.cpp csrc/io/*.cpp csrc/python/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/cpu/*.cpp csrc/gpu/*.cpp csrc/io/*.cpp csrc/python/*.cpp)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
 target_link_libraries(_native PRIVATE colibri_options)
 install(TARGETS _native LIBRARY DESTINATION colibri_py)
@@ -52,3 +52,6 @@ check_cxx_symbol_exists(__x86_64__ "" COLIBRI_TARGETS_X86)
 if(COLIBRI_TARGETS_X86)
   add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
 endif()
+
+include(cmake/cuda.cmake)
+include(cmake/metal.cmake)

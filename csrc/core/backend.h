@@ -11,6 +11,13 @@ namespace colibri {
 
 using Counters = std::map<std::string, Index>;
 
+// In bytes.
+struct MemoryLimits {
+  Index free;
+  Index largest_buffer;
+  bool unified;  // it is the host's memory, so the host's limits hold as well
+};
+
 // Keeps its backend and its operations' buffers alive.
 class Program {
  public:
@@ -29,6 +36,9 @@ class Backend : public std::enable_shared_from_this<Backend> {
 
   // Running totals that show which paths did the work.
   virtual Counters counters() const = 0;
+
+  // None where the host's memory is the only limit.
+  virtual std::optional<MemoryLimits> memory_limits() const { return std::nullopt; }
 
   // Zero-filled. `sparse` says that much of it may never be touched, as with an attention cache.
   // Throws ComputeError when memory is short.

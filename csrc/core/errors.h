@@ -19,6 +19,11 @@ struct ComputeError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// A GPU cannot start, or has broken down.
+struct DeviceError : ComputeError {
+  using ComputeError::ComputeError;
+};
+
 template <typename... Parts>
 std::string concat(const Parts&... parts) {
   std::ostringstream text;

@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <variant>
+#include <vector>
 
 #include "core/buffer.h"
 
@@ -214,6 +215,7 @@ struct MoeBlockBegin {
   Tensor x;      // [rows, in]
   Tensor ids;    // [rows, top_k] int32
   Tensor table;  // [1, 2 * experts]: a uint64 address for each expert, or 0
+  std::vector<std::shared_ptr<Buffer>> storage;  // what those addresses may point into
   ExpertLayout layout;
   Activation activation;
   Tensor outputs;  // [rows * top_k, out]

@@ -1,10 +1,16 @@
 #include "cpu/cpu_backend.h"
+#include "gpu/gpu_backend.h"
 #include "python/bindings.h"
 
 namespace colibri::python {
 
 void bind_backends(nb::module_& module) {
   nb::class_<Program>(module, "Program").def("run", &Program::run, WithoutGil());
+
+  nb::class_<MemoryLimits>(module, "MemoryLimits")
+      .def_ro("free", &MemoryLimits::free)
+      .def_ro("largest_buffer", &MemoryLimits::largest_buffer)
+      .def_ro("unified", &MemoryLimits::unified);
 
   const auto compile = [](Backend& backend, const Recording& recording) {
     return backend.compile(recording.operations);
@@ -20,6 +26,7 @@ void bind_backends(nb::module_& module) {
   nb::class_<Backend>(module, "Backend")
       .def_prop_ro("description", &Backend::description)
       .def("counters", &Backend::counters)
+      .def("memory_limits", &Backend::memory_limits)
       .def("allocate", &Backend::allocate, "size"_a, "sparse"_a)
       .def("compile", compile, "recording"_a)
       .def("write", write, "buffer"_a, "offset"_a, "bytes"_a, WithoutGil())
@@ -28,6 +35,10 @@ void bind_backends(nb::module_& module) {
 
   module.def("instruction_sets", cpu::instruction_sets);
   module.def("cpu_backend", cpu::make_backend, "threads"_a, "exact"_a, "instruction_set"_a);
+  module.def("built_gpu_backends", gpu::built_backends);
+  module.def("metal_is_emulated", gpu::metal_is_emulated);
+  module.def("gpu_backend", gpu::make_backend, "name"_a, "exact"_a, WithoutGil());
+  module.def("compile_metal_kernels", gpu::compile_kernels, WithoutGil());
 }
 
 }  // namespace colibri::python

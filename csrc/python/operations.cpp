@@ -81,9 +81,9 @@ void bind_moe(RecordingClass& recording) {
   bind<Route, Tensor, std::optional<Tensor>, Route::Scoring, bool, float, Tensor, Tensor>(
       recording, "route", "logits"_a, "bias"_a.none(), "scoring"_a, "normalize"_a, "scale"_a,
       "ids"_a, "weights"_a);
-  bind<MoeBlockBegin, Tensor, Tensor, Tensor, ExpertLayout, Activation, Tensor>(
-      recording, "moe_block_begin", "x"_a, "ids"_a, "table"_a, "layout"_a, "activation"_a,
-      "outputs"_a);
+  bind<MoeBlockBegin, Tensor, Tensor, Tensor, std::vector<std::shared_ptr<Buffer>>, ExpertLayout,
+       Activation, Tensor>(recording, "moe_block_begin", "x"_a, "ids"_a, "table"_a, "storage"_a,
+                           "layout"_a, "activation"_a, "outputs"_a);
   bind<MoeBlockEnd, Tensor, Tensor, Tensor>(recording, "moe_block_end", "outputs"_a, "weights"_a,
                                             "out"_a);
 }

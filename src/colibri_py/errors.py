@@ -15,3 +15,7 @@ class InputError(ColibriError, ValueError):
 
 class ComputeError(ColibriError):
     """The computation failed: memory ran out, a device broke down, or a result is not finite."""
+
+
+class DeviceError(ComputeError):
+    """A GPU cannot start, or has broken down."""

@@ -10,7 +10,7 @@ from colibri_py.ops.kda import kda_conv_silu, kda_l2_norm, kda_state, kda_step
 from colibri_py.ops.matrices import Weights, dequantize, embed, matmul, quantize, rotate
 from colibri_py.ops.moe import Expert, PendingMoe, moe_block_begin, moe_block_end, route
 from colibri_py.ops.rowwise import add, attn_res_mix, rms_norm, sigmoid_gate, silu_gate, situ_gate
-from colibri_py.runtime.backend import Backend, cpu_backend
+from colibri_py.runtime.backend import Backend, cpu_backend, gpu_backend
 
 __all__ = [
     "Backend",
@@ -24,6 +24,7 @@ __all__ = [
     "cpu_backend",
     "dequantize",
     "embed",
+    "gpu_backend",
     "instruction_sets",
     "kda_conv_silu",
     "kda_l2_norm",

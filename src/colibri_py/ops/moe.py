@@ -89,7 +89,7 @@ class PendingMoe:
         call.backend.write(self._table, addresses)
 
         if self._block is None:
-            listed = Experts(layouts[0], self._table, supply=None)
+            listed = Experts(layouts[0], self._table, self._buffers, supply=None)
             self._block = call.g.moe_block_begin(self._x, self._routing, listed, self._activation)
         else:
             self._block.record(call.g.recording)

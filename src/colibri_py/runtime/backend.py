@@ -1,5 +1,6 @@
 """A processor and its memory."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from colibri_py import _native
-from colibri_py.runtime.machine import default_threads
+from colibri_py.runtime.machine import available_memory, default_threads
 from colibri_py.runtime.tensor import ELEMENT_BYTES, Tensor
 
 Step = Callable[[], None]
@@ -32,6 +33,8 @@ class Memory:
     # Rows that go through attention or a dense MLP at once: enough to use the weights well, and
     # few enough that their wide intermediate results stay small beside a long prompt.
     tile_rows = 256
+    submits_each_layer = False
+    largest_buffer = sys.maxsize
 
     def __init__(self) -> None:
         self.allocated_bytes = 0
@@ -80,7 +83,18 @@ class Backend(Memory):
         super().__init__()
         self.name = name
         self.description = native.description
+        # macOS ends a command buffer that runs for long, so Metal gets one for each layer.
+        self.submits_each_layer = name == "metal"
+        if limits := native.memory_limits():
+            self.largest_buffer = limits.largest_buffer
         self._native = native
+
+    def free_memory(self) -> int:
+        """The bytes that can be allocated without swapping."""
+        limits = self._native.memory_limits()
+        if limits is None:
+            return available_memory()
+        return min(limits.free, available_memory()) if limits.unified else limits.free
 
     def counters(self) -> dict[str, int]:
         """Running totals that show which kernels did the work."""
@@ -115,3 +129,8 @@ def cpu_backend(
     """The CPU, by default on all its cores and with the best of `instruction_sets()`."""
     instruction_set = instruction_set or _native.instruction_sets()[0]
     return Backend("cpu", _native.cpu_backend(threads or default_threads(), exact, instruction_set))
+
+
+def gpu_backend(name: str, *, exact: bool = False) -> Backend:
+    """The GPU through "metal" or "cuda". Raises DeviceError saying why it cannot start."""
+    return Backend(name, _native.gpu_backend(name, exact))

@@ -1,6 +1,6 @@
 """The operations that models are written in. csrc/core/operations.h defines each one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -58,6 +58,7 @@ class Experts(NamedTuple):
 
     layout: ExpertLayout
     table: Tensor  # [1, 2 * experts]: each one's 64-bit address, or 0
+    storage: Sequence[_native.Buffer]  # what those addresses may point into
     supply: ExpertSupply | None  # None if all are always in memory
 
 
@@ -72,9 +73,9 @@ class MoeBlock:
     outputs: Tensor
 
     def record(self, recording: _native.Recording) -> None:
-        layout, table, _ = self.experts
+        layout, table, storage, _ = self.experts
         recording.moe_block_begin(
-            self.x, self.routing.ids, table, layout, self.activation, self.outputs
+            self.x, self.routing.ids, table, storage, layout, self.activation, self.outputs
         )
 
 
@@ -118,7 +119,7 @@ class Graph:
         self._tap_prefix = f"layer.{index}."
         yield
         self._tap_prefix = ""
-        if self._pause_between_layers:
+        if self._pause_between_layers or self._memory.submits_each_layer:
             self._cut()
 
     def tap(self, name: str, tensor: Tensor) -> Tensor:

@@ -1,0 +1,78 @@
+// The launches of metal/kv_cache.metal and attention.metal.
+#include <algorithm>
+
+#include "core/errors.h"
+#include "gpu/encoder.h"
+
+namespace colibri::gpu {
+namespace {
+
+constexpr Index kGroupHeads = 4;
+// With more rows than this, the rows alone give the GPU enough to do.
+constexpr Index kMostSplitRows = 4;
+constexpr Index kMostRecordBytes = 256 << 20;
+
+// The blocks that one threadgroup goes through. One block each, or all of them, merges them in the
+// canonical order; anything between is for fast arithmetic alone.
+Index blocks_per_group(const Attention& op, bool exact) {
+  const Index blocks = ceil_div(op.capacity(), kAttentionBlock);
+  const Index record_bytes = 4 * op.q.rows * op.heads * (op.value_dim() + 2);
+  const Index least = ceil_div(blocks * record_bytes, kMostRecordBytes);
+  return op.q.rows > kMostSplitRows || (exact && least > 1) ? blocks : std::min(least, blocks);
+}
+
+}  // namespace
+
+void encode(const KvWrite& op, Encoder& encoder) {
+  const CbKvWriteArguments arguments{.kv_heads = narrow(op.kv_heads),
+                                     .capacity = narrow(op.cache.rows / op.kv_heads),
+                                     .first_dim = narrow(op.first.cols / op.kv_heads),
+                                     .second_dim = narrow(op.second.cols / op.kv_heads),
+                                     .first_stride = narrow(op.first.stride),
+                                     .second_stride = narrow(op.second.stride),
+                                     .first_row = narrow(op.position.first_row)};
+  encoder.launch(
+      "cb_kv_write", Grid::cells(op.first.rows, op.first.cols + op.second.cols), arguments,
+      {binding(op.first), binding(op.second), binding(op.position.start), binding(op.cache)});
+}
+
+void encode(const KvClear& op, Encoder& encoder) {
+  if (op.begin == op.end) {
+    return;
+  }
+  const CbKvClearArguments arguments{.capacity = narrow(op.cache.rows / op.kv_heads),
+                                     .entry = narrow(op.cache.cols),
+                                     .begin = narrow(op.begin),
+                                     .end = narrow(op.end)};
+  const uint elements = narrow((op.end - op.begin) * op.cache.cols);
+  encoder.launch("cb_kv_clear", Grid::cells(op.kv_heads, elements), arguments, {binding(op.cache)});
+}
+
+void encode(const Attention& op, Encoder& encoder) {
+  require(rows_are_aligned(op.q) && rows_are_aligned(op.cache), "attention",
+          "queries and a cache aligned to 16 bytes on a GPU");
+  const Index span = blocks_per_group(op, encoder.exact()) * kAttentionBlock;
+  const Index splits = ceil_div(op.capacity(), span);
+  const CbAttentionArguments arguments{.heads = narrow(op.heads),
+                                       .kv_heads = narrow(op.kv_heads),
+                                       .key_dim = narrow(op.key_dim()),
+                                       .value_dim = narrow(op.value_dim()),
+                                       .value_offset = narrow(op.value_offset),
+                                       .entry = narrow(op.cache.cols),
+                                       .capacity = narrow(op.capacity()),
+                                       .first_row = narrow(op.position.first_row),
+                                       .q_stride = narrow(op.q.stride),
+                                       .out_stride = narrow(op.out.stride),
+                                       .splits = narrow(splits),
+                                       .span = narrow(span),
+                                       .scale = op.scale};
+  const Tensor records =
+      encoder.scratch(Encoder::Role::kGeneral, op.q.rows * op.heads * splits, op.value_dim() + 2);
+  const Index groups_per_row = op.kv_heads * ceil_div(op.heads / op.kv_heads, kGroupHeads) * splits;
+  encoder.launch("cb_attend", {op.q.rows * groups_per_row, kRowThreads}, arguments,
+                 {binding(op.q), binding(op.cache), binding(op.position.start), binding(records)});
+  encoder.launch("cb_merge_attention", Grid::cells(op.out), arguments,
+                 {binding(records), binding(op.position.start), binding(op.out)});
+}
+
+}  // namespace colibri::gpu

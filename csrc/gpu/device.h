@@ -1,0 +1,79 @@
+// The little that a GPU's own API must provide. All else about running on a GPU is portable.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/backend.h"
+
+namespace colibri::gpu {
+
+inline constexpr std::size_t kMaxArgumentBytes = 256;
+inline constexpr std::size_t kMaxBindings = 15;
+
+struct Binding {
+  std::shared_ptr<Buffer> buffer;  // from this device's `allocate`
+  Index offset;                    // bytes
+};
+
+// One kernel over a one-dimensional grid.
+struct Launch {
+  std::string kernel;                   // its name in metal/
+  std::uint32_t groups;                 // at least 1
+  std::uint32_t threads;                // of a group: whole simdgroups, at most 256
+  std::vector<std::uint8_t> arguments;  // passed by value, as buffer(0)
+  std::vector<Binding> bindings;        // buffer(1), buffer(2), ...
+  // Buffers that the kernel may read through addresses found in a binding.
+  std::vector<std::shared_ptr<Buffer>> indirect;
+};
+
+// Launches that run in order, each seeing what the earlier ones wrote. Keeps its device alive.
+class Sequence {
+ public:
+  virtual ~Sequence() = default;
+
+  // Hands the work to the GPU as one command buffer or graph, and does not wait for it.
+  virtual void submit() = 0;
+};
+
+// Submissions, uploads and downloads take effect in the order called. A failure of the device
+// throws DeviceError, and so does every later use. A buffer may be dropped at any time: it
+// outlives the work that uses it.
+class Device : public std::enable_shared_from_this<Device> {
+ public:
+  virtual ~Device() = default;
+
+  // For people, such as "Metal (Apple M2)".
+  virtual std::string description() const = 0;
+
+  // Running totals: command_buffers, waits (those that had unfinished work to wait for),
+  // bytes_to_device (Buffer::store too, where it crosses a bus), bytes_from_device, gpu_busy_ns.
+  virtual Counters counters() const = 0;
+
+  virtual MemoryLimits memory_limits() const = 0;
+
+  // Zero-filled, and aligned to 256 bytes or more. Throws ComputeError when memory is short.
+  virtual std::shared_ptr<Buffer> allocate(Index size) = 0;
+
+  virtual std::unique_ptr<Sequence> prepare(std::vector<Launch> launches) = 0;
+
+  // Does not wait. The bytes are the caller's again on return.
+  virtual void upload(const std::shared_ptr<Buffer>& buffer, Index offset, ConstBytes bytes) = 0;
+
+  // Waits, once.
+  virtual void download(const std::shared_ptr<Buffer>& buffer, Index offset, Bytes bytes) = 0;
+
+  virtual void wait() = 0;
+};
+
+// Each is defined only in a build that has its backend, and throws DeviceError saying why it
+// cannot start.
+std::shared_ptr<Device> open_metal_device();
+std::shared_ptr<Device> open_cuda_device();
+
+// Compiles every kernel and builds its pipeline on whatever Metal device there is, even one too old
+// to run them. Returns the kernels' names.
+std::vector<std::string> compile_metal_kernels();
+
+}  // namespace colibri::gpu

@@ -1,0 +1,79 @@
+#include "gpu/encoder.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/errors.h"
+#include "core/lattice.h"
+
+namespace colibri::gpu {
+
+uint narrow(Index value) {
+  require(value >= 0 && value < Index{1} << 31, "gpu", "sizes below 2^31, got ", value);
+  return static_cast<uint>(value);
+}
+
+CbRowsArguments rows_arguments(const Tensor& x, const Tensor& y, const Tensor& out, float factor) {
+  return {.rows = narrow(out.rows),
+          .cols = narrow(out.cols),
+          .x_stride = narrow(x.stride),
+          .y_stride = narrow(y.stride),
+          .out_stride = narrow(out.stride),
+          .factor = factor};
+}
+
+CbMatrix matrix_arguments(const MatrixLayout& layout) {
+  return {.codes = static_cast<ulong>(layout.codes),
+          .scales = static_cast<ulong>(layout.scales),
+          .format = static_cast<uint>(layout.format),
+          .rows = narrow(layout.rows),
+          .cols = narrow(layout.cols),
+          .group = narrow(layout.group),
+          .code_stride = narrow(layout.code_row_bytes()),
+          .scale_stride = narrow(layout.scale_row_bytes())};
+}
+
+Grid Grid::cells(Index rows, Index cols) {
+  return {rows * ceil_div(cols, kRowThreads), std::min(round_up(cols, kLanes), kRowThreads)};
+}
+
+std::vector<Launch> Encoder::encode(const std::vector<Operation>& operations) {
+  launches_.clear();
+  for (const Operation& operation : operations) {
+    std::visit([&](const auto& op) { gpu::encode(op, *this); }, operation);
+  }
+  return std::exchange(launches_, {});
+}
+
+Tensor Encoder::scratch(Role role, Index rows, Index cols) {
+  // Launches that were encoded with a smaller buffer keep it alive.
+  std::shared_ptr<Buffer>& buffer = scratch_[role];
+  if (!buffer || buffer->size() < 4 * rows * cols) {
+    buffer = device_.allocate(4 * rows * cols);
+  }
+  return {buffer, 0, rows, cols, cols};
+}
+
+Binding Encoder::codebook() {
+  if (!codebook_) {
+    codebook_ = constant({&lattice::kCodebook[0][0], sizeof(lattice::kCodebook)});
+  }
+  return {codebook_, 0};
+}
+
+Binding Encoder::rotation_factors(Index cols) {
+  std::shared_ptr<Buffer>& buffer = rotation_factors_[cols];
+  if (!buffer) {
+    const std::vector<float> factors = lattice::rotation_factors(cols);
+    buffer = constant({reinterpret_cast<const std::uint8_t*>(factors.data()), 4 * factors.size()});
+  }
+  return {buffer, 0};
+}
+
+std::shared_ptr<Buffer> Encoder::constant(ConstBytes bytes) {
+  std::shared_ptr<Buffer> buffer = device_.allocate(std::ssize(bytes));
+  buffer->store(0, bytes);
+  return buffer;
+}
+
+}  // namespace colibri::gpu

@@ -1,0 +1,108 @@
+// Turns operations into kernel launches, the same for every GPU.
+#pragma once
+
+#include <map>
+
+#include "gpu/device.h"
+
+namespace colibri::gpu {
+
+using uint = std::uint32_t;
+using ulong = std::uint64_t;
+
+#include "metal/arguments.h"
+
+// These mirror the kernels' own constants.
+inline constexpr Index kLanes = 32;
+inline constexpr Index kRowThreads = 256;
+
+// Narrows a size for a kernel's arguments. Throws InputError if it does not fit.
+uint narrow(Index value);
+
+inline Binding binding(const Tensor& tensor) {
+  return {tensor.buffer, tensor.offset};
+}
+
+// Whether every row can be read in float4s.
+inline bool rows_are_aligned(const Tensor& tensor) {
+  return tensor.offset % 16 == 0 && (tensor.rows == 1 || tensor.stride % 4 == 0);
+}
+
+// `y` and `factor` mean what the kernel says.
+CbRowsArguments rows_arguments(const Tensor& x, const Tensor& y, const Tensor& out, float factor);
+
+struct Grid {
+  // A thread for each element of [rows, cols], as the kernels' cb_cell expects.
+  static Grid cells(Index rows, Index cols);
+  static Grid cells(const Tensor& tensor) { return cells(tensor.rows, tensor.cols); }
+
+  Index groups;
+  Index threads;
+};
+
+class Encoder {
+ public:
+  Encoder(Device& device, bool exact) : device_(device), exact_(exact) {}
+
+  // Throws InputError for a shape that the kernels do not take.
+  std::vector<Launch> encode(const std::vector<Operation>& operations);
+
+  // The rest is for the functions that encode one operation.
+
+  bool exact() const { return exact_; }
+
+  template <typename Arguments>
+  Launch& launch(const char* kernel, Grid grid, const Arguments& arguments,
+                 std::vector<Binding> bindings) {
+    static_assert(sizeof(Arguments) <= kMaxArgumentBytes);
+    const auto* bytes = reinterpret_cast<const std::uint8_t*>(&arguments);
+    launches_.push_back({kernel,
+                         narrow(grid.groups),
+                         narrow(grid.threads),
+                         {bytes, bytes + sizeof(Arguments)},
+                         std::move(bindings),
+                         {}});
+    return launches_.back();
+  }
+
+  // Working memory for the current operation alone. What it needs at once has different roles.
+  enum class Role { kGeneral, kPreparedInput, kInputScales, kGathered };
+  Tensor scratch(Role role, Index rows, Index cols);
+
+  // Format 6's tables. The codebook also stands in for bindings that a launch does not read.
+  Binding codebook();
+  Binding rotation_factors(Index cols);
+
+ private:
+  std::shared_ptr<Buffer> constant(ConstBytes bytes);
+
+  Device& device_;
+  const bool exact_;
+  std::vector<Launch> launches_;
+  std::map<Role, std::shared_ptr<Buffer>> scratch_;
+  std::shared_ptr<Buffer> codebook_;
+  std::map<Index, std::shared_ptr<Buffer>> rotation_factors_;
+};
+
+void encode(const Embed& op, Encoder& encoder);
+void encode(const Matmul& op, Encoder& encoder);
+void encode(const Scale& op, Encoder& encoder);
+void encode(const Add& op, Encoder& encoder);
+void encode(const Gate& op, Encoder& encoder);
+void encode(const RmsNorm& op, Encoder& encoder);
+void encode(const Rope& op, Encoder& encoder);
+void encode(const AttnResMix& op, Encoder& encoder);
+void encode(const KdaConvSilu& op, Encoder& encoder);
+void encode(const KdaL2Norm& op, Encoder& encoder);
+void encode(const KdaState& op, Encoder& encoder);
+void encode(const KdaStep& op, Encoder& encoder);
+void encode(const KvWrite& op, Encoder& encoder);
+void encode(const KvClear& op, Encoder& encoder);
+void encode(const Attention& op, Encoder& encoder);
+void encode(const Route& op, Encoder& encoder);
+void encode(const MoeBlockBegin& op, Encoder& encoder);
+void encode(const MoeBlockEnd& op, Encoder& encoder);
+
+CbMatrix matrix_arguments(const MatrixLayout& layout);
+
+}  // namespace colibri::gpu

@@ -1,0 +1,131 @@
+#include "gpu/gpu_backend.h"
+
+#include "core/errors.h"
+#include "gpu/encoder.h"
+
+namespace colibri::gpu {
+namespace {
+
+class GpuBackend : public Backend {
+ public:
+  GpuBackend(std::shared_ptr<Device> device, bool exact)
+      : device_(std::move(device)), encoder_(*device_, exact) {}
+
+  std::string description() const override { return device_->description(); }
+
+  Counters counters() const override {
+    Counters counters = device_->counters();
+    counters.insert(totals_.begin(), totals_.end());
+    return counters;
+  }
+
+  std::optional<MemoryLimits> memory_limits() const override { return device_->memory_limits(); }
+
+  std::shared_ptr<Buffer> allocate(Index size, bool) override { return device_->allocate(size); }
+
+  std::unique_ptr<Program> compile(std::vector<Operation> operations) override;
+
+  void write(const std::shared_ptr<Buffer>& buffer, Index offset, ConstBytes bytes) override {
+    buffer->check_range(offset, std::ssize(bytes));
+    device_->upload(buffer, offset, bytes);
+  }
+
+  void read(const std::shared_ptr<Buffer>& buffer, Index offset, Bytes bytes) override {
+    buffer->check_range(offset, std::ssize(bytes));
+    device_->download(buffer, offset, bytes);
+  }
+
+  void wait() override { device_->wait(); }
+
+  void count(const Counters& work) {
+    for (const auto& [name, amount] : work) {
+      totals_[name] += amount;
+    }
+  }
+
+ private:
+  std::shared_ptr<Device> device_;
+  Encoder encoder_;
+  Counters totals_{{"gpu_operations", 0}, {"kernel_launches", 0}};
+};
+
+class GpuProgram : public Program {
+ public:
+  GpuProgram(std::shared_ptr<GpuBackend> backend, std::unique_ptr<Sequence> sequence, Counters work)
+      : backend_(std::move(backend)), sequence_(std::move(sequence)), work_(std::move(work)) {}
+
+  void run() override {
+    if (sequence_) {
+      sequence_->submit();
+    }
+    backend_->count(work_);
+  }
+
+ private:
+  std::shared_ptr<GpuBackend> backend_;
+  std::unique_ptr<Sequence> sequence_;  // null if there is nothing to launch
+  Counters work_;                       // of one run
+};
+
+std::unique_ptr<Program> GpuBackend::compile(std::vector<Operation> operations) {
+  std::vector<Launch> launches = encoder_.encode(operations);
+  Counters work{{"gpu_operations", std::ssize(operations)},
+                {"kernel_launches", std::ssize(launches)}};
+  for (const Launch& launch : launches) {
+    ++work[launch.kernel];
+  }
+  auto sequence = launches.empty() ? nullptr : device_->prepare(std::move(launches));
+  auto self = std::static_pointer_cast<GpuBackend>(shared_from_this());
+  return std::make_unique<GpuProgram>(std::move(self), std::move(sequence), std::move(work));
+}
+
+DeviceError not_built(const std::string& name) {
+  const char* remedy =
+      name == "cuda" ? "install it again where nvcc is on the PATH" : "it is built on macOS";
+  return DeviceError(concat("this build of colibri has no ", name, " backend: ", remedy));
+}
+
+}  // namespace
+
+std::vector<std::string> built_backends() {
+  std::vector<std::string> names;
+#ifdef COLIBRI_HAS_METAL
+  names.emplace_back("metal");
+#endif
+#ifdef COLIBRI_HAS_CUDA
+  names.emplace_back("cuda");
+#endif
+  return names;
+}
+
+bool metal_is_emulated() {
+#ifdef COLIBRI_METAL_STANDIN
+  return true;
+#else
+  return false;
+#endif
+}
+
+std::shared_ptr<Backend> make_backend(const std::string& name, bool exact) {
+  std::shared_ptr<Device> device;
+#ifdef COLIBRI_HAS_METAL
+  device = name == "metal" ? open_metal_device() : device;
+#endif
+#ifdef COLIBRI_HAS_CUDA
+  device = name == "cuda" ? open_cuda_device() : device;
+#endif
+  if (!device) {
+    throw not_built(name);
+  }
+  return std::make_shared<GpuBackend>(std::move(device), exact);
+}
+
+std::vector<std::string> compile_kernels() {
+#ifdef COLIBRI_HAS_METAL
+  return compile_metal_kernels();
+#else
+  throw not_built("metal");
+#endif
+}
+
+}  // namespace colibri::gpu

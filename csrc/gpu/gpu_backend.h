@@ -1,0 +1,19 @@
+#pragma once
+
+#include "gpu/device.h"
+
+namespace colibri::gpu {
+
+// The GPU backends in this build: "metal", "cuda", both or neither.
+std::vector<std::string> built_backends();
+
+// Whether "metal" in this build is the stand-in framework and its emulator.
+bool metal_is_emulated();
+
+// Throws DeviceError saying why the backend cannot start.
+std::shared_ptr<Backend> make_backend(const std::string& name, bool exact);
+
+// As compile_metal_kernels, in any build.
+std::vector<std::string> compile_kernels();
+
+}  // namespace colibri::gpu

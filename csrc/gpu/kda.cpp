@@ -1,0 +1,64 @@
+// The launches of metal/kda.metal and kda_stages.metal.
+#include "core/errors.h"
+#include "gpu/encoder.h"
+
+namespace colibri::gpu {
+namespace {
+
+constexpr Index kMaxDim = 128;
+constexpr Index kSimdgroupColumns = 16;
+
+// What the fused step and the state's stage have in common.
+CbKdaArguments head_arguments(const Tensor& state, const Tensor& decay, const Tensor& beta,
+                              const Tensor& out) {
+  require(state.cols <= kMaxDim && rows_are_aligned(state), "kda",
+          "an aligned state and heads of at most ", kMaxDim, " on a GPU, got ", state.cols);
+  CbKdaArguments arguments{};
+  arguments.rows = narrow(out.rows);
+  arguments.heads = narrow(beta.cols);
+  arguments.dim = narrow(state.cols);
+  arguments.threads = narrow(ceil_div(state.cols, kSimdgroupColumns) * kLanes);
+  arguments.decay_stride = narrow(decay.stride);
+  arguments.beta_stride = narrow(beta.stride);
+  arguments.out_stride = narrow(out.stride);
+  return arguments;
+}
+
+}  // namespace
+
+void encode(const KdaConvSilu& op, Encoder& encoder) {
+  const CbConvArguments arguments{rows_arguments(op.x, op.x, op.out, 0), narrow(op.taps.rows)};
+  encoder.launch("cb_kda_conv_silu", Grid::cells(1, op.x.cols), arguments,
+                 {binding(op.x), binding(op.taps), binding(op.window), binding(op.out)});
+}
+
+void encode(const KdaL2Norm& op, Encoder& encoder) {
+  encoder.launch("cb_kda_l2_norm", {op.x.rows, kLanes},
+                 rows_arguments(op.x, op.x, op.out, op.factor), {binding(op.x), binding(op.out)});
+}
+
+void encode(const KdaState& op, Encoder& encoder) {
+  CbKdaArguments arguments = head_arguments(op.state, op.decay, op.beta, op.out);
+  arguments.q_stride = narrow(op.q.stride);
+  arguments.k_stride = narrow(op.k.stride);
+  arguments.v_stride = narrow(op.v.stride);
+  encoder.launch("cb_kda_state", {arguments.heads, arguments.threads}, arguments,
+                 {binding(op.q), binding(op.k), binding(op.v), binding(op.decay), binding(op.beta),
+                  binding(op.state), binding(op.out)});
+}
+
+void encode(const KdaStep& op, Encoder& encoder) {
+  CbKdaArguments arguments = head_arguments(op.state, op.decay_logit, op.beta_logit, op.out);
+  arguments.taps = narrow(op.taps.rows);
+  arguments.q_stride = narrow(op.qkv.stride);
+  arguments.gate_stride = narrow(op.gate_logit.stride);
+  arguments.log_floor = op.log_floor;
+  arguments.epsilon = op.epsilon;
+  encoder.launch(
+      "cb_kda_step", {arguments.heads, arguments.threads}, arguments,
+      {binding(op.qkv), binding(op.decay_logit), binding(op.beta_logit), binding(op.gate_logit),
+       binding(op.taps), binding(op.decay_bias), binding(op.log_rate), binding(op.norm_weight),
+       binding(op.window), binding(op.state), binding(op.out)});
+}
+
+}  // namespace colibri::gpu
