@@ -14,6 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[3]
 CHECKER = ROOT / "tests/gpu/checker"
 EMULATOR = ROOT / "tests/gpu/emulator"
+VECTOR_TYPES = ROOT / "csrc/gpu/cuda/msl_types.h"  # the emulator shares them with CUDA
 
 
 def cache_folder() -> Path:
@@ -22,7 +23,7 @@ def cache_folder() -> Path:
 
 
 def tool_files() -> list[Path]:
-    files = [*CHECKER.rglob("*"), *EMULATOR.rglob("*"), *ROOT.glob("cmake/*.py")]
+    files = [*CHECKER.rglob("*"), *EMULATOR.rglob("*"), *ROOT.glob("cmake/*.py"), VECTOR_TYPES]
     return sorted(file for file in files if file.is_file() and file.suffix != ".pyc")
 
 

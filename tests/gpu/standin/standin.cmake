@@ -43,6 +43,7 @@ install(TARGETS colibri_standin LIBRARY DESTINATION colibri_py/standin)
 
 file(GLOB standin_tools CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
   cmake/*.py
+  csrc/gpu/cuda/msl_types.h
   tests/gpu/checker/*.py
   tests/gpu/checker/metal_stdlib
   tests/gpu/emulator/*.h
