@@ -12,7 +12,7 @@ from colibri_py.cli import main
 from tests.cli.command import EXACT, as_json, assert_fails, colibri, succeed
 from tests.support.backends import WHY_MISSING, each_gpu, needs_gpu, needs_standin
 
-GREEDY = ("--temp", 0, "--ctx", 256, *EXACT)
+GREEDY = ("--temp", 0, "--ctx", 512, *EXACT)
 FALLBACK_WARNING = "carrying on with the CPU"
 LONG_PROMPT = "A prompt of well over forty-five tokens, so that the prefill has many rows to do."
 # Upstream's comparisons of Metal with the CPU. Its id, 151657, is beyond the tiny vocabulary.
@@ -20,7 +20,7 @@ COMPARISONS = {
     "hello": ("hello", "--raw", "-n", 20),
     "long prompt": (LONG_PROMPT, "--raw", "-n", 20),
     "stock market": ("The stock market crashed", "--raw", "-n", 50),
-    "chat": ("Explain quantum computing", "--chat", "-n", 20),
+    "chat": ("Explain quantum computing", "--think", "off", "-n", 20),
     "ids": ("--ids", 151, "-n", 20),
 }
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from colibri_py import ops
 from colibri_py.ops import Backend, Format
+from colibri_py.ops.call import Call
 from colibri_py.verify.difference import Check, Difference
 from colibri_py.verify.random_weights import random_weights
 from colibri_py.verify.tolerance import IN_FLOAT32, Tolerance
@@ -72,6 +73,7 @@ def _rowwise(rng: Random) -> Iterator[Case]:
         vectors, scorer = _normal(rng, 4, rows, width), _normal(rng, width) / np.sqrt(width)
         calls = {
             "add": partial(ops.add, x, y),
+            "scale": partial(_scale, x, 0.3),
             "rms_norm": partial(ops.rms_norm, x, y[0]),
             "silu_gate": partial(ops.silu_gate, x, y),
             "sigmoid_gate": partial(ops.sigmoid_gate, x, y),
@@ -80,6 +82,12 @@ def _rowwise(rng: Random) -> Iterator[Case]:
         }
         for name, call in calls.items():
             yield Case(f"{name} {rows}x{width}", IN_FLOAT32.product, call)
+
+
+def _scale(x: NDArray[np.float32], factor: float, *, backend: Backend) -> NDArray[np.float32]:
+    """Models use this operation, but `ops` has no need of it."""
+    call = Call("scale", backend)
+    return call.result(call.g.scale(call.upload(x), factor), *x.shape)
 
 
 def _products(rng: Random, format: Format, tolerance: Tolerance) -> Iterator[Case]:
