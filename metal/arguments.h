@@ -2,6 +2,17 @@
 // Fields are uint, float or ulong, with the ulongs first and no padding left to the compiler.
 // Strides count 4-byte elements.
 
+// The shapes that the kernels and their launches must agree on.
+constant uint cb_lanes = 32;
+constant uint cb_row_threads = 256;
+constant uint cb_product_simdgroups = 4;  // in a threadgroup
+constant uint cb_tile_rows = 4;           // a tile has as many results as a simdgroup has lanes
+constant uint cb_tile_inputs = 8;
+constant uint cb_half_rows = 2;        // of a simdgroup, which share the loads of their input
+constant uint cb_attention_heads = 4;  // of a threadgroup
+constant uint cb_kda_max_dim = 128;
+constant uint cb_kda_columns = 16;  // of a simdgroup
+
 struct CbRowsArguments {
   uint rows;
   uint cols;

@@ -5,7 +5,6 @@
 // number for each of four heads that read the same cache.
 
 constant uint cb_attention_block = 128;
-constant uint cb_attention_heads = 4;  // of a threadgroup
 
 inline uint cb_visible_positions(constant CbAttentionArguments& args, device const uint* start,
                                  uint row) {
@@ -82,23 +81,23 @@ kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
                       device const uint* start [[buffer(3)]], device float* records [[buffer(4)]],
                       uint group [[threadgroup_position_in_grid]],
                       uint id [[thread_index_in_threadgroup]],
-                      uint simdgroup [[simdgroup_index_in_threadgroup]],
+                      uint simd_id [[simdgroup_index_in_threadgroup]],
                       uint lane [[thread_index_in_simdgroup]]) {
   threadgroup float4 weights[cb_attention_block];
   threadgroup CbSoftmax latest[1];
   uint sharing = args.heads / args.kv_heads;
-  uint quads = cb_ceil_div(sharing, cb_attention_heads);
+  uint fours = cb_ceil_div(sharing, cb_attention_heads);
   uint split = group % args.splits;
-  uint quad = group / args.splits % quads;
-  uint kv_head = group / args.splits / quads % args.kv_heads;
-  uint row = group / args.splits / quads / args.kv_heads;
+  uint four = group / args.splits % fours;
+  uint kv_head = group / args.splits / fours % args.kv_heads;
+  uint row = group / args.splits / fours / args.kv_heads;
   uint begin = split * args.span;
   uint end = min(begin + args.span, cb_visible_positions(args, start, row));
   if (begin >= end) {
     return;
   }
-  uint first_head = kv_head * sharing + quad * cb_attention_heads;
-  uint heads = min(sharing - quad * cb_attention_heads, uint(cb_attention_heads));
+  uint first_head = kv_head * sharing + four * cb_attention_heads;
+  uint heads = min(sharing - four * cb_attention_heads, uint(cb_attention_heads));
   uint head_stride = args.splits * (args.value_dim + 2);
   q += ulong(row) * args.q_stride + first_head * args.key_dim;
   records += (ulong(row) * args.heads + first_head) * head_stride + split * (args.value_dim + 2);
@@ -108,7 +107,7 @@ kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
   for (uint position = begin; position < end; position += cb_attention_block) {
     uint count = min(end - position, uint(cb_attention_block));
     device const float* entries = cache + (ulong(kv_head) * args.capacity + position) * args.entry;
-    if (simdgroup * cb_lanes / 2 < count) {
+    if (simd_id * cb_lanes / 2 < count) {
       device const float* key = entries + min(id / 2, count - 1) * args.entry;
       float4 scores = cb_scores(q + id % 2 * 4, key + id % 2 * 4, args.key_dim, heads);
       if (id % 2 == 0) {
@@ -116,7 +115,7 @@ kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
       }
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    if (simdgroup == 0) {
+    if (simd_id == 0) {
       CbSoftmax block = cb_soften(weights, count, lane);
       if (lane == 0) {
         latest[0].best = block.best;

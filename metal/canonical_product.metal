@@ -1,9 +1,5 @@
 // Products in the canonical order: of every 256 columns, lane l owns 8l to 8l + 7.
 
-// A simdgroup's tile has as many results as it has lanes.
-constant uint cb_tile_rows = 4;
-constant uint cb_tile_inputs = 8;
-
 inline float cb_add_products(float4 weights, float4 x, float sum) {
   sum = fma(weights.x, x.x, sum);
   sum = fma(weights.y, x.y, sum);
@@ -107,18 +103,16 @@ inline void cb_sum_tile(constant CbProductArguments& args, device const uint* co
 }
 
 // For a few inputs: a simdgroup makes one result.
-kernel void cb_product(constant CbProductArguments& args [[buffer(0)]],
-                       device const float* x [[buffer(1)]],
-                       device const uchar* weights [[buffer(2)]],
-                       device const uint* ids [[buffer(3)]],
-                       device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
-                       uint group [[threadgroup_position_in_grid]],
-                       uint simdgroup [[simdgroup_index_in_threadgroup]],
-                       uint lane [[thread_index_in_simdgroup]]) {
-  CbShare share = cb_share(args, group, simdgroup, 1);
+kernel void cb_product(
+    constant CbProductArguments& args [[buffer(0)]], device const float* x [[buffer(1)]],
+    device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
+    device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
+    device const CbExpert* table [[buffer(6)]], uint group [[threadgroup_position_in_grid]],
+    uint simd_id [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
+  CbShare share = cb_share(args, group, simd_id, 1);
   CbRow first;
   if (share.first_row >= args.matrix.rows ||
-      !cb_find_matrix(args, weights, ids, share.item, first)) {
+      !cb_find_matrix(args, weights, table, ids, share.item, first)) {
     return;
   }
   CbTile<1, 1> tile;
@@ -166,13 +160,14 @@ kernel void cb_tiled_product(
     constant CbProductArguments& args [[buffer(0)]], device const float* x [[buffer(1)]],
     device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
     device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
-    device const uint* gathered [[buffer(6)]], uint group [[threadgroup_position_in_grid]],
-    uint simdgroup [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
-  CbShare share = cb_share(args, group, simdgroup, cb_tile_rows);
+    device const CbExpert* table [[buffer(6)]], device const uint* gathered [[buffer(7)]],
+    uint group [[threadgroup_position_in_grid]], uint simd_id [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
+  CbShare share = cb_share(args, group, simd_id, cb_tile_rows);
   uint first_input = cb_tile_input(args, gathered, share.item, 0);
   CbRow first;
   if (share.first_row >= args.matrix.rows || first_input == cb_no_input ||
-      !cb_find_matrix(args, weights, ids, first_input, first)) {
+      !cb_find_matrix(args, weights, table, ids, first_input, first)) {
     return;
   }
   CbTile<cb_tile_rows, cb_tile_inputs> tile;

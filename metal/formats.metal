@@ -47,7 +47,7 @@ inline bool cb_has_byte_codes(uint format) {
 
 inline float cb_scale_at(uint format, constant CbMatrix& matrix, CbRow row, uint col) {
   if (format == cb_mxfp4) {
-    return as_type<float>(uint(row.scales[col / 32]) << 23);
+    return as_type<float>(uint(cb_load<uchar>(row.scales, col / 32)) << 23);
   }
   if (format == cb_q8 || format == cb_q4) {
     return float(as_type<half>(cb_load<ushort>(row.scales, col / 32)));
@@ -67,9 +67,9 @@ inline float cb_weight_at(constant CbMatrix& matrix, CbRow row, uint col) {
   }
   float scale = cb_scale_at(matrix.format, matrix, row, col);
   if (cb_has_byte_codes(matrix.format)) {
-    return float(int(uint(row.codes[col]) ^ 128u) - 128) * scale;
+    return float(int(uint(cb_load<uchar>(row.codes, col)) ^ 128u) - 128) * scale;
   }
-  uint nibble = (uint(row.codes[col / 2]) >> (col % 2 * 4)) & 15u;
+  uint nibble = (uint(cb_load<uchar>(row.codes, col / 2)) >> (col % 2 * 4)) & 15u;
   if (matrix.format == cb_mxfp4) {
     int doubled = int((0xC8643210u >> (nibble % 8 * 4)) & 15u);
     return float(nibble >= 8 ? -doubled : doubled) * 0.5f * scale;
@@ -166,10 +166,10 @@ inline float4 cb_as_floats(uint4 words) {
 
 // A codebook row, negated where the low four bits of `signs` say so.
 inline float4 cb_signed_quad(uint magnitudes, uint signs) {
-  float4 quad = float4(float(magnitudes & 255u), float((magnitudes >> 8) & 255u),
+  float4 four = float4(float(magnitudes & 255u), float((magnitudes >> 8) & 255u),
                        float((magnitudes >> 16) & 255u), float(magnitudes >> 24));
-  return float4((signs & 1u) != 0u ? -quad.x : quad.x, (signs & 2u) != 0u ? -quad.y : quad.y,
-                (signs & 4u) != 0u ? -quad.z : quad.z, (signs & 8u) != 0u ? -quad.w : quad.w);
+  return float4((signs & 1u) != 0u ? -four.x : four.x, (signs & 2u) != 0u ? -four.y : four.y,
+                (signs & 4u) != 0u ? -four.z : four.z, (signs & 8u) != 0u ? -four.w : four.w);
 }
 
 // A block of 98 bytes is aligned to no more than two.

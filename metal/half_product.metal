@@ -3,8 +3,6 @@
 // A lane takes a group of 32 columns at a time. Its codes and inputs are halves, multiplied two to
 // an instruction and added up eight deep; the groups are then summed in float32.
 
-constant uint cb_half_rows = 2;  // that a simdgroup takes, sharing the loads of the input
-
 // A group's largest input is scaled to this. Eight products with 8-bit codes then fit in a half.
 constant float cb_half_reach = 32.0f;
 
@@ -136,12 +134,12 @@ kernel void cb_half_product(
     constant CbProductArguments& args [[buffer(0)]], device const uint4* halves [[buffer(1)]],
     device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
     device const float* scales [[buffer(4)]], device float* out [[buffer(5)]],
-    uint group [[threadgroup_position_in_grid]], uint simdgroup [[simdgroup_index_in_threadgroup]],
-    uint lane [[thread_index_in_simdgroup]]) {
-  CbShare share = cb_share(args, group, simdgroup, cb_half_rows);
+    device const CbExpert* table [[buffer(6)]], uint group [[threadgroup_position_in_grid]],
+    uint simd_id [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
+  CbShare share = cb_share(args, group, simd_id, cb_half_rows);
   CbRow first;
   if (share.first_row >= args.matrix.rows ||
-      !cb_find_matrix(args, weights, ids, share.item, first)) {
+      !cb_find_matrix(args, weights, table, ids, share.item, first)) {
     return;
   }
   CbHalfTile tile;

@@ -1,7 +1,6 @@
 // Kimi Delta Attention. A threadgroup takes one head through all the rows, with its state in
 // registers: a simdgroup holds 16 value columns, and a lane four of them for every eighth key.
 
-constant uint cb_kda_max_dim = 128;
 constant uint cb_kda_key_partials = 8;
 constant uint cb_kda_lane_keys = cb_kda_max_dim / cb_kda_key_partials;
 constant uint cb_kda_batch = 8;  // rows that are prepared together, to share their barriers
@@ -65,9 +64,9 @@ struct CbKdaCells {
   bool used;  // lanes beyond the last column repeat column 0, to take part in the shuffles
 };
 
-inline void cb_load_cells(device const float* state, uint dim, uint simdgroup, uint lane,
+inline void cb_load_cells(device const float* state, uint dim, uint simd_id, uint lane,
                           thread CbKdaCells& cells) {
-  uint column = simdgroup * 16 + lane % 4 * 4;
+  uint column = simd_id * cb_kda_columns + lane % 4 * 4;
   cells.used = column < dim;
   cells.column = cells.used ? column : 0;
   cells.first_key = lane / 4;
@@ -150,7 +149,7 @@ kernel void cb_kda_step(
     device const float* norm_weight [[buffer(8)]], device float* window [[buffer(9)]],
     device float* state [[buffer(10)]], device float* out [[buffer(11)]],
     uint head [[threadgroup_position_in_grid]], uint id [[thread_index_in_threadgroup]],
-    uint simdgroup [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
+    uint simd_id [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
   threadgroup CbKdaRow batch[cb_kda_batch];
   uint dim = args.dim;
   uint inner = args.heads * dim;
@@ -159,7 +158,7 @@ kernel void cb_kda_step(
   float rate = cb_exp(log_rates[head]);
   state += ulong(first) * dim;
   CbKdaCells cells;
-  cb_load_cells(state, dim, simdgroup, lane, cells);
+  cb_load_cells(state, dim, simd_id, lane, cells);
 
   for (uint start = 0; start < args.rows; start += cb_kda_batch) {
     uint count = min(args.rows - start, uint(cb_kda_batch));
@@ -182,7 +181,7 @@ kernel void cb_kda_step(
       }
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    for (uint item = simdgroup; item < 2 * count; item += simdgroups) {
+    for (uint item = simd_id; item < 2 * count; item += simdgroups) {
       float factor = item % 2 == 0 ? 1.0f / sqrt(float(dim)) : 1.0f;
       cb_l2_norm_head(batch[item / 2].qkv[item % 2], dim, factor, lane);
     }
@@ -191,7 +190,7 @@ kernel void cb_kda_step(
       cb_delta_rule(batch[r], dim, cells);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    for (uint r = simdgroup; r < count; r += simdgroups) {
+    for (uint r = simd_id; r < count; r += simdgroups) {
       ulong row = start + r;
       float inverse = cb_inverse_rms(cb_head_squares(batch[r].out, dim, lane), dim, args.epsilon);
       for (uint i = lane; i < dim; i += cb_lanes) {

@@ -42,12 +42,12 @@ kernel void cb_kda_state(
     device const float* decay [[buffer(4)]], device const float* beta [[buffer(5)]],
     device float* state [[buffer(6)]], device float* out [[buffer(7)]],
     uint head [[threadgroup_position_in_grid]], uint id [[thread_index_in_threadgroup]],
-    uint simdgroup [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
+    uint simd_id [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
   threadgroup CbKdaRow current[1];
   uint dim = args.dim;
   state += ulong(head) * dim * dim;
   CbKdaCells cells;
-  cb_load_cells(state, dim, simdgroup, lane, cells);
+  cb_load_cells(state, dim, simd_id, lane, cells);
   CbCell at;
   at.col = head * dim + id;
   for (at.row = 0; at.row < args.rows; ++at.row) {

@@ -1,9 +1,6 @@
 // How threads find their work, and the canonical joins of their partial sums. simd_sum promises no
 // order, so the butterfly is spelled out.
 
-constant uint cb_lanes = 32;
-constant uint cb_row_threads = 256;
-
 inline float cb_join_lanes(float partial) {
   for (ushort distance = 16; distance > 0; distance /= 2) {
     partial += simd_shuffle_xor(partial, distance);

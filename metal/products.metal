@@ -1,6 +1,5 @@
 // What the product kernels share: finding the matrix that an input meets, and a simdgroup's rows.
 
-constant uint cb_product_simdgroups = 4;  // in a threadgroup
 constant uint cb_no_input = 0xFFFFFFFFu;
 
 // An entry of an expert table. The host writes a buffer's GPU address there, or 0.
@@ -8,9 +7,11 @@ struct CbExpert {
   device const uchar* bytes;
 };
 
-// False if the input's expert is not in memory.
+// False if the input's expert is not in memory. For routed inputs `weights` is the table again,
+// which lets an entry be read as a number too.
 inline bool cb_find_matrix(constant CbProductArguments& args, device const uchar* weights,
-                           device const uint* ids, uint input, thread CbRow& first) {
+                           device const CbExpert* table, device const uint* ids, uint input,
+                           thread CbRow& first) {
   ulong address = 0;  // a buffer's start is aligned
   uint head = 0;
   if (args.routed != 0u) {
@@ -18,7 +19,7 @@ inline bool cb_find_matrix(constant CbProductArguments& args, device const uchar
     if (address == 0) {
       return false;
     }
-    weights = reinterpret_cast<device const CbExpert*>(weights)[ids[input]].bytes;
+    weights = table[ids[input]].bytes;
   } else {
     head = input % args.heads;
   }
@@ -35,10 +36,10 @@ struct CbShare {
   uint first_row;
 };
 
-inline CbShare cb_share(constant CbProductArguments& args, uint group, uint simdgroup, uint rows) {
+inline CbShare cb_share(constant CbProductArguments& args, uint group, uint simd_id, uint rows) {
   uint groups_per_item = cb_ceil_div(args.matrix.rows, rows * cb_product_simdgroups);
   CbShare share;
   share.item = group / groups_per_item;
-  share.first_row = (group % groups_per_item * cb_product_simdgroups + simdgroup) * rows;
+  share.first_row = (group % groups_per_item * cb_product_simdgroups + simd_id) * rows;
   return share;
 }

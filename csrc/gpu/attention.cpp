@@ -7,7 +7,6 @@
 namespace colibri::gpu {
 namespace {
 
-constexpr Index kGroupHeads = 4;
 // With more rows than this, the rows alone give the GPU enough to do.
 constexpr Index kMostSplitRows = 4;
 constexpr Index kMostRecordBytes = 256 << 20;
@@ -68,8 +67,9 @@ void encode(const Attention& op, Encoder& encoder) {
                                        .scale = op.scale};
   const Tensor records =
       encoder.scratch(Encoder::Role::kGeneral, op.q.rows * op.heads * splits, op.value_dim() + 2);
-  const Index groups_per_row = op.kv_heads * ceil_div(op.heads / op.kv_heads, kGroupHeads) * splits;
-  encoder.launch("cb_attend", {op.q.rows * groups_per_row, kRowThreads}, arguments,
+  const Index groups_per_row =
+      op.kv_heads * ceil_div(op.heads / op.kv_heads, cb_attention_heads) * splits;
+  encoder.launch("cb_attend", {op.q.rows * groups_per_row, cb_row_threads}, arguments,
                  {binding(op.q), binding(op.cache), binding(op.position.start), binding(records)});
   encoder.launch("cb_merge_attention", Grid::cells(op.out), arguments,
                  {binding(records), binding(op.position.start), binding(op.out)});

@@ -34,7 +34,8 @@ CbMatrix matrix_arguments(const MatrixLayout& layout) {
 }
 
 Grid Grid::cells(Index rows, Index cols) {
-  return {rows * ceil_div(cols, kRowThreads), std::min(round_up(cols, kLanes), kRowThreads)};
+  return {rows * ceil_div(cols, cb_row_threads),
+          std::min<Index>(round_up(cols, cb_lanes), cb_row_threads)};
 }
 
 std::vector<Launch> Encoder::encode(const std::vector<Operation>& operations) {

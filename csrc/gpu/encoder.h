@@ -10,11 +10,9 @@ namespace colibri::gpu {
 using uint = std::uint32_t;
 using ulong = std::uint64_t;
 
+#define constant inline constexpr
 #include "metal/arguments.h"
-
-// These mirror the kernels' own constants.
-inline constexpr Index kLanes = 32;
-inline constexpr Index kRowThreads = 256;
+#undef constant
 
 // Narrows a size for a kernel's arguments. Throws InputError if it does not fit.
 uint narrow(Index value);

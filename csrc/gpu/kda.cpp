@@ -5,19 +5,16 @@
 namespace colibri::gpu {
 namespace {
 
-constexpr Index kMaxDim = 128;
-constexpr Index kSimdgroupColumns = 16;
-
 // What the fused step and the state's stage have in common.
 CbKdaArguments head_arguments(const Tensor& state, const Tensor& decay, const Tensor& beta,
                               const Tensor& out) {
-  require(state.cols <= kMaxDim && rows_are_aligned(state), "kda",
-          "an aligned state and heads of at most ", kMaxDim, " on a GPU, got ", state.cols);
+  require(state.cols <= cb_kda_max_dim && rows_are_aligned(state), "kda",
+          "an aligned state and heads of at most ", cb_kda_max_dim, " on a GPU, got ", state.cols);
   CbKdaArguments arguments{};
   arguments.rows = narrow(out.rows);
   arguments.heads = narrow(beta.cols);
   arguments.dim = narrow(state.cols);
-  arguments.threads = narrow(ceil_div(state.cols, kSimdgroupColumns) * kLanes);
+  arguments.threads = narrow(ceil_div(state.cols, cb_kda_columns) * cb_lanes);
   arguments.decay_stride = narrow(decay.stride);
   arguments.beta_stride = narrow(beta.stride);
   arguments.out_stride = narrow(out.stride);
@@ -33,7 +30,7 @@ void encode(const KdaConvSilu& op, Encoder& encoder) {
 }
 
 void encode(const KdaL2Norm& op, Encoder& encoder) {
-  encoder.launch("cb_kda_l2_norm", {op.x.rows, kLanes},
+  encoder.launch("cb_kda_l2_norm", {op.x.rows, cb_lanes},
                  rows_arguments(op.x, op.x, op.out, op.factor), {binding(op.x), binding(op.out)});
 }
 

@@ -23,10 +23,10 @@ void encode_experts(const MoeBlockBegin& op, Index first, Index rows, Encoder& e
                       .storage = op.storage};
   if (op.x.rows > kFewRows) {
     const Index experts = op.table.cols / 2;
-    selection.tiles = slots / kTileInputs + experts;
+    selection.tiles = slots / cb_tile_inputs + experts;
     selection.gathered =
-        binding(encoder.scratch(Encoder::Role::kGathered, selection.tiles, kTileInputs));
-    encoder.launch("cb_moe_gather", {experts, kLanes}, CbGatherArguments{narrow(slots)},
+        binding(encoder.scratch(Encoder::Role::kGathered, selection.tiles, cb_tile_inputs));
+    encoder.launch("cb_moe_gather", {experts, cb_lanes}, CbGatherArguments{narrow(slots)},
                    {*selection.ids, *selection.gathered});
   }
 
@@ -60,7 +60,7 @@ void encode(const Route& op, Encoder& encoder) {
                                    .normalize = op.normalize || !sigmoid,
                                    .scale = op.scale};
   const Tensor keys = encoder.scratch(Encoder::Role::kGeneral, op.logits.rows, op.logits.cols);
-  encoder.launch("cb_route", {op.logits.rows, kLanes}, arguments,
+  encoder.launch("cb_route", {op.logits.rows, cb_lanes}, arguments,
                  {binding(op.logits), binding(op.bias.value_or(op.logits)), binding(keys),
                   binding(op.ids), binding(op.weights)});
 }

@@ -5,11 +5,6 @@
 namespace colibri::gpu {
 namespace {
 
-// These mirror the kernels' own constants.
-constexpr Index kSimdgroups = 4;
-constexpr Index kTileRows = 4;
-constexpr Index kHalfRows = 2;
-
 bool is_regular(const Tensor& x, const MatrixLayout& layout) {
   return layout.cols % 8 == 0 && rows_are_aligned(x);
 }
@@ -20,7 +15,8 @@ bool suits_halves(const Tensor& x, const MatrixLayout& layout) {
 }
 
 Grid product_grid(Index items, Index rows, Index rows_per_simdgroup) {
-  return {items * ceil_div(rows, rows_per_simdgroup * kSimdgroups), kSimdgroups * kLanes};
+  return {items * ceil_div(rows, rows_per_simdgroup * cb_product_simdgroups),
+          cb_product_simdgroups * cb_lanes};
 }
 
 }  // namespace
@@ -31,7 +27,7 @@ ProductInput::ProductInput(const Tensor& x, const MatrixLayout& layout, const Se
   using Role = Encoder::Role;
   if (layout.format == Format::kLattice) {
     x_ = encoder.scratch(Role::kPreparedInput, x.rows, x.cols);
-    encoder.launch("cb_rotate", {x.rows, kRowThreads}, rows_arguments(x, x, x_, 0),
+    encoder.launch("cb_rotate", {x.rows, cb_row_threads}, rows_arguments(x, x, x_, 0),
                    {binding(x), encoder.rotation_factors(x.cols), binding(x_)});
   } else if (!encoder.exact() && selection.tiles == 0 && suits_halves(x, layout)) {
     x_ = encoder.scratch(Role::kPreparedInput, x.rows, x.cols / 2);
@@ -58,16 +54,20 @@ void ProductInput::multiply(const MatrixLayout& layout, const Tensor& out) const
                                      .out_stride = narrow(out.stride),
                                      .padding = 0};
   const Binding codebook = encoder_.codebook();
-  std::vector<Binding> bindings{binding(x_), selection_.weights, selection_.ids.value_or(codebook),
-                                half_scales_ ? binding(*half_scales_) : codebook, binding(out)};
+  std::vector<Binding> bindings{binding(x_),
+                                selection_.weights,
+                                selection_.ids.value_or(codebook),
+                                half_scales_ ? binding(*half_scales_) : codebook,
+                                binding(out),
+                                selection_.ids ? selection_.weights : codebook};
   const char* kernel = "cb_product";
   Grid grid = product_grid(out.rows, out.cols, 1);
   if (half_scales_) {
     kernel = "cb_half_product";
-    grid = product_grid(out.rows, out.cols, kHalfRows);
+    grid = product_grid(out.rows, out.cols, cb_half_rows);
   } else if (selection_.tiles > 0) {
     kernel = "cb_tiled_product";
-    grid = product_grid(selection_.tiles, out.cols, kTileRows);
+    grid = product_grid(selection_.tiles, out.cols, cb_tile_rows);
     bindings.push_back(selection_.gathered.value_or(codebook));
   }
   encoder_.launch(kernel, grid, arguments, std::move(bindings)).indirect = selection_.storage;
@@ -75,9 +75,10 @@ void ProductInput::multiply(const MatrixLayout& layout, const Tensor& out) const
 
 void encode(const Matmul& op, Encoder& encoder) {
   const Index rows = op.x.rows / op.heads;
-  const Selection selection{.weights = {op.weights.buffer, 0},
-                            .heads = op.heads,
-                            .tiles = rows > kFewRows ? ceil_div(rows, kTileInputs) * op.heads : 0};
+  const Selection selection{
+      .weights = {op.weights.buffer, 0},
+      .heads = op.heads,
+      .tiles = rows > kFewRows ? ceil_div(rows, cb_tile_inputs) * op.heads : 0};
   ProductInput(op.x, op.weights.layout, selection, encoder).multiply(op.weights.layout, op.out);
 }
 

@@ -5,7 +5,6 @@
 
 namespace colibri::gpu {
 
-inline constexpr Index kTileInputs = 8;
 // With more rows than this, it pays to share each weight among a tile of inputs.
 inline constexpr Index kFewRows = 3;
 

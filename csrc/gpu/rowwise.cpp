@@ -30,7 +30,7 @@ void encode(const Gate& op, Encoder& encoder) {
 }
 
 void encode(const RmsNorm& op, Encoder& encoder) {
-  encoder.launch("cb_rms_norm", {op.x.rows, kRowThreads},
+  encoder.launch("cb_rms_norm", {op.x.rows, cb_row_threads},
                  rows_arguments(op.x, op.x, op.out, op.epsilon),
                  {binding(op.x), binding(op.weight), binding(op.out)});
 }
@@ -50,7 +50,7 @@ void encode(const AttnResMix& op, Encoder& encoder) {
   const CbAttnResArguments arguments{rows_arguments(op.blocks, op.running, op.out, op.epsilon),
                                      narrow(blocks)};
   const Tensor scores = encoder.scratch(Encoder::Role::kGeneral, op.out.rows, blocks + 1);
-  encoder.launch("cb_attn_res_scores", {scores.rows * scores.cols, kRowThreads}, arguments,
+  encoder.launch("cb_attn_res_scores", {scores.rows * scores.cols, cb_row_threads}, arguments,
                  {binding(op.blocks), binding(op.running), binding(op.scorer), binding(scores)});
   encoder.launch("cb_attn_res_blend", Grid::cells(op.out), arguments,
                  {binding(op.blocks), binding(op.running), binding(scores), binding(op.out)});
