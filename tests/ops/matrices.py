@@ -72,15 +72,30 @@ def int8_bound(x):
     return np.repeat(largest, 32, axis=-1) * (1 / 254 + 4 * U)
 
 
-def product(x, weights, *, exact, group=64, on_grid=False):
-    """The float64 product and its bound. Inputs `on_grid` lose nothing by rounding to int8."""
+def half_bound(x):
+    """A rounding to half and eight in a chain of half sums, as if they had all struck the input.
+
+    The floor is for subnormal sums: 2^-25, with x scaled to 32 and MXFP4's least code at 2^-15.
+    """
+    largest = np.abs(x).reshape(len(x), -1, 32).max(axis=-1).astype(np.float64)
+    return (9 * 2.0**-11 + 4 * U) * np.abs(x) + np.repeat(largest, 32, axis=-1) * 2.0**-15
+
+
+def product(x, weights, *, exact, backend=None, group=64, on_grid=False):
+    """The float64 product and its bound. Inputs `on_grid` lose nothing by rounding to int8.
+
+    In fast arithmetic a CPU rounds to int8. Given a GPU as `backend`, the bound is that of halves.
+    """
     values = decoded(weights, group)
     cols = values.shape[1]
     input_error = np.zeros(x.shape)
     if weights.format == Format.LATTICE:
         x, input_error = formats.rotate(x), input_error + rotation_bound(x)
-    elif weights.format in INTEGER_FORMATS and cols % 32 == 0 and not (exact or on_grid):
-        input_error = int8_bound(x)
+    elif weights.format in INTEGER_FORMATS and cols % 32 == 0 and not exact:
+        if backend and backend.name != "cpu":
+            input_error = half_bound(x)
+        elif not on_grid:
+            input_error = int8_bound(x)
     # The canonical order has 32 lanes of runs of 8, a butterfly, and a rounding in decoding.
     # Any other order is at worst one chain, after the scales have been multiplied.
     roundings = 8 * np.ceil(cols / 256) + 5 + 1 if exact else cols + 4

@@ -29,7 +29,7 @@ def matrices(rng, format):
 def check_products(rng, format, backend, exact):
     for weights in matrices(rng, format):
         x = normal(rng, max(BATCHES), weights.shape[1])
-        expected, bound = product(x, weights, exact=exact)
+        expected, bound = product(x, weights, exact=exact, backend=backend)
         for batch in BATCHES:
             actual = ops.matmul(x[:batch], weights, backend=backend)
             assert_within(actual, expected[:batch], bound[:batch])
@@ -46,7 +46,7 @@ def test_fast_products(rng, format, fast_backend):
 
 
 @integer_formats
-def test_fast_products_lose_nothing_on_the_int8_grid(rng, format, fast_backend):
+def test_fast_products_of_inputs_on_the_int8_grid(rng, format, fast_backend):
     for cols in 32, 64, 96, 224, 256, 288, 1056:
         weights = random_weights(rng, format, 35, cols)
         for batch in BATCHES:
@@ -54,7 +54,7 @@ def test_fast_products_lose_nothing_on_the_int8_grid(rng, format, fast_backend):
             codes[..., 5] = 127
             steps = 2.0 ** rng.integers(-2, 3, (batch, cols // 32, 1))
             x = (codes * steps).reshape(batch, cols)
-            expected = product(x, weights, exact=False, on_grid=True)
+            expected = product(x, weights, exact=False, backend=fast_backend, on_grid=True)
             assert_within(ops.matmul(x, weights, backend=fast_backend), *expected)
 
 
@@ -77,7 +77,7 @@ def test_fast_products_at_any_size_of_input(rng, format, size, fast_backend):
         x = size * normal(rng, batch, 128)
         x[:, 40] *= 1000
         actual = ops.matmul(x, weights, backend=fast_backend)
-        assert_within(actual, *product(x, weights, exact=False))
+        assert_within(actual, *product(x, weights, exact=False, backend=fast_backend))
 
 
 @pytest.mark.parametrize("group", [16, 32, 48, 96, 128, 256])
@@ -87,7 +87,7 @@ def test_group_sizes_with_a_short_last_group(rng, group, exact_backend, fast_bac
         x = normal(rng, batch, 416)
         for backend, exact in (exact_backend, True), (fast_backend, False):
             actual = ops.matmul(x, weights, backend=backend)
-            assert_within(actual, *product(x, weights, exact=exact, group=group))
+            assert_within(actual, *product(x, weights, exact=exact, backend=backend, group=group))
 
 
 @every_format
@@ -99,7 +99,7 @@ def test_each_head_meets_its_own_matrix(rng, format, batch, exact_backend, fast_
     for backend, exact in (exact_backend, True), (fast_backend, False):
         actual = ops.matmul(x, weights, heads=heads, backend=backend)
         for head in range(heads):
-            expected, bound = product(x[:, head], weights, exact=exact)
+            expected, bound = product(x[:, head], weights, exact=exact, backend=backend)
             own = slice(head * width, (head + 1) * width)
             assert_within(actual[:, head], expected[:, own], bound[:, own])
 

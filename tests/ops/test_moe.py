@@ -105,9 +105,12 @@ def test_a_block_is_the_weighted_sum_of_its_products(rng, format, rows, backend)
     terms = np.zeros((*ids.shape, x.shape[1]))
     for id_ in np.unique(ids):
         chosen = np.nonzero(ids == id_)
-        gate, up = (ops.matmul(x[chosen[0]], m, backend=backend) for m in experts[id_][:2])
+        # A CPU picks its kernel by an expert's rows, and a GPU by the whole block's.
+        batch = chosen[0] if backend.name == "cpu" else np.arange(rows)
+        gate, up = (ops.matmul(x[batch], m, backend=backend) for m in experts[id_][:2])
         hidden = ops.silu_gate(gate, up, backend=backend)
-        terms[chosen] = ops.matmul(hidden, experts[id_].down, backend=backend)
+        outputs = ops.matmul(hidden, experts[id_].down, backend=backend)
+        terms[chosen] = outputs[np.isin(batch, chosen[0])]
     terms *= weights[..., None]
     actual = moe_block(x, ids, weights, experts, backend=backend)
     assert_within(actual, terms.sum(axis=1), ids.shape[1] * U * np.abs(terms).sum(axis=1))
