@@ -16,7 +16,7 @@ from colibri_py.engine.engine import Inputs, Observer
 from colibri_py.errors import InputError
 from colibri_py.generation import Progress, Request, Stream
 from colibri_py.result import Result
-from colibri_py.settings import Settings
+from colibri_py.settings import Folder, Settings
 from colibri_py.shared_engine import SharedEngine
 from colibri_py.text import (
     ChatFormat,
@@ -41,6 +41,9 @@ def load(
     chunk: int | None = None,
     ctx: int | None = None,
     expert_cache: float | None = None,
+    ram: float | None = None,
+    dirs: Sequence[Folder] = (),
+    cache_dir: Folder | None = None,
     progress: Progress | None = None,
     _observer: Observer | None = None,
     _inputs: Inputs | None = None,
@@ -57,6 +60,9 @@ def load(
         chunk: The most prompt tokens that go through a layer at once.
         ctx: The most tokens in a sequence, prompt and reply together.
         expert_cache: Memory for routed experts, in GB of 10^9 bytes. 0 holds a single expert.
+        ram: The most memory that the whole process may take, in GB. By default what is free.
+        dirs: More folders that hold other shards of the model, or copies of shards.
+        cache_dir: Where quantized weights are kept for the next start.
         progress: Called with the fraction of the weights loaded so far.
 
     Raises:
@@ -72,6 +78,9 @@ def load(
         chunk=chunk,
         ctx=ctx,
         expert_cache=expert_cache,
+        ram=ram,
+        dirs=dirs,
+        cache_dir=cache_dir,
     )
     folder = locate(model)
     tokenizer = load_tokenizer(folder)  # First, since the weights can take minutes.

@@ -1,5 +1,7 @@
 """How a model is loaded and run."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from colibri_py.checks import check_choice, check_integer, check_number
@@ -8,6 +10,8 @@ from colibri_py.errors import InputError
 BACKENDS = ("auto", "cpu", "metal", "cuda")
 PREFER_METAL = "prefer-metal"  # what K3_METAL=1 selects
 BITS = (4, 8, 16, 32)
+
+Folder = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,9 @@ class Settings:
         chunk: The most prompt tokens that go through a layer at once.
         ctx: The most tokens in a sequence, prompt and reply together.
         expert_cache: Memory for routed experts, in GB of 10^9 bytes. 0 holds a single expert.
+        ram: The most memory that the whole process may take, in GB. By default what is free.
+        dirs: More folders that hold other shards of the model, or copies of shards.
+        cache_dir: Where quantized weights are kept for the next start.
     """
 
     backend: str = "auto"
@@ -34,6 +41,9 @@ class Settings:
     chunk: int | None = None
     ctx: int | None = None
     expert_cache: float | None = None
+    ram: float | None = None
+    dirs: Sequence[Folder] = ()
+    cache_dir: Folder | None = None
 
     def __post_init__(self) -> None:
         check_choice("backend", self.backend, (*BACKENDS, PREFER_METAL))
@@ -44,5 +54,11 @@ class Settings:
         for name in ("bits", "threads", "chunk", "ctx"):
             if (count := getattr(self, name)) is not None:
                 check_integer(name, count, minimum=1)
-        if self.expert_cache is not None:
-            check_number("expert_cache", self.expert_cache)
+        for name in ("expert_cache", "ram"):
+            if (size := getattr(self, name)) is not None:
+                check_number(name, size)
+        if isinstance(self.dirs, str) or not isinstance(self.dirs, Sequence):
+            raise InputError(f"dirs must be a list of folders, got {self.dirs!r}")
+        for folder in (*self.dirs, self.cache_dir or ""):
+            if not isinstance(folder, str | os.PathLike):
+                raise InputError(f"a folder must be a string or a path, got {folder!r}")

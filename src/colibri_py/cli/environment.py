@@ -10,6 +10,7 @@ VARIABLE_OF_OPTION = {
     "bits": "K3_BITS",
     "chunk": "K3_CHUNK",
     "ctx": "K3_MAXT",
+    "dirs": "K3_DIRS",
     "expert_cache": "K3_EXPERT_GB",
     "max_tokens": "K3_MAX_TOK",
     "temperature": "COLI_TEMP",

@@ -85,6 +85,22 @@ load_options = _option_group(
             "metavar": "GB",
             "help": "Memory for routed experts; 0 holds a single one.",
         },
+        "--ram": {
+            "type": float,
+            "metavar": "GB",
+            "help": "The most memory for the whole process. By default what is free.",
+        },
+        "--dir dirs": {
+            "multiple": True,
+            "type": click.Path(),
+            "metavar": "PATH",
+            "help": "A folder with other shards, or copies of shards. May be repeated.",
+        },
+        "--cache-dir": {
+            "type": click.Path(),
+            "metavar": "PATH",
+            "help": "Where quantized weights are kept for the next start.",
+        },
     },
 )
 
