@@ -44,6 +44,7 @@ def load(
     ram: float | None = None,
     dirs: Sequence[Folder] = (),
     cache_dir: Folder | None = None,
+    yes: bool = False,
     progress: Progress | None = None,
     _observer: Observer | None = None,
     _inputs: Inputs | None = None,
@@ -63,6 +64,7 @@ def load(
         ram: The most memory that the whole process may take, in GB. By default what is free.
         dirs: More folders that hold other shards of the model, or copies of shards.
         cache_dir: Where quantized weights are kept for the next start.
+        yes: Download more than 20 GB without asking on the terminal.
         progress: Called with the fraction of the weights loaded so far.
 
     Raises:
@@ -82,7 +84,7 @@ def load(
         dirs=dirs,
         cache_dir=cache_dir,
     )
-    folder = locate(model)
+    folder = locate(model, dirs, yes=yes)
     tokenizer = load_tokenizer(folder)  # First, since the weights can take minutes.
     engine = load_engine(
         folder, settings, progress, fall_back=True, observer=_observer, inputs=_inputs

@@ -1,16 +1,14 @@
 """Turn what a user calls a model, a folder or a Hugging Face id, into a folder."""
 
-import glob
-import logging
 import os
 import re
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
+from colibri_py.checkpoint.hub import talking_to_hub
 from colibri_py.checkpoint.shards import INDEX_FILE, shard_files
 from colibri_py.errors import CheckpointError
+from colibri_py.settings import Folder
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _VOCABULARY_FILES = ("tokenizer.json", "tiktoken.model")
@@ -26,11 +24,55 @@ _SMALL_FILES = (
 )
 
 
-def locate(model: str | os.PathLike[str]) -> Path:
+def locate(model: Folder, dirs: Sequence[Folder] = (), *, yes: bool = False) -> Path:
     """The folder `model`, or else the cached copy of the Hugging Face model "owner/name".
 
-    Only what the cache lacks is downloaded: settings, tokenizer and text weights, never code.
+    Only what the cache and `dirs` lack is downloaded: settings, tokenizer and text weights, never
+    code. A large download needs `yes`, or the user's consent on a terminal.
     """
+    if folder := _as_folder(model):
+        return folder
+    hub_id = os.fspath(model)
+    cached = _cached(hub_id)
+    if cached and absent_shards(cached, dirs) != []:
+        cached = None
+    if cached and any((cached / file).exists() for file in _VOCABULARY_FILES):
+        return cached
+    try:
+        return _download(hub_id, dirs, yes)
+    except CheckpointError:
+        if cached:  # token ids can still be run without a tokenizer
+            return cached
+        raise
+
+
+def locate_config(model: Folder) -> Path:
+    """As `locate`, but at most config.json is downloaded."""
+    hub_id = os.fspath(model)
+    return _as_folder(model) or _cached(hub_id) or _fetch_small_files(hub_id, ["config.json"])
+
+
+def locate_offline(model: Folder) -> Path:
+    """As `locate`, but nothing is downloaded, and so the folder may be incomplete."""
+    folder = _as_folder(model) or _cached(os.fspath(model))
+    if folder is None:
+        raise CheckpointError(f"{model} is neither a folder nor in the Hugging Face cache")
+    return folder
+
+
+def absent_shards(folder: Path, dirs: Sequence[Folder]) -> list[str] | None:
+    """The text shards that are in none of the folders, or None if nothing says which there are."""
+    names = [shard.name for shard in shard_files(folder)]
+    return _absent(names, folder, dirs) if names else None
+
+
+def _absent(names: Sequence[str], folder: Path, dirs: Sequence[Folder]) -> list[str]:
+    folders = [folder, *(Path(other).expanduser() for other in dirs)]
+    return [name for name in names if not any((place / name).exists() for place in folders)]
+
+
+def _as_folder(model: Folder) -> Path | None:
+    """None for a Hugging Face id."""
     name = os.fspath(model)
     if not name:
         raise CheckpointError("the model's name is empty: give a folder or a Hugging Face id")
@@ -44,86 +86,43 @@ def locate(model: str | os.PathLike[str]) -> Path:
         raise CheckpointError(f"{name} cannot be opened: {error}") from None
     if not _HUB_ID.fullmatch(name):
         raise CheckpointError(f"{name} is neither a folder nor a Hugging Face id (owner/name)")
-
-    with _quiet_hub():
-        cached = _cached_weights(name)
-        if cached and any((cached / file).exists() for file in _VOCABULARY_FILES):
-            return cached
-        try:
-            return _download(name)
-        except CheckpointError:
-            if cached:  # token ids can still be run without a tokenizer
-                return cached
-            raise
+    return None
 
 
-def _cached_weights(hub_id: str) -> Path | None:
-    """The cache's folder for a model, if it holds the config and every shard."""
+def _cached(hub_id: str) -> Path | None:
+    """The cache's folder for a model, if it holds at least the config."""
     # Imported late, here and below, so that a run from a folder does not wait for it.
     import huggingface_hub
 
     try:
         config = huggingface_hub.try_to_load_from_cache(hub_id, "config.json")
-    except (OSError, ValueError):  # the download will say what is wrong
+    except (OSError, ValueError):  # a download will say what is wrong
         return None
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    shards = shard_files(folder)
-    return folder if shards and all(shard.exists() for shard in shards) else None
+    return Path(config).parent if isinstance(config, str) else None
 
 
-def _download(hub_id: str) -> Path:
+def _download(hub_id: str, dirs: Sequence[Folder], yes: bool) -> Path:
     """Fetch the small files first: they show whether this is a model, and which shards it needs."""
-    folder = _fetch(hub_id, list(_SMALL_FILES))
+    import huggingface_hub
+
+    from colibri_py.checkpoint.download import download_shards
+
+    folder = _fetch_small_files(hub_id, _SMALL_FILES)
+    with talking_to_hub(hub_id):
+        if (folder / INDEX_FILE).exists():
+            names = [shard.name for shard in shard_files(folder)]
+        else:
+            files = huggingface_hub.HfApi().list_repo_files(hub_id, revision=folder.name)
+            names = [name for name in files if name.endswith(".safetensors") and "/" not in name]
+        download_shards(hub_id, folder, _absent(names, folder, dirs), yes)
+    return folder
+
+
+def _fetch_small_files(hub_id: str, names: Sequence[str]) -> Path:
+    import huggingface_hub
+
+    with talking_to_hub(hub_id):
+        folder = Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=list(names)))
     if not (folder / "config.json").exists():
         raise CheckpointError(f"{hub_id} has no config.json on Hugging Face")
-    if (folder / INDEX_FILE).exists():
-        return _fetch(hub_id, [glob.escape(shard.name) for shard in shard_files(folder)])
-    return _fetch(hub_id, ["*.safetensors"])
-
-
-def _fetch(hub_id: str, patterns: list[str]) -> Path:
-    import huggingface_hub
-    from huggingface_hub import errors
-
-    try:
-        return Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=patterns))
-    except errors.GatedRepoError:
-        reason = "Hugging Face gates it: accept its terms there, and log in or set HF_TOKEN"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        reason = "Hugging Face has no such model (a private one needs HF_TOKEN)"
-    except errors.LocalEntryNotFoundError as error:
-        reason = f"cannot be fetched from Hugging Face: {_first_line(error.__cause__ or error)}"
-    except Exception as error:  # the hub lets through the errors of its HTTP client, which varies
-        reason = f"its download failed: {_first_line(error)}"
-    raise CheckpointError(f"{hub_id} is not a folder, and {reason}")
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-@contextmanager
-def _quiet_hub() -> Iterator[None]:
-    """Hold back the hub's warnings, and its progress bars unless stderr is a terminal."""
-    from huggingface_hub.utils.tqdm import (
-        are_progress_bars_disabled,
-        disable_progress_bars,
-        enable_progress_bars,
-    )
-
-    logger = logging.getLogger("huggingface_hub")
-    level = logger.level
-    # The variable, where set, overrules these calls, and the hub warns about them.
-    user_chose = "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ
-    hide_bars = not (user_chose or sys.stderr.isatty() or are_progress_bars_disabled())
-    logger.setLevel(logging.ERROR)
-    if hide_bars:
-        disable_progress_bars()
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-        if hide_bars:
-            enable_progress_bars()
+    return folder

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from colibri_py.cli.options import json_option, load_options
+from colibri_py.cli.options import json_option, load_options, yes_option
 from colibri_py.cli.terminal import note, progress_bar
 from colibri_py.errors import InputError
 from colibri_py.settings import Settings
@@ -55,6 +55,7 @@ _ROWS = {
 @click.option("-n", "--tokens", type=_COUNT, default=32, metavar="N", help="Decode steps.")
 @click.option("-r", "--repeats", type=_COUNT, default=3, metavar="N", help="Runs after a warm-up.")
 @load_options
+@yes_option
 @json_option
 def bench(
     source: str | None,
@@ -65,6 +66,7 @@ def bench(
     tokens: int,
     repeats: int,
     settings: Settings,
+    yes: bool,
     as_json: bool,
 ) -> None:
     """Time a model on random tokens.
@@ -76,16 +78,18 @@ def bench(
         raise click.UsageError("give either MODEL or --synthetic")
     if sizes and synthetic is None:
         raise click.UsageError("--layers and --experts need --synthetic")
-    report = _report(_model(source, sizes), settings, prompt_tokens, tokens, repeats)
+    report = _report(_model(source, sizes, settings, yes), settings, prompt_tokens, tokens, repeats)
     click.echo(json.dumps(report) if as_json else _table(report))
 
 
-def _model(source: str | None, sizes: dict[str, int]) -> Path | Synthetic:
+def _model(
+    source: str | None, sizes: dict[str, int], settings: Settings, yes: bool
+) -> Path | Synthetic:
     from colibri_py.checkpoint.locate import locate
     from colibri_py.synthetic import kimi_k3
 
     if source is not None:
-        return locate(source)
+        return locate(source, settings.dirs, yes=yes)
     try:
         return kimi_k3(**sizes)
     except InputError as error:

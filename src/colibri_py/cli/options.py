@@ -150,4 +150,6 @@ think_option = click.option(
     help="How hard to reason before answering. By default, what the model's format chooses.",
 )
 
+yes_option = click.option("-y", "--yes", is_flag=True, help="Download above 20 GB without asking.")
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

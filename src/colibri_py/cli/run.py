@@ -13,7 +13,13 @@ import click
 
 import colibri_py
 from colibri_py.cli.environment import is_from_environment, validation_variables
-from colibri_py.cli.options import decoding_options, json_option, load_options, think_option
+from colibri_py.cli.options import (
+    decoding_options,
+    json_option,
+    load_options,
+    think_option,
+    yes_option,
+)
 from colibri_py.cli.prompt import Prompt, check_text, read_prompt
 from colibri_py.cli.reply import print_ids, print_pieces, speed_line
 from colibri_py.cli.terminal import note, progress_bar
@@ -36,6 +42,7 @@ if TYPE_CHECKING:
 @think_option
 @decoding_options
 @load_options
+@yes_option
 @json_option
 def run(
     source: str,
@@ -46,6 +53,7 @@ def run(
     think: Think | None,
     decoding: Decoding,
     settings: Settings,
+    yes: bool,
     as_json: bool,
 ) -> None:
     """Answer a prompt.
@@ -54,7 +62,7 @@ def run(
     and - reads it from stdin. The answer goes to stdout and all else to stderr.
     """
     prompt = read_prompt(click.get_current_context(), text, ids, raw)
-    with _loaded(source, settings) as model:
+    with _loaded(source, settings, yes) as model:
         with progress_bar("Reading the prompt") as progress:
             stream = _start(model, prompt, system, think, **asdict(decoding), progress=progress)
             note(model.summary)
@@ -72,12 +80,12 @@ def run(
 
 
 @contextmanager
-def _loaded(source: str, settings: Settings) -> Iterator[Model]:
+def _loaded(source: str, settings: Settings, yes: bool) -> Iterator[Model]:
     from colibri_py.verify.variables import validation_hooks
 
     with validation_hooks(source, validation_variables()) as hooks:
         with progress_bar("Loading") as progress:
-            model = colibri_py.load(source, **asdict(settings), progress=progress, **hooks)
+            model = colibri_py.load(source, **asdict(settings), yes=yes, progress=progress, **hooks)
         with model:
             yield model
 

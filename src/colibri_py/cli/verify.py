@@ -4,7 +4,7 @@ import json
 
 import click
 
-from colibri_py.cli.options import json_option, load_options
+from colibri_py.cli.options import json_option, load_options, yes_option
 from colibri_py.cli.terminal import progress_bar
 from colibri_py.settings import PREFER_METAL, Settings
 
@@ -15,8 +15,11 @@ from colibri_py.settings import PREFER_METAL, Settings
     "--compile-only", is_flag=True, help="Only compile the Metal kernels, on any Metal device."
 )
 @load_options
+@yes_option
 @json_option
-def verify(source: str | None, compile_only: bool, settings: Settings, as_json: bool) -> None:
+def verify(
+    source: str | None, compile_only: bool, settings: Settings, yes: bool, as_json: bool
+) -> None:
     """Compare a backend with the CPU.
 
     With MODEL, a folder or a Hugging Face id, this compares each layer's tensors, the logits and
@@ -24,7 +27,7 @@ def verify(source: str | None, compile_only: bool, settings: Settings, as_json: 
     The exit status is 1 if anything diverges.
     """
     if not compile_only:
-        _compare(source, settings, as_json)
+        _compare(source, settings, yes, as_json)
     elif source is not None:
         raise click.UsageError("--compile-only runs nothing, so it takes no MODEL")
     elif settings.backend not in ("auto", "metal", PREFER_METAL):
@@ -33,14 +36,14 @@ def verify(source: str | None, compile_only: bool, settings: Settings, as_json: 
         _compile(as_json)
 
 
-def _compare(source: str | None, settings: Settings, as_json: bool) -> None:
+def _compare(source: str | None, settings: Settings, yes: bool, as_json: bool) -> None:
     from colibri_py.checkpoint.locate import locate
     from colibri_py.verify import report
     from colibri_py.verify.sides import choose_sides
     from colibri_py.verify.suite import run_checks
 
     sides = choose_sides(settings)
-    folder = None if source is None else locate(source)
+    folder = None if source is None else locate(source, settings.dirs, yes=yes)
     with progress_bar("Comparing") as progress:
         found = run_checks(folder, settings, sides, progress)
     click.echo(json.dumps(report.as_json(found)) if as_json else report.as_text(found))

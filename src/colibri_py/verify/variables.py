@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from colibri_py.checkpoint.config import Config
-from colibri_py.checkpoint.locate import locate
+from colibri_py.checkpoint.locate import locate_config
 from colibri_py.engine.engine import Inputs
 from colibri_py.engine.forward import Floats, Trace
 from colibri_py.errors import InputError
@@ -82,7 +82,7 @@ def _inputs(source: str, variables: dict[str, str]) -> Inputs | None:
             "K3_X0 names a file of embeddings, and has no mode 0: "
             "to compare a GPU with the CPU, run `colibri verify`"
         )
-    hidden = Config.read(locate(source)).size("hidden_size")
+    hidden = Config.read(locate_config(source)).size("hidden_size")
     return EmbeddingFile(Path(variables["K3_X0"]), hidden).rows
 
 
