@@ -7,8 +7,6 @@
 #include <cerrno>
 #include <system_error>
 
-#include "core/errors.h"
-
 namespace colibri::io {
 namespace {
 
@@ -29,9 +27,8 @@ int open_unbuffered(const std::string& path) {
 #endif
 }
 
-CheckpointError failure(const std::string& path) {
-  return CheckpointError(
-      concat("cannot read ", path, ": ", std::generic_category().message(errno)));
+FileError failure(const std::string& path) {
+  return FileError(concat("cannot read ", path, ": ", std::generic_category().message(errno)));
 }
 
 }  // namespace
@@ -64,8 +61,8 @@ void File::read(Index offset, Bytes target, Index needed) {
     if (got > 0) {
       done += got;
     } else if (got == 0) {
-      throw CheckpointError(concat(path_, " is cut short: it has no byte ", offset + done, ", and ",
-                                   offset + needed, " are needed"));
+      throw FileError(concat(path_, " is cut short: it has no byte ", offset + done, ", and ",
+                             offset + needed, " are needed"));
     } else if (unbuffered_ && (errno == EINVAL || errno == EFAULT)) {
       // Some file systems accept the flag and refuse the read, and some memory cannot take one.
       close(descriptor_);

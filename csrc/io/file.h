@@ -5,11 +5,17 @@
 #include <string>
 
 #include "core/buffer.h"
+#include "core/errors.h"
 
 namespace colibri::io {
 
 // Unbuffered reads need their address, offset and length in multiples of this.
 inline constexpr Index kReadAlignment = 4096;
+
+// The bytes could not be had from this file, though a copy of it may still give them.
+struct FileError : CheckpointError {
+  using CheckpointError::CheckpointError;
+};
 
 class File {
  public:

@@ -1,55 +1,56 @@
 // Threads that read from disk while the caller computes.
 #pragma once
 
-#include <chrono>
 #include <condition_variable>
-#include <deque>
 #include <mutex>
 #include <thread>
 
-#include "core/backend.h"
-#include "io/transfer.h"
+#include "io/schedule.h"
 
 namespace colibri::io {
 
-// Jobs start in the order submitted. A job is some transfers, known to the caller by a ticket.
+// A job is some transfers, known to the caller by a ticket. On each drive, jobs start in the order
+// submitted. The transfers of one job may run at the same time, so their targets must not overlap.
 class Reader {
  public:
-  Reader(int threads, bool unbuffered);
+  // Each drive of `shards` gets `threads` readers of its own.
+  Reader(int threads, bool unbuffered, const std::vector<Copies>& shards);
   ~Reader();
 
-  void submit(Index ticket, std::vector<Transfer> transfers);
+  // The reads of a background job start only while no other job waits.
+  void submit(Index ticket, const std::vector<Transfer>& transfers, bool background);
+
+  // Makes a background job an ordinary one, the last in line.
+  void promote(Index ticket);
+
+  // Drops a job that has not started, and returns whether it did.
+  bool withdraw(Index ticket);
 
   // The tickets of the jobs finished since the last call, waiting up to `patience` for the first.
   // Once a job has failed this throws its error, until `cancel`.
   std::vector<Index> collect(std::chrono::milliseconds patience);
 
-  // Drops the waiting jobs, lets the running ones end, and forgets all results.
+  // Drops the waiting reads, lets the running ones end, and forgets all results.
   void cancel();
 
   Counters counters() const;
 
  private:
-  struct Job {
-    Index ticket;
-    std::vector<Transfer> transfers;
-  };
-
-  void work();
+  void work(int drive);
+  void carry_out(const Read& read, int drive, Courier& courier);
   void stop();
 
   const bool unbuffered_;
   std::vector<std::thread> threads_;
 
   mutable std::mutex mutex_;  // guards all below
-  std::condition_variable submitted_;
+  std::condition_variable schedule_changed_;
   std::condition_variable ended_;
-  std::deque<Job> waiting_;
+  Schedule schedule_;
   std::vector<Index> finished_;
   std::exception_ptr failure_;
-  int running_ = 0;
+  Index unbuffered_reads_ = 0;
   bool stopping_ = false;
-  Counters counters_{{"disk_bytes", 0}, {"disk_reads", 0}, {"unbuffered_reads", 0}};
 };
 
 }  // namespace colibri::io

@@ -4,8 +4,10 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "core/host_buffer.h"
+#include "io/file.h"
 
 namespace colibri::io {
 
@@ -18,6 +20,10 @@ struct Transfer {
   // Floats of `stored_format`, encoded as the target's format. `name` is for error messages.
   static Transfer convert(std::filesystem::path path, Index offset, Format stored_format,
                           const Matrix& target, std::string name);
+
+  // The same work as transfers of about `limit` bytes at most. Copies are cut at aligned offsets,
+  // so that no piece spills into another, and conversions between rows.
+  std::vector<Transfer> pieces(Index limit) const;
 
   struct Conversion {
     MatrixLayout stored;
@@ -34,13 +40,15 @@ struct Transfer {
   std::optional<Conversion> conversion;
 };
 
-// Carries out transfers for one thread, and keeps the memory that it needs on the way.
+// Carries out transfers for one thread, and keeps the memory that it needs on the way: a few
+// megabytes, whatever their size.
 class Courier {
  public:
   // Returns whether the read was unbuffered.
   bool deliver(const Transfer& transfer, bool unbuffered);
 
  private:
+  void bounce(File& file, const Transfer& piece);
   void convert(const Transfer& transfer, const std::uint8_t* stored);
 
   Scratch stored_;

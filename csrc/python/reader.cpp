@@ -19,14 +19,20 @@ void bind_reader(nb::module_& module) {
                   "target"_a, "name"_a)
       .def_ro("size", &Transfer::size);
 
+  nb::class_<io::Copy>(module, "Copy")
+      .def(nb::init<std::filesystem::path, int>(), "path"_a, "drive"_a);
+
   // Short, so that Python gets to see Ctrl-C while a drive is slow.
-  const auto collect = [](Reader& reader) {
-    return reader.collect(std::chrono::milliseconds(100));
+  const auto collect = [](Reader& reader, bool wait) {
+    return reader.collect(std::chrono::milliseconds(wait ? 100 : 0));
   };
   nb::class_<Reader>(module, "Reader")
-      .def(nb::init<int, bool>(), "threads"_a, "unbuffered"_a)
-      .def("submit", &Reader::submit, "ticket"_a, "transfers"_a)
-      .def("collect", collect, WithoutGil())
+      .def(nb::init<int, bool, const std::vector<io::Copies>&>(), "threads"_a, "unbuffered"_a,
+           "shards"_a = nb::tuple())
+      .def("submit", &Reader::submit, "ticket"_a, "transfers"_a, "background"_a = false)
+      .def("promote", &Reader::promote, "ticket"_a)
+      .def("withdraw", &Reader::withdraw, "ticket"_a)
+      .def("collect", collect, "wait"_a = true, WithoutGil())
       .def("cancel", &Reader::cancel, WithoutGil())
       .def("counters", &Reader::counters);
 }

@@ -4,12 +4,13 @@ import re
 import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from colibri_py.checkpoint.copies import check_copy, find_copies
 from colibri_py.checkpoint.files import read_json, unreadable
 from colibri_py.checkpoint.safetensors import StoredTensor, read_header
 from colibri_py.errors import CheckpointError
@@ -19,6 +20,8 @@ INDEX_FILE = "model.safetensors.index.json"
 _TEXT_PREFIX = "language_model."
 _VISION_PREFIXES = ("vision_tower.", "mm_projector.")
 _VISION_SHARDS = 2  # a release with a vision tower ends with a shard for each of those prefixes
+# macOS leaves a hidden "._" twin beside each file on a drive of another file system.
+_SHARD_PATTERN = "[!.]*.safetensors"
 _NUMBERED_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d{1,6})\.safetensors")
 _FLOAT_STORAGE = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 
@@ -28,25 +31,33 @@ class Checkpoint:
 
     Construction reads every header, and names all missing or damaged shards in one error.
     No file stays open.
+
+    Args:
+        dirs: More folders, which hold other shards or copies of shards.
+
+    Attributes:
+        copies: Each shard's paths. The first is the one that its tensors name.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, dirs: Sequence[Path] = ()) -> None:
         self.folder = folder
         self._table = _TensorTable()
         self._multimodal = False
-        files = shard_files(folder)
-        if not files:
+        self.copies = shard_copies(folder, dirs)
+        if not self.copies:
             raise CheckpointError(f"{folder} holds no model weights (*.safetensors)")
 
         problems = []
-        for path in files:
+        for path, *others in self.copies:
             try:
                 self._add_shard(path)
+                for other in others:
+                    check_copy(path, other)
             except CheckpointError as error:
                 problems.append(str(error))
         if not (folder / INDEX_FILE).exists():
             spare = _VISION_SHARDS if self._multimodal else 0
-            problems += [f"{path} is missing" for path in _numbering_gaps(files, spare)]
+            problems += [f"{path} is missing" for path in self._gaps(spare)]
         if len(problems) > 1:
             problems.insert(0, f"{len(problems)} shards of {folder} cannot be used:")
         if problems:
@@ -98,20 +109,35 @@ class Checkpoint:
 
     def _missing(self, name: str) -> CheckpointError:
         if not (self.folder / INDEX_FILE).exists():
-            files = shard_files(self.folder)
-            where = files[0] if len(files) == 1 else self.folder
-            absent = "".join(f"; {path.name} is missing" for path in _numbering_gaps(files, 0))
+            where = self.copies[0][0] if len(self.copies) == 1 else self.folder
+            absent = "".join(f"; {path.name} is missing" for path in self._gaps(0))
             return CheckpointError(f"{where} has no tensor {name}{absent}")
         weight_map = _read_index(self.folder)  # read again, as it is too large to keep
         file = weight_map.get(name) or weight_map.get(_TEXT_PREFIX + name) or INDEX_FILE
-        return CheckpointError(f"{self.folder / file} has no tensor {name}")
+        found = (path for path, *_ in self.copies if path.name == file)
+        return CheckpointError(f"{next(found, self.folder / file)} has no tensor {name}")
+
+    def _gaps(self, spare: int) -> list[Path]:
+        names = {path.name for path, *_ in self.copies}
+        return [self.folder / name for name in _series(names, spare) if name not in names]
+
+
+def shard_copies(folder: Path, dirs: Sequence[Path] = ()) -> list[tuple[Path, ...]]:
+    """Each shard's paths in `folder` and `dirs`. A missing one has its path in `folder`."""
+    files = shard_files(folder)
+    if dirs and not (folder / INDEX_FILE).exists():
+        own = {path.name for path in files}
+        elsewhere = {path.name for other in dirs for path in other.glob(_SHARD_PATTERN)}
+        if own:  # then it tells this model's shards from another's
+            elsewhere.intersection_update(_series(own, spare=0))
+        files = [folder / name for name in sorted(own | elsewhere)]
+    return find_copies(files, dirs)
 
 
 def shard_files(folder: Path) -> list[Path]:
     """The files that the index gives for the text model, or else the folder's safetensors files."""
     if not (folder / INDEX_FILE).exists():
-        # macOS leaves a hidden "._" twin beside each file on a drive of another file system.
-        return sorted(folder.glob("[!.]*.safetensors"))
+        return sorted(folder.glob(_SHARD_PATTERN))
     weight_map = _read_index(folder)
     files = {file for name, file in weight_map.items() if not name.startswith(_VISION_PREFIXES)}
     for file in files:
@@ -131,19 +157,15 @@ def _read_index(folder: Path) -> dict[str, str]:
     return weight_map
 
 
-def _numbering_gaps(files: Sequence[Path], spare: int) -> list[Path]:
-    """The absent files among "model-N-of-M.safetensors", not counting the last `spare`."""
-    expected = set()
-    for path in files:
-        if match := _NUMBERED_SHARD.fullmatch(path.name):
-            expected.add((path.parent, match["stem"], len(match["number"]), match["total"]))
-    gaps = []
-    for folder, stem, digits, total in sorted(expected):
-        for number in range(1, int(total) - spare + 1):
-            path = folder / f"{stem}-{number:0{digits}}-of-{total}.safetensors"
-            if not path.exists():
-                gaps.append(path)
-    return gaps
+def _series(names: Iterable[str], spare: int) -> list[str]:
+    """All the "model-N-of-M.safetensors" that these imply, not counting the last `spare`."""
+    matches = filter(None, map(_NUMBERED_SHARD.fullmatch, names))
+    series = {(match["stem"], len(match["number"]), match["total"]) for match in matches}
+    return [
+        f"{stem}-{number:0{digits}}-of-{total}.safetensors"
+        for stem, digits, total in sorted(series)
+        for number in range(1, int(total) - spare + 1)
+    ]
 
 
 _Layout = tuple[Path, int, str, tuple[int, ...]]  # a StoredTensor's path, nbytes, dtype and shape

@@ -7,7 +7,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_py._native import Format, Matrix
+from colibri_py._native import Format, Matrix, Reader
+from colibri_py.checkpoint.drives import open_reader
 from colibri_py.checkpoint.loading import Loading
 from colibri_py.checkpoint.matrices import Part, Precision, find_matrix, held_format
 from colibri_py.checkpoint.shards import Checkpoint
@@ -32,6 +33,9 @@ class WeightStore(Protocol):
         """The format in which to hold these parts, stacked."""
 
     def fill(self, part: Part, target: Matrix, loading: Loading) -> None: ...
+
+    def open_reader(self) -> Reader:
+        """An unbuffered reader that knows the store's drives and copies."""
 
     def floats(self, name: str, shape: tuple[int, ...]) -> LazyFloats: ...
 
@@ -58,6 +62,9 @@ class FileStore:
 
     def fill(self, part: Part, target: Matrix, loading: Loading) -> None:
         loading.read(find_matrix(self._checkpoint, part).transfers(target))
+
+    def open_reader(self) -> Reader:
+        return open_reader(self._checkpoint.copies)
 
     def floats(self, name: str, shape: tuple[int, ...]) -> LazyFloats:
         self._checkpoint.tensor(name, shape)

@@ -43,13 +43,15 @@ def load_engine(
         observer: For `Engine.observer`.
         inputs: For `Engine.inputs`.
     """
-    config, store, stops = _open(model)
+    config, store, stops = _open(model, settings)
     threads = settings.threads or default_threads()
     if observer and settings.chunk is None:
         settings = replace(settings, chunk=_OBSERVED_CHUNK)
 
     def start(backend: Backend, settings: Settings, progress: Progress | None) -> Runner:
-        available = plannable_memory(backend)
+        available = plannable_memory(backend, settings)
+        if settings.ram is not None:  # a budget allows memory, but cannot make it free
+            available = min(available, backend.free_memory())
         try:
             plan = make_plan(config, store, settings, available)
         except ComputeError as error:
@@ -83,10 +85,13 @@ def load_engine(
     return engine
 
 
-def _open(model: Path | Synthetic) -> tuple[Config, WeightStore, frozenset[int]]:
+def _open(
+    model: Path | Synthetic, settings: Settings
+) -> tuple[Config, WeightStore, frozenset[int]]:
     """The model's config, weights and stop ids."""
     if isinstance(model, Synthetic):
         return model.config(), RandomStore(model), frozenset()
     config = Config.read(model)
     family_of(config)  # an unknown family is a better message than any about its files
-    return config, FileStore(Checkpoint(model)), stop_ids(model)
+    checkpoint = Checkpoint(model, [Path(folder).expanduser() for folder in settings.dirs])
+    return config, FileStore(checkpoint), stop_ids(model)

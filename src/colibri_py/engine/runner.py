@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from contextlib import closing
 
+from colibri_py._native import Buffer
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.loading import Loading, Progress
 from colibri_py.checkpoint.store import WeightStore
 from colibri_py.engine.forward import Floats, ForwardPass, GraphMaker, PassKind, Taps, Trace
 from colibri_py.engine.plan import Plan
+from colibri_py.engine.trunk import TrunkStreamer
 from colibri_py.experts.resident import hold_experts
 from colibri_py.experts.source import ExpertGroup, ExpertSource
 from colibri_py.experts.streaming import ExpertStreamer
@@ -45,7 +47,9 @@ class Runner:
         loading = Loading()
         streamer = None
         if plan.cache_slots is not None:
-            streamer = ExpertStreamer(backend, plan.cache_slots, plan.slot_bytes)
+            streamer = ExpertStreamer(
+                backend, store.open_reader(), plan.cache_slots, plan.slot_bytes
+            )
 
         def place_experts(group: ExpertGroup) -> Experts:
             if isinstance(group, ExpertSource):
@@ -54,9 +58,19 @@ class Runner:
                     return streamer.add_layer(group)
             return hold_experts(group, backend, loading)
 
+        trunk = None
+        if plan.streamed_layers:
+            trunk = TrunkStreamer(backend, store.open_reader(), plan.streamed_layer_bytes)
+
+        def place_in_layer(layer: int, size: int) -> tuple[Buffer, int, Loading]:
+            if trunk and layer in trunk:
+                return trunk.place(layer, size)
+            return *backend.lasting(size), loading
+
         self._streamer = streamer
+        self._trunk = trunk
         with closing(loading):
-            weights = Weights(store, plan.bits, backend, loading, place_experts)
+            weights = Weights(store, plan.bits, backend, loading, place_experts, place_in_layer)
             self._network = family_of(config)(config, weights)
             self._single_row = {_DECODE: self._record(_DECODE)}
             loading.run(backend, threads, progress)
@@ -84,14 +98,17 @@ class Runner:
         try:
             return self._pass_for(kind).run(self.backend, ids, embeddings, progress)
         except BaseException:
-            if self._streamer:
-                self._streamer.abandon()
+            for streamer in filter(None, (self._streamer, self._trunk)):
+                streamer.abandon()
             raise
 
     def streaming_counters(self) -> dict[str, int]:
+        counters = {"expert_hits": 0, "expert_misses": 0, "disk_bytes": 0}
         if self._streamer:
-            return self._streamer.counters()
-        return {"expert_hits": 0, "expert_misses": 0, "disk_bytes": 0}
+            counters |= self._streamer.counters()
+        if self._trunk:
+            counters["disk_bytes"] += self._trunk.disk_bytes()
+        return counters
 
     def close(self) -> None:
         """Free the memory and stop the threads, even if a traceback still refers to the runner."""
@@ -108,4 +125,5 @@ class Runner:
         return self._prefill
 
     def _record(self, kind: PassKind) -> ForwardPass:
-        return ForwardPass(self._network, self.backend, self._state, kind, self._make_graph)
+        steps = self._trunk.layer_steps() if self._trunk else None
+        return ForwardPass(self._network, self.backend, self._state, kind, self._make_graph, steps)

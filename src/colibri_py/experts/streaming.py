@@ -1,120 +1,226 @@
 """Experts that stay on disk: the cache's decisions, carried out by the reader threads."""
 
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from colibri_py._native import Reader
-from colibri_py.experts.cache import ExpertCache
+from colibri_py.experts.cache import ExpertCache, Use
+from colibri_py.experts.prefetch import PrefetchPolicy
 from colibri_py.experts.slots import allocate_slots, slabs_of
-from colibri_py.experts.source import ExpertSource
+from colibri_py.experts.source import StreamableGroup
 from colibri_py.runtime.backend import Backend, Step
-from colibri_py.runtime.graph import Experts
+from colibri_py.runtime.graph import Experts, Forecast
 from colibri_py.runtime.tensor import Tensor
 
-_READER_THREADS = 4
+COUNTERS = ("expert_hits", "expert_misses", "prefetches", "prefetch_hits")
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _Supply:
     """One layer's `ExpertSupply`."""
 
     streamer: "ExpertStreamer"
-    index: int
-    source: ExpertSource
-    table: Tensor
+    layer: int
 
-    def request(self, ids: Tensor) -> None:
-        self.streamer.request(self, ids)
+    def request(self, ids: Tensor, forecast: Forecast | None) -> None:
+        self.streamer.request(self.layer, ids, forecast)
 
     def deliver(self, compute: Step) -> None:
-        self.streamer.deliver(self, compute)
+        self.streamer.deliver(compute)
+
+
+@dataclass
+class _Turn:
+    """Where one layer's experts stand. All that have a slot are pinned."""
+
+    layer: int = 0
+    use: Use = Use.DECODE
+    order: dict[int, int] = field(default_factory=dict)  # each one's place by last use
+    waiting: deque[int] = field(default_factory=deque)  # for a slot
+    awaited: set[int] = field(default_factory=set)  # the slots being read into
+    landed: deque[tuple[int, int]] = field(default_factory=deque)  # each expert with its slot
+    computed: list[int] = field(default_factory=list)  # or being computed, on a GPU
+    # Guesses at the next layer's missing experts:
+    guesses: dict[int, int] | None = None  # all of them, by rank
+    guesses_waiting: deque[int] = field(default_factory=deque)  # worth reading, but without a slot
+    guess_slots: dict[int, int] = field(default_factory=dict)  # by expert, read or being read
 
 
 class ExpertStreamer:
-    """Serves one layer at a time from a cache of `slots` slots that all layers share."""
+    """Serves one layer at a time from a cache of `slots` slots that all layers share.
 
-    def __init__(self, backend: Backend, slots: int, slot_bytes: int) -> None:
+    Layers must be added in the order in which they run. A read's ticket is its slot.
+    """
+
+    def __init__(self, backend: Backend, reader: Reader, slots: int, slot_bytes: int) -> None:
         self._backend = backend
+        self._computes_at_once = backend.name == "cpu"  # a GPU only queues its work
+        self._reader = reader
         self._slots = allocate_slots(backend, slots, slot_bytes)
         self._addresses = [0] * slots  # of the expert within each slot
         self._cache = ExpertCache(slots)
-        self._reader = Reader(_READER_THREADS, unbuffered=True)
-        self._layers = 0
-        self._hits = 0
-        self._misses = 0
-        # Where the current layer's experts stand. Those read or computed are pinned.
-        self._layer = 0
-        self._waiting: deque[int] = deque()  # for a slot
-        self._reading: dict[int, int] = {}  # each one's slot
-        self._computed: set[int] = set()  # or being computed, on a GPU
-        self._by_use: list[int] = []  # all of them, the one used last at the end
+        self._prefetch = PrefetchPolicy()
+        self._sources: list[StreamableGroup] = []
+        self._tables: list[Tensor] = []
+        self._counts = dict.fromkeys(COUNTERS, 0)
+        self._reading: dict[int, tuple[int, int]] = {}  # by slot: the layer and the expert
+        self._turn = _Turn()
 
-    def add_layer(self, source: ExpertSource) -> Experts:
-        table = self._backend.lasting_tensor(1, 2 * source.count)
-        self._layers += 1
-        supply = _Layer(self, self._layers, source, table)
-        return Experts(source.layout, table, slabs_of(self._slots), supply)
+    def add_layer(self, source: StreamableGroup) -> Experts:
+        supply = _Supply(self, len(self._sources))
+        self._sources.append(source)
+        self._tables.append(self._backend.lasting_tensor(1, 2 * source.count))
+        return Experts(source.layout, self._tables[-1], slabs_of(self._slots), supply)
 
     def counters(self) -> dict[str, int]:
-        return {"expert_hits": self._hits, "expert_misses": self._misses, **self._reader.counters()}
+        """A right guess was read from disk all the same, so it is among the misses too."""
+        return {**self._counts, **self._reader.counters()}
 
-    def request(self, layer: _Layer, ids: Tensor) -> None:
+    def request(self, layer: int, ids: Tensor, forecast: Forecast | None) -> None:
+        if forecast and self._prefetch.should_guess():
+            forecast.run()  # before the wait, so that a GPU needs no second one
+        else:
+            forecast = None
         routed = self._backend.read(ids, np.int32)  # waits for the earlier layer's kernels too
+        order = {expert: place for place, expert in enumerate(_by_last_use(routed))}
         self._release_computed()
-        self._layer = layer.index
-        self._by_use = _by_last_use(routed)
-        hits = self._cache.claim(layer.index, self._by_use)
-        self._waiting.extend(expert for expert in self._by_use if expert not in hits)
-        self._hits += len(hits)
-        self._misses += len(self._waiting)
-        self._start_reads(layer)
-        self._offer(layer, hits.items())
+        prefetched = self._settle_guesses(order)
 
-    def deliver(self, layer: _Layer, compute: Step) -> None:
-        while self._waiting or self._reading:
-            if self._waiting:  # the cache is too small for them all, so slots take turns
-                self._backend.wait()
-                self._release_computed()
-                self._start_reads(layer)
-            if landed := self._reader.collect():
-                self._offer(layer, [(expert, self._reading.pop(expert)) for expert in landed])
+        turn = self._turn = _Turn(layer, Use.DECODE if ids.rows == 1 else Use.PREFILL, order)
+        found = self._cache.claim(layer, order, turn.use)
+        ready = {expert: slot for expert, slot in found.items() if slot not in self._reading}
+        for expert in found.keys() - ready.keys():
+            self._reader.promote(found[expert])
+            turn.awaited.add(found[expert])
+        turn.waiting.extend(expert for expert in order if expert not in found)
+        hits = len(ready.keys() - prefetched)
+        self._counts["expert_hits"] += hits
+        self._counts["expert_misses"] += len(order) - hits
+
+        if forecast:
+            self._plan_guesses(self._backend.read(forecast.ids, np.int32)[0].tolist())
+        self._start_reads()
+        self._offer(ready)
+
+    def deliver(self, compute: Step) -> None:
+        turn = self._turn
+        self._recycle()
+        while turn.waiting or turn.awaited or turn.landed:
+            self._collect(wait=not turn.landed)
+            self._start_reads()
+            if turn.landed:
+                self._offer(self._next_batch())
                 compute()
+            self._recycle()
 
     def abandon(self) -> None:
         """Give up a layer that an error or Ctrl-C left half done."""
         self._reader.cancel()
         self._cache.drop_pinned()
-        self._waiting.clear()
         self._reading.clear()
-        self._computed.clear()
+        self._turn = _Turn()
 
-    def _start_reads(self, layer: _Layer) -> None:
-        while self._waiting:
-            slot = self._cache.reserve(layer.index, self._waiting[0])
+    def _plan_guesses(self, ranked: list[int]) -> None:
+        turn = self._turn
+        turn.guesses = {
+            rank: expert
+            for rank, expert in enumerate(ranked)
+            if not self._cache.holds(turn.layer + 1, expert)
+        }
+        turn.guesses_waiting.extend(self._prefetch.choose(turn.guesses))
+
+    def _settle_guesses(self, routed: Container[int]) -> set[int]:
+        """Let go of the last turn's wrong guesses, and return the right ones that got a slot."""
+        turn, layer = self._turn, self._turn.layer + 1
+        if turn.guesses is not None:
+            self._prefetch.score(turn.guesses, routed)
+        if self._reading:
+            self._collect(wait=False)
+        right = set()
+        for expert, slot in turn.guess_slots.items():
+            if expert in routed:
+                right.add(expert)
+            elif slot not in self._reading:
+                self._cache.release(layer, [expert])
+            elif self._reader.withdraw(slot):  # or else it is released when it lands
+                del self._reading[slot]
+                self._cache.discard(layer, expert)
+        self._counts["prefetch_hits"] += len(right)
+        return right
+
+    def _start_reads(self) -> None:
+        """As many as there are slots for, and guesses only once all the misses have theirs."""
+        turn = self._turn
+        while turn.waiting:
+            slot = self._read(turn.layer, turn.waiting[0], turn.use)
             if slot is None:
                 return
-            expert = self._waiting.popleft()
-            buffer, slot_offset = self._slots[slot]
-            offset, transfers = layer.source.slot_transfers(expert, buffer, slot_offset)
-            self._addresses[slot] = buffer.address + offset
-            self._reading[expert] = slot
-            self._reader.submit(expert, transfers)
+            turn.waiting.popleft()
+            turn.awaited.add(slot)
+        while turn.guesses_waiting:
+            slot = self._read(turn.layer + 1, turn.guesses_waiting[0], Use.GUESS)
+            if slot is None:
+                return
+            turn.guess_slots[turn.guesses_waiting.popleft()] = slot
+            self._counts["prefetches"] += 1
 
-    def _offer(self, layer: _Layer, ready: Iterable[tuple[int, int]]) -> None:
-        """Make these experts, with their slots, the ones that the next MoE operation computes."""
-        table = np.zeros(layer.source.count, np.uint64)
-        for expert, slot in ready:
+    def _read(self, layer: int, expert: int, use: Use) -> int | None:
+        """Start a read if the cache has a slot for it, and return that slot."""
+        slot = self._cache.reserve(layer, expert, use)
+        if slot is not None:
+            buffer, slot_offset = self._slots[slot]
+            offset, transfers = self._sources[layer].slot_transfers(expert, buffer, slot_offset)
+            self._addresses[slot] = buffer.address + offset
+            self._reading[slot] = layer, expert
+            self._reader.submit(slot, transfers, background=use is Use.GUESS)
+        return slot
+
+    def _collect(self, *, wait: bool) -> None:
+        turn = self._turn
+        for slot in self._reader.collect(wait=wait):
+            layer, expert = self._reading.pop(slot)
+            if slot in turn.awaited:
+                turn.awaited.remove(slot)
+                turn.landed.append((expert, slot))
+            elif slot not in turn.guess_slots.values():  # a wrong guess, too late to withdraw
+                self._cache.release(layer, [expert])
+
+    def _next_batch(self) -> dict[int, int]:
+        turn = self._turn
+        count = len(turn.landed)
+        if turn.waiting and self._computes_at_once:
+            # The drive is short of slots: free some before it has run out of reads.
+            count = min(count, max(1, len(turn.awaited)))
+        return dict(turn.landed.popleft() for _ in range(count))
+
+    def _offer(self, slots: Mapping[int, int]) -> None:
+        """Make these experts the ones that the next MoE operation computes."""
+        turn = self._turn
+        table = np.zeros(self._sources[turn.layer].count, np.uint64)
+        for expert, slot in slots.items():
             table[expert] = self._addresses[slot]
-            self._computed.add(expert)
-        self._backend.write(layer.table, table)
+        turn.computed.extend(slots)
+        self._backend.write(self._tables[turn.layer], table)
+
+    def _recycle(self) -> None:
+        """Give the slots of computed experts to the next reads."""
+        turn = self._turn
+        if not self._computes_at_once:
+            # A GPU is waited for only if nothing else, such as a wrong guess, will free a slot.
+            if not turn.waiting or len(self._reading) > len(turn.awaited):
+                return
+            self._backend.wait()
+        self._release_computed()
+        self._start_reads()
 
     def _release_computed(self) -> None:
-        self._cache.release(self._layer, filter(self._computed.__contains__, self._by_use))
-        self._computed.clear()
+        turn = self._turn
+        self._cache.release(turn.layer, sorted(turn.computed, key=turn.order.__getitem__))
+        turn.computed.clear()
 
 
 def _by_last_use(routed: NDArray[np.int32]) -> list[int]:

@@ -8,25 +8,35 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from colibri_py import _native
-from colibri_py._native import Format, Matrix, MatrixLayout
+from colibri_py._native import (
+    READ_ALIGNMENT,
+    Buffer,
+    Format,
+    Matrix,
+    MatrixLayout,
+    Reader,
+    Transfer,
+)
 from colibri_py.checkpoint.loading import Loading
 from colibri_py.checkpoint.matrices import Part, Precision, format_for_floats
 from colibri_py.checkpoint.store import LazyFloats
 from colibri_py.experts.slots import Slot
-from colibri_py.experts.source import ExpertGroup, ExpertParts
-from colibri_py.runtime.backend import Backend
+from colibri_py.experts.source import ExpertGroup, ExpertParts, StreamableGroup
+from colibri_py.runtime.backend import Backend, round_up
 from colibri_py.synthetic.shapes import Synthetic
 
 _SEED = 0
 _GROUP = 32  # values that share a scale, and so must be moved together
 _MXFP4_RMS = 2.93  # of the sixteen values that a code can stand for
 _E8M0_BIAS = 127
+_READER_THREADS = 4
 
 # Mean and spread by the end of a tensor's name. Any other tensor is a matrix that keeps the size
 # of its input, so that no depth makes the activations grow or fade.
@@ -45,10 +55,9 @@ _Planes = tuple[NDArray[np.uint8], NDArray[np.uint8]]  # codes and scales, a row
 class RandomStore:
     """The `WeightStore` of a synthetic model. Its floats count as BF16, like Kimi K3's."""
 
-    can_stream = False
-
     def __init__(self, model: Synthetic) -> None:
         self.name = model.name
+        self.can_stream = model.expert_file is not None
         self._model = model
         self._pools: dict[tuple[Format, float], _Planes] = {}
 
@@ -59,6 +68,9 @@ class RandomStore:
         layout = target.layout
         size = layout.rows * (layout.code_row_bytes + layout.scale_row_bytes)
         loading.write(partial(self._write, part, target), size)
+
+    def open_reader(self) -> Reader:
+        return open_reader()
 
     def floats(self, name: str, shape: tuple[int, ...]) -> LazyFloats:
         def draw() -> NDArray[np.float32]:
@@ -80,7 +92,12 @@ class RandomStore:
         return self._model.experts
 
     def experts(self, count: int, parts: Callable[[int], ExpertParts], bits: int) -> ExpertGroup:
-        return _RandomExperts(self, count, parts)
+        if self._model.expert_file:
+            return _FiledExperts(self, count, parts, self._model.expert_file)
+        return RandomExperts(self, count, parts)
+
+    def open_reader(self) -> Reader:
+        return Reader(_READER_THREADS, unbuffered=True)
 
     @cached_property
     def _normal(self) -> NDArray[np.float32]:
@@ -88,7 +105,11 @@ class RandomStore:
         return np.random.default_rng(_SEED).standard_normal(shape, np.float32)
 
     def _write(self, part: Part, target: Matrix, backend: Backend) -> None:
-        layout = target.layout
+        for offset, run in self.runs(part, target.layout):
+            backend.write_bytes(target.buffer, offset, run)
+
+    def runs(self, part: Part, layout: MatrixLayout) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+        """A matrix's bytes in pieces, each with the offset where `layout` puts it."""
         _, spread = _distribution(part.name, part.cols)
         key = layout.format, spread
         if key not in self._pools:
@@ -97,14 +118,21 @@ class RandomStore:
             if not plane.size:  # floats have no scales
                 continue
             for run in _runs(plane, part.name, part.rows * part.cols // _GROUP):
-                backend.write_bytes(target.buffer, offset, run)
+                yield offset, run
                 offset += run.nbytes
 
 
-class _RandomExperts(ExpertGroup):
+class RandomExperts(ExpertGroup):
+    """Experts that are made up in memory.
+
+    Attributes:
+        record_size: The bytes that an expert takes in a file, padded for unbuffered reads.
+    """
+
     def __init__(self, store: RandomStore, count: int, parts: Callable[[int], ExpertParts]) -> None:
         packed = [MatrixLayout.packed(Format.MXFP4, part.rows, part.cols) for part in parts(0)]
         super().__init__(count, packed)
+        self.record_size = round_up(self.size, READ_ALIGNMENT)
         self._store = store
         self._parts = parts
 
@@ -112,6 +140,38 @@ class _RandomExperts(ExpertGroup):
         for expert, slot in enumerate(slots):
             for part, target in zip(self._parts(expert), self._matrices(*slot), strict=True):
                 self._store.fill(part, target, loading)
+
+    def record(self, expert: int) -> NDArray[np.uint8]:
+        record = np.zeros(self.record_size, np.uint8)
+        for part, held in zip(self._parts(expert), self._held, strict=True):
+            for offset, run in self._store.runs(part, held):
+                record[offset : offset + run.size] = run.ravel()
+        return record
+
+
+class _FiledExperts(RandomExperts, StreamableGroup):
+    """Each is one of a file's records, picked by its name, so that many may share a record."""
+
+    def __init__(
+        self, store: RandomStore, count: int, parts: Callable[[int], ExpertParts], path: Path
+    ) -> None:
+        super().__init__(store, count, parts)
+        self._path = path
+        self._records = path.stat().st_size // self.record_size
+
+    def fill(self, slots: Sequence[Slot], loading: Loading) -> None:
+        loading.read(self._copy(expert, *slot, padded=False) for expert, slot in enumerate(slots))
+
+    def slot_transfers(self, expert: int, buffer: Buffer, slot: int) -> tuple[int, list[Transfer]]:
+        return slot, [self._copy(expert, buffer, slot, padded=buffer.host_visible)]
+
+    def _copy(self, expert: int, buffer: Buffer, offset: int, *, padded: bool) -> Transfer:
+        start = _hash(self._parts(expert).gate.name) % self._records * self.record_size
+        return Transfer.copy(self._path, start, self.size, buffer, offset, padded=padded)
+
+
+def _hash(name: str) -> int:
+    return int.from_bytes(hashlib.blake2s(name.encode()).digest(), "little")
 
 
 def _distribution(name: str, cols: int) -> tuple[float, float]:
@@ -149,7 +209,7 @@ def _random_mxfp4(groups: int, spread: float) -> _Planes:
 
 def _runs(pool: NDArray[Any], name: str, groups: int) -> Iterator[NDArray[Any]]:
     """Views of `pool` that together have `groups` rows."""
-    first = int.from_bytes(hashlib.blake2s(name.encode()).digest(), "little") % len(pool)
+    first = _hash(name) % len(pool)
     while groups:
         run = pool[first : first + groups]
         yield run
