@@ -1,6 +1,5 @@
 """Shards in other folders than the model's own."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,10 +15,11 @@ def find_copies(shards: Sequence[Path], dirs: Sequence[Path]) -> list[tuple[Path
     A shard that is nowhere keeps its path in the model's folder, to be reported as missing.
     """
     for folder in dirs:
-        if not os.path.isdir(folder):
-            problem = "is not a folder" if os.path.exists(folder) else "does not exist"
-            raise CheckpointError(f"{folder}, given as a folder of shards, {problem}")
-        if not any(os.path.lexists(folder / shard.name) for shard in shards):
+        try:
+            present = {path.name for path in folder.iterdir()}
+        except OSError as error:
+            raise unreadable(folder, error) from None
+        if present.isdisjoint(shard.name for shard in shards):
             raise CheckpointError(f"{folder} holds no shard of this model")
     return [
         _distinct([shard, *(folder / shard.name for folder in dirs)]) or (shard,)

@@ -24,6 +24,7 @@ from colibri_py._native import (
     Reader,
     Transfer,
 )
+from colibri_py.checkpoint.drives import open_reader
 from colibri_py.checkpoint.loading import Loading
 from colibri_py.checkpoint.matrices import Part, Precision, format_for_floats
 from colibri_py.checkpoint.store import LazyFloats
@@ -36,7 +37,6 @@ _SEED = 0
 _GROUP = 32  # values that share a scale, and so must be moved together
 _MXFP4_RMS = 2.93  # of the sixteen values that a code can stand for
 _E8M0_BIAS = 127
-_READER_THREADS = 4
 
 # Mean and spread by the end of a tensor's name. Any other tensor is a matrix that keeps the size
 # of its input, so that no depth makes the activations grow or fade.
@@ -69,9 +69,6 @@ class RandomStore:
         size = layout.rows * (layout.code_row_bytes + layout.scale_row_bytes)
         loading.write(partial(self._write, part, target), size)
 
-    def open_reader(self) -> Reader:
-        return open_reader()
-
     def floats(self, name: str, shape: tuple[int, ...]) -> LazyFloats:
         def draw() -> NDArray[np.float32]:
             count = math.prod(shape)
@@ -97,7 +94,7 @@ class RandomStore:
         return RandomExperts(self, count, parts)
 
     def open_reader(self) -> Reader:
-        return Reader(_READER_THREADS, unbuffered=True)
+        return open_reader()
 
     @cached_property
     def _normal(self) -> NDArray[np.float32]:
