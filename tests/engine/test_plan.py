@@ -6,7 +6,8 @@ from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.safetensors import StoredTensor
 from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.checkpoint.store import FileStore
-from colibri_py.engine.plan import DEFAULT_CHUNK, DEFAULT_CONTEXT, Footprint, make_plan
+from colibri_py.engine.footprint import Footprint
+from colibri_py.engine.plan import DEFAULT_CHUNK, DEFAULT_CONTEXT, make_plan
 from colibri_py.errors import ComputeError, InputError
 from colibri_py.settings import Settings
 from tests.reference.weights import read_config
@@ -38,8 +39,9 @@ def test_4_bits_where_8_would_not_fit_unless_8_were_asked_for(tiny_k3):
     chosen = plan(tiny_k3, available, ctx=16)
     assert chosen.bits == 4
     assert "4 bits (8 would not fit in memory)" in chosen.describe()
-    with pytest.raises(ComputeError, match=r"needs .* at 8 bits"):
-        plan(tiny_k3, available, ctx=16, bits=8)
+    insisted = plan(tiny_k3, available, ctx=16, bits=8)
+    assert insisted.bits == 8
+    assert insisted.streamed_layers > 0
 
 
 def test_short_memory_shrinks_the_chunk_and_streams_experts(folder):

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 
 from colibri_py.engine import load_engine
-from colibri_py.engine.plan import plannable_memory
 from colibri_py.errors import DeviceError, InputError
 from colibri_py.settings import PREFER_METAL, Settings
 from tests.engine.pretend_gpu import PretendGpu
@@ -71,8 +70,3 @@ def test_preferring_metal_takes_the_emulator_too_or_warns(start, caplog):
     assert not caplog.messages
     assert start(PREFER_METAL, gpu=no_device).backend_name == "cpu"
     assert caplog.messages == ["running on the CPU, not on metal: there is no device"]
-
-
-def test_a_gpu_keeps_room_for_its_own_scratch():
-    assert plannable_memory(PretendGpu(free=80 * 10**9)) == 79 * 10**9
-    assert plannable_memory(PretendGpu(free=400)) == 300

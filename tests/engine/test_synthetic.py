@@ -9,7 +9,7 @@ import pytest
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.store import FileStore
 from colibri_py.engine import load_engine
-from colibri_py.engine.plan import Footprint
+from colibri_py.engine.footprint import Footprint
 from colibri_py.errors import ComputeError, InputError
 from colibri_py.runtime.backend import cpu_backend
 from colibri_py.settings import Settings

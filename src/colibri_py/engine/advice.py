@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
-from colibri_py.engine.plan import USABLE_SHARE, make_plan
+from colibri_py.engine.plan import make_plan
 from colibri_py.errors import ComputeError
 from colibri_py.settings import Settings
 from colibri_py.synthetic import Synthetic
@@ -18,8 +18,7 @@ def what_would_fit(model: Synthetic, settings: Settings, available: int) -> str:
     def fits(layers: int, experts: int) -> bool:
         smaller = replace(model, layers=layers, experts=experts)
         try:
-            room = int(available * USABLE_SHARE)
-            make_plan(smaller.config(), RandomStore(smaller), settings, room)
+            make_plan(smaller.config(), RandomStore(smaller), settings, available)
         except ComputeError:
             return False
         return True

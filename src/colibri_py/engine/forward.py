@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from colibri_py._native import Matrix
 from colibri_py.checkpoint.loading import Progress
 from colibri_py.models.families import Network
-from colibri_py.runtime.backend import Backend, Memory
+from colibri_py.runtime.backend import Backend, Memory, Step
 from colibri_py.runtime.graph import Graph, KdaWeights
 from colibri_py.runtime.state import State
 from colibri_py.runtime.tensor import Tensor
@@ -47,6 +47,7 @@ class ForwardPass:
         state: State,
         kind: PassKind,
         make_graph: GraphMaker = Graph,
+        layer_steps: dict[int, Step] | None = None,
     ) -> None:
         self.kind = kind
         self._state = state
@@ -56,6 +57,7 @@ class ForwardPass:
             g = make_graph(memory, start, pause_between_layers=kind.rows > 1)
         else:
             g = _TappedGraph(memory, start, kind)
+        g.layer_steps = layer_steps or {}
         self._logits = network.forward(g, state, ids, kind.outputs)
         self._program = g.finish()
         self._taps = g.taps

@@ -1,5 +1,6 @@
 """How a model asks for its weights, knowing nothing of files, formats or backends."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_py import _native
-from colibri_py._native import Format, Matrix, MatrixLayout
+from colibri_py._native import Buffer, Format, Matrix, MatrixLayout
 from colibri_py.checkpoint.loading import Loading
 from colibri_py.checkpoint.matrices import Part, Precision, format_for_floats
 from colibri_py.checkpoint.store import LazyFloats, WeightStore
@@ -17,12 +18,18 @@ from colibri_py.runtime.backend import Backend, Memory
 from colibri_py.runtime.graph import Experts
 from colibri_py.runtime.tensor import Tensor
 
+# Given a layer and a size: a buffer, an offset in it, and what gathers the reads that fill it.
+PlaceInLayer = Callable[[int, int], tuple[Buffer, int, Loading]]
+
+_LAYER_NAME = re.compile(r"model\.layers\.(\d+)\.")
+
 
 class Weights:
     """Checks shapes and allocates at once, and leaves the reading to `loading`.
 
     Args:
         place_experts: Decides where each layer's routed experts are kept.
+        place_in_layer: Likewise for a layer's large matrices, which may have to stay on disk.
     """
 
     def __init__(
@@ -32,21 +39,30 @@ class Weights:
         memory: Memory,
         loading: Loading,
         place_experts: Callable[[ExpertGroup], Experts],
+        place_in_layer: PlaceInLayer,
     ) -> None:
         self._store = store
         self._bits = bits
         self._memory = memory
         self._loading = loading
         self._place_experts = place_experts
+        self._place_in_layer = place_in_layer
 
     def matrix(self, *parts: Part, precision: Precision = Precision.ORDINARY) -> Matrix:
         """The parts' rows stacked, so that matrices with one input take one product."""
         matrix_format = self._store.matrix_format(parts, self._bits, precision)
-        matrix = self._allocate(matrix_format, sum(part.rows for part in parts), parts[0].cols)
+        packed = MatrixLayout.packed(matrix_format, sum(part.rows for part in parts), parts[0].cols)
+        layer = _LAYER_NAME.match(parts[0].name)
+        # Routers and their like stay in memory: they are small, and may be run a layer early.
+        if layer and precision is not Precision.FULL:
+            buffer, offset, loading = self._place_in_layer(int(layer[1]), packed.end)
+        else:
+            buffer, offset, loading = *self._memory.lasting(packed.end), self._loading
+        matrix = Matrix(buffer, packed.placed(offset, offset + packed.scales))
         first = 0
         for part in parts:
             layout = matrix.layout.row_range(first, part.rows)
-            self._store.fill(part, Matrix(matrix.buffer, layout), self._loading)
+            self._store.fill(part, Matrix(matrix.buffer, layout), loading)
             first += part.rows
         return matrix
 

@@ -85,7 +85,9 @@ class Backend(Memory):
         self.description = native.description
         # macOS ends a command buffer that runs for long, so Metal gets one for each layer.
         self.submits_each_layer = name == "metal"
+        self.uses_host_memory = True
         if limits := native.memory_limits():
+            self.uses_host_memory = limits.unified
             self.largest_buffer = limits.largest_buffer
         self._native = native
 

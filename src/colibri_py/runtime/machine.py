@@ -5,6 +5,8 @@ import sys
 
 import psutil
 
+from colibri_py.runtime.cgroups import cgroup_room
+
 
 def default_threads() -> int:
     """One thread for each physical core that this process may run on."""
@@ -15,5 +17,11 @@ def default_threads() -> int:
 
 
 def available_memory() -> int:
-    """The bytes that can be taken without swapping."""
-    return int(psutil.virtual_memory().available)
+    """The bytes that can be taken without swapping or being killed."""
+    free, room = int(psutil.virtual_memory().available), cgroup_room()
+    return free if room is None else min(free, room)
+
+
+def resident_memory() -> int:
+    """The bytes that this process holds now."""
+    return int(psutil.Process().memory_info().rss)

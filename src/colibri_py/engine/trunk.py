@@ -1,0 +1,107 @@
+"""Where the trunk's matrices are kept: in memory, or on disk if their layer does not fit."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import count
+
+from colibri_py._native import Buffer, Reader, Transfer
+from colibri_py.checkpoint.loading import Loading
+from colibri_py.runtime.backend import Backend, Step, round_up
+
+_ALIGNMENT = 256
+_BUFFERS = 2  # one layer is computed while the next is read
+
+
+def padded(size: int) -> int:
+    """The room that a matrix takes in a streamed layer."""
+    return round_up(size, _ALIGNMENT)
+
+
+def buffer_sizes(layer_bytes: Sequence[int]) -> list[int]:
+    """The buffers that streamed layers of these sizes take turns in."""
+    return [max(layer_bytes[turn::_BUFFERS]) for turn in range(min(_BUFFERS, len(layer_bytes)))]
+
+
+class _LayerReads(Loading):
+    """Keeps a layer's reads, to be made again for every pass."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.transfers: list[Transfer] = []
+        self.used_bytes = 0
+
+    def read(self, transfers: Iterable[Transfer]) -> None:
+        self.transfers += transfers
+
+
+class TrunkStreamer:
+    """Reads each streamed layer into a shared buffer while the layer before it runs.
+
+    Args:
+        layer_bytes: The size of each streamed layer, by its index, in order.
+    """
+
+    def __init__(self, backend: Backend, reader: Reader, layer_bytes: dict[int, int]) -> None:
+        self._backend = backend
+        self._reader = reader
+        self._order = list(layer_bytes)
+        self._buffers = [backend.buffer(size) for size in buffer_sizes([*layer_bytes.values()])]
+        self._layers: defaultdict[int, _LayerReads] = defaultdict(_LayerReads)
+        self._tickets = count()
+        self._holding: dict[int, int] = {}  # by buffer: the layer that is in it or on its way
+        self._unfinished: dict[int, int] = {}  # by ticket: the layer
+
+    def __contains__(self, layer: int) -> bool:
+        return layer in self._order
+
+    def place(self, layer: int, size: int) -> tuple[Buffer, int, Loading]:
+        """Room for one of a layer's matrices, and what gathers the reads that fill it."""
+        reads = self._layers[layer]
+        offset = reads.used_bytes
+        reads.used_bytes += padded(size)
+        return self._buffers[self._buffer_of(layer)], offset, reads
+
+    def layer_steps(self) -> dict[int, Step]:
+        """What must run before each layer. The first layer starts the reading off."""
+        return {layer: partial(self._enter, layer) for layer in (0, *self._order)}
+
+    def disk_bytes(self) -> int:
+        return self._reader.counters()["disk_bytes"]
+
+    def abandon(self) -> None:
+        """Give up a pass that an error or Ctrl-C left half done."""
+        self._reader.cancel()
+        self._holding.clear()
+        self._unfinished.clear()
+
+    def _enter(self, layer: int) -> None:
+        self._backend.wait()  # a GPU may still be reading the buffer that is filled next
+        if layer not in self:
+            self._start(self._order[0])
+            return
+        self._start(layer)
+        following = self._order[(self._order.index(layer) + 1) % len(self._order)]
+        if self._buffer_of(following) != self._buffer_of(layer):
+            self._start(following)
+        self._await(layer)
+
+    def _start(self, layer: int) -> None:
+        buffer = self._buffer_of(layer)
+        if self._holding.get(buffer) == layer:
+            return
+        if buffer in self._holding:  # read ahead for a pass that has not come
+            self._await(self._holding[buffer])
+        self._holding[buffer] = layer
+        for transfer in self._layers[layer].transfers:
+            ticket = next(self._tickets)
+            self._unfinished[ticket] = layer
+            self._reader.submit(ticket, [transfer])
+
+    def _await(self, layer: int) -> None:
+        while layer in self._unfinished.values():
+            for ticket in self._reader.collect():
+                del self._unfinished[ticket]
+
+    def _buffer_of(self, layer: int) -> int:
+        return self._order.index(layer) % _BUFFERS
