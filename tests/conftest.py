@@ -21,6 +21,14 @@ def _clean_environment():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _temporary_cache(tmp_path_factory):
+    """Prepared weights stay out of the developer's cache, in subprocesses too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COLIBRI_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def golden():
     """Checkpoints and expected values from the models' own code, kept outside the repository."""

@@ -8,6 +8,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, Final, Self
 
+from colibri_py.checkpoint.container import check_usable
 from colibri_py.checkpoint.files import read_json
 from colibri_py.errors import CheckpointError
 
@@ -35,6 +36,7 @@ class Config:
     def read(cls, folder: Path) -> Self:
         path = folder / "config.json"
         top = read_json(path)
+        check_usable(path, top)
         flat = cls(path, [top])
         if not flat.has("text_config"):
             return flat

@@ -3,15 +3,25 @@
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from colibri_py._native import Format, Matrix, MatrixLayout, Transfer
-from colibri_py.checkpoint.shards import Checkpoint
+from colibri_py.checkpoint.container import QUANTIZED_FORMATS
+from colibri_py.checkpoint.safetensors import StoredTensor
 from colibri_py.errors import CheckpointError
 
 FLOAT_FORMATS = {"F32": Format.F32, "BF16": Format.BF16, "F16": Format.F16}
+_STORED_FORMATS = FLOAT_FORMATS | QUANTIZED_FORMATS
 _GROUP = 32  # columns for one scale, in MXFP4 and in our own formats
 _PIECE_BYTES = 4 << 20  # read and quantized at once: this bounds the memory that loading takes
+
+
+class Tensors(Protocol):
+    """A `Checkpoint`, perhaps with prepared weights in front of its own."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def tensor(self, name: str, shape: Sequence[int] | None = None) -> StoredTensor: ...
 
 
 class Part(NamedTuple):
@@ -28,6 +38,13 @@ class Part(NamedTuple):
     cols: int
     within: tuple[int, ...] | None = None
     first_row: int = 0
+
+    @property
+    def own_tensor(self) -> str:
+        """The name of a tensor that holds just this matrix, as a container's do."""
+        if self.within:
+            return f"{self.name}.from_row_{self.first_row}.weight"
+        return f"{self.name}.weight"
 
 
 class Precision(Enum):
@@ -74,21 +91,25 @@ class StoredMatrix(NamedTuple):
             yield Transfer.convert(*source, self.layout.format, piece, self.name)
 
 
-def find_matrix(checkpoint: Checkpoint, part: Part) -> StoredMatrix:
+def find_matrix(checkpoint: Tensors, part: Part) -> StoredMatrix:
     """Each tensor's name and dtype decide its format; a config's word on that is not reliable."""
     if f"{part.name}.weight_packed" in checkpoint:
         return _find_mxfp4(checkpoint, part)
+    if part.within and part.own_tensor in checkpoint:
+        part = Part(part.own_tensor.removesuffix(".weight"), part.rows, part.cols)
     tensor = checkpoint.tensor(f"{part.name}.weight", part.within or (part.rows, part.cols))
-    if tensor.dtype not in FLOAT_FORMATS:
+    if tensor.dtype not in _STORED_FORMATS:
         raise CheckpointError(
             f"{tensor.path}: tensor {tensor.name} is {tensor.dtype}, but must be BF16, F16 or F32"
         )
-    layout = MatrixLayout.packed(FLOAT_FORMATS[tensor.dtype], part.rows, part.cols)
+    layout = MatrixLayout.packed(_STORED_FORMATS[tensor.dtype], part.rows, part.cols)
     offset = tensor.offset + part.first_row * layout.code_row_bytes
-    return StoredMatrix(tensor.name, layout, Extent(tensor.path, offset, layout.end), None)
+    codes = Extent(tensor.path, offset, part.rows * layout.code_row_bytes)
+    scales = Extent(tensor.path, offset + layout.scales, part.rows * layout.scale_row_bytes)
+    return StoredMatrix(tensor.name, layout, codes, scales if scales.size else None)
 
 
-def _find_mxfp4(checkpoint: Checkpoint, part: Part) -> StoredMatrix:
+def _find_mxfp4(checkpoint: Tensors, part: Part) -> StoredMatrix:
     layout = MatrixLayout.packed(Format.MXFP4, part.rows, part.cols)
     extents = []
     for suffix, cols in ("packed", layout.code_row_bytes), ("scale", layout.scale_row_bytes):

@@ -9,10 +9,12 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from colibri_py._native import MatrixLayout
+from colibri_py.checkpoint.container import PADDING_SUFFIX, recorded_matrices
 from colibri_py.checkpoint.files import unreadable
 from colibri_py.errors import CheckpointError
 
-_LENGTH_BYTES = 8  # the file opens with the header's length, a little-endian u64
+LENGTH_BYTES = 8  # the file opens with the header's length, a little-endian u64
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _ITEM_BYTES = {
     **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
@@ -23,7 +25,10 @@ _ITEM_BYTES = {
 
 
 class StoredTensor(NamedTuple):
-    """Where a tensor lies on disk, row-major and little-endian."""
+    """Where a tensor lies on disk, row-major and little-endian.
+
+    A container's quantized matrix has its recorded format as `dtype`, and its recorded `shape`.
+    """
 
     name: str
     path: Path
@@ -42,14 +47,29 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         entries = None
     if not isinstance(entries, dict):
         raise CheckpointError(f"{path} is damaged: its header is not a JSON object")
-    entries.pop("__metadata__", None)
+    matrices = recorded_matrices(path, entries.pop("__metadata__", None))
 
-    data_start = _LENGTH_BYTES + len(text)
+    data_start = LENGTH_BYTES + len(text)
     tensors = {name: _parse(name, entry, path, data_start) for name, entry in entries.items()}
     needed = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
     if file_bytes < needed:
         raise _incomplete(path, file_bytes, f"{needed:,}")
-    return tensors
+    return tensors if matrices is None else _as_recorded(path, tensors, matrices)
+
+
+def _as_recorded(
+    path: Path, tensors: dict[str, StoredTensor], matrices: dict[str, MatrixLayout]
+) -> dict[str, StoredTensor]:
+    for name, layout in matrices.items():
+        tensor = tensors.get(name)
+        shape = layout.rows, layout.cols
+        if tensor is None or (tensor.dtype, tensor.nbytes) != ("U8", layout.end):
+            raise CheckpointError(
+                f"{path} is damaged: tensor {name} is recorded as {layout.format.name} "
+                f"{list(shape)}, but is not {layout.end:,} bytes of U8"
+            )
+        tensors[name] = tensor._replace(dtype=layout.format.name, shape=shape)
+    return {name: tensor for name, tensor in tensors.items() if not name.endswith(PADDING_SUFFIX)}
 
 
 def _read_header_bytes(path: Path) -> tuple[bytes, int]:
@@ -57,16 +77,16 @@ def _read_header_bytes(path: Path) -> tuple[bytes, int]:
     try:
         with path.open("rb") as file:
             file_bytes = os.fstat(file.fileno()).st_size
-            if file_bytes < _LENGTH_BYTES:
-                raise _incomplete(path, file_bytes, f"at least {_LENGTH_BYTES}")
-            opening = file.read(_LENGTH_BYTES)
+            if file_bytes < LENGTH_BYTES:
+                raise _incomplete(path, file_bytes, f"at least {LENGTH_BYTES}")
+            opening = file.read(LENGTH_BYTES)
             if opening == b"version ":
                 raise CheckpointError(f"{path} is a Git LFS pointer: run `git lfs pull` there")
             length = int.from_bytes(opening, "little")
             if length > _MAX_HEADER_BYTES:
                 raise CheckpointError(f"{path} is not a safetensors file")
-            if file_bytes < _LENGTH_BYTES + length:
-                raise _incomplete(path, file_bytes, f"at least {_LENGTH_BYTES + length:,}")
+            if file_bytes < LENGTH_BYTES + length:
+                raise _incomplete(path, file_bytes, f"at least {LENGTH_BYTES + length:,}")
             return file.read(length), file_bytes
     except OSError as error:
         raise unreadable(path, error) from None

@@ -1,19 +1,23 @@
 """Where a model's weights come from, and the usual answer: its files."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_py._native import Format, Matrix, Reader
+from colibri_py._native import Format, Matrix, MatrixLayout, Reader, encode
+from colibri_py.checkpoint.config import Config
+from colibri_py.checkpoint.container import CONFIG_KEY
 from colibri_py.checkpoint.drives import open_reader
 from colibri_py.checkpoint.loading import Loading
 from colibri_py.checkpoint.matrices import Part, Precision, find_matrix, held_format
+from colibri_py.checkpoint.safetensors import StoredTensor
 from colibri_py.checkpoint.shards import Checkpoint
-from colibri_py.errors import CheckpointError
+from colibri_py.errors import CheckpointError, InputError
 from colibri_py.experts.source import ExpertGroup, ExpertParts, ExpertSource
+from colibri_py.runtime.backend import Backend
 
 LazyFloats = Callable[[], NDArray[np.float32]]
 
@@ -34,6 +38,11 @@ class WeightStore(Protocol):
 
     def fill(self, part: Part, target: Matrix, loading: Loading) -> None: ...
 
+    def fill_derived(
+        self, part: Part, values: LazyFloats, target: Matrix, loading: Loading
+    ) -> None:
+        """`fill` for a matrix that no release has: `values` computes it, unless it was kept."""
+
     def open_reader(self) -> Reader:
         """An unbuffered reader that knows the store's drives and copies."""
 
@@ -48,20 +57,58 @@ class WeightStore(Protocol):
     ) -> ExpertGroup: ...
 
 
+class _Overlay:
+    def __init__(self, checkpoint: Checkpoint, prepared: Mapping[str, StoredTensor]) -> None:
+        self._checkpoint = checkpoint
+        self._prepared = prepared
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._prepared or name in self._checkpoint
+
+    def tensor(self, name: str, shape: Sequence[int] | None = None) -> StoredTensor:
+        return self._prepared.get(name) or self._checkpoint.tensor(name, shape)
+
+
 class FileStore:
-    """The `WeightStore` of a checkpoint."""
+    """The `WeightStore` of a checkpoint.
+
+    Args:
+        prepared: Matrices already quantized from it, which are read in place of its own.
+    """
 
     can_stream = True
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, prepared: Mapping[str, StoredTensor] | None = None
+    ) -> None:
         self.name = str(checkpoint.folder)
         self._checkpoint = checkpoint
+        self._matrices = _Overlay(checkpoint, prepared) if prepared else checkpoint
 
     def matrix_format(self, parts: Sequence[Part], bits: int, precision: Precision) -> Format:
-        return held_format([find_matrix(self._checkpoint, part) for part in parts], bits, precision)
+        return held_format([find_matrix(self._matrices, part) for part in parts], bits, precision)
 
     def fill(self, part: Part, target: Matrix, loading: Loading) -> None:
-        loading.read(find_matrix(self._checkpoint, part).transfers(target))
+        loading.read(find_matrix(self._matrices, part).transfers(target))
+
+    def fill_derived(
+        self, part: Part, values: LazyFloats, target: Matrix, loading: Loading
+    ) -> None:
+        if part.own_tensor in self._matrices:
+            self.fill(part, target, loading)
+            return
+
+        def write(backend: Backend) -> None:
+            packed = MatrixLayout.packed(target.layout.format, part.rows, part.cols)
+            floats = np.ascontiguousarray(values().reshape(part.rows, part.cols))
+            encoded = np.zeros(packed.end, np.uint8)
+            try:
+                encode(floats, packed, encoded)
+            except InputError as error:
+                raise CheckpointError(f"{self.name}: {error}") from None
+            backend.write_bytes(target.buffer, target.layout.codes, encoded)
+
+        loading.write(write)
 
     def open_reader(self) -> Reader:
         return open_reader(self._checkpoint.copies)
@@ -80,4 +127,23 @@ class FileStore:
         return next(iter(self._checkpoint.tensor(f"{name}.weight").shape), 0)
 
     def experts(self, count: int, parts: Callable[[int], ExpertParts], bits: int) -> ExpertGroup:
-        return ExpertSource(self._checkpoint, count, parts, bits)
+        return ExpertSource(self._matrices, count, parts, bits)
+
+
+def converted_bits(config: Config, asked: int | None) -> int | None:
+    """The bits that a container holds, which `asked` must not contradict; None for a release."""
+    if not config.has(CONFIG_KEY):
+        return None
+    bits = config.section(CONFIG_KEY).size("bits")
+    if asked not in (None, bits):
+        raise InputError(
+            f"{config.path.parent} was converted at {bits} bits and cannot give --bits {asked}: "
+            "leave that out, or use the original model"
+        )
+    return bits
+
+
+def describe_conversion(config: Config) -> str:
+    """What follows a container's bits in a summary."""
+    expert_format = config.section(CONFIG_KEY).size("expert_format", 0)
+    return f" (as converted{f', experts in format {expert_format}' if expert_format else ''})"

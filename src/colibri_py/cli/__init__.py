@@ -8,6 +8,9 @@ from typing import Any
 import click
 
 from colibri_py.cli.bench import bench
+from colibri_py.cli.check import check
+from colibri_py.cli.convert import convert
+from colibri_py.cli.plan import plan
 from colibri_py.cli.run import run
 from colibri_py.cli.verify import verify
 from colibri_py.errors import ColibriError
@@ -48,7 +51,7 @@ def _discard_unwritten_output() -> None:
 
 @click.group(
     cls=_Commands,
-    commands=[run, bench, verify],
+    commands=[run, plan, check, convert, bench, verify],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="colibri-py")

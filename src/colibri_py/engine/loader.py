@@ -18,6 +18,7 @@ from colibri_py.models.families import family_of
 from colibri_py.runtime.backend import Backend, cpu_backend
 from colibri_py.runtime.machine import default_threads
 from colibri_py.settings import Settings
+from colibri_py.storage.prepared import PreparedWeights
 from colibri_py.synthetic import Synthetic
 from colibri_py.synthetic.store import RandomStore
 
@@ -43,7 +44,7 @@ def load_engine(
         observer: For `Engine.observer`.
         inputs: For `Engine.inputs`.
     """
-    config, store, stops = _open(model, settings)
+    config, store, stops, prepared = _open(model, settings)
     threads = settings.threads or default_threads()
     if observer and settings.chunk is None:
         settings = replace(settings, chunk=_OBSERVED_CHUNK)
@@ -58,7 +59,10 @@ def load_engine(
             if not isinstance(model, Synthetic):
                 raise
             raise ComputeError(f"{error}{what_would_fit(model, settings, available)}") from None
-        return Runner(config, store, backend, plan, threads, progress)
+        if prepared is None:
+            return Runner(config, store, backend, plan, threads, progress)
+        quantized, progress = prepared.open(plan.bits, threads, progress)
+        return Runner(config, quantized, backend, plan, threads, progress)
 
     if backend is None:
         runner = start_on_best_backend(settings, lambda chosen: start(chosen, settings, progress))
@@ -87,11 +91,12 @@ def load_engine(
 
 def _open(
     model: Path | Synthetic, settings: Settings
-) -> tuple[Config, WeightStore, frozenset[int]]:
-    """The model's config, weights and stop ids."""
+) -> tuple[Config, WeightStore, frozenset[int], PreparedWeights | None]:
+    """The model's config, weights, stop ids and part of the cache."""
     if isinstance(model, Synthetic):
-        return model.config(), RandomStore(model), frozenset()
+        return model.config(), RandomStore(model), frozenset(), None
     config = Config.read(model)
     family_of(config)  # an unknown family is a better message than any about its files
     checkpoint = Checkpoint(model, [Path(folder).expanduser() for folder in settings.dirs])
-    return config, FileStore(checkpoint), stop_ids(model)
+    prepared = PreparedWeights(config, checkpoint, settings.cache_dir)
+    return config, FileStore(checkpoint), stop_ids(model), prepared

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from colibri_py.checkpoint.config import Config
-from colibri_py.checkpoint.store import WeightStore
+from colibri_py.checkpoint.store import WeightStore, converted_bits, describe_conversion
 from colibri_py.engine.budget import GB, plannable_memory, process_overhead, size_text
 from colibri_py.engine.footprint import Footprint
 from colibri_py.engine.trunk import buffer_sizes
 from colibri_py.errors import ComputeError, InputError
 from colibri_py.settings import Settings
+from colibri_py.synthetic.store import RandomStore
 
 __all__ = ["Plan", "make_plan", "plannable_memory"]
 
@@ -93,7 +94,8 @@ def make_plan(config: Config, store: WeightStore, settings: Settings, available:
     least_cache = max(asked_cache or 0, needs.slot_bytes)
     least_scratch = needs.scratch_bytes(min(settings.chunk or 1, context))
 
-    trunk = _choose_trunk(needs, store.can_stream, available, least_cache + least_scratch)
+    trunk_on_disk = not isinstance(store, RandomStore)  # which may have a file of experts only
+    trunk = _choose_trunk(needs, trunk_on_disk, available, least_cache + least_scratch)
     least = trunk.fixed_bytes + least_cache + least_scratch
     if least > available:
         raise _too_little(store, settings, needs.bits, least, available)
@@ -125,6 +127,8 @@ def make_plan(config: Config, store: WeightStore, settings: Settings, available:
 def _choose_bits(
     config: Config, store: WeightStore, settings: Settings, context: int, available: int
 ) -> tuple[Footprint, str]:
+    if bits := converted_bits(config, settings.bits):
+        return Footprint(config, store, bits, context), describe_conversion(config)
     needs = Footprint(config, store, settings.bits or 8, context)
     if settings.bits is not None:
         return needs, ""

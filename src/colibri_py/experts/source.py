@@ -11,15 +11,15 @@ from colibri_py.checkpoint.matrices import (
     Part,
     Precision,
     StoredMatrix,
+    Tensors,
     find_matrix,
     held_format,
 )
-from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.errors import CheckpointError
 from colibri_py.experts.slots import Slot
 from colibri_py.runtime.backend import round_up
 
-_PLANE_ALIGNMENT = 16
+PLANE_ALIGNMENT = 16
 _LEAST_ALIGNMENT = 8  # of an expert's address: all that safetensors promises, and kernels assume
 
 
@@ -49,7 +49,7 @@ class ExpertGroup(ABC):
         self._held: list[MatrixLayout] = []
         for matrix in packed:
             self._held.append(matrix.placed(self.size, self.size + matrix.scales))
-            self.size += round_up(matrix.end, _PLANE_ALIGNMENT)
+            self.size += round_up(matrix.end, PLANE_ALIGNMENT)
         gate, down, up = self._held
         self.layout = ExpertLayout(gate, up, down)
 
@@ -62,11 +62,19 @@ class ExpertGroup(ABC):
             yield Matrix(buffer, held.placed(offset + held.codes, offset + held.scales))
 
 
-class ExpertSource(ExpertGroup):
+class StreamableGroup(ExpertGroup):
+    """Experts that can be read from disk one at a time."""
+
+    @abstractmethod
+    def slot_transfers(self, expert: int, buffer: Buffer, slot: int) -> tuple[int, list[Transfer]]:
+        """Where in a slot of `slot_size(size)` bytes to put an expert, and the reads that do so."""
+
+
+class ExpertSource(StreamableGroup):
     """Experts in a checkpoint."""
 
     def __init__(
-        self, checkpoint: Checkpoint, count: int, parts: Callable[[int], ExpertParts], bits: int
+        self, checkpoint: Tensors, count: int, parts: Callable[[int], ExpertParts], bits: int
     ) -> None:
         self._checkpoint = checkpoint
         self._parts = parts
@@ -102,10 +110,10 @@ class ExpertSource(ExpertGroup):
         return transfers
 
     def slot_transfers(self, expert: int, buffer: Buffer, slot: int) -> tuple[int, list[Transfer]]:
-        """Where in a slot of `slot_size(size)` bytes to put an expert, and the reads that do so.
+        """An expert that is one run on disk takes one read.
 
-        An expert that is one run on disk takes one read. It is placed as far past an aligned
-        address as it lies past an aligned offset, so that an unbuffered read needs no copy.
+        It is placed as far past an aligned address as it lies past an aligned offset, so that an
+        unbuffered read needs no copy.
         """
         run = self._single_run(expert)
         if run is None:

@@ -48,10 +48,14 @@ class Mla:
             return kv_up().reshape(heads, own + value_dim, rank)
 
         self._key_maps_transposed = weights.derived_matrix(
-            heads * rank, own, lambda: by_head()[:, :own].swapaxes(1, 2), Precision.SENSITIVE
+            Part(f"{name}.key_maps_transposed", heads * rank, own),
+            lambda: by_head()[:, :own].swapaxes(1, 2),
+            Precision.SENSITIVE,
         )
         self._value_maps = weights.derived_matrix(
-            heads * value_dim, rank, lambda: by_head()[:, own:], Precision.SENSITIVE
+            Part(f"{name}.value_maps", heads * value_dim, rank),
+            lambda: by_head()[:, own:],
+            Precision.SENSITIVE,
         )
 
     def __call__(self, g: Graph, state: State, x: Tensor) -> Tensor:

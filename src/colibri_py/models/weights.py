@@ -4,17 +4,14 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from colibri_py import _native
 from colibri_py._native import Buffer, Format, Matrix, MatrixLayout
 from colibri_py.checkpoint.loading import Loading
 from colibri_py.checkpoint.matrices import Part, Precision, format_for_floats
 from colibri_py.checkpoint.store import LazyFloats, WeightStore
-from colibri_py.errors import CheckpointError, InputError
 from colibri_py.experts.source import ExpertGroup, ExpertParts
-from colibri_py.runtime.backend import Backend, Memory
+from colibri_py.runtime.backend import Memory
 from colibri_py.runtime.graph import Experts
 from colibri_py.runtime.tensor import Tensor
 
@@ -66,23 +63,11 @@ class Weights:
             first += part.rows
         return matrix
 
-    def derived_matrix(
-        self, rows: int, cols: int, values: LazyFloats, precision: Precision
-    ) -> Matrix:
-        """A matrix that is computed from stored floats."""
-        matrix_format = format_for_floats(Format.F32, cols, self._bits, precision)
-        matrix = self._allocate(matrix_format, rows, cols)
-
-        def write(backend: Backend) -> None:
-            packed = MatrixLayout.packed(matrix_format, rows, cols)
-            encoded = np.zeros(packed.end, np.uint8)
-            try:
-                _native.encode(np.ascontiguousarray(values().reshape(rows, cols)), packed, encoded)
-            except InputError as error:
-                raise CheckpointError(f"{self._store.name}: {error}") from None
-            backend.write_bytes(matrix.buffer, matrix.layout.codes, encoded)
-
-        self._loading.write(write)
+    def derived_matrix(self, part: Part, values: LazyFloats, precision: Precision) -> Matrix:
+        """A matrix that is computed from stored floats. Containers keep it under `part`'s name."""
+        matrix_format = format_for_floats(Format.F32, part.cols, self._bits, precision)
+        matrix = self._allocate(matrix_format, part.rows, part.cols)
+        self._store.fill_derived(part, values, matrix, self._loading)
         return matrix
 
     def tensor(self, rows: int, cols: int, values: Callable[[], NDArray[Any]]) -> Tensor:

@@ -69,6 +69,11 @@ class RandomStore:
         size = layout.rows * (layout.code_row_bytes + layout.scale_row_bytes)
         loading.write(partial(self._write, part, target), size)
 
+    def fill_derived(
+        self, part: Part, values: LazyFloats, target: Matrix, loading: Loading
+    ) -> None:
+        self.fill(part, target, loading)
+
     def floats(self, name: str, shape: tuple[int, ...]) -> LazyFloats:
         def draw() -> NDArray[np.float32]:
             count = math.prod(shape)

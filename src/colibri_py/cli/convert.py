@@ -1,0 +1,60 @@
+"""`colibri convert`: a model as a standalone container."""
+
+from pathlib import Path
+
+import click
+
+from colibri_py.cli.environment import EnvironmentOption
+from colibri_py.cli.options import yes_option
+from colibri_py.cli.terminal import note, progress_bar
+from colibri_py.settings import BITS, Settings
+
+
+@click.command()
+@click.argument("source", metavar="MODEL")
+@click.argument("out", type=click.Path(file_okay=False))
+@click.option(
+    "--bits",
+    cls=EnvironmentOption,
+    type=click.Choice(BITS),
+    help="How to hold float weights. By default 8.",
+)
+@click.option(
+    "--expert-format",
+    type=click.Choice([6]),
+    help="Hold experts that are stored as floats in 3.06 bits a weight, which costs accuracy.",
+)
+@click.option(
+    "--dir",
+    "dirs",
+    cls=EnvironmentOption,
+    multiple=True,
+    type=click.Path(),
+    metavar="PATH",
+    help="A folder with other shards of MODEL. May be repeated.",
+)
+@click.option("--threads", type=click.IntRange(min=1), metavar="N", help="By default all cores.")
+@yes_option
+def convert(
+    source: str,
+    out: str,
+    bits: int | None,
+    expert_format: int | None,
+    dirs: tuple[str, ...],
+    threads: int | None,
+    yes: bool,
+) -> None:
+    """Write a model as a folder that needs no quantizing.
+
+    MODEL is a folder or a Hugging Face id, and OUT a new or empty folder. If the command is
+    interrupted, run it again: it carries on from the last whole shard.
+    """
+    from colibri_py.checkpoint.locate import locate
+    from colibri_py.engine.budget import size_text
+    from colibri_py.storage.convert import Conversion
+
+    settings = Settings(bits=bits, threads=threads, dirs=dirs)
+    conversion = Conversion(locate(source, dirs, yes=yes), settings, expert_format)
+    with progress_bar("Converting") as progress:
+        conversion.write(Path(out).expanduser(), progress)
+    note(f"{out} holds {size_text(conversion.size)} at {conversion.bits} bits")

@@ -1,0 +1,1 @@
+"""Writing weights as they are held: prepared for the next start, or as a standalone container."""

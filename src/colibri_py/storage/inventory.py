@@ -1,0 +1,138 @@
+"""Every tensor that a model reads at given bits, and the format in which it holds each."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from colibri_py._native import Buffer, Format, Matrix, MatrixLayout
+from colibri_py.checkpoint.config import Config
+from colibri_py.checkpoint.files import unreadable
+from colibri_py.checkpoint.loading import Loading
+from colibri_py.checkpoint.matrices import (
+    Part,
+    Precision,
+    StoredMatrix,
+    find_matrix,
+    held_format,
+)
+from colibri_py.checkpoint.safetensors import StoredTensor
+from colibri_py.checkpoint.shards import Checkpoint
+from colibri_py.checkpoint.store import FileStore, LazyFloats
+from colibri_py.errors import CheckpointError, InputError
+from colibri_py.experts.source import ExpertGroup, ExpertParts
+from colibri_py.models.families import family_of
+from colibri_py.models.weights import Weights
+from colibri_py.runtime.backend import Memory
+from colibri_py.runtime.graph import Experts
+
+
+class HeldMatrix(NamedTuple):
+    name: str  # of its tensor in a container
+    layout: MatrixLayout
+    source: StoredMatrix | LazyFloats
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether the source has these very bytes."""
+        source = self.source
+        return isinstance(source, StoredMatrix) and source.layout.format == self.layout.format
+
+
+class Inventory(FileStore):
+    """Builds the model on memory that is only counted, and notes what it asks for.
+
+    Attributes:
+        matrices: The trunk's, by name, in the order of use.
+        tensors: Those that are read as plain floats, by name.
+    """
+
+    def __init__(self, config: Config, checkpoint: Checkpoint, bits: int) -> None:
+        super().__init__(checkpoint)
+        self.matrices: dict[str, HeldMatrix] = {}
+        self.tensors: dict[str, StoredTensor] = {}
+        self._config = config
+        self._bits = bits
+        self._expert_layers: list[tuple[int, Callable[[int], ExpertParts]]] = []
+        memory, loading = Memory(), Loading()
+
+        def place_experts(group: ExpertGroup) -> Experts:
+            return Experts(group.layout, memory.lasting_tensor(1, 2 * group.count), [], None)
+
+        def place_in_layer(layer: int, size: int) -> tuple[Buffer, int, Loading]:
+            return *memory.lasting(size), loading
+
+        weights = Weights(self, bits, memory, loading, place_experts, place_in_layer)
+        try:
+            family_of(config)(config, weights)
+        except InputError as error:
+            raise CheckpointError(f"{config.path} has sizes that cannot be run: {error}") from None
+
+    def routed_experts(self, *, skip_copied_layers: bool = False) -> Iterator[list[HeldMatrix]]:
+        """Each expert's matrices, in the order in which they are held."""
+        for count, parts in self._expert_layers:
+            if skip_copied_layers and all(matrix.is_copy for matrix in self._expert(parts(0))):
+                continue
+            for expert in range(count):
+                yield self._expert(parts(expert))
+
+    def fingerprint(self, runs: Sequence[Sequence[HeldMatrix]]) -> str:
+        """Changes with the config, and with any file that `runs` or the plain tensors come from."""
+        paths = {tensor.path for tensor in self.tensors.values()}
+        for run in runs:
+            for matrix in run:
+                if isinstance(stored := matrix.source, StoredMatrix):
+                    paths.update(extent.path for extent, _ in stored.planes(stored.layout))
+        return digest(sorted(map(_stamp, {self._config.path, *paths})))
+
+    def matrix_format(self, parts: Sequence[Part], bits: int, precision: Precision) -> Format:
+        held = super().matrix_format(parts, bits, precision)
+        for part in parts:
+            self._note(part, held, find_matrix(self._checkpoint, part))
+        return held
+
+    def fill_derived(
+        self, part: Part, values: LazyFloats, target: Matrix, loading: Loading
+    ) -> None:
+        self._note(part, target.layout.format, values)
+
+    def floats(self, name: str, shape: tuple[int, ...]) -> LazyFloats:
+        self.tensors[name] = self._checkpoint.tensor(name)
+        return super().floats(name, shape)
+
+    def leading_floats(self, name: str, count: int) -> LazyFloats:
+        self.tensors[name] = self._checkpoint.tensor(name)
+        return super().leading_floats(name, count)
+
+    def experts(self, count: int, parts: Callable[[int], ExpertParts], bits: int) -> ExpertGroup:
+        self._expert_layers.append((count, parts))
+        return super().experts(count, parts, bits)
+
+    def _note(self, part: Part, held: Format, source: StoredMatrix | LazyFloats) -> None:
+        self.matrices[part.own_tensor] = _held(part, held, source)
+
+    def _expert(self, parts: ExpertParts) -> list[HeldMatrix]:
+        matrices = []
+        for part in parts:
+            stored = find_matrix(self._checkpoint, part)
+            held = held_format([stored], self._bits, Precision.ORDINARY)
+            matrices.append(_held(part, held, stored))
+        return matrices
+
+
+def digest(value: object) -> str:
+    """A short name for nested strings and numbers."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def _held(part: Part, held: Format, source: StoredMatrix | LazyFloats) -> HeldMatrix:
+    return HeldMatrix(part.own_tensor, MatrixLayout.packed(held, part.rows, part.cols), source)
+
+
+def _stamp(path: Path) -> tuple[str, int, int, int]:
+    """Tools that copy a file may keep its mtime, but none can keep its ctime."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise unreadable(path, error) from None
+    return path.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns
