@@ -26,6 +26,8 @@ class Measurement:
     prefill_tok_s: float
     decode_tok_s: float
     expert_hit_rate: float
+    prefetches_per_token: float
+    prefetch_hits_per_token: float
     disk_bytes_per_token: float
     command_buffers_per_token: float | None
     waits_per_token: float | None
@@ -71,6 +73,8 @@ def _measure(engine: Engine, prompt: list[int], continuation: list[int]) -> Meas
         prefill_tok_s=len(prompt) / ttft_s,
         decode_tok_s=len(continuation) / decode_s,
         expert_hit_rate=1 - misses / (spent["expert_hits"] + misses) if misses else 1.0,
+        prefetches_per_token=spent.get("prefetches", 0) / len(continuation),
+        prefetch_hits_per_token=spent.get("prefetch_hits", 0) / len(continuation),
         disk_bytes_per_token=spent["disk_bytes"] / len(continuation),
         command_buffers_per_token=gpu_rate("command_buffers"),
         waits_per_token=gpu_rate("waits"),

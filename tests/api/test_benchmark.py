@@ -21,7 +21,7 @@ def test_every_run_has_new_ids_and_never_stops_early():
 def test_the_figures_keep_prefill_and_decode_apart(monkeypatch):
     monkeypatch.setattr("colibri_py.benchmark.perf_counter", iter([0, 2, 2, 2.5]).__next__)
     run = next(measurements(ScriptedEngine([5] * 4), prompt_tokens=8, decode_tokens=3))
-    assert astuple(run) == (2, 4, 6, 0.75, 1000, *[None] * 6)
+    assert astuple(run) == (2, 4, 6, 0.75, 0, 0, 1000, *[None] * 6)
 
 
 class ScriptedGpu(ScriptedEngine):

@@ -10,7 +10,7 @@ import pytest
 
 from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.errors import CheckpointError
-from colibri_py.experts import cache, streaming
+from colibri_py.experts import cache, prefetch, streaming
 from tests.engine.running import assert_same_bits, load, prompt
 from tests.support.tiny_models import write_k3
 
@@ -55,7 +55,8 @@ def test_cached_experts_are_not_read_again(tiny_k3):
         engine.reset()
         engine.forward([7])
     counters = engine.counters()
-    assert counters["expert_hits"] == counters["expert_misses"] == counters["disk_reads"] == 16
+    assert counters["expert_hits"] == counters["expert_misses"] == 16
+    assert 16 <= counters["disk_reads"] <= 16 + counters["prefetches"] - counters["prefetch_hits"]
 
 
 @pytest.mark.parametrize("expert_cache", [0, 0.0001])
@@ -97,8 +98,12 @@ def interrupted(run, after_lines):
 
 
 @pytest.mark.parametrize("expert_cache", [0, 0.00003])
-def test_after_an_interrupt_at_any_line_the_next_request_is_right(tmp_path, expert_cache):
-    folder = write_k3(tmp_path, layers=2)
+def test_after_an_interrupt_at_any_line_the_next_request_is_right(
+    tmp_path, monkeypatch, expert_cache
+):
+    monkeypatch.setattr(prefetch.PrefetchPolicy, "score", lambda *_: None)  # so it never stops
+    # Two layers have experts, so one guesses for the other.
+    folder = write_k3(tmp_path, layers=3, num_experts_per_token=2)
     expected = load(folder).forward([7, 8])
     engine = load(folder, expert_cache=expert_cache)
     for after_lines in itertools.count():
@@ -107,4 +112,4 @@ def test_after_an_interrupt_at_any_line_the_next_request_is_right(tmp_path, expe
             break
         engine.reset()
         assert_same_bits(engine.forward([7, 8]), expected)
-    assert after_lines > 50
+    assert after_lines > 50 and engine.counters()["prefetches"] > after_lines / 4

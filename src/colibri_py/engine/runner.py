@@ -11,8 +11,8 @@ from colibri_py.engine.forward import Floats, ForwardPass, GraphMaker, PassKind,
 from colibri_py.engine.plan import Plan
 from colibri_py.engine.trunk import TrunkStreamer
 from colibri_py.experts.resident import hold_experts
-from colibri_py.experts.source import ExpertGroup, ExpertSource
-from colibri_py.experts.streaming import ExpertStreamer
+from colibri_py.experts.source import ExpertGroup, ExpertSource, StreamableGroup
+from colibri_py.experts.streaming import COUNTERS, ExpertStreamer
 from colibri_py.models.families import family_of
 from colibri_py.models.weights import Weights
 from colibri_py.runtime.backend import Backend
@@ -54,8 +54,8 @@ class Runner:
         def place_experts(group: ExpertGroup) -> Experts:
             if isinstance(group, ExpertSource):
                 group.check()
-                if streamer:
-                    return streamer.add_layer(group)
+            if streamer and isinstance(group, StreamableGroup):
+                return streamer.add_layer(group)
             return hold_experts(group, backend, loading)
 
         trunk = None
@@ -103,7 +103,7 @@ class Runner:
             raise
 
     def streaming_counters(self) -> dict[str, int]:
-        counters = {"expert_hits": 0, "expert_misses": 0, "disk_bytes": 0}
+        counters = dict.fromkeys((*COUNTERS, "disk_bytes"), 0)
         if self._streamer:
             counters |= self._streamer.counters()
         if self._trunk:

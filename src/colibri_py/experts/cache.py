@@ -2,6 +2,29 @@
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
+from enum import Enum, auto
+
+# The reads that a prefill may have under way in a full cache: enough to keep several drives
+# busy, and beyond the fewest, no more than an eighth of the slots.
+_FEWEST_SCAN_READS = 8
+_MOST_SCAN_READS = 32
+
+
+class Use(Enum):
+    """What an expert was brought in for."""
+
+    DECODE = auto()
+    PREFILL = auto()
+    GUESS = auto()
+
+
+class _Share:
+    """One layer's slots, by expert. The idle ones are in order of last use."""
+
+    def __init__(self) -> None:
+        self.decoded: OrderedDict[int, int] = OrderedDict()
+        self.scanned: OrderedDict[int, int] = OrderedDict()  # used by prefills alone
+        self.pinned: dict[int, tuple[int, Use]] = {}
 
 
 class ExpertCache:
@@ -12,45 +35,113 @@ class ExpertCache:
     expert of the layer that holds the most slots. Every layer thus keeps its share, and the slots
     that are needed in passing move from layer to layer.
 
+    Wrong guesses go before anything else. A prefill recycles the slots of prefills, and takes
+    from decode only the few that it needs to keep reading.
+
     A slot is pinned from `claim` or `reserve` until it is released, and cannot be evicted.
     """
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
         self._free = list(reversed(range(slots)))
-        # By layer, then by expert: the slot. Idle ones are in order of last use.
-        self._idle: defaultdict[int, OrderedDict[int, int]] = defaultdict(OrderedDict)
-        self._pinned: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        self._shares: defaultdict[int, _Share] = defaultdict(_Share)
+        self._wrong_guesses: OrderedDict[tuple[int, int], int] = OrderedDict()
+        self._scan_reads: set[int] = set()  # slots that a prefill has reserved and not released
+        self._scan_limit = min(_MOST_SCAN_READS, max(_FEWEST_SCAN_READS, slots // 8))
+        # The slots held by each layer that has an idle one; the layer last changed is at the end.
+        self._sizes: dict[int, int] = {}
 
-    def claim(self, layer: int, experts: Iterable[int]) -> dict[int, int]:
-        """Pin those of the experts that are cached, and return their slots."""
-        idle = self._idle[layer]
-        hits = {expert: idle.pop(expert) for expert in experts if expert in idle}
-        self._pinned[layer].update(hits)
-        return hits
+    def holds(self, layer: int, expert: int) -> bool:
+        """Whether the expert has a slot, even one that is still being read into."""
+        share = self._shares[layer]
+        lists = share.decoded, share.scanned, share.pinned
+        return any(expert in held for held in lists) or (layer, expert) in self._wrong_guesses
 
-    def reserve(self, layer: int, expert: int) -> int | None:
-        """A pinned slot to load a missing expert into, or None while every slot is pinned."""
-        slot = self._free.pop() if self._free else self._evict()
+    def claim(self, layer: int, experts: Iterable[int], use: Use) -> dict[int, int]:
+        """Pin those of the experts that are cached or reserved, and return their slots."""
+        share = self._shares[layer]
+        found = {}
+        for expert in experts:
+            if expert in share.decoded:
+                share.pinned[expert] = share.decoded.pop(expert), Use.DECODE
+            elif expert in share.scanned:
+                share.pinned[expert] = share.scanned.pop(expert), use
+            elif (layer, expert) in self._wrong_guesses:
+                share.pinned[expert] = self._wrong_guesses.pop((layer, expert)), use
+            elif expert in share.pinned:
+                share.pinned[expert] = share.pinned[expert][0], use
+            else:
+                continue
+            found[expert] = share.pinned[expert][0]
+        self._recount(layer)
+        return found
+
+    def reserve(self, layer: int, expert: int, use: Use) -> int | None:
+        """A pinned slot to load a missing expert into, or None until more are released."""
+        slot = self._free.pop() if self._free else self._evict(layer, use)
         if slot is not None:
-            self._pinned[layer][expert] = slot
+            self._shares[layer].pinned[expert] = slot, use
+            if use is Use.PREFILL:
+                self._scan_reads.add(slot)
+            self._recount(layer)
         return slot
 
     def release(self, layer: int, experts: Iterable[int]) -> None:
         """Unpin experts whose slots hold them whole. The last one counts as the latest used."""
+        share = self._shares[layer]
         for expert in experts:
-            self._idle[layer][expert] = self._pinned[layer].pop(expert)
+            slot, use = share.pinned.pop(expert)
+            self._scan_reads.discard(slot)
+            if use is Use.GUESS:  # never claimed
+                self._wrong_guesses[layer, expert] = slot
+            else:
+                (share.decoded if use is Use.DECODE else share.scanned)[expert] = slot
+        self._recount(layer)
+
+    def discard(self, layer: int, expert: int) -> None:
+        """Free the slot of a guess whose read never started."""
+        self._free.append(self._shares[layer].pinned.pop(expert)[0])
+        self._recount(layer)
 
     def drop_pinned(self) -> None:
         """Forget all pinned experts, whose reads may not have finished."""
-        self._pinned.clear()
         # Counted afresh, since Ctrl-C may have caught a slot on its way between two of the lists.
-        kept = {slot for idle in self._idle.values() for slot in idle.values()}
+        kept = set(self._wrong_guesses.values())
+        for layer, share in self._shares.items():
+            share.pinned.clear()
+            kept.update(share.decoded.values(), share.scanned.values())
+            self._recount(layer)
+        self._scan_reads.clear()
         self._free = [slot for slot in reversed(range(self._slots)) if slot not in kept]
 
-    def _evict(self) -> int | None:
-        def held(layer: int) -> int:
-            return len(self._idle[layer]) + len(self._pinned[layer])
+    def _evict(self, layer: int, use: Use) -> int | None:
+        if use is Use.PREFILL and len(self._scan_reads) >= self._scan_limit:
+            return None
+        if self._wrong_guesses:
+            return self._wrong_guesses.popitem(last=False)[1]
+        giver = self._giver(layer, use)
+        if giver is None:
+            return None
+        share = self._shares[giver]
+        slot = (share.scanned or share.decoded).popitem(last=False)[1]
+        self._recount(giver)
+        return slot
 
-        fullest = max((layer for layer, idle in self._idle.items() if idle), key=held, default=None)
-        return None if fullest is None else self._idle[fullest].popitem(last=False)[1]
+    def _giver(self, layer: int, use: Use) -> int | None:
+        """The layer that gives a slot to `layer`. Of equals, the one whose turn is just over."""
+        sizes = self._sizes
+        if use is Use.PREFILL:
+            sizes = {key: size for key, size in sizes.items() if self._shares[key].scanned} or sizes
+        elif use is Use.GUESS:  # that layer is about to use what it has
+            sizes = {key: size for key, size in sizes.items() if key != layer}
+        if not sizes:
+            return None
+        fullest = max(reversed(sizes), key=sizes.__getitem__)
+        # Taking from a layer that has just one more would only swap the two.
+        return layer if layer in sizes and sizes[layer] + 1 >= sizes[fullest] else fullest
+
+    def _recount(self, layer: int) -> None:
+        share = self._shares[layer]
+        self._sizes.pop(layer, None)
+        if idle := len(share.decoded) + len(share.scanned):
+            self._sizes[layer] = idle + len(share.pinned)

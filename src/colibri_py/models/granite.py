@@ -8,8 +8,9 @@ from colibri_py.checkpoint.matrices import Part, Precision
 from colibri_py.experts.source import ExpertParts
 from colibri_py.models.gqa import Gqa
 from colibri_py.models.layers import Norm, Vocabulary
+from colibri_py.models.moe import RoutedExperts, link
 from colibri_py.models.weights import Weights
-from colibri_py.runtime.graph import SILU, Graph
+from colibri_py.runtime.graph import SILU, Graph, Router
 from colibri_py.runtime.state import State
 from colibri_py.runtime.tensor import Tensor
 
@@ -18,11 +19,11 @@ class Moe:
     def __init__(self, config: Config, weights: Weights, name: str) -> None:
         width, hidden = config.size("hidden_size"), config.size("intermediate_size")
         count = config.size("num_local_experts")
-        self._top_k = config.size("num_experts_per_tok")
-        if self._top_k > count:
+        top_k = config.size("num_experts_per_tok")
+        if top_k > count:
             raise config.refuse("num_experts_per_tok", f"there are only {count} experts")
-        router = Part(f"{name}.router.layer", count, width)
-        self._router = weights.matrix(router, precision=Precision.FULL)
+        gate = weights.matrix(Part(f"{name}.router.layer", count, width), precision=Precision.FULL)
+        router = Router(gate, top_k, Scoring.TOPK_SOFTMAX)
 
         # Two tensors hold all experts. In the first, each has its gate rows and then its up rows.
         inputs = partial(Part, f"{name}.input_linear", hidden, width, (count, 2 * hidden, width))
@@ -35,11 +36,10 @@ class Moe:
                 down=outputs(first_row=expert * width),
             )
 
-        self._experts = weights.experts(count, parts)
+        self.routed = RoutedExperts(router, weights.experts(count, parts), SILU)
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
-        routing = g.route(g.matmul(x, self._router), self._top_k, Scoring.TOPK_SOFTMAX)
-        return g.moe_block_end(g.moe_block_begin(x, routing, self._experts, SILU))
+        return g.moe_block_end(self.routed.begin(g, x, x))
 
 
 class Layer:
@@ -49,7 +49,7 @@ class Layer:
         self._attention_norm = Norm(weights, f"{name}.input_layernorm", *norm)
         self._attention = Gqa(config, weights, f"{name}.self_attn", score_scale)
         self._moe_norm = Norm(weights, f"{name}.post_attention_layernorm", *norm)
-        self._moe = Moe(config, weights, f"{name}.block_sparse_moe")
+        self.moe = Moe(config, weights, f"{name}.block_sparse_moe")
         self._residual_factor = config.number("residual_multiplier", 1.0)
 
     def __call__(self, g: Graph, state: State, hidden: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class Layer:
         attended = g.tap("att", g.in_tiles(partial(self._attention, g, state), x))
         hidden = g.add(hidden, attended, self._residual_factor)
         x = g.tap("nrm_mlp", self._moe_norm(g, hidden))
-        mixed = g.tap("mlp", self._moe(g, x))
+        mixed = g.tap("mlp", self.moe(g, x))
         return g.tap("hidden", g.add(hidden, mixed, self._residual_factor))
 
 
@@ -74,6 +74,7 @@ class GraniteMoe:
             Layer(config, weights, f"model.layers.{index}")
             for index in range(config.size("num_hidden_layers"))
         ]
+        link(layer.moe.routed for layer in self._layers)
         width, epsilon = config.size("hidden_size"), config.number("rms_norm_eps")
         self._norm = Norm(weights, "model.norm", width, epsilon)
 

@@ -9,8 +9,9 @@ from colibri_py.experts.source import ExpertParts
 from colibri_py.models.kda import Kda
 from colibri_py.models.layers import GatedMlp, Norm, Vocabulary
 from colibri_py.models.mla import Mla
+from colibri_py.models.moe import RoutedExperts, link
 from colibri_py.models.weights import Weights
-from colibri_py.runtime.graph import Graph, situ
+from colibri_py.runtime.graph import Graph, Router, situ
 from colibri_py.runtime.state import State
 from colibri_py.runtime.tensor import Tensor
 
@@ -34,24 +35,23 @@ class LatentMoe:
         width, latent = config.size("hidden_size"), config.size("routed_expert_hidden_size")
         hidden = config.size("moe_intermediate_size")
         count = weights.rows_of(f"{name}.gate")  # pruning may leave each layer its own count
-        self._top_k = config.size("num_experts_per_token")
-        if self._top_k > count:
+        top_k = config.size("num_experts_per_token")
+        if top_k > count:
             raise config.refuse("num_experts_per_token", f"{name} has only {count} experts")
-        self._normalize = config.flag("moe_renormalize", True) and self._top_k > 1
-        self._scale = config.number("routed_scaling_factor", 1.0)
-        self._activation = _activation(config)
+        normalize = config.flag("moe_renormalize", True) and top_k > 1
+        scale = config.number("routed_scaling_factor", 1.0)
+        activation = _activation(config)
 
-        self._router = weights.matrix(Part(f"{name}.gate", count, width), precision=Precision.FULL)
-        self._bias = weights.vector(f"{name}.gate.e_score_correction_bias", count)
+        gate = weights.matrix(Part(f"{name}.gate", count, width), precision=Precision.FULL)
+        bias = weights.vector(f"{name}.gate.e_score_correction_bias", count)
+        router = Router(gate, top_k, Scoring.SIGMOID, bias)
         self._down = weights.matrix(Part(f"{name}.routed_expert_down_proj", latent, width))
         self._up = weights.matrix(Part(f"{name}.routed_expert_up_proj", width, latent))
         self._norm = Norm(
             weights, f"{name}.routed_expert_norm", latent, config.number("rms_norm_eps")
         )
         shared_hidden = hidden * config.size("num_shared_experts")
-        self._shared = GatedMlp(
-            weights, f"{name}.shared_experts", width, shared_hidden, self._activation
-        )
+        self._shared = GatedMlp(weights, f"{name}.shared_experts", width, shared_hidden, activation)
 
         def parts(expert: int) -> ExpertParts:
             return ExpertParts(
@@ -60,18 +60,11 @@ class LatentMoe:
                 up=Part(f"{name}.experts.{expert}.w3", hidden, latent),
             )
 
-        self._experts = weights.experts(count, parts)
+        experts = weights.experts(count, parts)
+        self.routed = RoutedExperts(router, experts, activation, normalize, scale)
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
-        routing = g.route(
-            g.matmul(x, self._router),
-            self._top_k,
-            Scoring.SIGMOID,
-            bias=self._bias,
-            normalize=self._normalize,
-            scale=self._scale,
-        )
-        block = g.moe_block_begin(g.matmul(x, self._down), routing, self._experts, self._activation)
+        block = self.routed.begin(g, x, g.matmul(x, self._down))
         shared = self._shared(g, x)  # while missing experts load
         routed = g.matmul(self._norm(g, g.moe_block_end(block)), self._up)
         return g.add(routed, shared)
@@ -134,13 +127,13 @@ class Layer:
         attention: type[Kda | Mla] = Kda if index + 1 in kda_layers else Mla
         self._attention = attention(config, weights, f"{name}.self_attn")
 
-        self._mlp: LatentMoe | GatedMlp
+        self.mlp: LatentMoe | GatedMlp
         first_moe = config.size("first_k_dense_replace", 0, minimum=0)
         if index >= first_moe and index % config.size("moe_layer_freq", 1) == 0:
-            self._mlp = LatentMoe(config, weights, f"{name}.block_sparse_moe")
+            self.mlp = LatentMoe(config, weights, f"{name}.block_sparse_moe")
         else:
             sizes = config.size("hidden_size"), config.size("intermediate_size")
-            self._mlp = GatedMlp(weights, f"{name}.mlp", *sizes, _activation(config))
+            self.mlp = GatedMlp(weights, f"{name}.mlp", *sizes, _activation(config))
 
     def __call__(self, g: Graph, state: State, residuals: Residuals) -> None:
         x = g.tap("nrm_attn", self._attention_input(g, residuals))
@@ -148,7 +141,7 @@ class Layer:
             residuals.finish_block()
         residuals.add(g.tap("att", g.in_tiles(partial(self._attention, g, state), x)))
         x = g.tap("nrm_mlp", self._mlp_input(g, residuals))
-        g.tap("hidden", residuals.add(g.tap("mlp", self._mlp(g, x))))
+        g.tap("hidden", residuals.add(g.tap("mlp", self.mlp(g, x))))
 
 
 class KimiK3:
@@ -156,6 +149,7 @@ class KimiK3:
         self.vocabulary = Vocabulary(config, weights)
         count = config.size("num_hidden_layers")
         self._layers = [Layer(config, weights, index) for index in range(count)]
+        link(layer.mlp.routed for layer in self._layers if isinstance(layer.mlp, LatentMoe))
         self._head_input = ResidualReader(config, weights, "model.output_attn_res", "model.norm")
 
     def forward(self, g: Graph, state: State, ids: Tensor, outputs: int) -> Tensor:

@@ -43,10 +43,26 @@ class Routing(NamedTuple):
     weights: Tensor  # [rows, top_k]
 
 
+class Router(NamedTuple):
+    """All that decides which experts a layer picks."""
+
+    matrix: Matrix
+    top_k: int
+    scoring: Scoring
+    bias: Tensor | None = None
+
+
+class Forecast(NamedTuple):
+    """The next layer's router on this layer's input. It runs only if the supply asks."""
+
+    run: Step
+    ids: Tensor  # [1, top_k] int32, best first
+
+
 class ExpertSupply(Protocol):
     """Brings one layer's experts into memory, and writes their addresses into its table."""
 
-    def request(self, ids: Tensor) -> None:
+    def request(self, ids: Tensor, forecast: Forecast | None) -> None:
         """Start on the missing experts, and list those that are in memory already."""
 
     def deliver(self, compute: Step) -> None:
@@ -98,6 +114,7 @@ class Graph:
         tracing: bool = False,
     ) -> None:
         self.taps: dict[str, Tensor] = {}
+        self.layer_steps: dict[int, Step] = {}  # what Python must do before a layer runs
         self.recording = _native.Recording()
         self._memory = memory
         self._scratch = Scratch(memory)
@@ -117,6 +134,8 @@ class Graph:
     @contextmanager
     def layer(self, index: int) -> Iterator[None]:
         self._tap_prefix = f"layer.{index}."
+        if index in self.layer_steps:
+            self._call_python(self.layer_steps[index])
         yield
         self._tap_prefix = ""
         if self._pause_between_layers or self._memory.submits_each_layer:
@@ -255,15 +274,29 @@ class Graph:
         self.tap("expert_weights", routing.weights)
         return routing
 
+    def forecast(self, x: Tensor, router: Router) -> Forecast:
+        """For the `moe_block_begin` that is recorded next."""
+        logits = self.empty(x.rows, router.matrix.layout.rows)
+        routing = Routing(self.empty(x.rows, router.top_k), self.empty(x.rows, router.top_k))
+        early = _native.Recording()
+        early.matmul(x, router.matrix, 1, logits)
+        early.route(logits, router.bias, router.scoring, False, 1.0, *routing)
+        return Forecast(self._memory.compile(early), routing.ids.unowned())
+
     def moe_block_begin(
-        self, x: Tensor, routing: Routing, experts: Experts, activation: Activation
+        self,
+        x: Tensor,
+        routing: Routing,
+        experts: Experts,
+        activation: Activation,
+        forecast: Forecast | None = None,
     ) -> MoeBlock:
         """Compute the experts that are in memory. The rest load until `moe_block_end`."""
         outputs = self.empty(x.rows * routing.ids.cols, experts.layout.down.rows)
         block = MoeBlock(x, routing, experts, activation, outputs)
         if supply := experts.supply:
-            ids = _unowned(routing.ids)
-            self._call_python(lambda: supply.request(ids))
+            ids = routing.ids.unowned()
+            self._call_python(lambda: supply.request(ids, forecast))
         block.record(self.recording)
         return block
 
@@ -276,8 +309,3 @@ class Graph:
         out = self.empty(block.x.rows, block.outputs.cols)
         self.recording.moe_block_end(block.outputs, block.routing.weights, out)
         return out
-
-
-def _unowned(tensor: Tensor) -> Tensor:
-    """A view that a step can keep without keeping the scratch memory from being reused."""
-    return Tensor(tensor.buffer, tensor.offset, tensor.rows, tensor.cols, tensor.stride)

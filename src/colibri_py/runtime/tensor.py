@@ -34,6 +34,10 @@ class Tensor(_native.Tensor):
             raise InputError(f"cannot view [{self.rows}, {self.cols}] as rows of {cols}")
         return self._view(0, rows, cols, cols)
 
+    def unowned(self) -> Self:
+        """A view that a step can keep without keeping the scratch memory from being reused."""
+        return type(self)(self.buffer, self.offset, self.rows, self.cols, self.stride)
+
     def _view(self, first_element: int, rows: int, cols: int, stride: int) -> Self:
         offset = self.offset + first_element * ELEMENT_BYTES
         view = type(self)(self.buffer, offset, rows, cols, stride)

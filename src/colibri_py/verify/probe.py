@@ -73,8 +73,7 @@ class ProbedGraph(Graph):
         return routing
 
     def _pause(self, step: Callable[..., None], *tensors: Tensor) -> None:
-        """The step gets views that do not keep the scratch memory from being reused."""
-        views = [Tensor(x.buffer, x.offset, x.rows, x.cols, x.stride) for x in tensors]
+        views = [x.unowned() for x in tensors]
         self._call_python(lambda: step(*views))
 
 
