@@ -1,5 +1,13 @@
-"""`colibri bench`, as a process."""
+"""`colibri bench`."""
 
+import json
+from dataclasses import replace
+
+from click.testing import CliRunner
+
+from colibri_py.cli.bench import bench
+from colibri_py.synthetic import kimi_k3_miniature
+from colibri_py.synthetic.trace import RoutingTrace
 from tests.cli.command import as_json, succeed
 
 SMALL = ("--backend", "cpu", "-p", 8, "-n", 4, "--threads", 1)
@@ -26,3 +34,24 @@ def test_the_table_has_a_row_for_each_figure(tiny_granite):
     assert "GPU busy" not in table
     median, lowest, highest = table["decode"]
     assert median == lowest == highest  # The warm-up is not among the runs.
+
+
+def test_a_synthetic_model_streams_by_the_trace(tmp_path, monkeypatch):
+    miniature = replace(kimi_k3_miniature(), layers=4, experts=64)
+    monkeypatch.setattr("colibri_py.synthetic.kimi_k3", lambda: miniature)
+    options = [*map(str, SMALL), "--synthetic", "kimi-k3", "--stream", "--expert-cache", "0.0002"]
+    options += ["-n", "40", "-r", "1", "--cache-dir", str(tmp_path), "--json"]
+    route, layers = RoutingTrace.route, []
+    monkeypatch.setattr(RoutingTrace, "route", lambda t, n: layers.append(n) or route(t, n))
+
+    result = CliRunner().invoke(bench, [*options, "--trace"], catch_exceptions=False)
+    report = json.loads(result.stdout)
+    assert len(layers) == 2 * 3 * (8 + 40)  # runs, layers with experts, tokens
+    assert 0 < report["expert_hit_rate"] < 1 and report["disk_bytes_per_token"] > 0
+    assert not list(tmp_path.iterdir())
+
+
+def test_trace_and_stream_are_for_synthetic_models(tiny_granite):
+    for flag in "--trace", "--stream":
+        result = CliRunner().invoke(bench, [str(tiny_granite), flag])
+        assert result.exit_code == 2 and "need --synthetic" in result.output

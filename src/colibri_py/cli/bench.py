@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict
+from functools import partial
 from statistics import median
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ from colibri_py.settings import Settings
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from colibri_py.engine import Engine
     from colibri_py.synthetic import Synthetic
 
 _COUNT = click.IntRange(min=1)
@@ -30,6 +32,8 @@ _ROWS = {
     "prefill_tok_s": ("prefill (tok/s)", 1),
     "decode_tok_s": ("decode (tok/s)", 1),
     "expert_hit_rate": ("expert hits (%)", 100),
+    "prefetches_per_token": ("prefetches (/token)", 1),
+    "prefetch_hits_per_token": ("prefetch hits (/token)", 1),
     "disk_bytes_per_token": ("disk (MB/token)", 1e-6),
     "command_buffers_per_token": ("command buffers (/token)", 1),
     "waits_per_token": ("waits (/token)", 1),
@@ -51,6 +55,8 @@ _ROWS = {
 )
 @click.option("--layers", type=_COUNT, metavar="N", help="Its first N layers; by default all.")
 @click.option("--experts", type=_COUNT, metavar="N", help="Its experts a layer; by default all.")
+@click.option("--trace", is_flag=True, help="Route it by a trace with the real model's locality.")
+@click.option("--stream", is_flag=True, help="Read its experts from a scratch file in --cache-dir.")
 @click.option("-p", "--prompt-tokens", type=_COUNT, default=128, metavar="N", help="Prompt length.")
 @click.option("-n", "--tokens", type=_COUNT, default=32, metavar="N", help="Decode steps.")
 @click.option("-r", "--repeats", type=_COUNT, default=3, metavar="N", help="Runs after a warm-up.")
@@ -62,6 +68,8 @@ def bench(
     synthetic: str | None,
     layers: int | None,
     experts: int | None,
+    trace: bool,
+    stream: bool,
     prompt_tokens: int,
     tokens: int,
     repeats: int,
@@ -73,12 +81,24 @@ def bench(
 
     MODEL is a folder or a Hugging Face id, and needs no tokenizer.
     """
+    from colibri_py.storage.prepared import cache_folder
+    from colibri_py.synthetic import Synthetic
+    from colibri_py.synthetic.scratch_file import with_expert_file
+
     sizes = {name: count for name, count in [("layers", layers), ("experts", experts)] if count}
     if (source is None) == (synthetic is None):
         raise click.UsageError("give either MODEL or --synthetic")
     if sizes and synthetic is None:
         raise click.UsageError("--layers and --experts need --synthetic")
-    report = _report(_model(source, sizes, settings, yes), settings, prompt_tokens, tokens, repeats)
+    if (trace or stream) and synthetic is None:
+        raise click.UsageError("--trace and --stream need --synthetic")
+    model = _model(source, sizes, settings, yes)
+    with ExitStack() as cleanup:
+        if stream and isinstance(model, Synthetic):
+            with progress_bar("Writing experts") as progress:
+                folder = cache_folder(settings.cache_dir)
+                model = cleanup.enter_context(with_expert_file(model, folder, progress))
+        report = _report(model, settings, prompt_tokens, tokens, repeats, trace=trace)
     click.echo(json.dumps(report) if as_json else _table(report))
 
 
@@ -96,8 +116,24 @@ def _model(
         raise click.UsageError(f"--{error}") from error
 
 
+def _route_by_trace(engine: Engine, model: Path | Synthetic) -> None:
+    from colibri_py.synthetic import Synthetic
+    from colibri_py.synthetic.trace import RoutingTrace
+    from colibri_py.synthetic.traced_graph import TracedGraph
+
+    assert isinstance(model, Synthetic)
+    trace = RoutingTrace(model.experts, model.widths.num_experts_per_token)
+    engine.record_with(partial(TracedGraph, trace))
+
+
 def _report(
-    model: Path | Synthetic, settings: Settings, prompt_tokens: int, tokens: int, repeats: int
+    model: Path | Synthetic,
+    settings: Settings,
+    prompt_tokens: int,
+    tokens: int,
+    repeats: int,
+    *,
+    trace: bool,
 ) -> dict[str, Any]:
     from colibri_py.benchmark import measurements, peak_rss_bytes
     from colibri_py.engine import load_engine
@@ -108,6 +144,8 @@ def _report(
         load_s = perf_counter() - started
     with closing(engine), progress_bar("Measuring") as progress:
         note(engine.summary)
+        if trace:
+            _route_by_trace(engine, model)
         source_of_runs = measurements(engine, prompt_tokens, tokens)
         runs = []
         for index in range(1 + repeats):

@@ -44,6 +44,7 @@ class Synthetic:
         experts: Routed experts in each layer.
         pool_groups: How many groups of 32 random values its weights are cut from. A prime, so
             that a matrix needs more rows than this before one repeats.
+        expert_file: Where its experts are read from, if they can be streamed.
     """
 
     name: str
@@ -52,6 +53,7 @@ class Synthetic:
     widths: Widths
     kda: KdaShape
     pool_groups: int
+    expert_file: Path | None = None
 
     def __post_init__(self) -> None:
         check_integer("layers", self.layers, minimum=1)
