@@ -30,6 +30,20 @@ def moe_layers(settings: Settings) -> list[int]:
     return [layer for layer in candidates if layer % settings["moe_layer_freq"] == 0]
 
 
+def k3_shards(settings: Settings, experts: Mapping[int, int]) -> list[Recipes]:
+    """The text model's tensors: a shard for each layer, and one for the rest."""
+    shards = [
+        prefixed(f"model.layers.{layer}", _layer(settings, layer, experts.get(layer)))
+        for layer in range(settings["num_hidden_layers"])
+    ]
+    shards.append(_embedding_and_head(settings))
+    return [prefixed("language_model", shard) for shard in shards]
+
+
+def shard_name(number: int, total: int) -> str:
+    return f"model-{number:05}-of-{total:06}.safetensors"
+
+
 def write_k3_weights(
     folder: Path,
     settings: Settings,
@@ -42,17 +56,11 @@ def write_k3_weights(
     `experts` maps each MoE layer to its number of experts. `scatter_experts` changes only the
     order within a shard, so that an expert's six tensors are not adjacent.
     """
-    shards = [
-        prefixed(f"model.layers.{layer}", _layer(settings, layer, experts.get(layer)))
-        for layer in range(settings["num_hidden_layers"])
-    ]
-    shards.append(_embedding_and_head(settings))
-
+    shards = k3_shards(settings, experts)
     weight_map: dict[str, str] = {}
     total_size = 0
-    for number, shard in enumerate(shards, start=1):
-        file = f"model-{number:05}-of-{len(shards):06}.safetensors"
-        recipes = prefixed("language_model", shard)
+    for number, recipes in enumerate(shards, start=1):
+        file = shard_name(number, len(shards))
         order = _backwards if scatter_experts else str
         total_size += write_safetensors(folder / file, recipes, seed, order)
         weight_map.update(dict.fromkeys(recipes, file))

@@ -6,8 +6,8 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import huggingface_hub
 import pytest
+from huggingface_hub import constants
 
 HUB_ID = "owner/model"
 REVISION = "0" * 40
@@ -88,7 +88,6 @@ class _Handler(BaseHTTPRequestHandler):
 def mock_hub(folder):
     """A hub that this process and its children use, with a cache of their own in `folder`."""
     cache = folder.resolve() / "hub"
-    constants = huggingface_hub.constants
     with MockHub(cache) as hub, pytest.MonkeyPatch.context() as patch:
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
         patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)

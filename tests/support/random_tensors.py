@@ -57,10 +57,10 @@ def prefixed(prefix: str, recipes: Recipes) -> Recipes:
     return {f"{prefix}.{name}": recipe for name, recipe in recipes.items()}
 
 
-def write_safetensors(
-    path: Path, recipes: Mapping[str, Recipe], seed: int, order: Callable[[str], str] = str
-) -> int:
-    """Write the tensors and return their bytes. A tensor's values follow from `seed` and its name.
+def safetensors_header(
+    recipes: Mapping[str, Recipe], order: Callable[[str], str] = str
+) -> tuple[bytes, list[str], int]:
+    """The bytes that open the file, the tensors' order in it, and their bytes.
 
     As in published files, wider dtypes come first, and then names decide (by the key `order`).
     """
@@ -75,15 +75,22 @@ def write_safetensors(
         position += nbytes
     text = json.dumps(header, separators=(",", ":"))
     text = text.ljust(math.ceil(len(text) / 8) * 8)
+    return len(text).to_bytes(8, "little") + text.encode(), names, position
 
+
+def write_safetensors(
+    path: Path, recipes: Mapping[str, Recipe], seed: int, order: Callable[[str], str] = str
+) -> int:
+    """Write the tensors and return their bytes. Their values follow from `seed` and their names."""
+    header, names, data_bytes = safetensors_header(recipes, order)
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text.encode())
+        file.write(header)
         for name in names:
             values = recipes[name].draw(np.random.default_rng([seed, *name.encode()]))
             if recipes[name].dtype == "BF16":
                 values = (values.view(np.uint32) >> 16).astype(np.uint16)
             file.write(values.data)
-    return position
+    return data_bytes
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -19,6 +19,7 @@ from typing import Any
 import click
 import huggingface_hub
 from filelock import FileLock
+from huggingface_hub.constants import MAX_HTTP_DOWNLOAD_SIZE
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils._headers import build_hf_headers
 
@@ -108,7 +109,7 @@ def _ask(hub_id: str, snapshot: Path, needed: int) -> None:
 
 def _fetch(hub_id: str, snapshot: Path, shard: _Shard, stop: threading.Event) -> None:
     # The hub refuses plain HTTP for the very largest files, and has to fetch those its own way.
-    if shard.size <= huggingface_hub.constants.MAX_HTTP_DOWNLOAD_SIZE:
+    if shard.size <= MAX_HTTP_DOWNLOAD_SIZE:
         url = huggingface_hub.hf_hub_url(hub_id, shard.name, revision=snapshot.name)
         with FileLock(shard.blob.with_suffix(".lock")):
             if not shard.blob.exists() and not (snapshot / shard.name).exists():

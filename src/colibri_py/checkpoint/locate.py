@@ -34,7 +34,7 @@ def locate(model: Folder, dirs: Sequence[Folder] = (), *, yes: bool = False) -> 
         return folder
     hub_id = os.fspath(model)
     cached = _cached(hub_id)
-    if cached and absent_shards(cached, dirs) != []:
+    if cached and _absent_shards(cached, dirs) != []:
         cached = None
     if cached and any((cached / file).exists() for file in _VOCABULARY_FILES):
         return cached
@@ -60,7 +60,7 @@ def locate_offline(model: Folder) -> Path:
     return folder
 
 
-def absent_shards(folder: Path, dirs: Sequence[Folder]) -> list[str] | None:
+def _absent_shards(folder: Path, dirs: Sequence[Folder]) -> list[str] | None:
     """The text shards that are in none of the folders, or None if nothing says which there are."""
     names = [shard.name for shard in shard_files(folder)]
     return _absent(names, folder, dirs) if names else None

@@ -5,6 +5,7 @@ import sys
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -112,10 +113,15 @@ class Checkpoint:
             where = self.copies[0][0] if len(self.copies) == 1 else self.folder
             absent = "".join(f"; {path.name} is missing" for path in self._gaps(0))
             return CheckpointError(f"{where} has no tensor {name}{absent}")
-        weight_map = _read_index(self.folder)  # read again, as it is too large to keep
+        weight_map = self._weight_map
         file = weight_map.get(name) or weight_map.get(_TEXT_PREFIX + name) or INDEX_FILE
         found = (path for path, *_ in self.copies if path.name == file)
         return CheckpointError(f"{next(found, self.folder / file)} has no tensor {name}")
+
+    @cached_property
+    def _weight_map(self) -> dict[str, str]:
+        """Read again, as it is too large to keep unless a tensor is missing."""
+        return _read_index(self.folder)
 
     def _gaps(self, spare: int) -> list[Path]:
         names = {path.name for path, *_ in self.copies}

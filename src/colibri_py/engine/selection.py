@@ -2,21 +2,26 @@
 
 import logging
 from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 from colibri_py import _native
-from colibri_py.engine.runner import Runner
 from colibri_py.errors import ComputeError, DeviceError, InputError
 from colibri_py.runtime.backend import Backend, cpu_backend, gpu_backend
 from colibri_py.runtime.self_check import self_check
 from colibri_py.settings import PREFER_METAL, Settings
 
-Start = Callable[[Backend], Runner]
+
+class _Remarked(Protocol):
+    remark: str  # why it runs where it does
+
+
+Started = TypeVar("Started", bound=_Remarked)
 
 _log = logging.getLogger(__name__)
 
 
-def start_on_best_backend(settings: Settings, start: Start) -> Runner:
-    """`start` loads the model. It raises for one that does not fit, or has unsupported shapes."""
+def start_on_best_backend(settings: Settings, start: Callable[[Backend], Started]) -> Started:
+    """`start` loads or plans the model, and raises if it does not fit or has unsupported shapes."""
     if settings.backend == "cpu":
         return start(cpu_backend(exact=settings.exact, threads=settings.threads))
     if settings.backend not in ("auto", PREFER_METAL):
@@ -39,7 +44,7 @@ def start_on_best_backend(settings: Settings, start: Start) -> Runner:
     return runner
 
 
-def _start_checked(name: str, exact: bool, start: Start) -> Runner:
+def _start_checked(name: str, exact: bool, start: Callable[[Backend], Started]) -> Started:
     backend = gpu_backend(name, exact=exact)
     check = self_check(backend, exact)
     if not check.passed:

@@ -1,0 +1,84 @@
+"""Print what `colibri plan` would estimate for a model on machines that are not at hand."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+
+from colibri_py.checkpoint.config import Config
+from colibri_py.engine.budget import GB, plannable_memory, size_text
+from colibri_py.engine.needs import needed_weights
+from colibri_py.engine.plan import make_plan
+from colibri_py.errors import ColibriError
+from colibri_py.forecast.estimate import estimate, expected_hit_rate
+from colibri_py.forecast.sizes import token_work
+from colibri_py.runtime.backend import cpu_backend
+from colibri_py.settings import Settings
+
+
+class Machine(NamedTuple):
+    """Every figure is an assumption. `ram` is about what macOS lets the GPU keep."""
+
+    name: str
+    ram: int
+    bits: int
+    memory_gb_s: int
+    drive_gb_s: int
+
+
+MACHINES = [
+    Machine("64 GB Mac", ram=48, bits=4, memory_gb_s=300, drive_gb_s=6),
+    Machine("128 GB Mac", ram=96, bits=4, memory_gb_s=400, drive_gb_s=6),
+    Machine("128 GB Mac", ram=96, bits=8, memory_gb_s=400, drive_gb_s=6),
+]
+HEADINGS = [
+    "Machine",
+    "--ram",
+    "--bits",
+    "Memory",
+    "Drive",
+    "Trunk",
+    "Cache",
+    "Hits",
+    "Disk a token",
+    "tok/s",
+    "Bound",
+]
+
+
+def cells(config: Config, machine: Machine) -> list[str]:
+    settings = Settings(ram=machine.ram, bits=machine.bits, threads=12)
+    store = needed_weights(config, None)
+    plan = make_plan(config, store, settings, plannable_memory(cpu_backend(threads=1), settings))
+    work = token_work(config, store, store, plan)
+    bandwidths = machine.memory_gb_s * GB, machine.drive_gb_s * GB
+    speed = estimate(plan, work, expected_hit_rate(plan, work), *bandwidths)
+    return [
+        machine.name,
+        str(machine.ram),
+        str(machine.bits),
+        f"{machine.memory_gb_s} GB/s",
+        f"{machine.drive_gb_s} GB/s",
+        size_text(plan.resident_trunk_bytes),
+        size_text(plan.held_expert_bytes),
+        f"{speed.expert_hit_rate:.0%}",
+        size_text(speed.disk_bytes_per_token),
+        f"{speed.tok_s:.2f}",
+        speed.bound,
+    ]
+
+
+@click.command()
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+def main(folder: Path) -> None:
+    """Print a Markdown table of estimates for the model whose config.json is in FOLDER."""
+    try:
+        rows = [cells(Config.read(folder), machine) for machine in MACHINES]
+    except ColibriError as error:
+        raise click.ClickException(str(error)) from None
+    for row in (HEADINGS, ["---"] * len(HEADINGS), *rows):
+        click.echo(f"| {' | '.join(row)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""`colibri check`: whether a model's files are all there."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from colibri_py.cli.environment import EnvironmentOption
+from colibri_py.cli.terminal import progress_bar
+from colibri_py.errors import CheckpointError
+
+
+@click.command()
+@click.argument("source", metavar="MODEL")
+@click.option("--deep", is_flag=True, help="Read every shard, and compare its SHA-256 if known.")
+@click.option(
+    "--dir",
+    "dirs",
+    cls=EnvironmentOption,
+    multiple=True,
+    type=click.Path(),
+    metavar="PATH",
+    help="A folder with other shards, or copies of shards. May be repeated.",
+)
+def check(source: str, deep: bool, dirs: Sequence[str]) -> None:
+    """Name each missing or short shard, and each missing tensor.
+
+    MODEL is a folder, or a Hugging Face id in the cache: nothing is downloaded. The exit status
+    is 1 if anything is wrong.
+    """
+    from colibri_py.checkpoint.locate import locate_offline
+    from colibri_py.engine.budget import size_text
+
+    folder = locate_offline(source)
+    problems, files = _inspect(folder, [Path(other).expanduser() for other in dirs])
+    if deep:
+        problems += _compare_checksums(files)
+    if problems:
+        click.echo("\n".join([*problems, f"FAILED: {folder} is incomplete or damaged"]))
+        click.get_current_context().exit(1)
+    size = size_text(sum(file.stat().st_size for file in files))
+    click.echo(f"PASSED: {len(files)} files ({size}) hold every tensor that {folder} needs")
+
+
+def _inspect(folder: Path, dirs: Sequence[Path]) -> tuple[list[str], list[Path]]:
+    """What is wrong, and the shards and copies that are there."""
+    from colibri_py.checkpoint.config import Config
+    from colibri_py.checkpoint.shards import Checkpoint, shard_copies
+    from colibri_py.checkpoint.store import FileStore
+    from colibri_py.engine.needs import tensor_problems
+    from colibri_py.models.families import family_of
+
+    config = Config.read(folder)
+    family_of(config)
+    try:
+        checkpoint = Checkpoint(folder, dirs)
+    except CheckpointError as error:
+        problems, copies = [str(error)], shard_copies(folder, dirs)
+    else:
+        problems, copies = tensor_problems(config, FileStore(checkpoint)), checkpoint.copies
+    return problems, [path for paths in copies for path in paths if path.is_file()]
+
+
+def _compare_checksums(files: Sequence[Path]) -> list[str]:
+    from colibri_py.checkpoint.checksums import compare_checksums, recorded_sha256
+    from colibri_py.runtime.machine import default_threads
+
+    # A copy has no record of its own, and is held to that of the shard with its name.
+    recorded = {file.name: digest for file in reversed(files) if (digest := recorded_sha256(file))}
+    expected = {file: recorded[file.name] for file in files if file.name in recorded}
+    with progress_bar("Comparing checksums") as progress:
+        problems = compare_checksums(expected, default_threads(), progress)
+    matched, unknown = len(expected) - len(problems), len(files) - len(expected)
+    click.echo(f"checksums: {matched} match, {len(problems)} do not, {unknown} unknown")
+    return problems

@@ -1,0 +1,95 @@
+"""`colibri plan`: what a model would need here, and how fast it would run."""
+
+import json
+from typing import Any
+
+import click
+
+from colibri_py.cli.options import json_option, load_options
+from colibri_py.settings import Settings
+
+_Row = tuple[str, str, str]  # a label, a figure and a remark
+
+
+@click.command()
+@click.argument("source", metavar="MODEL")
+@load_options
+@json_option
+def plan(source: str, settings: Settings, as_json: bool) -> None:
+    """Show what goes where, and estimate the speed.
+
+    MODEL is a folder, which needs only config.json, or a Hugging Face id, of which only the config
+    is fetched. --ram may be more than this machine has.
+    """
+    from colibri_py.checkpoint.locate import locate_config
+    from colibri_py.forecast.report import forecast
+
+    report = forecast(locate_config(source), settings)
+    click.echo(json.dumps(report) if as_json else _as_text(source, report))
+
+
+def _as_text(source: str, report: dict[str, Any]) -> str:
+    title = f"{source} at {report['plan']['bits']} bits on {report['backend']}"
+    lines = [title + (f" ({report['remark']})" if report["remark"] else "")]
+    if report["from_config_alone"]:
+        lines.append("The weights are absent or incomplete, so sizes follow from the config.")
+    sections = {
+        "Memory": _memory_rows(report["plan"]),
+        "Disk": _disk_rows(report["disk"]),
+        "Measured here": _measured_rows(report["measured"]),
+        "Estimate for decoding": _estimate_rows(report["estimate"]),
+    }
+    for heading, rows in sections.items():
+        lines += ["", heading]
+        lines += [f"  {label:<18}{figure:>13}  {remark}".rstrip() for label, figure, remark in rows]
+    return "\n".join(lines)
+
+
+def _memory_rows(plan: dict[str, Any]) -> list[_Row]:
+    rows = [("trunk", _size(plan["resident_trunk_bytes"]), "all of it")]
+    if plan["streamed_layers"]:
+        streamed = f"for {plan['streamed_layers']} layers ({_size(plan['streamed_trunk_bytes'])})"
+        rows = [
+            ("trunk", _size(plan["resident_trunk_bytes"]), f"of {_size(plan['trunk_bytes'])}"),
+            ("trunk buffers", _size(plan["trunk_buffer_bytes"]), f"{streamed} read for each token"),
+        ]
+    experts = "all of them"
+    if plan["cache_slots"] is not None:
+        experts = f"of {_size(plan['expert_bytes'])}, in {plan['cache_slots']:,} slots"
+    return [
+        *rows,
+        ("experts", _size(plan["held_expert_bytes"]), experts),
+        ("state", _size(plan["state_bytes"]), f"for a context of {plan['context']:,}"),
+        ("scratch", _size(plan["scratch_bytes"]), f"for a chunk of {plan['chunk']:,}"),
+    ]
+
+
+def _disk_rows(disk: dict[str, Any]) -> list[_Row]:
+    return [
+        ("model", _size(disk["model_bytes"]), ""),
+        ("to download", _size(disk["download_bytes"]), ""),
+        ("prepared weights", _size(disk["prepared_bytes"]), "in the cache folder"),
+    ]
+
+
+def _measured_rows(measured: dict[str, Any]) -> list[_Row]:
+    rows = [("memory", f"{_size(measured['memory_bytes_s'])}/s", "weights times one row")]
+    if drive := measured["drive"]:
+        how = "unbuffered" if drive["unbuffered"] else "buffered, so perhaps too high"
+        rows.append(("drive", f"{_size(drive['bytes_s'])}/s", f"{how}, on {drive['measured_on']}"))
+    return rows
+
+
+def _estimate_rows(estimate: dict[str, Any]) -> list[_Row]:
+    return [
+        ("expert hits", f"{estimate['expert_hit_rate']:.0%}", ""),
+        ("from disk", _size(estimate["disk_bytes_per_token"]), "a token"),
+        ("from memory", _size(estimate["memory_bytes_per_token"]), "a token"),
+        ("speed", f"{estimate['tok_s']:,.2f} tok/s", f"bound by {estimate['bound']}"),
+    ]
+
+
+def _size(size: float) -> str:
+    from colibri_py.engine.budget import size_text
+
+    return size_text(size) if size else "nothing"
