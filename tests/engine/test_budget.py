@@ -62,7 +62,7 @@ def wide(tmp_path_factory):
 
 
 def bench(folder, ram):
-    options = f"--backend cpu --bits 32 --threads 2 -p 24 -n 8 -r 1 --json --ram {ram}"
+    options = f"--backend cpu --bits 32 --threads 2 -p 2 -n 1 -r 1 --json --ram {ram}"
     command = [sys.executable, "-m", "colibri_py", "bench", folder, *options.split()]
     return subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
 

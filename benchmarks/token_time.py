@@ -1,0 +1,111 @@
+"""Compare a streamed token's time with its bound, each term of which is measured alone.
+
+a token = attention and routers + max(missed expert bytes / drive bandwidth, the MoE's compute)
+"""
+
+import random
+import sys
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import click
+
+from benchmarks.drives import EXPERT_BYTES, bandwidth
+from colibri_py.checkpoint.shards import shard_files
+from colibri_py.engine import Engine, load_engine
+from colibri_py.runtime.graph import Graph, MoeBlock
+from colibri_py.runtime.tensor import Tensor
+from colibri_py.settings import Settings
+
+TARGET = 1.1
+ROUNDS = 3
+STEPS = 6
+FILLING_PROMPT = 64
+
+
+class MoeClock:
+    """Adds up the time from the start of each layer's routed experts to their sum."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def start(self) -> None:
+        self.seconds -= perf_counter()
+
+    def stop(self) -> None:
+        self.seconds += perf_counter()
+
+    def graph(self, *arguments: Any, **options: Any) -> Graph:
+        clock = self
+
+        class TimedGraph(Graph):
+            def moe_block_begin(self, *arguments: Any, **options: Any) -> MoeBlock:
+                self._call_python(clock.start)
+                return super().moe_block_begin(*arguments, **options)
+
+            def moe_block_end(self, block: MoeBlock) -> Tensor:
+                total = super().moe_block_end(block)
+                self._call_python(clock.stop)
+                return total
+
+        return TimedGraph(*arguments, **options)
+
+
+def load(model: Path, cache: float | None) -> Engine:
+    engine = load_engine(model, Settings(backend="cpu", bits=4, ctx=1024, expert_cache=cache))
+    engine.forward([random.randrange(engine.vocab_size) for _ in range(FILLING_PROMPT)])
+    decode(engine)
+    return engine
+
+
+def decode(engine: Engine) -> float:
+    """Seconds for each token."""
+    start = perf_counter()
+    for _ in range(STEPS):
+        engine.forward([random.randrange(engine.vocab_size)])
+    return (perf_counter() - start) / STEPS
+
+
+def measure(model: Path, resident: Engine, clock: MoeClock, cache: float) -> list[float]:
+    """The medians of a table row's figures, over rounds in which all terms take turns."""
+    shards = shard_files(model)
+    rounds = []
+    with closing(load(model, cache)) as streamed:
+        for _ in range(ROUNDS):
+            clock.seconds = 0
+            whole, moe = decode(resident), clock.seconds / STEPS
+            drive = max(bandwidth(shards, threads) for threads in (2, 4))
+            misses = streamed.counters()["expert_misses"]
+            token = decode(streamed)
+            reading = (streamed.counters()["expert_misses"] - misses) / STEPS * EXPERT_BYTES / drive
+            bound = whole - moe + max(reading, moe)
+            rounds.append((whole - moe, moe, reading, token, token / bound))
+    return [median(figures) for figures in zip(*rounds, strict=True)]
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("model", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--cache", "caches", type=float, multiple=True, default=[0.15, 2, 6], help="In GB.")
+def main(model: Path, caches: tuple[float, ...]) -> None:
+    """MODEL is the slice, and is loaded twice. Exits with 1 above 1.1 times the bound."""
+    clock = MoeClock()
+    click.echo(
+        "| Cache GB | Attention and routers ms | MoE ms | Reads ms | Token ms | Over bound |"
+    )
+    click.echo("|---|---|---|---|---|---|")
+    ratios = []
+    with closing(load(model, None)) as resident:
+        resident.record_with(clock.graph)
+        for cache in caches:
+            *seconds, ratio = measure(model, resident, clock, cache)
+            cells = " | ".join(f"{1000 * value:.0f}" for value in seconds)
+            click.echo(f"| {cache:g} | {cells} | {ratio:.2f} |")
+            ratios.append(ratio)
+    sys.exit(1 if max(ratios) > TARGET else 0)
+
+
+if __name__ == "__main__":
+    main()
