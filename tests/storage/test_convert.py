@@ -210,7 +210,7 @@ def test_format_6_holds_float_experts(tmp_path, out):
     lossy, original = logits(out, bits=None), logits(model, bits=16)
     assert_same_bits(logits(out, bits=None, expert_cache=0), lossy)
     # Each of an expert's three matrices errs by about 0.2, independently of the others.
-    assert 0 < np.linalg.norm(lossy - original) / np.linalg.norm(original) < 0.2 * 2
+    assert 0 < np.linalg.norm(lossy - original) / np.linalg.norm(original) < 0.2 * 3**0.5
     with pytest.raises(InputError, match="with expert_format 6, not unset"):
         convert(model, out, bits=16)
 
