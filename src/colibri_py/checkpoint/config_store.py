@@ -32,6 +32,7 @@ class ConfigStore:
     """
 
     can_stream = True
+    can_stream_trunk = True
 
     def __init__(self, config: Config, files: WeightStore | None = None) -> None:
         self.name = str(config.path.parent)

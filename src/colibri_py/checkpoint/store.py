@@ -28,10 +28,12 @@ class WeightStore(Protocol):
     Attributes:
         name: What messages call the model.
         can_stream: Whether experts can be fetched when a token needs them.
+        can_stream_trunk: Likewise for layers, which `fill` must then fill by reads alone.
     """
 
     name: str
     can_stream: bool
+    can_stream_trunk: bool
 
     def matrix_format(self, parts: Sequence[Part], bits: int, precision: Precision) -> Format:
         """The format in which to hold these parts, stacked."""
@@ -77,6 +79,7 @@ class FileStore:
     """
 
     can_stream = True
+    can_stream_trunk = True
 
     def __init__(
         self, checkpoint: Checkpoint, prepared: Mapping[str, StoredTensor] | None = None

@@ -6,14 +6,11 @@ from typing import NamedTuple
 
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.store import WeightStore, converted_bits, describe_conversion
-from colibri_py.engine.budget import GB, plannable_memory, process_overhead, size_text
+from colibri_py.engine.budget import GB, process_overhead, size_text
 from colibri_py.engine.footprint import Footprint
 from colibri_py.engine.trunk import buffer_sizes
 from colibri_py.errors import ComputeError, InputError
 from colibri_py.settings import Settings
-from colibri_py.synthetic.store import RandomStore
-
-__all__ = ["Plan", "make_plan", "plannable_memory"]
 
 DEFAULT_CONTEXT = 8192
 DEFAULT_CHUNK = 4096
@@ -94,8 +91,7 @@ def make_plan(config: Config, store: WeightStore, settings: Settings, available:
     least_cache = max(asked_cache or 0, needs.slot_bytes)
     least_scratch = needs.scratch_bytes(min(settings.chunk or 1, context))
 
-    trunk_on_disk = not isinstance(store, RandomStore)  # which may have a file of experts only
-    trunk = _choose_trunk(needs, trunk_on_disk, available, least_cache + least_scratch)
+    trunk = _choose_trunk(needs, store.can_stream_trunk, available, least_cache + least_scratch)
     least = trunk.fixed_bytes + least_cache + least_scratch
     if least > available:
         raise _too_little(store, settings, needs.bits, least, available)

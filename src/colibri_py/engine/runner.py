@@ -98,8 +98,10 @@ class Runner:
         try:
             return self._pass_for(kind).run(self.backend, ids, embeddings, progress)
         except BaseException:
-            for streamer in filter(None, (self._streamer, self._trunk)):
-                streamer.abandon()
+            if self._streamer:
+                self._streamer.abandon()
+            if self._trunk:
+                self._trunk.abandon()
             raise
 
     def streaming_counters(self) -> dict[str, int]:

@@ -8,8 +8,9 @@ from typing import Any
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.shards import Checkpoint, shard_copies
 from colibri_py.checkpoint.store import FileStore, WeightStore
+from colibri_py.engine.budget import plannable_memory
 from colibri_py.engine.needs import needed_weights
-from colibri_py.engine.plan import Plan, make_plan, plannable_memory
+from colibri_py.engine.plan import Plan, make_plan
 from colibri_py.engine.selection import start_on_best_backend
 from colibri_py.errors import CheckpointError
 from colibri_py.forecast.bandwidth import drive_speed, memory_bandwidth

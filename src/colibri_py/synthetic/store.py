@@ -58,6 +58,7 @@ class RandomStore:
     def __init__(self, model: Synthetic) -> None:
         self.name = model.name
         self.can_stream = model.expert_file is not None
+        self.can_stream_trunk = False
         self._model = model
         self._pools: dict[tuple[Format, float], _Planes] = {}
 
