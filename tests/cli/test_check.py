@@ -27,7 +27,7 @@ def flip_last_byte(path):
 
 def test_whole_models_pass(tiny_k3, tiny_granite):
     for folder in (tiny_k3, tiny_granite):
-        assert f"PASSED: {len(shards(folder))} files" in succeed("check", folder).stdout
+        assert f"PASSED: {folder} has every tensor" in succeed("check", folder).stdout
 
 
 def test_each_missing_or_short_shard_is_named(bare_k3):

@@ -1,5 +1,6 @@
 """`colibri check`: whether a model's files are all there."""
 
+import gc
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -31,6 +32,7 @@ def check(source: str, deep: bool, dirs: Sequence[str]) -> None:
     from colibri_py.checkpoint.locate import locate_offline
     from colibri_py.engine.budget import size_text
 
+    gc.disable()  # it would go through a large model's tensors again and again, for nothing
     folder = locate_offline(source)
     problems, files = _inspect(folder, [Path(other).expanduser() for other in dirs])
     if deep:
@@ -39,7 +41,7 @@ def check(source: str, deep: bool, dirs: Sequence[str]) -> None:
         click.echo("\n".join([*problems, f"FAILED: {folder} is incomplete or damaged"]))
         click.get_current_context().exit(1)
     size = size_text(sum(file.stat().st_size for file in files))
-    click.echo(f"PASSED: {len(files)} files ({size}) hold every tensor that {folder} needs")
+    click.echo(f"PASSED: {folder} has every tensor that it needs, in {size} of shards")
 
 
 def _inspect(folder: Path, dirs: Sequence[Path]) -> tuple[list[str], list[Path]]:
