@@ -1,5 +1,7 @@
 #include "io/drive.h"
 
+#include <utility>
+
 namespace colibri::io {
 namespace {
 
@@ -17,10 +19,7 @@ double seconds(Clock::duration duration) {
 
 void Drive::begin(Index size, Clock::time_point now) {
   if (running_reads_ == 0) {
-    if (!measured(size, now)) {
-      recent_bytes_ = 0;
-      recent_seconds_ = 0;
-    }
+    lapsed_ = !measured(size, now);
     counted_until_ = now;
   }
   running_reads_ += 1;
@@ -36,8 +35,9 @@ void Drive::end(Index size, bool delivered, Clock::time_point now) {
   if (delivered) {
     delivered_reads_ += 1;
     delivered_bytes_ += size;
-    recent_bytes_ = kMemory * recent_bytes_ + size;
-    recent_seconds_ = kMemory * recent_seconds_ + seconds(elapsed);
+    const double memory = std::exchange(lapsed_, false) ? 0 : kMemory;
+    recent_bytes_ = memory * recent_bytes_ + size;
+    recent_seconds_ = memory * recent_seconds_ + seconds(elapsed);
   }
 }
 

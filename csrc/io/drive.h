@@ -39,6 +39,7 @@ class Drive {
   Clock::time_point counted_until_;  // the end of the latest read, or of the latest pause
   double recent_bytes_ = 0;
   double recent_seconds_ = 0;
+  bool lapsed_ = false;  // the old speed stands only until the next read ends
 };
 
 }  // namespace colibri::io
