@@ -92,7 +92,7 @@ load_options = _option_group(
         },
         "--dir dirs": {
             "multiple": True,
-            "type": click.Path(),
+            "type": click.Path(exists=True, file_okay=False),
             "metavar": "PATH",
             "help": "A folder with other shards, or copies of shards. May be repeated.",
         },
