@@ -164,7 +164,8 @@ def cuda_entry(kernel: Kernel) -> str:
             restrict = "" if buffer.written else " __restrict__"
             parameters.append(f"{buffer.pointer}{restrict} buffer{buffer.index}")
     signature = f"{kernel.name}_entry({', '.join(parameters)})"
-    return f"""__global__ void __launch_bounds__(256) {signature} {{
+    # Without the 2, ptxas saves registers by issuing a kernel's loads one at a time.
+    return f"""__global__ void __launch_bounds__(256, 2) {signature} {{
   const auto* buffer0 = &arguments;
   {call(kernel, "blockIdx.x", "threadIdx.x")}
 }}

@@ -97,7 +97,7 @@ struct CbHalfTile {
 template <uint kFormat, bool kAligned>
 inline void cb_add_groups(constant CbMatrix& matrix, uint lane, thread CbHalfTile& tile) {
   uint groups = matrix.cols / 32;
-#pragma unroll 2
+#pragma unroll 1
   for (uint group = lane; group < groups; group += cb_lanes) {
     uint4 x[4];
 #pragma unroll
