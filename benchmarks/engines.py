@@ -41,7 +41,7 @@ class Engines:
         sizes = _sizes(workload.prompt_tokens, workload.new_tokens, self.repeats)
         command = [sys.executable, "-m", "colibri_py", "bench", str(model), *sizes]
         options = ["--bits", str(bits), "--threads", str(self.threads), "--backend", "cpu"]
-        figures = _run_for_json([*command, *options, "--json"])
+        figures = run_for_json([*command, *options, "--json"])
         speed = Speed(figures["prefill_tok_s"], figures["decode_tok_s"])
         return ColibriRun(speed, figures["peak_rss_bytes"], figures["held_bytes"])
 
@@ -53,7 +53,7 @@ class Engines:
         # We decode after the prompt, so llama.cpp must start at the same depth.
         decode = [*_sizes(0, workload.new_tokens, self.repeats), "-d", str(workload.prompt_tokens)]
         medians = {}
-        for test in _run_for_json(command + prefill) + _run_for_json(command + decode):
+        for test in run_for_json(command + prefill) + _run_for_json(command + decode):
             phase = "decode" if test["n_gen"] else "prefill"
             medians[int(test["flash_attn"]), phase] = statistics.median(test["samples_ts"])
         return {f"-fa {on}": Speed(medians[on, "prefill"], medians[on, "decode"]) for on in (0, 1)}
@@ -73,7 +73,7 @@ def find_llama_bench(folder: Path) -> Path:
     raise click.ClickException(f"{folder} has no llama-bench: build that target of llama.cpp")
 
 
-def _run_for_json(command: list[str]) -> Any:
+def run_for_json(command: list[str]) -> Any:
     try:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:
