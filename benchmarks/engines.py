@@ -53,7 +53,7 @@ class Engines:
         # We decode after the prompt, so llama.cpp must start at the same depth.
         decode = [*_sizes(0, workload.new_tokens, self.repeats), "-d", str(workload.prompt_tokens)]
         medians = {}
-        for test in run_for_json(command + prefill) + _run_for_json(command + decode):
+        for test in run_for_json(command + prefill) + run_for_json(command + decode):
             phase = "decode" if test["n_gen"] else "prefill"
             medians[int(test["flash_attn"]), phase] = statistics.median(test["samples_ts"])
         return {f"-fa {on}": Speed(medians[on, "prefill"], medians[on, "decode"]) for on in (0, 1)}
