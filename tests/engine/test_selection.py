@@ -4,7 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from colibri_py.checkpoint.config import Config
+from colibri_py.checkpoint.shards import Checkpoint
+from colibri_py.checkpoint.store import FileStore
 from colibri_py.engine import load_engine
+from colibri_py.engine.footprint import Footprint
 from colibri_py.errors import DeviceError, InputError
 from colibri_py.settings import PREFER_METAL, Settings
 from tests.engine.pretend_gpu import PretendGpu
@@ -56,6 +60,18 @@ def test_auto_says_why_it_took_the_cpu(start, caplog, machine, reason):
     assert engine.backend_name == "cpu"
     assert reason in engine.summary.partition("not on metal: ")[2]
     assert not caplog.messages
+
+
+def test_a_card_too_small_for_the_trunk_is_taken_only_by_name(start, tiny_k3):
+    needs = Footprint(Config.read(tiny_k3), FileStore(Checkpoint(tiny_k3)), 4, context=16)
+
+    def small_card(name, exact):
+        card = PretendGpu(name, free=int(1.4 * needs.fixed_bytes))  # of which a plan gets 68%
+        card.uses_host_memory = False
+        return card
+
+    assert "does not fit on the card" in start("auto", gpu=small_card).summary
+    assert "layers (" in start("metal", gpu=small_card).summary
 
 
 def test_a_named_backend_is_taken_or_is_an_error(start):

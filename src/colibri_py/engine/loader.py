@@ -13,7 +13,7 @@ from colibri_py.engine.budget import plannable_memory
 from colibri_py.engine.engine import Engine, Inputs, Observer
 from colibri_py.engine.plan import make_plan
 from colibri_py.engine.runner import Runner
-from colibri_py.engine.selection import start_on_best_backend
+from colibri_py.engine.selection import refuse_small_card, start_on_best_backend
 from colibri_py.errors import ComputeError
 from colibri_py.models.families import family_of
 from colibri_py.runtime.backend import Backend, cpu_backend
@@ -60,6 +60,7 @@ def load_engine(
             if not isinstance(model, Synthetic):
                 raise
             raise ComputeError(f"{error}{what_would_fit(model, settings, available)}") from None
+        refuse_small_card(plan, backend, settings)
         if prepared is None:
             return Runner(config, store, backend, plan, threads, progress)
         quantized, progress = prepared.open(plan.bits, threads, progress)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from colibri_py import _native
+from colibri_py.engine.budget import size_text
+from colibri_py.engine.plan import Plan
 from colibri_py.errors import ComputeError, DeviceError, InputError
 from colibri_py.runtime.backend import Backend, cpu_backend, gpu_backend
 from colibri_py.runtime.self_check import self_check
@@ -54,3 +56,9 @@ def _start_checked(name: str, exact: bool, start: Callable[[Backend], Started]) 
     if not check.bits_equal:
         runner.remark = f"self-check passed within {check.worst_error:.1e}, but not bit for bit"
     return runner
+
+
+def refuse_small_card(plan: Plan, backend: Backend, settings: Settings) -> None:
+    """`auto` passes over a card that would read its trunk from disk: the host may hold it all."""
+    if settings.backend == "auto" and plan.streamed_layers and not backend.uses_host_memory:
+        raise ComputeError(f"the trunk of {size_text(plan.trunk_bytes)} does not fit on the card")

@@ -11,7 +11,7 @@ from colibri_py.checkpoint.store import FileStore, WeightStore
 from colibri_py.engine.budget import plannable_memory
 from colibri_py.engine.needs import needed_weights
 from colibri_py.engine.plan import Plan, make_plan
-from colibri_py.engine.selection import start_on_best_backend
+from colibri_py.engine.selection import refuse_small_card, start_on_best_backend
 from colibri_py.errors import CheckpointError
 from colibri_py.forecast.bandwidth import drive_speed, memory_bandwidth
 from colibri_py.forecast.estimate import estimate, expected_hit_rate
@@ -54,8 +54,9 @@ def forecast(folder: Path, settings: Settings) -> dict[str, Any]:
     store = files or asked
 
     def plan_on(backend: Backend) -> _Choice:
-        available = plannable_memory(backend, settings)
-        return _Choice(backend, make_plan(config, store, settings, available))
+        plan = make_plan(config, store, settings, plannable_memory(backend, settings))
+        refuse_small_card(plan, backend, settings)
+        return _Choice(backend, plan)
 
     choice = start_on_best_backend(settings, plan_on)
     backend, plan = choice.backend, choice.plan
