@@ -1,4 +1,4 @@
-// Integer rounding, unaligned loads and 16-bit floats.
+// Integer rounding and 16-bit floats.
 #pragma once
 
 #include <bit>
@@ -16,19 +16,6 @@ constexpr Index ceil_div(Index value, Index step) {
 }
 constexpr Index round_up(Index value, Index step) {
   return ceil_div(value, step) * step;
-}
-
-// Rows of packed weights begin at any byte.
-template <typename T>
-T load_unaligned(const void* source) {
-  T value;
-  std::memcpy(&value, source, sizeof(T));
-  return value;
-}
-
-template <typename T>
-void store_unaligned(void* target, T value) {
-  std::memcpy(target, &value, sizeof(T));
 }
 
 // Exact, subnormal halves included, also while the processor flushes float32 denormals.
