@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from colibri_py.cli.environment import EnvironmentOption
+from colibri_py.cli.options import dirs_option
 from colibri_py.cli.terminal import progress_bar
 from colibri_py.errors import CheckpointError
 
@@ -14,15 +14,7 @@ from colibri_py.errors import CheckpointError
 @click.command()
 @click.argument("source", metavar="MODEL")
 @click.option("--deep", is_flag=True, help="Read every shard, and compare its SHA-256 if known.")
-@click.option(
-    "--dir",
-    "dirs",
-    cls=EnvironmentOption,
-    multiple=True,
-    type=click.Path(),
-    metavar="PATH",
-    help="A folder with other shards, or copies of shards. May be repeated.",
-)
+@dirs_option
 def check(source: str, deep: bool, dirs: Sequence[str]) -> None:
     """Name each missing or short shard, and each missing tensor.
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from colibri_py.cli.environment import EnvironmentOption
-from colibri_py.cli.options import yes_option
+from colibri_py.cli.options import dirs_option, yes_option
 from colibri_py.cli.terminal import note, progress_bar
 from colibri_py.settings import BITS, Settings
 
@@ -24,15 +24,7 @@ from colibri_py.settings import BITS, Settings
     type=click.Choice([6]),
     help="Hold experts that are stored as floats in 3.06 bits a weight, which costs accuracy.",
 )
-@click.option(
-    "--dir",
-    "dirs",
-    cls=EnvironmentOption,
-    multiple=True,
-    type=click.Path(),
-    metavar="PATH",
-    help="A folder with other shards of MODEL. May be repeated.",
-)
+@dirs_option
 @click.option("--threads", type=click.IntRange(min=1), metavar="N", help="By default all cores.")
 @yes_option
 def convert(

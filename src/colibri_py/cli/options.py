@@ -16,6 +16,8 @@ from colibri_py.settings import BACKENDS, BITS, PREFER_METAL, Settings
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
 
+_DIRS_HELP = "A folder with other shards, or copies of shards. May be repeated."
+
 
 def _option_group(owner: type, argument: str, options: dict[str, dict[str, Any]]) -> Decorator:
     """A decorator that adds `options` to a command and passes them to it as one `owner`.
@@ -94,7 +96,7 @@ load_options = _option_group(
             "multiple": True,
             "type": click.Path(exists=True, file_okay=False),
             "metavar": "PATH",
-            "help": "A folder with other shards, or copies of shards. May be repeated.",
+            "help": _DIRS_HELP,
         },
         "--cache-dir": {
             "type": click.Path(),
@@ -148,6 +150,17 @@ think_option = click.option(
     cls=EnvironmentOption,
     type=click.Choice(["off", "low", "high", "max"]),
     help="How hard to reason before answering. By default, what the model's format chooses.",
+)
+
+# For the commands that read shards without loading a model.
+dirs_option = click.option(
+    "--dir",
+    "dirs",
+    cls=EnvironmentOption,
+    multiple=True,
+    type=click.Path(),
+    metavar="PATH",
+    help=_DIRS_HELP,
 )
 
 yes_option = click.option("-y", "--yes", is_flag=True, help="Download above 20 GB without asking.")
