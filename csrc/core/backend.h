@@ -5,7 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "core/errors.h"
 #include "core/operations.h"
+#include "core/uploader.h"
 
 namespace colibri {
 
@@ -17,6 +19,10 @@ struct MemoryLimits {
   Index largest_buffer;
   bool unified;  // it is the host's memory, so the host's limits hold as well
 };
+
+inline InputError no_bus() {
+  return InputError("[upload] need a discrete card, got a processor that uses the host's memory");
+}
 
 // Keeps its backend and its operations' buffers alive.
 class Program {
@@ -43,6 +49,10 @@ class Backend : public std::enable_shared_from_this<Backend> {
   // Zero-filled. `sparse` says that much of it may never be touched, as with an attention cache.
   // Throws ComputeError when memory is short.
   virtual std::shared_ptr<Buffer> allocate(Index size, bool sparse) = 0;
+
+  // These two are for a discrete card. The buffer is zero-filled, and in the host's memory.
+  virtual std::shared_ptr<Buffer> allocate_pinned(Index) { throw no_bus(); }
+  virtual std::unique_ptr<Uploader> make_uploader() { throw no_bus(); }
 
   virtual std::unique_ptr<Program> compile(std::vector<Operation> operations) = 0;
 

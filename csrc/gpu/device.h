@@ -49,12 +49,17 @@ class Device : public std::enable_shared_from_this<Device> {
 
   // Running totals: command_buffers, waits (those that had unfinished work to wait for),
   // bytes_to_device (Buffer::store too, where it crosses a bus), bytes_from_device, gpu_busy_ns.
+  // A discrete card adds peak_vram_bytes, the most that its buffers have taken together.
   virtual Counters counters() const = 0;
 
   virtual MemoryLimits memory_limits() const = 0;
 
   // Zero-filled, and aligned to 256 bytes or more. Throws ComputeError when memory is short.
   virtual std::shared_ptr<Buffer> allocate(Index size) = 0;
+
+  // As in Backend.
+  virtual std::shared_ptr<Buffer> allocate_pinned(Index) { throw no_bus(); }
+  virtual std::unique_ptr<Uploader> make_uploader() { throw no_bus(); }
 
   virtual std::unique_ptr<Sequence> prepare(std::vector<Launch> launches) = 0;
 

@@ -23,6 +23,12 @@ class GpuBackend : public Backend {
 
   std::shared_ptr<Buffer> allocate(Index size, bool) override { return device_->allocate(size); }
 
+  std::shared_ptr<Buffer> allocate_pinned(Index size) override {
+    return device_->allocate_pinned(size);
+  }
+
+  std::unique_ptr<Uploader> make_uploader() override { return device_->make_uploader(); }
+
   std::unique_ptr<Program> compile(std::vector<Operation> operations) override;
 
   void write(const std::shared_ptr<Buffer>& buffer, Index offset, ConstBytes bytes) override {

@@ -7,6 +7,11 @@ namespace colibri::python {
 void bind_backends(nb::module_& module) {
   nb::class_<Program>(module, "Program").def("run", &Program::run, WithoutGil());
 
+  nb::class_<Uploader>(module, "Uploader")
+      .def("start", &Uploader::start, "source"_a, "source_offset"_a, "target"_a, "target_offset"_a,
+           "size"_a, WithoutGil())
+      .def("join", &Uploader::join);
+
   nb::class_<MemoryLimits>(module, "MemoryLimits")
       .def_ro("free", &MemoryLimits::free)
       .def_ro("largest_buffer", &MemoryLimits::largest_buffer)
@@ -28,6 +33,8 @@ void bind_backends(nb::module_& module) {
       .def("counters", &Backend::counters)
       .def("memory_limits", &Backend::memory_limits)
       .def("allocate", &Backend::allocate, "size"_a, "sparse"_a)
+      .def("allocate_pinned", &Backend::allocate_pinned, "size"_a, WithoutGil())
+      .def("make_uploader", &Backend::make_uploader)
       .def("compile", compile, "recording"_a)
       .def("write", write, "buffer"_a, "offset"_a, "bytes"_a, WithoutGil())
       .def("read", read, "buffer"_a, "offset"_a, "bytes"_a.noconvert(), WithoutGil())

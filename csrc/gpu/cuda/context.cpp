@@ -13,10 +13,14 @@ class CudaBuffer : public Buffer {
   CudaBuffer(std::shared_ptr<Context> context, DeviceMemory memory, Index size)
       : Buffer(size), context_(std::move(context)), memory_(std::move(memory)) {
     address_ = reinterpret_cast<std::uint64_t>(memory_.get());
+    context_->peak_bytes = std::max(context_->peak_bytes, context_->held_bytes += size);
   }
 
   // Queued work may still use the memory, and cudaFree does not promise to wait for it.
-  ~CudaBuffer() override { cudaStreamSynchronize(context_->compute.get()); }
+  ~CudaBuffer() override {
+    cudaStreamSynchronize(context_->compute.get());
+    context_->held_bytes -= size();
+  }
 
   void store(Index offset, ConstBytes bytes) override {
     context_->store(device_pointer(*this, offset, std::ssize(bytes)), bytes);

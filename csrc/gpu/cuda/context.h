@@ -36,6 +36,8 @@ class Context : public std::enable_shared_from_this<Context> {
 
   StagedStream compute{4 << 20};
   std::atomic<Index> bytes_to_device = 0;
+  std::atomic<Index> held_bytes = 0;  // of the buffers on the card
+  Index peak_bytes = 0;
 
  private:
   void throw_earlier_failure();

@@ -4,6 +4,7 @@
 #include "gpu/cuda/busy_clock.h"
 #include "gpu/cuda/context.h"
 #include "gpu/cuda/launch_list.h"
+#include "gpu/cuda/uploader.h"
 #include "gpu/device.h"
 
 namespace colibri::gpu {
@@ -61,6 +62,7 @@ class CudaDevice : public Device {
             {"waits", waits_},
             {"bytes_to_device", context_->bytes_to_device.load()},
             {"bytes_from_device", bytes_from_device_},
+            {"peak_vram_bytes", context_->peak_bytes},
             {"gpu_busy_ns", clock_.nanoseconds()}};
   }
 
@@ -73,9 +75,18 @@ class CudaDevice : public Device {
 
   std::shared_ptr<Buffer> allocate(Index size) override { return context_->allocate(size); }
 
+  std::shared_ptr<Buffer> allocate_pinned(Index size) override {
+    return cuda::allocate_pinned(context_, size);
+  }
+
+  std::unique_ptr<Uploader> make_uploader() override { return cuda::make_uploader(context_); }
+
   std::unique_ptr<Sequence> prepare(std::vector<Launch> launches) override;
 
   void upload(const std::shared_ptr<Buffer>& buffer, Index offset, ConstBytes bytes) override {
+    if (buffer->host() != nullptr) {  // pinned, and so filled without the card
+      return buffer->store(offset, bytes);
+    }
     std::uint8_t* destination = device_pointer(*buffer, offset, std::ssize(bytes));
     context_->use([&] { context_->compute.upload(destination, bytes); });
     context_->bytes_to_device += std::ssize(bytes);
