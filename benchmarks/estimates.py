@@ -6,11 +6,11 @@ from typing import NamedTuple
 import click
 
 from colibri_py.checkpoint.config import Config
-from colibri_py.engine.budget import GB, plannable_memory, size_text
+from colibri_py.engine.budget import GB, card_budget, plannable_memory, size_text
 from colibri_py.engine.needs import needed_weights
 from colibri_py.engine.plan import make_plan
 from colibri_py.errors import ColibriError
-from colibri_py.forecast.estimate import estimate, expected_hit_rate
+from colibri_py.forecast.estimate import Bandwidths, estimate
 from colibri_py.forecast.sizes import token_work
 from colibri_py.runtime.backend import cpu_backend
 from colibri_py.settings import Settings
@@ -24,12 +24,19 @@ class Machine(NamedTuple):
     bits: int
     memory_gb_s: int
     drive_gb_s: int
+    vram: int | None = None
 
+
+BUS_GB_S = 25  # 16 lanes of PCIe 4
+PC_MEMORY_GB_S = 60
 
 MACHINES = [
     Machine("64 GB Mac", ram=48, bits=4, memory_gb_s=300, drive_gb_s=6),
     Machine("128 GB Mac", ram=96, bits=4, memory_gb_s=400, drive_gb_s=6),
     Machine("128 GB Mac", ram=96, bits=8, memory_gb_s=400, drive_gb_s=6),
+    Machine(
+        "128 GB PC, `--vram 22` of 24", ram=112, bits=4, memory_gb_s=800, drive_gb_s=6, vram=22
+    ),
 ]
 HEADINGS = [
     "Machine",
@@ -46,21 +53,26 @@ HEADINGS = [
 ]
 
 
+def both_tiers(own: int, in_host: int) -> str:
+    return size_text(own) + (f", and {size_text(in_host)} in RAM" if in_host else "")
+
+
 def cells(config: Config, machine: Machine) -> list[str]:
-    settings = Settings(ram=machine.ram, bits=machine.bits, threads=12)
+    settings = Settings(ram=machine.ram, vram=machine.vram, bits=machine.bits, threads=12)
     store = needed_weights(config, None)
-    plan = make_plan(config, store, settings, plannable_memory(cpu_backend(threads=1), settings))
-    work = token_work(config, store, store, plan)
-    bandwidths = machine.memory_gb_s * GB, machine.drive_gb_s * GB
-    speed = estimate(plan, work, expected_hit_rate(plan, work), *bandwidths)
+    budget = plannable_memory(cpu_backend(threads=1), settings)
+    plan = make_plan(config, store, settings, card_budget(settings, 0) if machine.vram else budget)
+    gb_s = machine.memory_gb_s, machine.drive_gb_s, BUS_GB_S, PC_MEMORY_GB_S
+    speeds = Bandwidths(*(figure * GB for figure in gb_s))
+    speed = estimate(plan, token_work(config, store, store, plan), speeds)
     return [
         machine.name,
         str(machine.ram),
         str(machine.bits),
         f"{machine.memory_gb_s} GB/s",
         f"{machine.drive_gb_s} GB/s",
-        size_text(plan.resident_trunk_bytes),
-        size_text(plan.held_expert_bytes),
+        both_tiers(plan.resident_trunk_bytes, plan.host.trunk_bytes),
+        both_tiers(plan.held_expert_bytes, plan.host.expert_bytes),
         f"{speed.expert_hit_rate:.0%}",
         size_text(speed.disk_bytes_per_token),
         f"{speed.tok_s:.2f}",

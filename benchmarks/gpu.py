@@ -12,14 +12,17 @@ from benchmarks.engines import run_for_json
 class Case(NamedTuple):
     name: str
     arguments: list[str]
-    target_tok_s: int | None
+    decode_target: int | None = None
+    prefill_target: int | None = None
 
 
 def cases(slice_folder: Path) -> list[Case]:
     synthetic = ["--synthetic", "kimi-k3", "--experts", "16"]
+    small_card = [str(slice_folder), "--vram", "2", "-p", "2048"]
     return [
         Case("The slice", [str(slice_folder), "-n", "128"], 505),  # llama.cpp's figure
-        Case("The slice, `--exact`", [str(slice_folder), "-n", "128", "--exact"], None),
+        Case("The slice, `--exact`", [str(slice_folder), "-n", "128", "--exact"]),
+        Case("The slice, `--vram 2`, experts in RAM", small_card, prefill_target=1000),
         Case("93 layers, 16 experts", synthetic, 20),
     ]
 
@@ -28,19 +31,21 @@ def cases(slice_folder: Path) -> list[Case]:
 @click.argument("slice_folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--backend", type=click.Choice(["cuda", "metal"]), default="cuda")
 def main(slice_folder: Path, backend: str) -> None:
-    """Needs 62 GB of GPU memory. Exits with 1 if decoding misses a target."""
-    click.echo("| Workload | Prefill tok/s | Decode tok/s | Target | Launches | GPU busy |")
-    click.echo("|---|---|---|---|---|---|")
+    """Needs 62 GB of GPU memory. Exits with 1 if a target is missed."""
+    click.echo("| Workload | Prefill tok/s | Target | Decode tok/s | Target | Launches | Peak GB |")
+    click.echo("|---|---|---|---|---|---|---|")
     missed = False
-    for name, arguments, target in cases(slice_folder):
+    for name, arguments, decode_target, prefill_target in cases(slice_folder):
         options = ["--backend", backend, "--bits", "4", "--json"]
         report = run_for_json([sys.executable, "-m", "colibri_py", "bench", *arguments, *options])
         click.echo(
-            f"| {name} | {report['prefill_tok_s']:,.0f} | {report['decode_tok_s']:.1f} "
-            f"| {target or ''} | {report['kernel_launches_per_token']:,.0f} "
-            f"| {report['gpu_busy_share']:.0%} |"
+            f"| {name} | {report['prefill_tok_s']:,.0f} | {prefill_target or ''} "
+            f"| {report['decode_tok_s']:.1f} | {decode_target or ''} "
+            f"| {report['kernel_launches_per_token']:,.0f} "
+            f"| {(report['peak_vram_bytes'] or report['peak_rss_bytes']) / 1e9:.2f} |"
         )
-        missed |= report["decode_tok_s"] < (target or 0)
+        missed |= report["decode_tok_s"] < (decode_target or 0)
+        missed |= report["prefill_tok_s"] < (prefill_target or 0)
     sys.exit(1 if missed else 0)
 
 

@@ -42,6 +42,7 @@ def load(
     ctx: int | None = None,
     expert_cache: float | None = None,
     ram: float | None = None,
+    vram: float | None = None,
     dirs: Sequence[Folder] = (),
     cache_dir: Folder | None = None,
     yes: bool = False,
@@ -62,6 +63,7 @@ def load(
         ctx: The most tokens in a sequence, prompt and reply together.
         expert_cache: Memory for routed experts, in GB of 10^9 bytes. 0 holds a single expert.
         ram: The most memory that the whole process may take, in GB. By default what is free.
+        vram: The most memory that the model may take on a GPU, in GB. By default what is free.
         dirs: More folders that hold other shards of the model, or copies of shards.
         cache_dir: Where quantized weights are kept for the next start.
         yes: Download more than 20 GB without asking on the terminal.
@@ -81,6 +83,7 @@ def load(
         ctx=ctx,
         expert_cache=expert_cache,
         ram=ram,
+        vram=vram,
         dirs=dirs,
         cache_dir=cache_dir,
     )

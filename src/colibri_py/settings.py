@@ -30,6 +30,7 @@ class Settings:
         ctx: The most tokens in a sequence, prompt and reply together.
         expert_cache: Memory for routed experts, in GB of 10^9 bytes. 0 holds a single expert.
         ram: The most memory that the whole process may take, in GB. By default what is free.
+        vram: The most memory that the model may take on a GPU, in GB. By default what is free.
         dirs: More folders that hold other shards of the model, or copies of shards.
         cache_dir: Where quantized weights are kept for the next start.
     """
@@ -42,6 +43,7 @@ class Settings:
     ctx: int | None = None
     expert_cache: float | None = None
     ram: float | None = None
+    vram: float | None = None
     dirs: Sequence[Folder] = ()
     cache_dir: Folder | None = None
 
@@ -54,9 +56,11 @@ class Settings:
         for name in ("bits", "threads", "chunk", "ctx"):
             if (count := getattr(self, name)) is not None:
                 check_integer(name, count, minimum=1)
-        for name in ("expert_cache", "ram"):
+        for name in ("expert_cache", "ram", "vram"):
             if (size := getattr(self, name)) is not None:
                 check_number(name, size)
+        if self.vram is not None and self.backend == "cpu":
+            raise InputError("vram is a budget for a GPU, but the backend is cpu")
         if isinstance(self.dirs, str) or not isinstance(self.dirs, Sequence):
             raise InputError(f"dirs must be a list of folders, got {self.dirs!r}")
         for folder in (*self.dirs, self.cache_dir or ""):

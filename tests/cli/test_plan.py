@@ -35,3 +35,11 @@ def test_a_budget_that_cannot_work_is_refused(tiny_k3):
 @pytest.mark.parametrize("command", ["run", "bench", "verify", "convert"])
 def test_every_command_that_downloads_takes_yes(command):
     assert "--yes" in succeed(command, "--help").stdout
+
+
+def test_vram_is_planned_for_even_without_a_card(golden):
+    report = as_json("plan", golden / "kimi-k3-real", "--vram", 22, "--ram", 64, "--bits", 4)
+    plan, host = report["plan"], report["host"]
+    assert plan["resident_trunk_bytes"] + plan["trunk_buffer_bytes"] < 22e9
+    assert host["trunk_bytes"] == plan["streamed_trunk_bytes"] > 0
+    assert 60e9 < host["trunk_bytes"] + host["held_expert_bytes"] < 64e9

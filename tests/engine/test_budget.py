@@ -49,8 +49,8 @@ def test_no_control_groups(tmp_path):
 
 
 def test_a_gpu_keeps_room_for_its_own_scratch():
-    assert plannable_memory(PretendGpu(free=80 * 10**9), Settings()) == 71 * 10**9
-    assert plannable_memory(PretendGpu(free=400), Settings()) == 270
+    assert plannable_memory(PretendGpu(free=80 * 10**9), Settings()).own == 71 * 10**9
+    assert plannable_memory(PretendGpu(free=400), Settings()).own == 270
 
 
 @pytest.fixture(scope="module")

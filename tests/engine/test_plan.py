@@ -6,6 +6,7 @@ from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.safetensors import StoredTensor
 from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.checkpoint.store import FileStore
+from colibri_py.engine.budget import Budget
 from colibri_py.engine.footprint import Footprint
 from colibri_py.engine.plan import DEFAULT_CHUNK, DEFAULT_CONTEXT, make_plan
 from colibri_py.errors import ComputeError, InputError
@@ -19,7 +20,7 @@ PLENTY = 10**12
 
 def plan(folder, available=PLENTY, **settings):
     return make_plan(
-        Config.read(folder), FileStore(Checkpoint(folder)), Settings(**settings), available
+        Config.read(folder), FileStore(Checkpoint(folder)), Settings(**settings), Budget(available)
     )
 
 

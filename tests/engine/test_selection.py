@@ -11,7 +11,7 @@ from colibri_py.engine import load_engine
 from colibri_py.engine.footprint import Footprint
 from colibri_py.errors import DeviceError, InputError
 from colibri_py.settings import PREFER_METAL, Settings
-from tests.engine.pretend_gpu import PretendGpu
+from tests.engine.pretend_gpu import PretendCard, PretendGpu
 
 
 class PickyGpu(PretendGpu):
@@ -62,14 +62,16 @@ def test_auto_says_why_it_took_the_cpu(start, caplog, machine, reason):
     assert not caplog.messages
 
 
-def test_a_card_too_small_for_the_trunk_is_taken_only_by_name(start, tiny_k3):
+def test_a_card_that_would_read_its_trunk_from_disk_is_taken_only_by_name(
+    start, tiny_k3, monkeypatch
+):
     needs = Footprint(Config.read(tiny_k3), FileStore(Checkpoint(tiny_k3)), 4, context=16)
 
     def small_card(name, exact):
-        card = PretendGpu(name, free=int(1.4 * needs.fixed_bytes))  # of which a plan gets 68%
-        card.uses_host_memory = False
-        return card
+        return PretendCard(name, free=int(1.4 * needs.fixed_bytes))  # of which a plan gets 68%
 
+    assert "streamed from RAM" in start("auto", gpu=small_card).summary
+    monkeypatch.setattr("colibri_py.engine.budget.available_memory", lambda: 0)
     assert "does not fit on the card" in start("auto", gpu=small_card).summary
     assert "layers (" in start("metal", gpu=small_card).summary
 

@@ -9,6 +9,7 @@ from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.checkpoint.store import FileStore
 from colibri_py.engine import load_engine
+from colibri_py.engine.budget import Budget
 from colibri_py.engine.footprint import Footprint
 from colibri_py.engine.plan import make_plan
 from colibri_py.errors import CheckpointError, ComputeError
@@ -32,7 +33,7 @@ def load(monkeypatch):
 
     def load(folder, share, bits, backend="cpu"):
         needs = Footprint(Config.read(folder), FileStore(Checkpoint(folder)), bits, CONTEXT)
-        room = int(share * needs.fixed_bytes)
+        room = Budget(int(share * needs.fixed_bytes))
         monkeypatch.setattr("colibri_py.engine.loader.plannable_memory", lambda *_: room)
         return load_engine(folder, Settings(backend, bits, exact=True, ctx=CONTEXT))
 
@@ -47,7 +48,7 @@ def answer(engine):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("bits", [4, 16])
-@pytest.mark.parametrize("share", [0.85, 0.95])
+@pytest.mark.parametrize("share", [0.65, 0.85, 0.95])
 def test_streamed_layers_change_no_bit(load, deep, bits, share, backend):
     engine = load(deep, share, bits, backend)
     assert "layers (" in engine.summary
@@ -61,7 +62,7 @@ def test_every_budget_is_kept_or_refused(deep):
     streamed = []
     for available in range(whole // 10, 2 * whole, whole // 40):
         try:
-            plan = make_plan(config, store, settings, available)
+            plan = make_plan(config, store, settings, Budget(available))
         except ComputeError:
             assert not streamed, "a smaller budget was accepted"
             continue

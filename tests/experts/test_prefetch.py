@@ -169,13 +169,13 @@ def test_with_two_slots_a_read_is_under_way_while_an_expert_is_computed(
 ):
     deliver, idle_drive = ExpertStreamer.deliver, []
 
-    def watched(streamer, compute):
+    def watched(streamer, late):
         def note_and_compute():
             if streamer._turn.waiting:
                 idle_drive.append(not readers[-1]._jobs and not streamer._turn.landed)
-            compute()
+            late.compute()
 
-        deliver(streamer, note_and_compute)
+        deliver(streamer, late._replace(compute=note_and_compute))
 
     monkeypatch.setattr(ExpertStreamer, "deliver", watched)
     slot_bytes = load(tiny_k3, expert_cache=ONE_SLOT)._runner.plan.slot_bytes

@@ -7,10 +7,12 @@ import pytest
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.checkpoint.store import FileStore
+from colibri_py.engine.budget import Budget
+from colibri_py.engine.host_tier import HostTier
 from colibri_py.engine.needs import needed_weights
 from colibri_py.engine.plan import make_plan
 from colibri_py.forecast import bandwidth
-from colibri_py.forecast.estimate import TokenWork, estimate, expected_hit_rate
+from colibri_py.forecast.estimate import Bandwidths, TokenWork, estimate, expected_hit_rate
 from colibri_py.forecast.sizes import prepared_bytes, token_work
 from colibri_py.settings import Settings
 
@@ -23,22 +25,36 @@ WORK = TokenWork(
 )
 
 
+ONE_TOKEN = 92 * 16  # slots, which hit 33% of the time
+
+
 @pytest.mark.parametrize(
-    ("hit_rate", "streamed", "seconds", "bound"),
-    [(0.25, 0, 2 + 30, "disk"), (0.25, 50, 2 + 35, "disk"), (0.9, 0, 2 + 5, "memory")],
+    ("slots", "streamed", "seconds", "bound"),
+    [
+        (ONE_TOKEN, 0, 2 + 26.8, "disk"),
+        (ONE_TOKEN, 50, 2 + 31.8, "disk"),
+        (None, 0, 2 + 5, "memory"),
+    ],
 )
-def test_reads_overlap_only_the_experts_compute(hit_rate, streamed, seconds, bound):
-    plan = SimpleNamespace(streamed_trunk_bytes=streamed)
-    speed = estimate(plan, WORK, hit_rate, memory_bytes_s=100, drive_bytes_s=10)
-    assert (speed.tok_s, speed.bound) == (1 / seconds, bound)
+def test_reads_overlap_only_the_experts_compute(slots, streamed, seconds, bound):
+    plan = SimpleNamespace(cache_slots=slots, disk_trunk_bytes=streamed, host=HostTier())
+    speed = estimate(plan, WORK, Bandwidths(memory=100, drive=10))
+    assert (speed.tok_s, speed.bound) == (pytest.approx(1 / seconds), bound)
+
+
+def test_behind_a_card_layers_take_the_bus_and_experts_the_faster_way():
+    host = HostTier(trunk_bytes=100, cache_slots=None)
+    plan = SimpleNamespace(cache_slots=ONE_TOKEN, disk_trunk_bytes=0, host=host)
+    speed = estimate(plan, WORK, Bandwidths(memory=100, drive=1, bus=10, host_memory=20))
+    assert (speed.tok_s, speed.bound) == (pytest.approx(1 / (2 + 10 + 13.4)), "bus")
+    assert (speed.disk_bytes_per_token, speed.host_bytes_per_token) == (0, 100 + 268)
 
 
 @pytest.mark.parametrize(
     ("slots_a_layer", "rate"), [(8, 0.165), (48, 0.537), (72, 0.601), (896, 1), (None, 1)]
 )
 def test_the_hit_rate_follows_the_curve(slots_a_layer, rate):
-    plan = SimpleNamespace(cache_slots=slots_a_layer and 92 * slots_a_layer)
-    assert expected_hit_rate(plan, WORK) == pytest.approx(rate)
+    assert expected_hit_rate(slots_a_layer and 92 * slots_a_layer, WORK) == pytest.approx(rate)
 
 
 @pytest.mark.parametrize("model", ["tiny_k3", "tiny_granite"])
@@ -47,8 +63,8 @@ def test_the_config_alone_gives_the_plan_of_the_files(model, bits, request):
     folder = request.getfixturevalue(model)
     config, settings = Config.read(folder), Settings(bits=bits)
     files, asked = FileStore(Checkpoint(folder)), needed_weights(config, None)
-    plan = make_plan(config, files, settings, 10**9)
-    assert make_plan(config, asked, settings, 10**9) == plan
+    plan = make_plan(config, files, settings, Budget(10**9))
+    assert make_plan(config, asked, settings, Budget(10**9)) == plan
     assert token_work(config, asked, asked, plan) == token_work(config, asked, files, plan)
     assert (prepared_bytes(asked, asked, bits) > 0) == (bits == 4)
 
@@ -56,7 +72,7 @@ def test_the_config_alone_gives_the_plan_of_the_files(model, bits, request):
 def test_the_real_config_gives_the_published_sizes(golden):
     config = Config.read(golden / "kimi-k3-real")
     asked = needed_weights(config, None)
-    plan = make_plan(config, asked, Settings(bits=16, chunk=1), 200 * 10**9)
+    plan = make_plan(config, asked, Settings(bits=16, chunk=1), Budget(200 * 10**9))
     work = token_work(config, asked, asked, plan)
     assert work.routed_bytes == 92 * 16 * 17_547_264
     assert work.shared_bytes == 2 * 12_155_092_992

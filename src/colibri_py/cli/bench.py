@@ -43,6 +43,7 @@ _ROWS = {
     "gpu_busy_share": ("GPU busy (%)", 100),
     "held_bytes": ("weights and cache (GB)", 1e-9),
     "peak_rss_bytes": ("peak memory (GB)", 1e-9),
+    "peak_vram_bytes": ("peak on the card (GB)", 1e-9),
 }
 
 
@@ -166,6 +167,7 @@ def _report(
             **{name: median(samples[name]) if name in samples else None for name in warm_up},
             "held_bytes": engine.held_bytes,
             "peak_rss_bytes": peak_rss_bytes(),
+            "peak_vram_bytes": engine.counters().get("peak_vram_bytes"),
             "spread": {
                 name: {"min": min(values), "max": max(values)} for name, values in samples.items()
             },

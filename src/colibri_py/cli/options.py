@@ -92,6 +92,11 @@ load_options = _option_group(
             "metavar": "GB",
             "help": "The most memory for the whole process. By default what is free.",
         },
+        "--vram": {
+            "type": float,
+            "metavar": "GB",
+            "help": "The most memory to take on the GPU. By default what is free.",
+        },
         "--dir dirs": {
             "multiple": True,
             "type": click.Path(exists=True, file_okay=False),

@@ -19,7 +19,7 @@ def plan(source: str, settings: Settings, as_json: bool) -> None:
     """Show what goes where, and estimate the speed.
 
     MODEL is a folder, which needs only config.json, or a Hugging Face id, of which only the config
-    is fetched. --ram may be more than this machine has.
+    is fetched. --ram and --vram may be more than this machine has.
     """
     from colibri_py.checkpoint.locate import locate_config
     from colibri_py.forecast.report import forecast
@@ -29,18 +29,20 @@ def plan(source: str, settings: Settings, as_json: bool) -> None:
 
 
 def _as_text(source: str, report: dict[str, Any]) -> str:
-    title = f"{source} at {report['plan']['bits']} bits on {report['backend']}"
+    place = "a card that is not here" if report["assumed_card"] else report["backend"]
+    title = f"{source} at {report['plan']['bits']} bits on {place}"
     lines = [title + (f" ({report['remark']})" if report["remark"] else "")]
     if report["from_config_alone"]:
         lines.append("The weights are absent or incomplete, so sizes follow from the config.")
     sections = {
         "Memory": _memory_rows(report["plan"]),
+        "RAM behind the card": _host_rows(report["host"]),
         "Disk": _disk_rows(report["disk"]),
-        "Measured here": _measured_rows(report["measured"]),
+        "Measured here": _measured_rows(report["measured"], report["assumed_card"]),
         "Estimate for decoding": _estimate_rows(report["estimate"]),
     }
     for heading, rows in sections.items():
-        lines += ["", heading]
+        lines += ["", heading] if rows else []
         lines += [f"  {label:<18}{figure:>13}  {remark}".rstrip() for label, figure, remark in rows]
     return "\n".join(lines)
 
@@ -51,7 +53,11 @@ def _memory_rows(plan: dict[str, Any]) -> list[_Row]:
         streamed = f"for {plan['streamed_layers']} layers ({_size(plan['streamed_trunk_bytes'])})"
         rows = [
             ("trunk", _size(plan["resident_trunk_bytes"]), f"of {_size(plan['trunk_bytes'])}"),
-            ("trunk buffers", _size(plan["trunk_buffer_bytes"]), f"{streamed} read for each token"),
+            (
+                "trunk buffers",
+                _size(plan["trunk_buffer_bytes"]),
+                f"{streamed} fetched for each token",
+            ),
         ]
     experts = "all of them"
     if plan["cache_slots"] is not None:
@@ -64,6 +70,17 @@ def _memory_rows(plan: dict[str, Any]) -> list[_Row]:
     ]
 
 
+def _host_rows(host: dict[str, Any]) -> list[_Row]:
+    rows = []
+    if host["layers"]:
+        rows.append(("trunk", _size(host["trunk_bytes"]), f"{host['layers']} of those layers"))
+    if host["held_expert_bytes"]:
+        slots = host["cache_slots"]
+        experts = "all of them" if slots is None else f"in {slots:,} slots"
+        rows.append(("experts", _size(host["held_expert_bytes"]), experts))
+    return rows
+
+
 def _disk_rows(disk: dict[str, Any]) -> list[_Row]:
     return [
         ("model", _size(disk["model_bytes"]), ""),
@@ -72,8 +89,14 @@ def _disk_rows(disk: dict[str, Any]) -> list[_Row]:
     ]
 
 
-def _measured_rows(measured: dict[str, Any]) -> list[_Row]:
-    rows = [("memory", f"{_size(measured['memory_bytes_s'])}/s", "weights times one row")]
+def _measured_rows(measured: dict[str, Any], assumed_card: bool) -> list[_Row]:
+    product, assumed = "weights times one row", "assumed, not measured"
+    speeds = [
+        ("memory", measured["memory_bytes_s"], assumed if assumed_card else product),
+        ("bus", measured["bus_bytes_s"], assumed if assumed_card else "to the card"),
+        ("RAM", measured["host_memory_bytes_s"], f"{product}, on the CPU"),
+    ]
+    rows = [(label, f"{_size(speed)}/s", remark) for label, speed, remark in speeds if speed]
     if drive := measured["drive"]:
         how = "unbuffered" if drive["unbuffered"] else "buffered, so perhaps too high"
         rows.append(("drive", f"{_size(drive['bytes_s'])}/s", f"{how}, on {drive['measured_on']}"))
@@ -81,9 +104,11 @@ def _measured_rows(measured: dict[str, Any]) -> list[_Row]:
 
 
 def _estimate_rows(estimate: dict[str, Any]) -> list[_Row]:
+    from_host = estimate["host_bytes_per_token"]
     return [
         ("expert hits", f"{estimate['expert_hit_rate']:.0%}", ""),
         ("from disk", _size(estimate["disk_bytes_per_token"]), "a token"),
+        *([("from RAM", _size(from_host), "a token")] if from_host else []),
         ("from memory", _size(estimate["memory_bytes_per_token"]), "a token"),
         ("speed", f"{estimate['tok_s']:,.2f} tok/s", f"bound by {estimate['bound']}"),
     ]

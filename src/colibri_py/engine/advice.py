@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
+from colibri_py.engine.budget import Budget
 from colibri_py.engine.plan import make_plan
 from colibri_py.errors import ComputeError
 from colibri_py.settings import Settings
@@ -11,7 +12,7 @@ from colibri_py.synthetic import Synthetic
 from colibri_py.synthetic.store import RandomStore
 
 
-def what_would_fit(model: Synthetic, settings: Settings, available: int) -> str:
+def what_would_fit(model: Synthetic, settings: Settings, available: Budget) -> str:
     """A clause to end an error with, or nothing if no smaller model would help."""
     settings = replace(settings, chunk=1)
 

@@ -140,7 +140,7 @@ class Engine:
     def _adopt(self, runner: Runner) -> None:
         self._runner = runner
         self.backend_name = runner.backend.name
-        self.held_bytes = runner.plan.held_bytes
+        self.held_bytes = runner.plan.held_bytes + runner.plan.host.held_bytes
         place = f"{self.model_type} on {runner.backend.description}"
         remark = f"; {runner.remark}" if runner.remark else ""
         self.summary = f"{place}, {self._arithmetic}, {runner.plan.describe()}{remark}"

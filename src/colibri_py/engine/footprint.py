@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from colibri_py._native import Buffer
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.loading import Loading
 from colibri_py.checkpoint.store import WeightStore
@@ -12,7 +11,7 @@ from colibri_py.errors import CheckpointError, InputError
 from colibri_py.experts.resident import resident_size
 from colibri_py.experts.source import ExpertGroup, slot_size
 from colibri_py.models.families import family_of
-from colibri_py.models.weights import Weights
+from colibri_py.models.weights import Room, Weights
 from colibri_py.runtime.backend import Memory
 from colibri_py.runtime.graph import Experts
 from colibri_py.runtime.state import State
@@ -54,9 +53,9 @@ class Footprint:
         ForwardPass(self._network, self._memory, self._state, PassKind(rows, 1))
         return self._memory.allocated_bytes - before
 
-    def _count_in_layer(self, layer: int, size: int) -> tuple[Buffer, int, Loading]:
+    def _count_in_layer(self, layer: int, size: int) -> Room:
         self.layer_bytes[layer] += padded(size)
-        return self._memory.buffer(padded(size)), 0, self._loading
+        return Room(self._memory.buffer(padded(size)), 0, self._loading)
 
     def _count_experts(self, source: ExpertGroup) -> Experts:
         self.sources.append(source)

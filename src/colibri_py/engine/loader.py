@@ -9,7 +9,7 @@ from colibri_py.checkpoint.loading import Progress
 from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.checkpoint.store import FileStore, WeightStore
 from colibri_py.engine.advice import what_would_fit
-from colibri_py.engine.budget import plannable_memory
+from colibri_py.engine.budget import plannable_memory, within_free_memory
 from colibri_py.engine.engine import Engine, Inputs, Observer
 from colibri_py.engine.plan import make_plan
 from colibri_py.engine.runner import Runner
@@ -52,8 +52,8 @@ def load_engine(
 
     def start(backend: Backend, settings: Settings, progress: Progress | None) -> Runner:
         available = plannable_memory(backend, settings)
-        if settings.ram is not None:  # a budget allows memory, but cannot make it free
-            available = min(available, backend.free_memory())
+        if settings.ram is not None or settings.vram is not None:
+            available = within_free_memory(available, backend)
         try:
             plan = make_plan(config, store, settings, available)
         except ComputeError as error:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.store import WeightStore, converted_bits, describe_conversion
-from colibri_py.engine.budget import GB, process_overhead, size_text
+from colibri_py.engine.budget import GB, Budget, least_vram, process_overhead, size_text
 from colibri_py.engine.footprint import Footprint
+from colibri_py.engine.host_tier import HostTier, plan_host_tier
 from colibri_py.engine.trunk import buffer_sizes
 from colibri_py.errors import ComputeError, InputError
 from colibri_py.settings import Settings
@@ -18,6 +19,10 @@ _CHUNK_SHARE = 0.5  # of what the trunk leaves, at most, for a prompt's intermed
 # Of all memory, kept from a trunk that must stream anyway. One more resident layer saves a token
 # 1% of its reads, while each prefill chunk reads the streamed layers and its experts again.
 _SPARED_SHARE = 0.1
+# What a small card keeps for long prompts if it can, since each chunk crosses the bus with all its
+# experts: rows in a chunk, and slots for the experts that are computed and those on their way.
+_CARD_CHUNK = 512
+_CARD_SLOTS = 8
 
 
 @dataclass(frozen=True)
@@ -29,12 +34,14 @@ class Plan:
     context: int
     chunk: int
     trunk_bytes: int
-    streamed_layer_bytes: dict[int, int]  # by layer, for those whose trunk stays on disk
+    streamed_layer_bytes: dict[int, int]  # by layer, for those whose trunk is not resident
+    trunk_buffers: int  # that those layers take turns in
     state_bytes: int
     scratch_bytes: int  # of a whole chunk
     expert_bytes: int  # of all routed experts
     slot_bytes: int
     cache_slots: int | None  # None if all experts are resident
+    host: HostTier
 
     @property
     def streamed_layers(self) -> int:
@@ -42,8 +49,12 @@ class Plan:
 
     @property
     def streamed_trunk_bytes(self) -> int:
-        """Read again for every token."""
+        """Fetched again for every token."""
         return sum(self.streamed_layer_bytes.values())
+
+    @property
+    def disk_trunk_bytes(self) -> int:
+        return self.streamed_trunk_bytes - self.host.trunk_bytes
 
     @property
     def resident_trunk_bytes(self) -> int:
@@ -51,7 +62,7 @@ class Plan:
 
     @property
     def trunk_buffer_bytes(self) -> int:
-        return sum(buffer_sizes([*self.streamed_layer_bytes.values()]))
+        return sum(buffer_sizes([*self.streamed_layer_bytes.values()], self.trunk_buffers))
 
     @property
     def held_expert_bytes(self) -> int:
@@ -63,48 +74,74 @@ class Plan:
         return self.resident_trunk_bytes + self.trunk_buffer_bytes + self.held_expert_bytes
 
     def describe(self) -> str:
+        return f"{self.bits} bits{self.bits_reason}, {self._trunk_text()}, {self._experts_text()}"
+
+    def _trunk_text(self) -> str:
+        parts = []
+        if count := len(self.host.layers):
+            parts.append(f"{count} layers ({size_text(self.host.trunk_bytes)}) streamed from RAM")
+        if count := self.streamed_layers - len(self.host.layers):
+            parts.append(f"{count} layers ({size_text(self.disk_trunk_bytes)}) streamed from disk")
         trunk = f"trunk {size_text(self.trunk_bytes)}"
-        if self.streamed_layers:
-            streamed = size_text(self.streamed_trunk_bytes)
-            trunk += f" with {self.streamed_layers} layers ({streamed}) streamed from disk"
-        experts = f"all experts ({size_text(self.expert_bytes)}) in memory"
-        if self.cache_slots is not None:
-            experts = (
-                f"experts ({size_text(self.expert_bytes)}) streamed from disk "
-                f"through a cache of {size_text(self.held_expert_bytes)}"
-            )
-        return f"{self.bits} bits{self.bits_reason}, {trunk}, {experts}"
+        return f"{trunk} with {' and '.join(parts)}" if parts else trunk
+
+    def _experts_text(self) -> str:
+        experts = f"experts ({size_text(self.expert_bytes)})"
+        cache = f"a cache of {size_text(self.held_expert_bytes)}"
+        if self.cache_slots is None:
+            return f"all {experts} in memory"
+        if self.host.cache_slots is None:
+            return f"all {experts} in RAM, with {cache} on the card"
+        if self.host.holds_experts:
+            cache += f" on the card and one of {size_text(self.host.expert_bytes)} in RAM"
+        return f"{experts} streamed from disk through {cache}"
 
 
 class _Trunk(NamedTuple):
     """One way to hold the trunk."""
 
     streamed: dict[int, int]
+    buffers: int
     fixed_bytes: int  # what stays in memory: resident layers, buffers and the state
 
 
-def make_plan(config: Config, store: WeightStore, settings: Settings, available: int) -> Plan:
-    """`available` is what `plannable_memory` gives. The plan never takes more."""
+def make_plan(config: Config, store: WeightStore, settings: Settings, budget: Budget) -> Plan:
+    """`budget` is what `plannable_memory` gives. The plan never takes more."""
     context = _context(config, settings)
-    needs, bits_reason = _choose_bits(config, store, settings, context, available)
+    available = budget.own
+    needs, bits_reason = _choose_bits(config, store, settings, context, budget)
     asked_cache = _asked_cache(store, settings, needs.expert_bytes)
-    least_cache = max(asked_cache or 0, needs.slot_bytes)
+    host_takes_cache = max(asked_cache or 0, needs.slot_bytes) <= budget.host
+    least_cache = max(0 if host_takes_cache else asked_cache or 0, needs.slot_bytes)
     least_scratch = needs.scratch_bytes(min(settings.chunk or 1, context))
 
-    trunk = _choose_trunk(needs, store.can_stream_trunk, available, least_cache + least_scratch)
+    card_chunk = min(settings.chunk or _CARD_CHUNK, context)
+    wanted = least_cache + least_scratch
+    if budget.host:
+        wanted = max(wanted, needs.scratch_bytes(card_chunk) + _CARD_SLOTS * needs.slot_bytes)
+
+    host_takes_trunk = sum(needs.layer_bytes.values()) + (asked_cache or 0) <= budget.host
+    trunk = _Trunk({}, 0, needs.fixed_bytes)
+    fits = trunk.fixed_bytes + least_cache + least_scratch <= available
+    if not fits and (store.can_stream_trunk or host_takes_trunk):
+        trunk = _streamed_trunk(needs, available - max(wanted, int(available * _SPARED_SHARE)))
     least = trunk.fixed_bytes + least_cache + least_scratch
     if least > available:
-        raise _too_little(store, settings, needs.bits, least, available)
+        raise _too_little(store, settings, needs.bits, least, budget)
 
     spare = available - trunk.fixed_bytes
     chunk = min(settings.chunk or DEFAULT_CHUNK, context)
+    if settings.chunk is None:
+        chunk = _largest_chunk(needs, chunk, int((spare - least_cache) * _CHUNK_SHARE))
+        if budget.host:
+            room = spare - max(least_cache, _CARD_SLOTS * needs.slot_bytes)
+            chunk = max(chunk, _largest_chunk(needs, card_chunk, room))
     scratch = needs.scratch_bytes(chunk)
-    while settings.chunk is None and chunk > 1 and scratch > (spare - least_cache) * _CHUNK_SHARE:
-        chunk //= 2
-        scratch = needs.scratch_bytes(chunk)
 
-    cache_bytes = spare - scratch if asked_cache is None else asked_cache
+    cache_bytes = spare - scratch if asked_cache is None else min(asked_cache, spare - scratch)
     streamed = cache_bytes < needs.expert_bytes
+    cache_slots = max(1, cache_bytes // needs.slot_bytes) if streamed else None
+    asked_of_host = asked_cache if host_takes_cache else 0
     return Plan(
         bits=needs.bits,
         bits_reason=bits_reason,
@@ -112,52 +149,65 @@ def make_plan(config: Config, store: WeightStore, settings: Settings, available:
         chunk=chunk,
         trunk_bytes=needs.trunk_bytes,
         streamed_layer_bytes=trunk.streamed,
+        trunk_buffers=trunk.buffers,
         state_bytes=needs.state_bytes,
         scratch_bytes=scratch,
         expert_bytes=needs.expert_bytes,
         slot_bytes=needs.slot_bytes,
-        cache_slots=max(1, cache_bytes // needs.slot_bytes) if streamed else None,
+        cache_slots=cache_slots,
+        host=plan_host_tier(needs, trunk.streamed, cache_slots, asked_of_host, budget.host),
     )
 
 
 def _choose_bits(
-    config: Config, store: WeightStore, settings: Settings, context: int, available: int
+    config: Config, store: WeightStore, settings: Settings, context: int, budget: Budget
 ) -> tuple[Footprint, str]:
     if bits := converted_bits(config, settings.bits):
         return Footprint(config, store, bits, context), describe_conversion(config)
     needs = Footprint(config, store, settings.bits or 8, context)
     if settings.bits is not None:
         return needs, ""
-    least_experts = needs.slot_bytes if store.can_stream else needs.expert_bytes
-    if needs.fixed_bytes + least_experts + needs.scratch_bytes(1) <= available:
+    elsewhere = store.can_stream or needs.expert_bytes <= budget.host
+    least_experts = needs.slot_bytes if elsewhere else needs.expert_bytes
+    if needs.fixed_bytes + least_experts + needs.scratch_bytes(1) <= budget.own:
         return needs, " (the default)"
     return Footprint(config, store, 4, context), " (8 would not fit in memory)"
 
 
-def _choose_trunk(needs: Footprint, can_stream: bool, available: int, others: int) -> _Trunk:
-    """The most resident layers that leave room for `others`, or else the least memory of all."""
-    whole = _Trunk({}, needs.fixed_bytes)
-    if not can_stream or whole.fixed_bytes + others <= available:
-        return whole
+def _streamed_trunk(needs: Footprint, room: int) -> _Trunk:
+    """The most resident layers that fit in `room`, or else the least memory of all.
+
+    With two buffers, a layer is fetched while the one before it runs. One is the last resort.
+    """
     layers = sorted(needs.layer_bytes.items())
-    choices = [whole]
-    for resident in reversed(range(len(layers))):
+
+    def choice(resident: int, buffers: int) -> _Trunk:
         streamed = dict(layers[resident:])
         sizes = [*streamed.values()]
-        choices.append(_Trunk(streamed, needs.fixed_bytes - sum(sizes) + sum(buffer_sizes(sizes))))
-    room = available - max(others, available * _SPARED_SHARE)
-    smallest = min(choices, key=lambda choice: choice.fixed_bytes)
-    return next((choice for choice in choices if choice.fixed_bytes <= room), smallest)
+        saved = sum(sizes) - sum(buffer_sizes(sizes, buffers))
+        return _Trunk(streamed, buffers, needs.fixed_bytes - saved)
+
+    choices = [*(choice(resident, 2) for resident in reversed(range(len(layers)))), choice(0, 1)]
+    return next((choice for choice in choices if choice.fixed_bytes <= room), choices[-1])
+
+
+def _largest_chunk(needs: Footprint, chunk: int, room: int) -> int:
+    while chunk > 1 and needs.scratch_bytes(chunk) > room:
+        chunk //= 2
+    return chunk
 
 
 def _too_little(
-    store: WeightStore, settings: Settings, bits: int, least: int, available: int
+    store: WeightStore, settings: Settings, bits: int, least: int, budget: Budget
 ) -> ComputeError:
     message = (
         f"{store.name} needs {size_text(least)} of memory at {bits} bits with this context, "
-        f"chunk and expert cache, but only {size_text(available)} are free"
+        f"chunk and expert cache, but only {size_text(budget.own)} are free"
     )
-    if settings.ram is None:
+    if settings.vram is not None and (vram := least_vram(least) / GB) > settings.vram:
+        advice = f"the least is --vram {math.ceil(vram * 100) / 100:g}"
+        return ComputeError(f"{message} within --vram {settings.vram:g}; {advice}")
+    if settings.ram is None or budget.host:
         return ComputeError(message)
     # One step more than rounding up, since the process is not the same size at every start.
     ram = math.ceil((least + process_overhead(settings)) / GB * 100 + 1) / 100

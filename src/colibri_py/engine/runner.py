@@ -3,20 +3,16 @@
 from collections.abc import Sequence
 from contextlib import closing
 
-from colibri_py._native import Buffer
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.loading import Loading, Progress
 from colibri_py.checkpoint.store import WeightStore
 from colibri_py.engine.forward import Floats, ForwardPass, GraphMaker, PassKind, Taps, Trace
+from colibri_py.engine.placement import Placement
 from colibri_py.engine.plan import Plan
-from colibri_py.engine.trunk import TrunkStreamer
-from colibri_py.experts.resident import hold_experts
-from colibri_py.experts.source import ExpertGroup, ExpertSource, StreamableGroup
-from colibri_py.experts.streaming import COUNTERS, ExpertStreamer
 from colibri_py.models.families import family_of
 from colibri_py.models.weights import Weights
 from colibri_py.runtime.backend import Backend
-from colibri_py.runtime.graph import Experts, Graph
+from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.state import State
 
 _DECODE = PassKind(rows=1, outputs=1)
@@ -45,32 +41,16 @@ class Runner:
         self._make_graph: GraphMaker = Graph
         self._prefill: ForwardPass | None = None  # the latest, as each holds a chunk's scratch
         loading = Loading()
-        streamer = None
-        if plan.cache_slots is not None:
-            streamer = ExpertStreamer(
-                backend, store.open_reader(), plan.cache_slots, plan.slot_bytes
-            )
-
-        def place_experts(group: ExpertGroup) -> Experts:
-            if isinstance(group, ExpertSource):
-                group.check()
-            if streamer and isinstance(group, StreamableGroup):
-                return streamer.add_layer(group)
-            return hold_experts(group, backend, loading)
-
-        trunk = None
-        if plan.streamed_layers:
-            trunk = TrunkStreamer(backend, store.open_reader(), plan.streamed_layer_bytes)
-
-        def place_in_layer(layer: int, size: int) -> tuple[Buffer, int, Loading]:
-            if trunk and layer in trunk:
-                return trunk.place(layer, size)
-            return *backend.lasting(size), loading
-
-        self._streamer = streamer
-        self._trunk = trunk
+        self._placement = placement = Placement(store, backend, plan, threads, loading)
         with closing(loading):
-            weights = Weights(store, plan.bits, backend, loading, place_experts, place_in_layer)
+            weights = Weights(
+                store,
+                plan.bits,
+                backend,
+                loading,
+                placement.place_experts,
+                placement.place_in_layer,
+            )
             self._network = family_of(config)(config, weights)
             self._single_row = {_DECODE: self._record(_DECODE)}
             loading.run(backend, threads, progress)
@@ -98,19 +78,11 @@ class Runner:
         try:
             return self._pass_for(kind).run(self.backend, ids, embeddings, progress)
         except BaseException:
-            if self._streamer:
-                self._streamer.abandon()
-            if self._trunk:
-                self._trunk.abandon()
+            self._placement.abandon()
             raise
 
     def streaming_counters(self) -> dict[str, int]:
-        counters = dict.fromkeys((*COUNTERS, "disk_bytes"), 0)
-        if self._streamer:
-            counters |= self._streamer.counters()
-        if self._trunk:
-            counters["disk_bytes"] += self._trunk.disk_bytes()
-        return counters
+        return self._placement.counters()
 
     def close(self) -> None:
         """Free the memory and stop the threads, even if a traceback still refers to the runner."""
@@ -127,5 +99,5 @@ class Runner:
         return self._prefill
 
     def _record(self, kind: PassKind) -> ForwardPass:
-        steps = self._trunk.layer_steps() if self._trunk else None
+        steps = self._placement.layer_steps()
         return ForwardPass(self._network, self.backend, self._state, kind, self._make_graph, steps)

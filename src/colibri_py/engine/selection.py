@@ -41,7 +41,8 @@ def start_on_best_backend(settings: Settings, start: Callable[[Backend], Started
     remark = "; ".join(refusals) or "this build has no GPU backend"
     runner = start(cpu_backend(exact=settings.exact, threads=settings.threads))
     runner.remark = remark
-    if asked_for_metal:  # only now, so that Metal is not blamed for what the CPU refuses too
+    if asked_for_metal or settings.vram is not None:
+        # Only now, so that the GPU is not blamed for what the CPU refuses too
         _log.warning("running on the CPU, %s", remark)
     return runner
 
@@ -60,5 +61,7 @@ def _start_checked(name: str, exact: bool, start: Callable[[Backend], Started]) 
 
 def refuse_small_card(plan: Plan, backend: Backend, settings: Settings) -> None:
     """`auto` passes over a card that would read its trunk from disk: the host may hold it all."""
-    if settings.backend == "auto" and plan.streamed_layers and not backend.uses_host_memory:
-        raise ComputeError(f"the trunk of {size_text(plan.trunk_bytes)} does not fit on the card")
+    by_choice = settings.backend != "auto" or settings.vram is not None
+    if not by_choice and plan.disk_trunk_bytes and not backend.uses_host_memory:
+        trunk = size_text(plan.trunk_bytes)
+        raise ComputeError(f"the trunk of {trunk} does not fit on the card and beside it")

@@ -4,6 +4,9 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from enum import Enum, auto
 
+import numpy as np
+from numpy.typing import NDArray
+
 # The reads that a prefill may have under way in a full cache: enough to keep several drives
 # busy, and beyond the fewest, no more than an eighth of the slots.
 _FEWEST_SCAN_READS = 8
@@ -16,6 +19,19 @@ class Use(Enum):
     DECODE = auto()
     PREFILL = auto()
     GUESS = auto()
+
+    @staticmethod
+    def of_rows(rows: int) -> "Use":
+        return Use.DECODE if rows == 1 else Use.PREFILL
+
+
+def by_last_use(routed: NDArray[np.int32]) -> list[int]:
+    """The distinct experts of `[rows, top_k]`, ending with the last row's best.
+
+    They are read and released in this order, so the cache keeps what the next token may want.
+    """
+    latest_first = routed[::-1].ravel().tolist()
+    return list(reversed(dict.fromkeys(latest_first)))
 
 
 class _Share:
@@ -47,7 +63,7 @@ class ExpertCache:
         self._shares: defaultdict[int, _Share] = defaultdict(_Share)
         self._wrong_guesses: OrderedDict[tuple[int, int], int] = OrderedDict()
         self._scan_reads: set[int] = set()  # slots that a prefill has reserved and not released
-        self._scan_limit = min(_MOST_SCAN_READS, max(_FEWEST_SCAN_READS, slots // 8))
+        self.scan_limit = min(_MOST_SCAN_READS, max(_FEWEST_SCAN_READS, slots // 8))
         # The slots held by each layer that has an idle one; the layer last changed is at the end.
         self._sizes: dict[int, int] = {}
 
@@ -115,7 +131,7 @@ class ExpertCache:
         self._free = [slot for slot in reversed(range(self._slots)) if slot not in kept]
 
     def _evict(self, layer: int, use: Use) -> int | None:
-        if use is Use.PREFILL and len(self._scan_reads) >= self._scan_limit:
+        if use is Use.PREFILL and len(self._scan_reads) >= self.scan_limit:
             return None
         if self._wrong_guesses:
             return self._wrong_guesses.popitem(last=False)[1]

@@ -1,5 +1,6 @@
 """Memory for many experts."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from colibri_py._native import Buffer
@@ -24,5 +25,5 @@ def allocate_slots(memory: Memory, count: int, size: int) -> list[Slot]:
     return slots
 
 
-def slabs_of(slots: list[Slot]) -> list[Buffer]:
+def slabs_of(slots: Sequence[Slot]) -> list[Buffer]:
     return [slot.buffer for slot in slots if slot.offset == 0]

@@ -1,19 +1,19 @@
 """Experts that stay on disk: the cache's decisions, carried out by the reader threads."""
 
 from collections import deque
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
 from colibri_py._native import Reader
-from colibri_py.experts.cache import ExpertCache, Use
+from colibri_py.experts.cache import ExpertCache, Use, by_last_use
 from colibri_py.experts.prefetch import PrefetchPolicy
-from colibri_py.experts.slots import allocate_slots, slabs_of
+from colibri_py.experts.slots import Slot, slabs_of
 from colibri_py.experts.source import StreamableGroup
-from colibri_py.runtime.backend import Backend, Step
-from colibri_py.runtime.graph import Experts, Forecast
+from colibri_py.experts.workplace import Places, Workplace
+from colibri_py.runtime.backend import Backend
+from colibri_py.runtime.graph import Experts, Forecast, LateExperts
 from colibri_py.runtime.tensor import Tensor
 
 COUNTERS = ("expert_hits", "expert_misses", "prefetches", "prefetch_hits")
@@ -29,8 +29,8 @@ class _Supply:
     def request(self, ids: Tensor, forecast: Forecast | None) -> None:
         self.streamer.request(self.layer, ids, forecast)
 
-    def deliver(self, compute: Step) -> None:
-        self.streamer.deliver(compute)
+    def deliver(self, late: LateExperts) -> None:
+        self.streamer.deliver(late)
 
 
 @dataclass
@@ -51,21 +51,23 @@ class _Turn:
 
 
 class ExpertStreamer:
-    """Serves one layer at a time from a cache of `slots` slots that all layers share.
+    """Serves one layer at a time from a cache whose `slots` all layers share.
 
     Layers must be added in the order in which they run. A read's ticket is its slot.
     """
 
-    def __init__(self, backend: Backend, reader: Reader, slots: int, slot_bytes: int) -> None:
+    def __init__(
+        self, backend: Backend, reader: Reader, slots: Sequence[Slot], workplace: Workplace
+    ) -> None:
         self._backend = backend
-        self._computes_at_once = backend.name == "cpu"  # a GPU only queues its work
+        self._workplace = workplace
         self._reader = reader
-        self._slots = allocate_slots(backend, slots, slot_bytes)
-        self._addresses = [0] * slots  # of the expert within each slot
-        self._cache = ExpertCache(slots)
+        self._slots = slots
+        self._slabs = slabs_of(slots)
+        self._places = list(slots)  # of the expert within each slot
+        self._cache = ExpertCache(len(slots))
         self._prefetch = PrefetchPolicy()
         self._sources: list[StreamableGroup] = []
-        self._tables: list[Tensor] = []
         self._counts = dict.fromkeys(COUNTERS, 0)
         self._reading: dict[int, tuple[int, int]] = {}  # by slot: the layer and the expert
         self._turn = _Turn()
@@ -73,8 +75,7 @@ class ExpertStreamer:
     def add_layer(self, source: StreamableGroup) -> Experts:
         supply = _Supply(self, len(self._sources))
         self._sources.append(source)
-        self._tables.append(self._backend.lasting_tensor(1, 2 * source.count))
-        return Experts(source.layout, self._tables[-1], slabs_of(self._slots), supply)
+        return self._workplace.add_layer(source, self._slabs, supply)
 
     def counters(self) -> dict[str, int]:
         """A right guess was read from disk all the same, so it is among the misses too."""
@@ -86,11 +87,11 @@ class ExpertStreamer:
         else:
             forecast = None
         routed = self._backend.read(ids, np.int32)  # waits for the earlier layer's kernels too
-        order = {expert: place for place, expert in enumerate(_by_last_use(routed))}
+        order = {expert: place for place, expert in enumerate(by_last_use(routed))}
         self._release_computed()
         prefetched = self._settle_guesses(order)
 
-        turn = self._turn = _Turn(layer, Use.DECODE if ids.rows == 1 else Use.PREFILL, order)
+        turn = self._turn = _Turn(layer, Use.of_rows(ids.rows), order)
         found = self._cache.claim(layer, order, turn.use)
         ready = {expert: slot for expert, slot in found.items() if slot not in self._reading}
         for expert in found.keys() - ready.keys():
@@ -104,17 +105,17 @@ class ExpertStreamer:
         if forecast:
             self._plan_guesses(self._backend.read(forecast.ids, np.int32)[0].tolist())
         self._start_reads()
-        self._offer(ready)
+        self._workplace.begin(layer, turn.use, self._hand_over(ready))
 
-    def deliver(self, compute: Step) -> None:
+    def deliver(self, late: LateExperts) -> None:
         turn = self._turn
+        self._workplace.compute({}, late)
         self._recycle()
         while turn.waiting or turn.awaited or turn.landed:
             self._collect(wait=not turn.landed)
             self._start_reads()
             if turn.landed:
-                self._offer(self._next_batch())
-                compute()
+                self._workplace.compute(self._hand_over(self._next_batch()), late)
             self._recycle()
 
     def abandon(self) -> None:
@@ -174,7 +175,7 @@ class ExpertStreamer:
         if slot is not None:
             buffer, slot_offset = self._slots[slot]
             offset, transfers = self._sources[layer].slot_transfers(expert, buffer, slot_offset)
-            self._addresses[slot] = buffer.address + offset
+            self._places[slot] = Slot(buffer, offset)
             self._reading[slot] = layer, expert
             self._reader.submit(slot, transfers, background=use is Use.GUESS)
         return slot
@@ -192,24 +193,19 @@ class ExpertStreamer:
     def _next_batch(self) -> dict[int, int]:
         turn = self._turn
         count = len(turn.landed)
-        if turn.waiting and self._computes_at_once:
+        if turn.waiting and self._workplace.computes_at_once:
             # The drive is short of slots: free some before it has run out of reads.
             count = min(count, max(1, len(turn.awaited)))
         return dict(turn.landed.popleft() for _ in range(count))
 
-    def _offer(self, slots: Mapping[int, int]) -> None:
-        """Make these experts the ones that the next MoE operation computes."""
-        turn = self._turn
-        table = np.zeros(self._sources[turn.layer].count, np.uint64)
-        for expert, slot in slots.items():
-            table[expert] = self._addresses[slot]
-        turn.computed.extend(slots)
-        self._backend.write(self._tables[turn.layer], table)
+    def _hand_over(self, slots: Mapping[int, int]) -> Places:
+        self._turn.computed.extend(slots)
+        return {expert: self._places[slot] for expert, slot in slots.items()}
 
     def _recycle(self) -> None:
         """Give the slots of computed experts to the next reads."""
         turn = self._turn
-        if not self._computes_at_once:
+        if not self._workplace.computes_at_once:
             # A GPU is waited for only if nothing else, such as a wrong guess, will free a slot.
             if not turn.waiting or len(self._reading) > len(turn.awaited):
                 return
@@ -221,12 +217,3 @@ class ExpertStreamer:
         turn = self._turn
         self._cache.release(turn.layer, sorted(turn.computed, key=turn.order.__getitem__))
         turn.computed.clear()
-
-
-def _by_last_use(routed: NDArray[np.int32]) -> list[int]:
-    """The distinct experts of `[rows, top_k]`, ending with the last row's best.
-
-    They are read and released in this order, so the cache keeps what the next token may want.
-    """
-    latest_first = routed[::-1].ravel().tolist()
-    return list(reversed(dict.fromkeys(latest_first)))

@@ -17,6 +17,7 @@ from colibri_py._native import READ_ALIGNMENT, Format, Matrix, MatrixLayout, Rea
 from colibri_py.checkpoint.matrices import Precision, format_for_floats
 from colibri_py.errors import ComputeError
 from colibri_py.runtime.backend import Backend, cpu_backend
+from colibri_py.runtime.bus import upload_seconds
 
 _MEASURE_S = 0.5
 _MATRIX_BYTES = 384 << 20  # several times any processor's cache
@@ -50,6 +51,11 @@ def memory_bandwidth(backend: Backend, bits: int) -> float:
 
     step()
     return matrix.layout.end / min(_durations(step))
+
+
+def bus_bandwidth(card: Backend) -> float:
+    """The bytes a second that reach a discrete card from the host's memory."""
+    return _READ_BYTES / upload_seconds(card, card.buffer(_READ_BYTES), _READ_BYTES)
 
 
 def drive_speed(

@@ -1,23 +1,22 @@
 """Plan a model on this machine, measure the machine, and put the two together."""
 
-import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.shards import Checkpoint, shard_copies
 from colibri_py.checkpoint.store import FileStore, WeightStore
-from colibri_py.engine.budget import plannable_memory
+from colibri_py.engine.budget import GB, card_budget, plannable_memory
 from colibri_py.engine.needs import needed_weights
 from colibri_py.engine.plan import Plan, make_plan
 from colibri_py.engine.selection import refuse_small_card, start_on_best_backend
 from colibri_py.errors import CheckpointError
-from colibri_py.forecast.bandwidth import drive_speed, memory_bandwidth
-from colibri_py.forecast.estimate import estimate, expected_hit_rate
+from colibri_py.forecast.bandwidth import bus_bandwidth, drive_speed, memory_bandwidth
+from colibri_py.forecast.estimate import Bandwidths, estimate
 from colibri_py.forecast.sizes import prepared_bytes, token_work
 from colibri_py.models.families import family_of
-from colibri_py.runtime.backend import Backend
+from colibri_py.runtime.backend import Backend, cpu_backend
 from colibri_py.settings import Settings
 
 _PLAN_FIELDS = (
@@ -35,6 +34,9 @@ _PLAN_FIELDS = (
     "state_bytes",
     "scratch_bytes",
 )
+
+# For `vram` on a machine without a GPU: a common card, on 16 lanes of PCIe 4.
+_ASSUMED_CARD = Bandwidths(memory=800 * GB, bus=25 * GB)
 
 
 @dataclass
@@ -54,34 +56,62 @@ def forecast(folder: Path, settings: Settings) -> dict[str, Any]:
     store = files or asked
 
     def plan_on(backend: Backend) -> _Choice:
-        plan = make_plan(config, store, settings, plannable_memory(backend, settings))
+        budget = plannable_memory(backend, settings)
+        if _assumes_card(backend, settings):
+            budget = card_budget(settings, free_on_card=0)
+        plan = make_plan(config, store, settings, budget)
         refuse_small_card(plan, backend, settings)
         return _Choice(backend, plan)
 
     choice = start_on_best_backend(settings, plan_on)
     backend, plan = choice.backend, choice.plan
     work = token_work(config, asked, store, plan)
-    memory_bytes_s = memory_bandwidth(backend, plan.bits)
+    speeds = _memory_speeds(backend, plan, settings)
     drive = None
-    if plan.cache_slots is not None or plan.streamed_layers:
+    if plan.disk_trunk_bytes or None not in (plan.cache_slots, plan.host.cache_slots):
         drive = drive_speed(folder, shards, files.open_reader if files else None)
-    hit_rate = expected_hit_rate(plan, work)
-    speed = estimate(plan, work, hit_rate, memory_bytes_s, drive.bytes_s if drive else math.inf)
+        speeds = replace(speeds, drive=drive.bytes_s)
 
     present = sum(shard.stat().st_size for shard in shards)
     return {
         "backend": backend.name,
         "remark": choice.remark,
+        "assumed_card": _assumes_card(backend, settings),
         "from_config_alone": files is None,
         "plan": {name: getattr(plan, name) for name in _PLAN_FIELDS},
+        "host": {
+            "layers": len(plan.host.layers),
+            "trunk_bytes": plan.host.trunk_bytes,
+            "held_expert_bytes": plan.host.expert_bytes,
+            "cache_slots": plan.host.cache_slots,
+        },
         "disk": {
             "model_bytes": present if files else asked.stored_bytes(),
             "download_bytes": 0 if files else max(0, asked.stored_bytes() - present),
             "prepared_bytes": prepared_bytes(asked, store, plan.bits),
         },
-        "measured": {"memory_bytes_s": memory_bytes_s, "drive": drive._asdict() if drive else None},
-        "estimate": asdict(speed),
+        "measured": {
+            "memory_bytes_s": speeds.memory,
+            "bus_bytes_s": speeds.bus if plan.host.held_bytes else None,
+            "host_memory_bytes_s": speeds.host_memory if plan.host.held_bytes else None,
+            "drive": drive._asdict() if drive else None,
+        },
+        "estimate": asdict(estimate(plan, work, speeds)),
     }
+
+
+def _assumes_card(backend: Backend, settings: Settings) -> bool:
+    return settings.vram is not None and backend.name == "cpu"
+
+
+def _memory_speeds(backend: Backend, plan: Plan, settings: Settings) -> Bandwidths:
+    measured = memory_bandwidth(backend, plan.bits)
+    if _assumes_card(backend, settings):
+        return replace(_ASSUMED_CARD, host_memory=measured)
+    if not plan.host.held_bytes:
+        return Bandwidths(measured)
+    host = memory_bandwidth(cpu_backend(exact=settings.exact, threads=settings.threads), plan.bits)
+    return Bandwidths(measured, bus=bus_bandwidth(backend), host_memory=host)
 
 
 def _open(folder: Path, dirs: list[Path]) -> tuple[list[Path], WeightStore | None]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -15,10 +15,19 @@ from colibri_py.runtime.backend import Memory
 from colibri_py.runtime.graph import Experts
 from colibri_py.runtime.tensor import Tensor
 
-# Given a layer and a size: a buffer, an offset in it, and what gathers the reads that fill it.
-PlaceInLayer = Callable[[int, int], tuple[Buffer, int, Loading]]
-
 _LAYER_NAME = re.compile(r"model\.layers\.(\d+)\.")
+
+
+class Room(NamedTuple):
+    """Where a matrix is when it is used."""
+
+    buffer: Buffer
+    offset: int
+    loading: Loading  # gathers the reads that fill it
+    home: Buffer | None = None  # if it is kept in another buffer between uses, at the same offset
+
+
+PlaceInLayer = Callable[[int, int], Room]  # given a layer and a size
 
 
 class Weights:
@@ -52,14 +61,14 @@ class Weights:
         layer = _LAYER_NAME.match(parts[0].name)
         # Routers and their like stay in memory: they are small, and may be run a layer early.
         if layer and precision is not Precision.FULL:
-            buffer, offset, loading = self._place_in_layer(int(layer[1]), packed.end)
+            room = self._place_in_layer(int(layer[1]), packed.end)
         else:
-            buffer, offset, loading = *self._memory.lasting(packed.end), self._loading
-        matrix = Matrix(buffer, packed.placed(offset, offset + packed.scales))
+            room = Room(*self._memory.lasting(packed.end), self._loading)
+        matrix = Matrix(room.buffer, packed.placed(room.offset, room.offset + packed.scales))
         first = 0
         for part in parts:
             layout = matrix.layout.row_range(first, part.rows)
-            self._store.fill(part, Matrix(matrix.buffer, layout), loading)
+            self._store.fill(part, Matrix(room.home or room.buffer, layout), room.loading)
             first += part.rows
         return matrix
 

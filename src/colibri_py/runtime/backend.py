@@ -77,11 +77,13 @@ class Backend(Memory):
     Attributes:
         name: As the `backend` setting spells it.
         description: The processor, for people.
+        exact: Whether it computes in the canonical order.
     """
 
-    def __init__(self, name: str, native: _native.Backend) -> None:
+    def __init__(self, name: str, native: _native.Backend, *, exact: bool) -> None:
         super().__init__()
         self.name = name
+        self.exact = exact
         self.description = native.description
         # macOS ends a command buffer that runs for long, so Metal gets one for each layer.
         self.submits_each_layer = name == "metal"
@@ -97,6 +99,13 @@ class Backend(Memory):
         if limits is None:
             return available_memory()
         return min(limits.free, available_memory()) if limits.unified else limits.free
+
+    def pinned_buffer(self, size: int) -> _native.Buffer:
+        """On a discrete card: memory of the host that an `uploader` can copy from."""
+        return self._native.allocate_pinned(size)
+
+    def uploader(self) -> _native.Uploader:
+        return self._native.make_uploader()
 
     def counters(self) -> dict[str, int]:
         """Running totals that show which kernels did the work."""
@@ -130,9 +139,10 @@ def cpu_backend(
 ) -> Backend:
     """The CPU, by default on all its cores and with the best of `instruction_sets()`."""
     instruction_set = instruction_set or _native.instruction_sets()[0]
-    return Backend("cpu", _native.cpu_backend(threads or default_threads(), exact, instruction_set))
+    native = _native.cpu_backend(threads or default_threads(), exact, instruction_set)
+    return Backend("cpu", native, exact=exact)
 
 
 def gpu_backend(name: str, *, exact: bool = False) -> Backend:
     """The GPU through "metal" or "cuda". Raises DeviceError saying why it cannot start."""
-    return Backend(name, _native.gpu_backend(name, exact))
+    return Backend(name, _native.gpu_backend(name, exact), exact=exact)

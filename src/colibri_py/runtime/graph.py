@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -65,8 +65,8 @@ class ExpertSupply(Protocol):
     def request(self, ids: Tensor, forecast: Forecast | None) -> None:
         """Start on the missing experts, and list those that are in memory already."""
 
-    def deliver(self, compute: Step) -> None:
-        """As the missing experts arrive, list them and call `compute`."""
+    def deliver(self, late: "LateExperts") -> None:
+        """Have the missing experts computed as they arrive."""
 
 
 class Experts(NamedTuple):
@@ -93,6 +93,16 @@ class MoeBlock:
         recording.moe_block_begin(
             self.x, self.routing.ids, table, storage, layout, self.activation, self.outputs
         )
+
+    def unowned(self) -> "MoeBlock":
+        """As `Tensor.unowned`."""
+        routing = Routing(self.routing.ids.unowned(), self.routing.weights.unowned())
+        return replace(self, x=self.x.unowned(), routing=routing, outputs=self.outputs.unowned())
+
+
+class LateExperts(NamedTuple):
+    block: MoeBlock
+    compute: Step  # the experts that its table lists at the time
 
 
 class Graph:
@@ -302,10 +312,10 @@ class Graph:
 
     def moe_block_end(self, block: MoeBlock) -> Tensor:
         if supply := block.experts.supply:
-            late = _native.Recording()
-            block.record(late)
-            compute = self._memory.compile(late)
-            self._call_python(lambda: supply.deliver(compute))
+            recording = _native.Recording()
+            block.record(recording)
+            late = LateExperts(block.unowned(), self._memory.compile(recording))
+            self._call_python(lambda: supply.deliver(late))
         out = self.empty(block.x.rows, block.outputs.cols)
         self.recording.moe_block_end(block.outputs, block.routing.weights, out)
         return out

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from colibri_py._native import Buffer, Format, Matrix, MatrixLayout
+from colibri_py._native import Format, Matrix, MatrixLayout
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.files import unreadable
 from colibri_py.checkpoint.loading import Loading
@@ -22,7 +22,7 @@ from colibri_py.checkpoint.store import FileStore, LazyFloats
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.experts.source import ExpertGroup, ExpertParts
 from colibri_py.models.families import family_of
-from colibri_py.models.weights import Weights
+from colibri_py.models.weights import Room, Weights
 from colibri_py.runtime.backend import Memory
 from colibri_py.runtime.graph import Experts
 
@@ -59,8 +59,8 @@ class Inventory(FileStore):
         def place_experts(group: ExpertGroup) -> Experts:
             return Experts(group.layout, memory.lasting_tensor(1, 2 * group.count), [], None)
 
-        def place_in_layer(layer: int, size: int) -> tuple[Buffer, int, Loading]:
-            return *memory.lasting(size), loading
+        def place_in_layer(layer: int, size: int) -> Room:
+            return Room(*memory.lasting(size), loading)
 
         weights = Weights(self, bits, memory, loading, place_experts, place_in_layer)
         try:
