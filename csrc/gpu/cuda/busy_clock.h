@@ -47,8 +47,9 @@ class BusyClock {
     while (!running_.empty()) {
       Interval& oldest = running_.front();
       float milliseconds = 0;
-      if (cudaEventElapsedTime(&milliseconds, oldest.start.get(), oldest.end.get()) !=
-          cudaSuccess) {
+      if (cudaEventQuery(oldest.end.get()) != cudaSuccess ||
+          cudaEventElapsedTime(&milliseconds, oldest.start.get(), oldest.end.get()) !=
+              cudaSuccess) {
         return;
       }
       nanoseconds_ += static_cast<Index>(milliseconds * 1e6);
