@@ -24,6 +24,9 @@ struct Kernels {
 // Those that this processor can run, the fastest first.
 std::vector<const Kernels*> supported_kernels();
 
+// Those of them that are not portable. Each architecture has a folder that defines this.
+std::vector<const Kernels*> tuned_kernels();
+
 inline const Kernels& best_kernels() {
   return *supported_kernels().front();
 }
