@@ -25,6 +25,7 @@ class Budget(NamedTuple):
 
     own: int  # in the memory that the backend computes from
     host: int = 0  # behind a discrete card
+    on_gpu: bool = False
 
 
 def plannable_memory(backend: Backend, settings: Settings) -> Budget:
@@ -34,19 +35,19 @@ def plannable_memory(backend: Backend, settings: Settings) -> Budget:
     room = _host_room(settings, backend.free_memory())
     if backend.name == "cpu":
         return Budget(room)
-    return Budget(_less_scratch(min(room, _asked(settings.vram, default=room))))
+    return Budget(_less_scratch(min(room, _asked(settings.vram, default=room))), on_gpu=True)
 
 
 def card_budget(settings: Settings, free_on_card: int) -> Budget:
     card = _asked(settings.vram, default=int(free_on_card * _USABLE_SHARE))
-    return Budget(_less_scratch(card), _host_room(settings, available_memory()))
+    return Budget(_less_scratch(card), _host_room(settings, available_memory()), on_gpu=True)
 
 
 def within_free_memory(budget: Budget, backend: Backend) -> Budget:
     """A budget allows memory, but cannot make it free."""
     free = backend.free_memory()
     own = free if backend.name == "cpu" else _less_scratch(free)
-    return Budget(min(budget.own, own), min(budget.host, available_memory()))
+    return Budget(min(budget.own, own), min(budget.host, available_memory()), budget.on_gpu)
 
 
 def least_vram(plannable: int) -> int:

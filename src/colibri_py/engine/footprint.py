@@ -12,7 +12,7 @@ from colibri_py.experts.resident import resident_size
 from colibri_py.experts.source import ExpertGroup, slot_size
 from colibri_py.models.families import family_of
 from colibri_py.models.weights import Room, Weights
-from colibri_py.runtime.backend import Memory
+from colibri_py.runtime.backend import TILE_ROWS, Memory
 from colibri_py.runtime.graph import Experts
 from colibri_py.runtime.state import State
 
@@ -48,7 +48,8 @@ class Footprint:
         self.slot_bytes = max((slot_size(source.size) for source in self.sources), default=0)
         self.expert_bytes = sum(map(resident_size, self.sources))
 
-    def scratch_bytes(self, rows: int) -> int:
+    def scratch_bytes(self, rows: int, tile_rows: int = TILE_ROWS) -> int:
+        self._memory.tile_rows = tile_rows
         before = self._memory.allocated_bytes
         ForwardPass(self._network, self._memory, self._state, PassKind(rows, 1))
         return self._memory.allocated_bytes - before

@@ -11,6 +11,7 @@ from colibri_py.engine.footprint import Footprint
 from colibri_py.engine.host_tier import HostTier, plan_host_tier
 from colibri_py.engine.trunk import buffer_sizes
 from colibri_py.errors import ComputeError, InputError
+from colibri_py.runtime.backend import TILE_ROWS
 from colibri_py.settings import Settings
 
 DEFAULT_CONTEXT = 8192
@@ -23,6 +24,7 @@ _SPARED_SHARE = 0.1
 # experts: rows in a chunk, and slots for the experts that are computed and those on their way.
 _CARD_CHUNK = 512
 _CARD_SLOTS = 8
+_GPU_TILE_ROWS = 2048  # a large GPU needs this many to fill its matrix units evenly
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Plan:
     bits_reason: str  # empty if the user chose them
     context: int
     chunk: int
+    tile_rows: int
     trunk_bytes: int
     streamed_layer_bytes: dict[int, int]  # by layer, for those whose trunk is not resident
     trunk_buffers: int  # that those layers take turns in
@@ -136,7 +139,12 @@ def make_plan(config: Config, store: WeightStore, settings: Settings, budget: Bu
         if budget.host:
             room = spare - max(least_cache, _CARD_SLOTS * needs.slot_bytes)
             chunk = max(chunk, _largest_chunk(needs, card_chunk, room))
-    scratch = needs.scratch_bytes(chunk)
+    tile_rows = TILE_ROWS
+    if budget.on_gpu:
+        left_over = spare - (needs.expert_bytes if asked_cache is None else asked_cache)
+        room = min(max(left_over, int(spare * _SPARED_SHARE)), spare - least_cache)
+        tile_rows = _largest_tile(needs, chunk, room)
+    scratch = needs.scratch_bytes(chunk, tile_rows)
 
     cache_bytes = spare - scratch if asked_cache is None else min(asked_cache, spare - scratch)
     streamed = cache_bytes < needs.expert_bytes
@@ -147,6 +155,7 @@ def make_plan(config: Config, store: WeightStore, settings: Settings, budget: Bu
         bits_reason=bits_reason,
         context=context,
         chunk=chunk,
+        tile_rows=tile_rows,
         trunk_bytes=needs.trunk_bytes,
         streamed_layer_bytes=trunk.streamed,
         trunk_buffers=trunk.buffers,
@@ -195,6 +204,13 @@ def _largest_chunk(needs: Footprint, chunk: int, room: int) -> int:
     while chunk > 1 and needs.scratch_bytes(chunk) > room:
         chunk //= 2
     return chunk
+
+
+def _largest_tile(needs: Footprint, chunk: int, room: int) -> int:
+    rows = _GPU_TILE_ROWS
+    while rows > TILE_ROWS and needs.scratch_bytes(chunk, rows) > room:
+        rows //= 2
+    return rows
 
 
 def _too_little(

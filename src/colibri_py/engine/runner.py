@@ -36,6 +36,7 @@ class Runner:
     ) -> None:
         self.backend = backend
         self.plan = plan
+        backend.tile_rows = plan.tile_rows
         self.remark = ""
         self._state = State(backend, plan.context)
         self._make_graph: GraphMaker = Graph

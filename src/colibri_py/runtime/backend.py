@@ -13,6 +13,9 @@ from colibri_py.runtime.tensor import ELEMENT_BYTES, Tensor
 
 Step = Callable[[], None]
 
+# Rows that go through attention or a dense MLP at once: enough to use the weights well, and
+# few enough that their wide intermediate results stay small beside a long prompt.
+TILE_ROWS = 256
 # Pieces below the first size share slabs of up to the second, so that they too get huge pages.
 _SMALL_BYTES = 8 << 20
 _SLAB_BYTES = 32 << 20
@@ -30,9 +33,7 @@ class Memory:
     the model without loading it.
     """
 
-    # Rows that go through attention or a dense MLP at once: enough to use the weights well, and
-    # few enough that their wide intermediate results stay small beside a long prompt.
-    tile_rows = 256
+    tile_rows = TILE_ROWS
     submits_each_layer = False
     largest_buffer = sys.maxsize
 
