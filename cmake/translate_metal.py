@@ -8,6 +8,7 @@ import argparse
 import os
 import re
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +32,7 @@ POSITIONS = {
     "thread_index_in_simdgroup": "{thread} % 32",
     "simdgroup_index_in_threadgroup": "{thread} / 32",
 }
+METAL_ONLY = ["matrix_units.metal"]  # CUDA has a header in its place
 # Applied last, for both compilers.
 TO_CPP = [
     (r"^(#include <metal_stdlib>|using namespace metal;)", ""),
@@ -70,10 +72,10 @@ class Kernel:
         return [used.get(index) for index in range(max(used, default=-1) + 1)]
 
 
-def flatten(path: Path | str) -> str:
+def flatten(path: Path | str, without: Iterable[str] = ()) -> str:
     """The file with its quoted includes in place, each once. Files are named from its folder."""
     root = Path(path).resolve()
-    seen = {root}
+    seen = {root, *(root.parent / name for name in without)}
 
     def expand(file: Path) -> list[str]:
         name = os.path.relpath(file, root.parent)
@@ -156,18 +158,16 @@ def cuda_entry(kernel: Kernel) -> str:
     arguments, *bindings = kernel.buffers or [None]
     if arguments is None or arguments.written or not arguments.by_reference:
         raise TranslationError(f"{kernel.name}: buffer(0) must be `constant T&`")
-    parameters = [f"const __grid_constant__ {arguments.type} arguments"]
-    for buffer in bindings:
-        if buffer is None:
-            parameters.append("void*")
-        else:
-            restrict = "" if buffer.written else " __restrict__"
-            parameters.append(f"{buffer.pointer}{restrict} buffer{buffer.index}")
+    parameters = ["bool independent", f"const __grid_constant__ {arguments.type} arguments"]
+    # Not __restrict__, which would let a load move above the wait for the launch that writes it.
+    parameters += [f"{b.pointer} buffer{b.index}" if b else "const void*" for b in bindings]
     signature = f"{kernel.name}_entry({', '.join(parameters)})"
     # Without the 2, ptxas saves registers by issuing a kernel's loads one at a time.
     return f"""__global__ void __launch_bounds__(256, 2) {signature} {{
   const auto* buffer0 = &arguments;
+  begin_launch(independent);
   {call(kernel, "blockIdx.x", "threadIdx.x")}
+  end_launch(independent);
 }}
 """
 
@@ -185,6 +185,7 @@ def to_cuda(text: str) -> str:
     entries = "".join(cuda_entry(kernel) for kernel in kernels)
     rows = "".join(f'    describe("{k.name}", msl::{k.name}_entry),\n' for k in kernels)
     return f"""#include "gpu/cuda/kernels.h"
+#include "gpu/cuda/matrix_units.h"
 #include "gpu/cuda/msl_cuda.h"
 namespace msl {{
 {substitute(code, rules + TO_CPP)}#line 1 "entries"
@@ -255,7 +256,8 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     options = parser.parse_args()
     try:
-        translated = targets[options.target](flatten(options.input))
+        text = flatten(options.input, METAL_ONLY if options.target == "cuda" else ())
+        translated = targets[options.target](text)
         options.output.write_text(translated, encoding="utf-8")
     except (TranslationError, OSError) as error:
         sys.exit(f"{options.input}: {error}")

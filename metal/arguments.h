@@ -10,6 +10,10 @@ constant uint cb_tile_rows = 4;           // a tile has as many results as a sim
 constant uint cb_tile_inputs = 8;
 constant uint cb_half_rows = 2;        // of a simdgroup, which share the loads of their input
 constant uint cb_attention_heads = 4;  // of a threadgroup
+constant uint cb_block_side = 128;    // inputs and weight rows of a threadgroup on the matrix units
+constant uint cb_step_cols = 128;     // columns that it takes in one step
+constant uint cb_block_queries = 32;  // of a threadgroup that attends on the matrix units
+constant uint cb_most_value_dim = 512;  // for which it has room
 constant uint cb_kda_max_dim = 128;
 constant uint cb_kda_columns = 16;  // of a simdgroup
 
@@ -22,11 +26,15 @@ struct CbRowsArguments {
   float factor;  // or epsilon
 };
 
-struct CbGateArguments {
-  CbRowsArguments rows;
+struct CbActivation {
   uint kind;  // Activation::Kind
   float gate_cap;
   float up_cap;
+};
+
+struct CbGateArguments {
+  CbRowsArguments rows;
+  CbActivation activation;
 };
 
 struct CbRopeArguments {
@@ -61,20 +69,24 @@ struct CbEmbedArguments {
 // Input i is row i / inputs_per_row of x, and its result is row i of out.
 struct CbProductArguments {
   CbMatrix matrix;
+  ulong
+      up_codes;  // if `gated`, the result is the activation of the matrix's product and this one's
+  ulong up_scales;
+  uint gated;
+  CbActivation activation;
   uint inputs;
   uint inputs_per_row;
+  uint tile_inputs;
   uint heads;    // input i meets the stacked matrix number i % heads
   uint routed;   // or, if this is set, the matrix of expert ids[i]
   uint regular;  // the columns come in eights, and x and the weights are aligned for vector loads
   uint x_stride;
   uint out_stride;
-  uint padding;
 };
 
 struct CbHalveArguments {
-  uint rows;
-  uint cols;
-  uint x_stride;
+  CbRowsArguments rows;
+  CbActivation activation;
   uint byte_codes;  // the weights have 8 bits, not 4
 };
 
@@ -119,6 +131,7 @@ struct CbKvClearArguments {
 
 // The context is cut into `splits` parts of `span` positions, which is a whole number of blocks.
 struct CbAttentionArguments {
+  uint rows;
   uint heads;
   uint kv_heads;
   uint key_dim;
@@ -146,6 +159,7 @@ struct CbRouteArguments {
 
 struct CbGatherArguments {
   uint slots;
+  uint tile_inputs;
 };
 
 struct CbMoeEndArguments {

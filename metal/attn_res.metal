@@ -1,5 +1,8 @@
 // The AttnRes mix, as two launches so that even a single row is spread over the GPU.
 
+constant uint cb_most_sources = 128;
+constant uint cb_sources_at_once = 5;  // whose loads are in flight together
+
 // Source j of a row is its finished block j, and the last source is its running sum.
 inline device const float* cb_attn_res_source(constant CbAttnResArguments& args,
                                               device const float* blocks,
@@ -25,10 +28,16 @@ kernel void cb_attn_res_scores(constant CbAttnResArguments& args [[buffer(0)]],
       cb_attn_res_source(args, blocks, running, group / sources, group % sources);
   float squares = 0.0f;
   float projection = 0.0f;
-#pragma unroll 14
-  for (uint i = id; i < args.rows.cols; i += cb_row_threads) {
-    squares = fma(source[i], source[i], squares);
-    projection = fma(source[i], scorer[i], projection);
+  for (uint first = id; first < args.rows.cols; first += cb_strand_span) {
+    float values[cb_strand_length];
+    float weights[cb_strand_length];
+    cb_load_strand(source, first, args.rows.cols, values);
+    cb_load_strand(scorer, first, args.rows.cols, weights);
+#pragma unroll
+    for (uint i = 0; i < cb_strand_length; ++i) {
+      squares = fma(values[i], values[i], squares);
+      projection = fma(values[i], weights[i], projection);
+    }
   }
   squares = cb_join_threads(squares, square_partials, id);
   projection = cb_join_threads(projection, projection_partials, id);
@@ -37,7 +46,7 @@ kernel void cb_attn_res_scores(constant CbAttnResArguments& args [[buffer(0)]],
   }
 }
 
-// A thread for each element.
+// A thread for each element, in groups of 256. The first threads work out the weights for all.
 kernel void cb_attn_res_blend(constant CbAttnResArguments& args [[buffer(0)]],
                               device const float* blocks [[buffer(1)]],
                               device const float* running [[buffer(2)]],
@@ -45,24 +54,45 @@ kernel void cb_attn_res_blend(constant CbAttnResArguments& args [[buffer(0)]],
                               device float* out [[buffer(4)]],
                               uint group [[threadgroup_position_in_grid]],
                               uint id [[thread_index_in_threadgroup]]) {
+  threadgroup float powers[cb_most_sources];
+  threadgroup float weights[cb_most_sources];
   CbCell at = cb_cell(group, id, args.rows.cols);
+  uint sources = args.blocks + 1;
+  float score = scores[ulong(at.row) * sources + min(id, args.blocks)];
+  if (id < sources) {
+    weights[id] = score;
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  if (id < sources) {
+    float best = -INFINITY;
+    for (uint j = 0; j < sources; ++j) {
+      best = max(best, weights[j]);
+    }
+    powers[id] = cb_exp(score - best);
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  if (id < sources) {
+    float total = 0.0f;
+    for (uint j = 0; j < sources; ++j) {
+      total += powers[j];
+    }
+    weights[id] = powers[id] / total;
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
   if (at.col >= args.rows.cols) {
     return;
   }
-  scores += ulong(at.row) * (args.blocks + 1);
-  float best = -INFINITY;
-  for (uint j = 0; j <= args.blocks; ++j) {
-    best = max(best, scores[j]);
-  }
-  float total = 0.0f;
-  for (uint j = 0; j <= args.blocks; ++j) {
-    total += cb_exp(scores[j] - best);
-  }
   float blend = 0.0f;
-#pragma unroll 4
-  for (uint j = 0; j <= args.blocks; ++j) {
-    float value = cb_attn_res_source(args, blocks, running, at.row, j)[at.col];
-    blend = fma(cb_exp(scores[j] - best) / total, value, blend);
+  for (uint first = 0; first < sources; first += cb_sources_at_once) {
+    float values[cb_sources_at_once];
+#pragma unroll
+    for (uint i = 0; i < cb_sources_at_once; ++i) {
+      values[i] = cb_attn_res_source(args, blocks, running, at.row, first + i)[at.col];
+    }
+#pragma unroll
+    for (uint i = 0; i < cb_sources_at_once; ++i) {
+      blend = first + i < sources ? fma(weights[first + i], values[i], blend) : blend;
+    }
   }
   out[cb_index(at, args.rows.out_stride)] = blend;
 }

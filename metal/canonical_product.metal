@@ -125,16 +125,6 @@ kernel void cb_product(
   }
 }
 
-// The inputs of a tile all meet one matrix. Those of routed experts come from cb_moe_gather.
-inline uint cb_tile_input(constant CbProductArguments& args, device const uint* gathered, uint tile,
-                          uint place) {
-  if (args.routed != 0u) {
-    return gathered[tile * cb_tile_inputs + place];
-  }
-  uint input = (tile / args.heads * cb_tile_inputs + place) * args.heads + tile % args.heads;
-  return input < args.inputs ? input : cb_no_input;
-}
-
 // The canonical butterfly of 32 sums at once. At each step a lane hands half of its sums to its
 // partner, so it takes 31 shuffles and not 160, and lane l is left with sum l.
 inline float cb_join_each(thread float* sums, uint lane) {

@@ -45,14 +45,33 @@ inline bool cb_has_byte_codes(uint format) {
   return format == cb_int8_row || format == cb_q8;
 }
 
-inline float cb_scale_at(uint format, constant CbMatrix& matrix, CbRow row, uint col) {
+inline uint cb_group_of(uint format, constant CbMatrix& matrix, uint col) {
+  if (format == cb_int4_grouped) {
+    return col / matrix.group;
+  }
+  return format == cb_int8_row ? 0u : col / 32;
+}
+
+// A scale as it is stored. Its value is a step apart, so that a kernel can fetch it early.
+inline uint cb_scale_bits(uint format, CbRow row, uint group) {
   if (format == cb_mxfp4) {
-    return as_type<float>(uint(cb_load<uchar>(row.scales, col / 32)) << 23);
+    return uint(cb_load<uchar>(row.scales, group));
   }
   if (format == cb_q8 || format == cb_q4) {
-    return float(as_type<half>(cb_load<ushort>(row.scales, col / 32)));
+    return uint(cb_load<ushort>(row.scales, group));
   }
-  return cb_load<float>(row.scales, format == cb_int8_row ? 0u : col / matrix.group);
+  return cb_load<uint>(row.scales, group);
+}
+
+inline float cb_scale_value(uint format, uint bits) {
+  if (format == cb_q8 || format == cb_q4) {
+    return float(as_type<half>(ushort(bits)));
+  }
+  return as_type<float>(format == cb_mxfp4 ? bits << 23 : bits);
+}
+
+inline float cb_scale_at(uint format, constant CbMatrix& matrix, CbRow row, uint col) {
+  return cb_scale_value(format, cb_scale_bits(format, row, cb_group_of(format, matrix, col)));
 }
 
 inline float cb_weight_at(constant CbMatrix& matrix, CbRow row, uint col) {

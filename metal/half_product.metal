@@ -3,58 +3,6 @@
 // A lane takes a group of 32 columns at a time. Its codes and inputs are halves, multiplied two to
 // an instruction and added up eight deep; the groups are then summed in float32.
 
-// A group's largest input is scaled to this. Eight products with 8-bit codes then fit in a half.
-constant float cb_half_reach = 32.0f;
-
-inline uint cb_pack_halves(float first, float second) {
-  return as_type<uint>(half2(float2(first, second)));
-}
-
-// As a bit pattern, so that a NaN wins and reaches the result.
-inline uint cb_largest_magnitude(float4 values) {
-  uint first = max(as_type<uint>(values.x) & 0x7FFFFFFFu, as_type<uint>(values.y) & 0x7FFFFFFFu);
-  uint second = max(as_type<uint>(values.z) & 0x7FFFFFFFu, as_type<uint>(values.w) & 0x7FFFFFFFu);
-  return max(first, second);
-}
-
-// A thread takes eight columns, and pairs them as the weights' codes will be paired.
-// halves: [rows, 4 runs, groups], so that neighbouring lanes of the product read neighbours.
-// scales: [rows, groups].
-kernel void cb_halve_inputs(constant CbHalveArguments& args [[buffer(0)]],
-                            device const float* x [[buffer(1)]], device uint4* halves [[buffer(2)]],
-                            device float* scales [[buffer(3)]],
-                            uint group [[threadgroup_position_in_grid]],
-                            uint id [[thread_index_in_threadgroup]]) {
-  uint runs = args.cols / 8;
-  CbCell at = cb_cell(group, id, runs);
-  x += ulong(at.row) * args.x_stride + 8 * min(at.col, runs - 1);
-  float4 low = cb_load4(x);
-  float4 high = cb_load4(x + 4);
-  uint largest = max(cb_largest_magnitude(low), cb_largest_magnitude(high));
-  largest = max(largest, simd_shuffle_xor(largest, ushort(1)));
-  largest = max(largest, simd_shuffle_xor(largest, ushort(2)));
-  if (at.col >= runs) {
-    return;
-  }
-  float scale = as_type<float>(largest) / cb_half_reach;
-  float inverse = scale > 0.0f ? 1.0f / scale : 0.0f;
-  low *= inverse;
-  high *= inverse;
-
-  uint groups = runs / 4;
-  device uint4& packed = halves[(ulong(at.row) * 4 + at.col % 4) * groups + at.col / 4];
-  if (args.byte_codes != 0u) {
-    packed = uint4(cb_pack_halves(low.x, low.z), cb_pack_halves(low.y, low.w),
-                   cb_pack_halves(high.x, high.z), cb_pack_halves(high.y, high.w));
-  } else {
-    packed = uint4(cb_pack_halves(low.x, high.x), cb_pack_halves(low.y, high.y),
-                   cb_pack_halves(low.z, high.z), cb_pack_halves(low.w, high.w));
-  }
-  if (at.col % 4 == 0) {
-    scales[ulong(at.row) * groups + at.col / 4] = scale;
-  }
-}
-
 inline half2 cb_add_pairs(CbCodePairs codes, uint4 x, half2 sum) {
   sum = fma(codes.pairs[0], as_type<half2>(x.x), sum);
   sum = fma(codes.pairs[1], as_type<half2>(x.y), sum);
@@ -133,10 +81,10 @@ inline void cb_sum_half_tile(constant CbMatrix& matrix, uint lane, thread CbHalf
 kernel void cb_half_product(
     constant CbProductArguments& args [[buffer(0)]], device const uint4* halves [[buffer(1)]],
     device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
-    device const float* scales [[buffer(4)]], device float* out [[buffer(5)]],
-    device const CbExpert* table [[buffer(6)]], uint group [[threadgroup_position_in_grid]],
+    device float* out [[buffer(5)]], device const CbExpert* table [[buffer(6)]],
+    device const float* scales [[buffer(8)]], uint group [[threadgroup_position_in_grid]],
     uint simd_id [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
-  CbShare share = cb_share(args, group, simd_id, cb_half_rows);
+  CbShare share = cb_share(args, group, simd_id, args.gated != 0u ? 1 : cb_half_rows);
   CbRow first;
   if (share.first_row >= args.matrix.rows ||
       !cb_find_matrix(args, weights, table, ids, share.item, first)) {
@@ -148,7 +96,7 @@ kernel void cb_half_product(
   tile.scales = scales + first_group;
 #pragma unroll
   for (uint i = 0; i < cb_half_rows; ++i) {
-    tile.rows[i] = cb_row_after(first, args.matrix, min(share.first_row + i, args.matrix.rows - 1));
+    tile.rows[i] = cb_paired_row(args, first, share.first_row, i, 1);
     tile.sums[i] = 0.0f;
   }
   if (first.aligned) {
@@ -158,11 +106,14 @@ kernel void cb_half_product(
   }
 
   float unit = args.matrix.format == cb_mxfp4 ? cb_mxfp4_unit : 1.0f;
-#pragma unroll
-  for (uint i = 0; i < cb_half_rows; ++i) {
-    float sum = cb_join_lanes(tile.sums[i]) * unit;
-    if (lane == 0 && share.first_row + i < args.matrix.rows) {
-      out[ulong(share.item) * args.out_stride + share.first_row + i] = sum;
-    }
+  float own = cb_join_lanes(tile.sums[0]) * unit;
+  float paired = cb_join_lanes(tile.sums[1]) * unit;
+  if (lane != 0) {
+    return;
+  }
+  out += ulong(share.item) * args.out_stride + share.first_row;
+  out[0] = args.gated != 0u ? cb_activate(args.activation, own, paired) : own;
+  if (args.gated == 0u && share.first_row + 1 < args.matrix.rows) {
+    out[1] = paired;
   }
 }

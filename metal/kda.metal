@@ -16,10 +16,10 @@ struct CbChannel {
 
 // `step` counts from the window's oldest row, and goes on into x.
 inline float cb_conv_input(CbChannel channel, uint step) {
-  if (step < channel.history) {
-    return channel.window[step * channel.window_stride];
-  }
-  return channel.x[ulong(step - channel.history) * channel.x_stride];
+  device const float* input = step < channel.history
+                                  ? channel.window + step * channel.window_stride
+                                  : channel.x + ulong(step - channel.history) * channel.x_stride;
+  return *input;
 }
 
 inline float cb_conv_silu(CbChannel channel, device const float* taps, uint row) {
@@ -55,6 +55,43 @@ struct CbKdaRow {
   float out[cb_kda_max_dim];
   float beta;
 };
+
+// One channel of `count` rows from `start`. The loads of all rows are in flight together.
+inline void cb_convolve_batch(CbChannel channel, device const float* taps, uint start, uint count,
+                              threadgroup CbKdaRow* batch, uint part, uint i) {
+  if (count == 1) {
+    batch[0].qkv[part][i] = cb_conv_silu(channel, taps, start);
+    return;
+  }
+  float sums[cb_kda_batch] = {};
+#pragma unroll 2
+  for (uint j = 0; j <= channel.history; ++j) {
+    float tap = taps[j * channel.window_stride];
+#pragma unroll
+    for (uint r = 0; r < cb_kda_batch; ++r) {
+      sums[r] = fma(tap, cb_conv_input(channel, start + min(r, count - 1) + j), sums[r]);
+    }
+  }
+#pragma unroll
+  for (uint r = 0; r < cb_kda_batch; ++r) {
+    batch[r].qkv[part][i] = cb_silu(sums[r]);
+  }
+}
+
+inline void cb_decay_batch(constant CbKdaArguments& args, device const float* logits, float bias,
+                           float rate, uint count, threadgroup CbKdaRow* batch, uint i) {
+  float values[cb_kda_batch];
+#pragma unroll
+  for (uint r = 0; r < cb_kda_batch; ++r) {
+    values[r] = logits[min(r, count - 1) * args.decay_stride];
+  }
+#pragma unroll
+  for (uint r = 0; r < cb_kda_batch; ++r) {
+    if (r < count) {
+      batch[r].decay[i] = cb_kda_decay(values[r], bias, rate, args.log_floor);
+    }
+  }
+}
 
 // A thread's part of the state.
 struct CbKdaCells {
@@ -140,6 +177,28 @@ inline void cb_l2_norm_head(threadgroup float* x, uint dim, float factor, uint l
   }
 }
 
+// The gated output norm, by one simdgroup.
+inline void cb_gate_head(constant CbKdaArguments& args, threadgroup const float* answer,
+                         device const float* gate_logits, device const float* norm_weight,
+                         uint lane, device float* out) {
+  float logits[cb_kda_max_dim / cb_lanes];
+  float weights[cb_kda_max_dim / cb_lanes];
+#pragma unroll
+  for (uint j = 0; j < cb_kda_max_dim / cb_lanes; ++j) {
+    uint i = min(j * cb_lanes + lane, args.dim - 1);
+    logits[j] = gate_logits[i];
+    weights[j] = norm_weight[i];
+  }
+  float inverse = cb_inverse_rms(cb_head_squares(answer, args.dim, lane), args.dim, args.epsilon);
+#pragma unroll
+  for (uint j = 0; j < cb_kda_max_dim / cb_lanes; ++j) {
+    uint i = j * cb_lanes + lane;
+    if (i < args.dim) {
+      out[i] = answer[i] * inverse * weights[j] * cb_sigmoid(logits[j]);
+    }
+  }
+}
+
 // The fused step, for one row or many.
 kernel void cb_kda_step(
     constant CbKdaArguments& args [[buffer(0)]], device const float* qkv [[buffer(1)]],
@@ -163,22 +222,20 @@ kernel void cb_kda_step(
   for (uint start = 0; start < args.rows; start += cb_kda_batch) {
     uint count = min(args.rows - start, uint(cb_kda_batch));
     // A row has four parts to prepare: q, k, v, and the decay with beta.
-    for (uint item = id; item < count * 4 * dim; item += args.threads) {
+    for (uint item = id; item < 4 * dim; item += args.threads) {
       uint i = item % dim;
-      uint part = item / dim % 4;
-      uint r = item / dim / 4;
-      ulong row = start + r;
+      uint part = item / dim;
       if (part < 3) {
         uint index = part * inner + first + i;
         CbChannel channel = cb_channel(qkv, args.q_stride, window, 3 * inner, args.taps, index);
-        batch[r].qkv[part][i] = cb_conv_silu(channel, taps + index, start + r);
-        continue;
+        cb_convolve_batch(channel, taps + index, start, count, batch, part, i);
+      } else {
+        device const float* logits = decay_logits + ulong(start) * args.decay_stride + first + i;
+        cb_decay_batch(args, logits, decay_bias[first + i], rate, count, batch, i);
       }
-      float logit = decay_logits[row * args.decay_stride + first + i];
-      batch[r].decay[i] = cb_kda_decay(logit, decay_bias[first + i], rate, args.log_floor);
-      if (i == 0) {
-        batch[r].beta = cb_sigmoid(beta_logits[row * args.beta_stride + head]);
-      }
+    }
+    if (id < count) {
+      batch[id].beta = cb_sigmoid(beta_logits[ulong(start + id) * args.beta_stride + head]);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     for (uint item = simd_id; item < 2 * count; item += simdgroups) {
@@ -187,16 +244,18 @@ kernel void cb_kda_step(
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     for (uint r = 0; r < count; ++r) {
-      cb_delta_rule(batch[r], dim, cells);
+      // Known to be whole, a head needs no test for each key.
+      if (dim == cb_kda_max_dim) {
+        cb_delta_rule(batch[r], cb_kda_max_dim, cells);
+      } else {
+        cb_delta_rule(batch[r], dim, cells);
+      }
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     for (uint r = simd_id; r < count; r += simdgroups) {
       ulong row = start + r;
-      float inverse = cb_inverse_rms(cb_head_squares(batch[r].out, dim, lane), dim, args.epsilon);
-      for (uint i = lane; i < dim; i += cb_lanes) {
-        float gate = cb_sigmoid(gate_logits[row * args.gate_stride + first + i]);
-        out[row * args.out_stride + first + i] = batch[r].out[i] * inverse * norm_weight[i] * gate;
-      }
+      cb_gate_head(args, batch[r].out, gate_logits + row * args.gate_stride + first, norm_weight,
+                   lane, out + row * args.out_stride + first);
     }
   }
 

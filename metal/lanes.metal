@@ -18,6 +18,19 @@ inline float cb_join_threads(float partial, threadgroup float* partials, uint id
   return cb_join_lanes(even + odd);
 }
 
+// A thread's next elements of a row that 256 threads share, and zeros beyond its end. They are
+// loaded together, since a loop that used each at once would wait for each in turn.
+constant uint cb_strand_length = 16;
+constant uint cb_strand_span = cb_strand_length * cb_row_threads;
+
+inline void cb_load_strand(device const float* row, uint first, uint cols, thread float* values) {
+#pragma unroll
+  for (uint i = 0; i < cb_strand_length; ++i) {
+    uint col = first + i * cb_row_threads;
+    values[i] = col < cols ? row[col] : 0.0f;
+  }
+}
+
 inline uint cb_ceil_div(uint value, uint step) {
   return (value + step - 1) / step;
 }

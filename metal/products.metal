@@ -30,6 +30,28 @@ inline bool cb_find_matrix(constant CbProductArguments& args, device const uchar
   return true;
 }
 
+// The fast kernels take rows in pairs. Side 1 is `distance` rows on, or the same row of `up`.
+inline CbRow cb_paired_row(constant CbProductArguments& args, CbRow first, uint row, uint side,
+                           uint distance) {
+  if (args.gated == 0u) {
+    row += side * distance;
+  } else if (side == 1) {
+    first.codes = first.codes - args.matrix.codes + args.up_codes;
+    first.scales = first.scales - args.matrix.scales + args.up_scales;
+  }
+  return cb_row_after(first, args.matrix, min(row, args.matrix.rows - 1));
+}
+
+// The inputs of a tile all meet one matrix. Those of routed experts come from cb_moe_gather.
+inline uint cb_tile_input(constant CbProductArguments& args, device const uint* gathered, uint tile,
+                          uint place) {
+  if (args.routed != 0u) {
+    return gathered[tile * args.tile_inputs + place];
+  }
+  uint input = (tile / args.heads * args.tile_inputs + place) * args.heads + tile % args.heads;
+  return input < args.inputs ? input : cb_no_input;
+}
+
 // A simdgroup takes `rows` weight rows, for one input or one tile of inputs.
 struct CbShare {
   uint item;  // the input or the tile

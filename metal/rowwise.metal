@@ -1,5 +1,20 @@
 // Operations in which each row stands alone. Unless said otherwise, a thread makes one element.
 
+// One of the 256 partial sums of a row's squares.
+inline float cb_own_squares(device const float* x, uint cols, uint id) {
+  float squares = 0.0f;
+  for (uint first = id; first < cols; first += 2 * cb_strand_span) {
+    float values[2 * cb_strand_length];
+    cb_load_strand(x, first, cols, values);
+    cb_load_strand(x, first + cb_strand_span, cols, values + cb_strand_length);
+#pragma unroll
+    for (uint i = 0; i < 2 * cb_strand_length; ++i) {
+      squares = fma(values[i], values[i], squares);
+    }
+  }
+  return squares;
+}
+
 // A group of 256 threads for each row.
 kernel void cb_rms_norm(constant CbRowsArguments& args [[buffer(0)]],
                         device const float* x [[buffer(1)]],
@@ -9,15 +24,20 @@ kernel void cb_rms_norm(constant CbRowsArguments& args [[buffer(0)]],
   threadgroup float partials[cb_row_threads];
   x += ulong(row) * args.x_stride;
   out += ulong(row) * args.out_stride;
-  float squares = 0.0f;
-#pragma unroll 8
-  for (uint i = id; i < args.cols; i += cb_row_threads) {
-    squares = fma(x[i], x[i], squares);
-  }
-  float inverse = cb_inverse_rms(cb_join_threads(squares, partials, id), args.cols, args.factor);
-#pragma unroll 8
-  for (uint i = id; i < args.cols; i += cb_row_threads) {
-    out[i] = x[i] * inverse * weight[i];
+  float squares = cb_join_threads(cb_own_squares(x, args.cols, id), partials, id);
+  float inverse = cb_inverse_rms(squares, args.cols, args.factor);
+  for (uint first = id; first < args.cols; first += cb_strand_span) {
+    float values[cb_strand_length];
+    float weights[cb_strand_length];
+    cb_load_strand(x, first, args.cols, values);
+    cb_load_strand(weight, first, args.cols, weights);
+#pragma unroll
+    for (uint i = 0; i < cb_strand_length; ++i) {
+      uint col = first + i * cb_row_threads;
+      if (col < args.cols) {
+        out[col] = values[i] * inverse * weights[i];
+      }
+    }
   }
 }
 
@@ -63,6 +83,13 @@ kernel void cb_add(constant CbRowsArguments& args [[buffer(0)]],
 constant uint cb_silu_kind = 0;
 constant uint cb_situ_kind = 1;
 
+inline float cb_activate(constant CbActivation& activation, float gate, float up) {
+  if (activation.kind == cb_situ_kind) {
+    return cb_situ(gate, up, activation.gate_cap, activation.up_cap);
+  }
+  return (activation.kind == cb_silu_kind ? cb_silu(gate) : cb_sigmoid(gate)) * up;
+}
+
 kernel void cb_gate(constant CbGateArguments& args [[buffer(0)]],
                     device const float* gates [[buffer(1)]], device const float* ups [[buffer(2)]],
                     device float* out [[buffer(3)]], uint group [[threadgroup_position_in_grid]],
@@ -73,12 +100,7 @@ kernel void cb_gate(constant CbGateArguments& args [[buffer(0)]],
   }
   float gate = gates[cb_index(at, args.rows.x_stride)];
   float up = ups[cb_index(at, args.rows.y_stride)];
-  device float& result = out[cb_index(at, args.rows.out_stride)];
-  if (args.kind == cb_situ_kind) {
-    result = cb_situ(gate, up, args.gate_cap, args.up_cap);
-  } else {
-    result = (args.kind == cb_silu_kind ? cb_silu(gate) : cb_sigmoid(gate)) * up;
-  }
+  out[cb_index(at, args.rows.out_stride)] = cb_activate(args.activation, gate, up);
 }
 
 // A thread turns one pair.

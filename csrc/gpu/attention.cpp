@@ -1,4 +1,4 @@
-// The launches of metal/kv_cache.metal and attention.metal.
+// The launches of metal/kv_cache.metal, attention.metal and matrix_attention.metal.
 #include <algorithm>
 
 #include "core/errors.h"
@@ -10,6 +10,8 @@ namespace {
 // With more rows than this, the rows alone give the GPU enough to do.
 constexpr Index kMostSplitRows = 4;
 constexpr Index kMostRecordBytes = 256 << 20;
+// With fewer queries to one cache, most of a tile would be idle.
+constexpr Index kLeastMatrixQueries = 16;
 
 // The blocks that one threadgroup goes through. One block each, or all of them, merges them in the
 // canonical order; anything between is for fast arithmetic alone.
@@ -52,7 +54,8 @@ void encode(const Attention& op, Encoder& encoder) {
           "queries and a cache aligned to 16 bytes on a GPU");
   const Index span = blocks_per_group(op, encoder.exact()) * kAttentionBlock;
   const Index splits = ceil_div(op.capacity(), span);
-  const CbAttentionArguments arguments{.heads = narrow(op.heads),
+  const CbAttentionArguments arguments{.rows = narrow(op.q.rows),
+                                       .heads = narrow(op.heads),
                                        .kv_heads = narrow(op.kv_heads),
                                        .key_dim = narrow(op.key_dim()),
                                        .value_dim = narrow(op.value_dim()),
@@ -67,9 +70,13 @@ void encode(const Attention& op, Encoder& encoder) {
                                        .scale = op.scale};
   const Tensor records =
       encoder.scratch(Encoder::Role::kGeneral, op.q.rows * op.heads * splits, op.value_dim() + 2);
-  const Index groups_per_row =
-      op.kv_heads * ceil_div(op.heads / op.kv_heads, cb_attention_heads) * splits;
-  encoder.launch("cb_attend", {op.q.rows * groups_per_row, cb_row_threads}, arguments,
+  const Index sharing = op.heads / op.kv_heads;
+  const bool on_units = !encoder.exact() && op.q.rows * sharing >= kLeastMatrixQueries &&
+                        op.value_dim() <= cb_most_value_dim;
+  const Index query_groups = on_units ? ceil_div(op.q.rows * sharing, cb_block_queries)
+                                      : op.q.rows * ceil_div(sharing, cb_attention_heads);
+  encoder.launch(on_units ? "cb_matrix_attend" : "cb_attend",
+                 {query_groups * op.kv_heads * splits, cb_row_threads}, arguments,
                  {binding(op.q), binding(op.cache), binding(op.position.start), binding(records)});
   encoder.launch("cb_merge_attention", Grid::cells(op.out), arguments,
                  {binding(records), binding(op.position.start), binding(op.out)});

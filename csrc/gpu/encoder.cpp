@@ -33,6 +33,10 @@ CbMatrix matrix_arguments(const MatrixLayout& layout) {
           .scale_stride = narrow(layout.scale_row_bytes())};
 }
 
+CbActivation activation_arguments(const Activation& activation) {
+  return {static_cast<uint>(activation.kind), activation.gate_cap, activation.up_cap};
+}
+
 Grid Grid::cells(Index rows, Index cols) {
   return {rows * ceil_div(cols, cb_row_threads),
           std::min<Index>(round_up(cols, cb_lanes), cb_row_threads)};
@@ -40,10 +44,32 @@ Grid Grid::cells(Index rows, Index cols) {
 
 std::vector<Launch> Encoder::encode(const std::vector<Operation>& operations) {
   launches_.clear();
+  kept_halves_.reset();
+  new_halves_.reset();
+  upcoming_ = operations;
   for (const Operation& operation : operations) {
+    upcoming_ = upcoming_.subspan(1);
     std::visit([&](const auto& op) { gpu::encode(op, *this); }, operation);
+    if (new_halves_ || (kept_halves_ && may_overwrite(operation, kept_halves_->source))) {
+      kept_halves_ = std::exchange(new_halves_, std::nullopt);
+    }
   }
+  kept_halves_.reset();
   return std::exchange(launches_, {});
+}
+
+const HalfInput* Encoder::wanted_halves(const Tensor& out) {
+  const MatrixLayout* weights = exact_ ? nullptr : next_half_product(out, upcoming_);
+  if (weights == nullptr) {
+    return nullptr;
+  }
+  new_halves_ = {out, has_byte_codes(*weights), scratch(Role::kKeptHalves, out.rows, out.cols / 2),
+                 scratch(Role::kKeptScales, out.rows, out.cols / kScaleGroup)};
+  return &*new_halves_;
+}
+
+const HalfInput* Encoder::ready_halves(const Tensor& x, const MatrixLayout& weights) const {
+  return kept_halves_ && kept_halves_->suits(x, weights) ? &*kept_halves_ : nullptr;
 }
 
 Tensor Encoder::scratch(Role role, Index rows, Index cols) {

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "gpu/device.h"
+#include "gpu/half_inputs.h"
 
 namespace colibri::gpu {
 
@@ -19,11 +20,6 @@ uint narrow(Index value);
 
 inline Binding binding(const Tensor& tensor) {
   return {tensor.buffer, tensor.offset};
-}
-
-// Whether every row can be read in float4s.
-inline bool rows_are_aligned(const Tensor& tensor) {
-  return tensor.offset % 16 == 0 && (tensor.rows == 1 || tensor.stride % 4 == 0);
 }
 
 // `y` and `factor` mean what the kernel says.
@@ -64,8 +60,22 @@ class Encoder {
   }
 
   // Working memory for the current operation alone. What it needs at once has different roles.
-  enum class Role { kGeneral, kPreparedInput, kInputScales, kGathered };
+  enum class Role {
+    kGeneral,
+    kRotatedInput,
+    kInputHalves,
+    kInputScales,
+    kGathered,
+    kKeptHalves,
+    kKeptScales
+  };
   Tensor scratch(Role role, Index rows, Index cols);
+
+  // If a product soon needs `out` as halves, where the current operation must write them too.
+  const HalfInput* wanted_halves(const Tensor& out);
+
+  // What an earlier operation wrote that way, or null.
+  const HalfInput* ready_halves(const Tensor& x, const MatrixLayout& weights) const;
 
   // Format 6's tables. The codebook also stands in for bindings that a launch does not read.
   Binding codebook();
@@ -77,6 +87,9 @@ class Encoder {
   Device& device_;
   const bool exact_;
   std::vector<Launch> launches_;
+  std::span<const Operation> upcoming_;
+  std::optional<HalfInput> kept_halves_;
+  std::optional<HalfInput> new_halves_;  // of the current operation
   std::map<Role, std::shared_ptr<Buffer>> scratch_;
   std::shared_ptr<Buffer> codebook_;
   std::map<Index, std::shared_ptr<Buffer>> rotation_factors_;
@@ -102,5 +115,6 @@ void encode(const MoeBlockBegin& op, Encoder& encoder);
 void encode(const MoeBlockEnd& op, Encoder& encoder);
 
 CbMatrix matrix_arguments(const MatrixLayout& layout);
+CbActivation activation_arguments(const Activation& activation);
 
 }  // namespace colibri::gpu

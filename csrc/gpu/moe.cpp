@@ -1,12 +1,13 @@
 // The launches of the router and of the routed experts.
 #include <algorithm>
+#include <utility>
 
 #include "gpu/products.h"
 
 namespace colibri::gpu {
 namespace {
 
-// Bounds the memory for the experts' hidden rows. It holds 1,024 tokens of Kimi K3.
+// Bounds the memory for the experts' hidden rows. It holds 2,048 tokens of Kimi K3.
 constexpr Index kMostHiddenBytes = 384 << 20;
 
 Tensor row_range(const Tensor& tensor, Index first, Index count) {
@@ -15,38 +16,69 @@ Tensor row_range(const Tensor& tensor, Index first, Index count) {
 }
 
 // Rows [first, first + rows) of the operation.
-void encode_experts(const MoeBlockBegin& op, Index first, Index rows, Encoder& encoder) {
-  const Index top_k = op.ids.cols;
-  const Index slots = rows * top_k;
-  Selection selection{.weights = binding(op.table),
-                      .ids = binding(row_range(op.ids, first, rows)),
-                      .storage = op.storage};
-  if (op.x.rows > kFewRows) {
-    const Index experts = op.table.cols / 2;
-    selection.tiles = slots / cb_tile_inputs + experts;
-    selection.gathered =
-        binding(encoder.scratch(Encoder::Role::kGathered, selection.tiles, cb_tile_inputs));
-    encoder.launch("cb_moe_gather", {experts, cb_lanes}, CbGatherArguments{narrow(slots)},
-                   {*selection.ids, *selection.gathered});
+class ExpertProducts {
+ public:
+  ExpertProducts(const MoeBlockBegin& op, Index first, Index rows, Encoder& encoder)
+      : op_(op),
+        encoder_(encoder),
+        x_(row_range(op.x, first, rows)),
+        slots_(rows * op.ids.cols),
+        outputs_(row_range(op.outputs, first * op.ids.cols, slots_)),
+        selection_{.weights = binding(op.table),
+                   .ids = binding(row_range(op.ids, first, rows)),
+                   .storage = op.storage} {}
+
+  static bool gates_at_once(const MoeBlockBegin& op, bool exact) {
+    const auto& [gate, up, down] = op.layout;
+    return ProductInput::can_gate(choose_kernel(op.x, op.x.rows, gate, exact), gate, up);
   }
 
-  const auto& [gate, up, down] = op.layout;
-  const Tensor hidden = encoder.scratch(Encoder::Role::kGeneral, 2 * slots, gate.rows);
-  const Tensor gates = row_range(hidden, 0, slots);
-  const Tensor ups = row_range(hidden, slots, slots);
-  const Tensor x = row_range(op.x, first, rows);
-  const ProductInput input(x, gate, selection, encoder);
-  input.multiply(gate, gates);
-  if (up.format == gate.format && up.group == gate.group) {
-    input.multiply(up, ups);
-  } else {
-    ProductInput(x, up, selection, encoder).multiply(up, ups);
+  void encode() {
+    const auto& [gate, up, down] = op_.layout;
+    const bool at_once = gates_at_once(op_, encoder_.exact());
+    const Tensor both =
+        encoder_.scratch(Encoder::Role::kGeneral, at_once ? slots_ : 2 * slots_, gate.rows);
+    const Tensor hidden = row_range(both, 0, slots_);
+    if (at_once) {
+      input(x_, gate).multiply_and_gate(gate, up, op_.activation, hidden);
+    } else {
+      const Tensor ups = row_range(both, slots_, slots_);
+      input(x_, gate).multiply(gate, hidden);
+      input(x_, up).multiply(up, ups);
+      // The rows of absent experts hold leftovers, which the last product does not read.
+      gpu::encode(Gate{hidden, ups, op_.activation, hidden}, encoder_);
+    }
+    input(hidden, down).multiply(down, outputs_);
   }
-  // The rows of absent experts hold leftovers, which the last product does not read.
-  encode(Gate{gates, ups, op.activation, gates}, encoder);
-  ProductInput(gates, down, selection, encoder)
-      .multiply(down, row_range(op.outputs, first * top_k, slots));
-}
+
+ private:
+  ProductInput input(const Tensor& x, const MatrixLayout& layout) {
+    const ProductKernel kernel = choose_kernel(x, op_.x.rows, layout, encoder_.exact());
+    gather(tile_inputs(kernel));
+    return {x, layout, kernel, selection_, encoder_};
+  }
+
+  void gather(Index tile) {
+    if (tile == 1 || std::exchange(gathered_tile_, tile) == tile) {
+      return;
+    }
+    const Index experts = op_.table.cols / 2;
+    selection_.tiles = slots_ / tile + experts;
+    selection_.gathered =
+        binding(encoder_.scratch(Encoder::Role::kGathered, selection_.tiles, tile));
+    encoder_.launch("cb_moe_gather", {experts, cb_lanes},
+                    CbGatherArguments{narrow(slots_), narrow(tile)},
+                    {*selection_.ids, *selection_.gathered});
+  }
+
+  const MoeBlockBegin& op_;
+  Encoder& encoder_;
+  Tensor x_;
+  Index slots_;
+  Tensor outputs_;
+  Selection selection_;
+  Index gathered_tile_ = 0;
+};
 
 }  // namespace
 
@@ -66,10 +98,11 @@ void encode(const Route& op, Encoder& encoder) {
 }
 
 void encode(const MoeBlockBegin& op, Encoder& encoder) {
-  const Index row_bytes = op.ids.cols * 2 * op.layout.gate.rows * 4;
+  const Index planes = ExpertProducts::gates_at_once(op, encoder.exact()) ? 1 : 2;
+  const Index row_bytes = op.ids.cols * planes * op.layout.gate.rows * 4;
   const Index step = std::max<Index>(1, kMostHiddenBytes / row_bytes);
   for (Index first = 0; first < op.x.rows; first += step) {
-    encode_experts(op, first, std::min(step, op.x.rows - first), encoder);
+    ExpertProducts(op, first, std::min(step, op.x.rows - first), encoder).encode();
   }
 }
 

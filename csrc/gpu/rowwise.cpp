@@ -2,6 +2,25 @@
 #include "gpu/encoder.h"
 
 namespace colibri::gpu {
+namespace {
+
+// Launches `kernel`, which also writes halves, if a product is about to need them.
+bool encode_with_halves(const char* kernel, const Tensor& x, const Tensor& y, const Tensor& out,
+                        CbHalveArguments arguments, Encoder& encoder) {
+  const bool apart = out.buffer != x.buffer && out.buffer != y.buffer;
+  const bool possible = apart && rows_are_aligned(x) && rows_are_aligned(y);
+  const HalfInput* wanted = possible ? encoder.wanted_halves(out) : nullptr;
+  if (wanted == nullptr) {
+    return false;
+  }
+  arguments.byte_codes = wanted->byte_codes;
+  encoder.launch(
+      kernel, {Grid::cells(out.rows, out.cols / 8).groups, cb_row_threads}, arguments,
+      {binding(x), binding(y), binding(out), binding(wanted->halves), binding(wanted->scales)});
+  return true;
+}
+
+}  // namespace
 
 void encode(const Embed& op, Encoder& encoder) {
   const CbEmbedArguments arguments{matrix_arguments(op.table.layout),
@@ -21,18 +40,22 @@ void encode(const Add& op, Encoder& encoder) {
 }
 
 void encode(const Gate& op, Encoder& encoder) {
-  const CbGateArguments arguments{.rows = rows_arguments(op.gate, op.up, op.out, 0),
-                                  .kind = static_cast<uint>(op.activation.kind),
-                                  .gate_cap = op.activation.gate_cap,
-                                  .up_cap = op.activation.up_cap};
-  encoder.launch("cb_gate", Grid::cells(op.out), arguments,
-                 {binding(op.gate), binding(op.up), binding(op.out)});
+  const CbRowsArguments rows = rows_arguments(op.gate, op.up, op.out, 0);
+  const CbActivation activation = activation_arguments(op.activation);
+  if (!encode_with_halves("cb_gate_and_halve", op.gate, op.up, op.out, {rows, activation, 0},
+                          encoder)) {
+    encoder.launch("cb_gate", Grid::cells(op.out), CbGateArguments{rows, activation},
+                   {binding(op.gate), binding(op.up), binding(op.out)});
+  }
 }
 
 void encode(const RmsNorm& op, Encoder& encoder) {
-  encoder.launch("cb_rms_norm", {op.x.rows, cb_row_threads},
-                 rows_arguments(op.x, op.x, op.out, op.epsilon),
-                 {binding(op.x), binding(op.weight), binding(op.out)});
+  const CbRowsArguments rows = rows_arguments(op.x, op.x, op.out, op.epsilon);
+  if (!encode_with_halves("cb_rms_norm_and_halve", op.x, op.weight, op.out, {rows, {}, 0},
+                          encoder)) {
+    encoder.launch("cb_rms_norm", {op.x.rows, cb_row_threads}, rows,
+                   {binding(op.x), binding(op.weight), binding(op.out)});
+  }
 }
 
 void encode(const Rope& op, Encoder& encoder) {
@@ -52,7 +75,7 @@ void encode(const AttnResMix& op, Encoder& encoder) {
   const Tensor scores = encoder.scratch(Encoder::Role::kGeneral, op.out.rows, blocks + 1);
   encoder.launch("cb_attn_res_scores", {scores.rows * scores.cols, cb_row_threads}, arguments,
                  {binding(op.blocks), binding(op.running), binding(op.scorer), binding(scores)});
-  encoder.launch("cb_attn_res_blend", Grid::cells(op.out), arguments,
+  encoder.launch("cb_attn_res_blend", {Grid::cells(op.out).groups, cb_row_threads}, arguments,
                  {binding(op.blocks), binding(op.running), binding(scores), binding(op.out)});
 }
 

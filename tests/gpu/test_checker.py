@@ -36,6 +36,11 @@ REJECTED_BY_CLANG = {
     "mixed_fma": (body("fma(float4(1), 2.0f, float4(3));"), "function for call to 'fma'"),
     "integer_root": (body("out[0] = sqrt(id);"), "function for call to 'sqrt'"),
     "wide_shuffle": (body("simd_shuffle(ulong(id), 0);"), "function for call to 'simd_shuffle'"),
+    "matrix_element": (body("simdgroup_float8x8 m; out[0] = m[0];"), "subscript operator"),
+    "matrix_types": (
+        body("threadgroup float a[64]; simdgroup_half8x8 m; simdgroup_load(m, a, 8, 0, false);"),
+        "call to 'simdgroup_load'",
+    ),
     "bare_barrier": (body("threadgroup_barrier(1);"), "call to 'threadgroup_barrier'"),
     "as_type_size": (body("as_type<half>(id);"), "function for call to 'as_type'"),
     "few_components": (body("float4(1, 2, 3);"), "function for call to 'vector_of'"),

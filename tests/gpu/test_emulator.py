@@ -71,6 +71,13 @@ def test_shuffles_read_the_right_lanes(run, order):
     np.testing.assert_array_equal(values(run("cb_shuffles", order)), expected)
 
 
+@both_orders
+def test_simdgroup_matrices_multiply(run, order):
+    matrices = START.reshape(2, 8, 8)
+    expected = matrices @ matrices.swapaxes(1, 2) + 1
+    np.testing.assert_array_equal(values(run("cb_matrix_square", order)), expected.reshape(2, 64))
+
+
 def test_floats_flush_and_halves_round_once(run):
     flushed, subnormal, fused = values(run("cb_rounding"))[0, :3]
     assert flushed == 0
@@ -98,6 +105,7 @@ def test_reversing_shows_a_dependence_on_order(run):
         ("cb_return_before_shuffle", "thread 40 returned"),
         ("cb_return_before_barrier", "reached the barrier"),
         ("cb_missing_lane", "reads lane 32"),
+        ("cb_matrix_of_each_lane", "different addresses"),
         ("cb_threadgroup_overflow", "global-buffer-overflow|insufficient space"),
         ("cb_misaligned_vector", "misaligned address"),
     ],

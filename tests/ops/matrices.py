@@ -7,6 +7,7 @@ from tests.ops.bounds import U, normal
 from tests.reference import formats
 
 INTEGER_FORMATS = [Format.INT8_ROW, Format.INT4_GROUPED, Format.MXFP4, Format.Q8, Format.Q4]
+FEW_ROWS = 3  # with more, a GPU takes its matrix units
 COLUMN_STEPS = {Format.LATTICE: 256, Format.Q8: 32, Format.Q4: 32}
 
 
@@ -81,6 +82,18 @@ def half_bound(x):
     return (9 * 2.0**-11 + 4 * U) * np.abs(x) + np.repeat(largest, 32, axis=-1) * 2.0**-15
 
 
+def matrix_unit_bound(x, values):
+    """Both sides rounded to half, the weights twice, each with a floor set by its row's largest.
+
+    Inputs are scaled to 2^14, and a weight's scale or value to 2^7 or more; a subnormal errs by
+    2^-25, which a code of up to 2^7 may multiply.
+    """
+    x, values = np.abs(x).astype(np.float64), np.abs(values)
+    x_error = (2.0**-11 + 4 * U) * x + 2.0**-39 * x.max(axis=-1, keepdims=True)
+    weight_error = 2 * 2.0**-11 * values + 2.0**-24 * values.max(axis=-1, keepdims=True)
+    return x_error @ values.T + (x + x_error) @ weight_error.T
+
+
 def product(x, weights, *, exact, backend=None, group=64, on_grid=False):
     """The float64 product and its bound. Inputs `on_grid` lose nothing by rounding to int8.
 
@@ -89,11 +102,12 @@ def product(x, weights, *, exact, backend=None, group=64, on_grid=False):
     values = decoded(weights, group)
     cols = values.shape[1]
     input_error = np.zeros(x.shape)
+    fast_on_gpu = not exact and backend is not None and backend.name != "cpu" and cols % 32 == 0
     if weights.format == Format.LATTICE:
         x, input_error = formats.rotate(x), input_error + rotation_bound(x)
     elif weights.format in INTEGER_FORMATS and cols % 32 == 0 and not exact:
-        if backend and backend.name != "cpu":
-            input_error = half_bound(x)
+        if fast_on_gpu:
+            input_error = half_bound(x) if len(x) <= FEW_ROWS else input_error
         elif not on_grid:
             input_error = int8_bound(x)
     # The canonical order has 32 lanes of runs of 8, a butterfly, and a rounding in decoding.
@@ -101,7 +115,10 @@ def product(x, weights, *, exact, backend=None, group=64, on_grid=False):
     roundings = 8 * np.ceil(cols / 256) + 5 + 1 if exact else cols + 4
     summed = np.abs(values) + (0 if exact else _offset_terms(weights, group))
     x = x.astype(np.float64)
-    return x @ values.T, roundings * U * np.abs(x) @ summed.T + input_error @ np.abs(values).T
+    bound = roundings * U * np.abs(x) @ summed.T + input_error @ np.abs(values).T
+    if fast_on_gpu and len(x) > FEW_ROWS:
+        bound += matrix_unit_bound(x, values)
+    return x @ values.T, bound
 
 
 def _offset_terms(weights, group):

@@ -6,6 +6,7 @@ from tests.ops import bounds
 from tests.ops.bounds import U, assert_relative, assert_same_bits, assert_within, normal
 from tests.reference import operations as reference
 
+HALF = 2.0**-11
 LATENT, SHARED = 40, 8
 # heads, kv_heads, key_dim, value_dim, and whether the value is the start of the key
 LAYOUTS = {
@@ -102,6 +103,11 @@ def attention_case(rng, layout, position, rows):
     return normal(rng, rows, heads, key_dim), cache, options
 
 
+def takes_matrix_units(q, cache, backend):
+    queries = q.shape[0] * q.shape[1] // len(cache)
+    return backend.name != "cpu" and not backend.exact and queries >= 16
+
+
 def check_attention(q, cache, position, options, backend):
     rows, _, key_dim = q.shape
     entries = cache[:, : position + rows].swapaxes(0, 1)
@@ -114,6 +120,9 @@ def check_attention(q, cache, position, options, backend):
     score_error = (bounds.sum_error(key_dim, 8) + 4 * U) * largest_score
     weight_error = score_error + bounds.EXP_ERROR + blocks * (bounds.EXP_ERROR + 2 * U)
     error = 2 * weight_error + bounds.sum_error(128, 32) + (min(len(entries), 128) + 1) * U
+    if takes_matrix_units(q, cache, backend):
+        # Queries and keys are rounded to half, and so are weights and values. The sums are chains.
+        error += 2 * (2 * HALF + key_dim * U) * largest_score + 2 * HALF + len(entries) * U
     assert_within(
         ops.attention(q, cache, position, **options, backend=backend),
         reference.attention(q, keys, values, scale),

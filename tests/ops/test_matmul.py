@@ -6,6 +6,7 @@ from colibri_py.ops import Format
 from tests.ops.bounds import assert_same_bits, assert_within, normal
 from tests.ops.matrices import (
     COLUMN_STEPS,
+    FEW_ROWS,
     INTEGER_FORMATS,
     decoded,
     format_name,
@@ -29,10 +30,9 @@ def matrices(rng, format):
 def check_products(rng, format, backend, exact):
     for weights in matrices(rng, format):
         x = normal(rng, max(BATCHES), weights.shape[1])
-        expected, bound = product(x, weights, exact=exact, backend=backend)
         for batch in BATCHES:
             actual = ops.matmul(x[:batch], weights, backend=backend)
-            assert_within(actual, expected[:batch], bound[:batch])
+            assert_within(actual, *product(x[:batch], weights, exact=exact, backend=backend))
 
 
 @every_format
@@ -65,7 +65,8 @@ def test_extreme_codes_and_inputs_overflow_no_integer_sum(rng, format, batch, fa
     weights.codes[:] = np.arange(256)[:, None]  # every byte fills a row
     for signs in [1], [-1], [1, -1], [1, 1, -1, -1], [1] * 16 + [-1] * 16:
         x = 127.0 * np.resize(signs, (batch, 288))
-        expected = product(x, weights, exact=False, on_grid=True)
+        on_units = fast_backend if batch > FEW_ROWS else None  # half sums of these are exact
+        expected = product(x, weights, exact=False, backend=on_units, on_grid=True)
         assert_within(ops.matmul(x, weights, backend=fast_backend), *expected)
 
 

@@ -88,7 +88,7 @@ def test_subnormal_half_scales_are_not_flushed(rng, format, backend):
     np.testing.assert_array_equal(ops.dequantize(weights), values.astype(np.float32))
     for batch in 1, 5:
         x = np.eye(batch, 256)
-        expected = product(x, weights, exact=False, on_grid=True)
+        expected = product(x, weights, exact=False, backend=backend, on_grid=True)
         assert_within(ops.matmul(x, weights, backend=backend), *expected)
 
 

@@ -38,7 +38,7 @@ cudaDeviceProp select_gpu() {
 // CUDA would load each at its first launch, when the weights may have taken all the memory.
 std::vector<Kernel> load_kernels(const cudaDeviceProp& gpu) {
   std::vector<Kernel> kernels = compiled_kernels();
-  for (const Kernel& kernel : kernels) {
+  for (Kernel& kernel : kernels) {
     cudaFuncAttributes attributes{};
     const cudaError_t status = cudaFuncGetAttributes(&attributes, kernel.function);
     if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
@@ -47,6 +47,7 @@ std::vector<Kernel> load_kernels(const cudaDeviceProp& gpu) {
                                gpu.minor));
     }
     check(status, "load the kernels");
+    kernel.can_overlap = attributes.ptxVersion >= 90;
   }
   return kernels;
 }

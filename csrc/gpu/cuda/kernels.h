@@ -2,20 +2,25 @@
 #pragma once
 
 #include <cstddef>
+#include <type_traits>
 #include <vector>
 
 namespace colibri::gpu::cuda {
 
 struct Kernel {
   const char* name;
-  void* function;  // takes its arguments by value, then a pointer for each binding
+  // Takes whether it may run beside the launches before it, its arguments by value, and then a
+  // pointer for each binding.
+  void* function;
   std::size_t argument_bytes;
-  std::size_t bindings;
+  std::vector<bool> written;  // by binding
+  bool can_overlap = false;   // it was compiled to wait for the launch before it by itself
 };
 
-template <typename Arguments, typename... Pointers>
-Kernel describe(const char* name, void (*function)(Arguments, Pointers...)) {
-  return {name, reinterpret_cast<void*>(function), sizeof(Arguments), sizeof...(Pointers)};
+template <typename Arguments, typename... Elements>
+Kernel describe(const char* name, void (*function)(bool, Arguments, Elements*...)) {
+  return {
+      name, reinterpret_cast<void*>(function), sizeof(Arguments), {!std::is_const_v<Elements>...}};
 }
 
 // Defined in the translated text.

@@ -1,6 +1,7 @@
 #include "gpu/cuda/launch_list.h"
 
 #include <algorithm>
+#include <set>
 
 #include "gpu/cuda/context.h"
 
@@ -14,26 +15,70 @@ const Kernel& kernel_for(const Launch& launch, const std::vector<Kernel>& kernel
   require(kernel != kernels.end(), "cuda", "a kernel of the library, got ", launch.kernel);
   require(launch.arguments.size() >= kernel->argument_bytes, kernel->name, kernel->argument_bytes,
           " bytes of arguments, got ", launch.arguments.size());
-  require(launch.bindings.size() >= kernel->bindings, kernel->name, kernel->bindings,
+  require(launch.bindings.size() >= kernel->written.size(), kernel->name, kernel->written.size(),
           " bindings, got ", launch.bindings.size());
   return *kernel;
+}
+
+// The buffers that launches have used since the last one that waited, that one included.
+class Hazards {
+ public:
+  // Returns whether the launch is independent of those. If not, it is the one that waited.
+  bool admit(const Launch& launch, const std::vector<bool>& written) {
+    bool independent = !used_.empty();
+    for (std::size_t i = 0; i < written.size(); ++i) {
+      independent &= !(written[i] ? used_ : written_).contains(launch.bindings[i].buffer.get());
+    }
+    if (!independent) {
+      used_.clear();
+      written_.clear();
+    }
+    for (std::size_t i = 0; i < written.size(); ++i) {
+      used_.insert(launch.bindings[i].buffer.get());
+      if (written[i]) {
+        written_.insert(launch.bindings[i].buffer.get());
+      }
+    }
+    return independent;
+  }
+
+ private:
+  std::set<const Buffer*> used_;  // no kernel writes the experts, so they need no entry
+  std::set<const Buffer*> written_;
+};
+
+void add_edge(cudaGraph_t graph, cudaGraphNode_t from, cudaGraphNode_t to,
+              [[maybe_unused]] bool overlap) {
+#if CUDART_VERSION >= 13000
+  cudaGraphEdgeData edge{};
+  if (overlap) {
+    edge.type = cudaGraphDependencyTypeProgrammatic;
+    edge.from_port = cudaGraphKernelNodePortProgrammatic;
+  }
+  check_allocation(cudaGraphAddDependencies(graph, &from, &to, &edge, 1), "a graph's edge");
+#else
+  check_allocation(cudaGraphAddDependencies(graph, &from, &to, 1), "a graph's edge");
+#endif
 }
 
 }  // namespace
 
 LaunchList::LaunchList(std::vector<Launch> launches, const std::vector<Kernel>& kernels) {
+  Hazards hazards;
   for (Launch& launch : launches) {
-    void* function = kernel_for(launch, kernels).function;
+    const Kernel& kernel = kernel_for(launch, kernels);
+    const bool independent = hazards.admit(launch, kernel.written);
+    overlap_ &= kernel.can_overlap;
     std::vector<std::uint8_t*> addresses;
     for (const Binding& binding : launch.bindings) {
       addresses.push_back(device_pointer(*binding.buffer, binding.offset, 0));
     }
-    calls_.push_back({std::move(launch), function, std::move(addresses)});
+    calls_.push_back({std::move(launch), kernel.function, independent, std::move(addresses)});
   }
 }
 
 std::vector<void*> LaunchList::Call::parameters() {
-  std::vector<void*> sources{launch.arguments.data()};
+  std::vector<void*> sources{&independent, launch.arguments.data()};
   for (std::uint8_t*& address : addresses) {
     sources.push_back(&address);
   }
@@ -54,7 +99,7 @@ ExecutableGraph LaunchList::make_graph() {
   cudaGraph_t graph = nullptr;
   check_allocation(cudaGraphCreate(&graph, 0), "a graph");
   const Graph owner(graph);
-  std::vector<cudaGraphNode_t> previous;
+  cudaGraphNode_t previous = nullptr;
   for (Call& call : calls_) {
     std::vector<void*> parameters = call.parameters();
     cudaKernelNodeParams description{};
@@ -63,10 +108,12 @@ ExecutableGraph LaunchList::make_graph() {
     description.blockDim = dim3(call.launch.threads);
     description.kernelParams = parameters.data();
     cudaGraphNode_t node = nullptr;
-    check_allocation(cudaGraphAddKernelNode(&node, graph, previous.empty() ? nullptr : &previous[0],
-                                            previous.size(), &description),
+    check_allocation(cudaGraphAddKernelNode(&node, graph, nullptr, 0, &description),
                      "a graph's node");
-    previous = {node};
+    if (previous != nullptr) {
+      add_edge(graph, previous, node, overlap_);
+    }
+    previous = node;
   }
   cudaGraphExec_t executable = nullptr;
   check_allocation(cudaGraphInstantiateWithFlags(&executable, graph, 0), "an executable graph");

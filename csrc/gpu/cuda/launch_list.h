@@ -21,6 +21,7 @@ class LaunchList {
   struct Call {
     Launch launch;  // owns the arguments, and keeps the buffers alive
     void* function;
+    bool independent;  // of the launches that may still be running when it starts
     std::vector<std::uint8_t*> addresses;  // of the bindings
 
     // Where each of the function's parameters is to be copied from.
@@ -28,6 +29,7 @@ class LaunchList {
   };
 
   std::vector<Call> calls_;
+  bool overlap_ = true;
 };
 
 }  // namespace colibri::gpu::cuda

@@ -70,4 +70,24 @@ MSL_INLINE void threadgroup_barrier(mem_flags) {
   __syncthreads();
 }
 
+// From Hopper on, a graph may start a launch before the one ahead of it has ended. Elsewhere, and
+// outside such a graph, these two do nothing.
+MSL_INLINE void begin_launch([[maybe_unused]] bool independent) {
+#if __CUDA_ARCH__ >= 900
+  if (!independent) {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+  }
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Launches end in order, so that a wait for this one covers all before it.
+MSL_INLINE void end_launch([[maybe_unused]] bool independent) {
+#if __CUDA_ARCH__ >= 900
+  if (independent && blockIdx.x == gridDim.x - 1) {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+  }
+#endif
+}
+
 }  // namespace msl

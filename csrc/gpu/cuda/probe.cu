@@ -2,10 +2,10 @@
 #include "gpu/cuda/kernels.h"
 #include "gpu/cuda/msl_cuda.h"
 
-__global__ void square(const __grid_constant__ msl::half2 x, msl::half2* out) {
+__global__ void square(bool, const __grid_constant__ msl::half2 x, msl::half2* out) {
   *out = x * x;
 }
 
 int main() {
-  return colibri::gpu::cuda::describe("square", square).bindings == 1 ? 0 : 1;
+  return colibri::gpu::cuda::describe("square", square).written.size() == 1 ? 0 : 1;
 }

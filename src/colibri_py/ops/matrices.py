@@ -114,7 +114,7 @@ def matmul(
     call = Call("matmul", backend)
     check_integer("heads", heads, minimum=1)
     x = call.floats("x", x)
-    matrix = _upload(call, weights)
+    matrix = upload_matrix(call, weights)
     rows = matrix.layout.rows
     call.require(rows % heads == 0, f"weight rows in multiples of {heads}, got {rows}")
     out = call.g.matmul(call.upload(x), matrix, heads=heads)
@@ -124,13 +124,13 @@ def matmul(
 def embed(table: Weights | ArrayLike, ids: ArrayLike, *, backend: Backend | None = None) -> Floats:
     """The table's rows for ids [rows]."""
     call = Call("embed", backend)
-    matrix = _upload(call, table)
+    matrix = upload_matrix(call, table)
     ids = call.ids(ids, matrix.layout.rows, None)
     out = call.g.embed(matrix, call.upload(ids, len(ids)))
     return call.result(out, out.rows, out.cols)
 
 
-def _upload(call: Call, weights: Weights | ArrayLike) -> Matrix:
+def upload_matrix(call: Call, weights: Weights | ArrayLike) -> Matrix:
     layout, packed = pack(weights)
     buffer = call.backend.buffer(layout.end)
     call.backend.write_bytes(buffer, 0, packed)

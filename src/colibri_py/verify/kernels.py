@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from colibri_py import ops
 from colibri_py.ops import Backend, Format
 from colibri_py.ops.call import Call
+from colibri_py.ops.matrices import upload_matrix
+from colibri_py.runtime.graph import SILU
 from colibri_py.verify.difference import Check, Difference
 from colibri_py.verify.random_weights import random_weights
 from colibri_py.verify.tolerance import IN_FLOAT32, Tolerance
@@ -17,6 +19,7 @@ from colibri_py.verify.tolerance import IN_FLOAT32, Tolerance
 Random = np.random.Generator
 
 _ROW_COUNTS = (1, 3, 37)  # a decode step, a few rows, and a prompt that fills no tile evenly
+_TWO_BLOCKS = 150  # rows: a whole block of the matrix units, and a narrow one
 _K3_EXPERTS = 896
 # Widths that end within a lane's columns, in the formats that allow it.
 _ODD_WIDTHS = {
@@ -99,6 +102,11 @@ def _products(rng: Random, format: Format, tolerance: Tolerance) -> Iterator[Cas
 
     weights = random_weights(rng, format, 201, 1280)
     yield from (case(weights, rows) for rows in _ROW_COUNTS)
+    if format == Format.Q4:
+        yield case(weights, _TWO_BLOCKS)
+        for name in "norm", "gate":
+            call = partial(_product_after, name, _normal(rng, 2, 2, 1280), weights)
+            yield Case(f"matmul {format.name} after a {name}", tolerance.product, call)
     yield from (case(weights, rows, heads=3) for rows in (3, 51))
     if format in _ODD_WIDTHS:
         odd = random_weights(rng, format, 67, _ODD_WIDTHS[format])
@@ -106,6 +114,19 @@ def _products(rng: Random, format: Format, tolerance: Tolerance) -> Iterator[Cas
     if format != Format.LATTICE:  # whose rows are rotated, so that it cannot be a table
         call = partial(ops.embed, weights, [200, 0, 77])
         yield Case(f"embed {format.name}", IN_FLOAT32.product, call)
+
+
+def _product_after(
+    name: str, inputs: NDArray[np.float32], weights: ops.Weights, *, backend: Backend
+) -> NDArray[np.float32]:
+    """In one program, so that a GPU may fuse a part of the product with what makes its input."""
+    call = Call("matmul", backend)
+    x, y = (call.upload(values) for values in inputs)
+    if name == "norm":
+        made = call.g.rms_norm(x, y.row_range(0, 1), 1e-5)
+    else:
+        made = call.g.gate(x, y, SILU)
+    return call.result(call.g.matmul(made, upload_matrix(call, weights)), x.rows, weights.shape[0])
 
 
 def _routers(rng: Random) -> Iterator[Case]:

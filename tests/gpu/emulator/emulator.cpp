@@ -33,6 +33,10 @@ struct Group {
   std::uint32_t round = 0;    // of shuffles
   Stop simdgroup_stop{};      // where this round's first lane stopped
   Stop group_stop{};          // where the first simdgroup stopped
+  // Hashes of what the running lane, and this round's first, have passed to `require_uniform`.
+  std::uint64_t own_addresses = 0;
+  std::uint64_t first_addresses = 0;
+  CallSite address_site{};
 };
 
 std::mutex dispatching;  // guards all of the following, and the kernels' threadgroup memory
@@ -88,11 +92,25 @@ inline void meet(Stop& meeting, bool first, StopKind kind, CallSite site) {
   }
 }
 
+[[noreturn, gnu::noinline]] void fail_addresses() {
+  fail("lanes give simdgroup matrices different addresses, by " + place(group.address_site));
+}
+
+inline void compare_addresses(bool first) {
+  if (first) {
+    group.first_addresses = group.own_addresses;
+  } else if (group.own_addresses != group.first_addresses) {
+    fail_addresses();
+  }
+  group.own_addresses = 0;
+}
+
 // Passes the turn on. It becomes `group.threads` once every thread has ended.
 inline void arrive(StopKind kind, CallSite site) {
   const std::uint32_t turn = group.turn;
   std::uint32_t next = turn + 1;
   meet(group.simdgroup_stop, turn % kSimdWidth == 0, kind, site);
+  compare_addresses(turn % kSimdWidth == 0);
   if (next % kSimdWidth == 0) {
     if (kind == StopKind::kShuffle) {
       next -= kSimdWidth;
@@ -164,6 +182,12 @@ std::uint32_t shuffle(std::uint32_t bits, std::uint32_t source, CallSite site) {
   values[current_thread() % kSimdWidth] = bits;
   stop_at(StopKind::kShuffle, site);
   return values[source];
+}
+
+void require_uniform(std::uintptr_t address, CallSite site) {
+  constexpr std::uint64_t kOddMultiplier = 0x9E3779B97F4A7C15;
+  group.own_addresses = group.own_addresses * kOddMultiplier + address;
+  group.address_site = site;
 }
 
 std::uint32_t current_lane() {

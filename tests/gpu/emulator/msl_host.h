@@ -80,3 +80,5 @@ void poison(Array& array) {
 }
 
 }  // namespace msl
+
+#include "simdgroup_matrix.h"

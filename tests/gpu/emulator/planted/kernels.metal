@@ -96,3 +96,28 @@ kernel void cb_last_writer_wins(device float* data [[buffer(1)]],
                                 uint id [[thread_index_in_threadgroup]]) {
   data[0] = float(group * 64 + id);
 }
+
+// Right: a group's values as a matrix of 8 by 8, times its transpose.
+kernel void cb_matrix_square(device float* data [[buffer(1)]],
+                             uint group [[threadgroup_position_in_grid]],
+                             uint id [[thread_index_in_threadgroup]]) {
+  threadgroup half values[64];
+  threadgroup float products[64];
+  values[id] = half(data[group * 64 + id]);
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  simdgroup_half8x8 left, right;
+  simdgroup_load(left, values, ulong(8), ulong2(0, 0), false);
+  simdgroup_load(right, values, ulong(8), ulong2(0, 0), true);
+  simdgroup_float8x8 sums = make_filled_simdgroup_matrix<float, 8, 8>(1.0f);
+  simdgroup_multiply_accumulate(sums, left, right, sums);
+  simdgroup_store(sums, products, ulong(8), ulong2(0, 0), false);
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  data[group * 64 + id] = products[id];
+}
+
+kernel void cb_matrix_of_each_lane(device float* data [[buffer(1)]],
+                                   uint id [[thread_index_in_threadgroup]]) {
+  threadgroup half values[128];
+  simdgroup_half8x8 matrix;
+  simdgroup_load(matrix, values + id, ulong(8), ulong2(0, 0), false);
+}

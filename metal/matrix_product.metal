@@ -1,0 +1,209 @@
+// Fast products with many inputs, on the matrix units.
+//
+// A threadgroup takes 128 inputs and 128 weight rows, in two halves: the second is the next 64
+// rows, or the same rows of `up`. A simdgroup has 16 rows of each half, and every other 16 inputs.
+// While one stage of 32 columns is multiplied, the next is fetched into a second pair of panels.
+
+constant uint cb_half_block = cb_block_side / 2;
+constant uint cb_panel_cells = 4 * cb_block_side;
+constant uint cb_block_cells = 4 * cb_panel_cells;  // 32 KB, all that an Apple GPU has
+constant uint cb_result_stride = 40;  // 32 and a padding that spreads the rows over the banks
+
+// What a thread works on. It feeds one row of each half of each panel.
+struct CbBlock {
+  CbWeightFeed weights[2];
+  device const uint4* inputs[2];
+  uint4 fetched[2];
+  CbSums sums[4][2];  // by the inputs' tile, and the half of the rows
+  bool wide;          // the second half of the inputs is in use
+};
+
+template <uint kFormat>
+inline void cb_fetch_stage(constant CbMatrix& matrix, uint step, uint stage, uint id,
+                           thread CbBlock& block) {
+  // Beyond the last group, any weights will do: the inputs are zero.
+  uint group = min(4 * step + id % 4, matrix.cols / 32 - 1);
+#pragma unroll
+  for (uint side = 0; side < 2; ++side) {
+    block.fetched[side] = block.inputs[side][16 * step + 4 * stage];
+    cb_fetch_weights<kFormat>(matrix, group, stage, block.weights[side]);
+  }
+}
+
+template <uint kFormat>
+inline void cb_store_stage(constant CbMatrix& matrix, device const uint* codebook, uint step,
+                           uint stage, uint id, thread CbBlock& block, threadgroup uint4* panels) {
+  uint group = min(4 * step + id % 4, matrix.cols / 32 - 1);
+  panels += stage % 2 * 2 * cb_panel_cells + cb_panel_place(cb_block_side, id / 4, id % 4);
+#pragma unroll
+  for (uint side = 0; side < 2; ++side) {
+    panels[side * cb_half_block] = block.fetched[side];
+    panels[cb_panel_cells + side * cb_half_block] =
+        cb_weight_cell<kFormat>(matrix, codebook, group, stage, block.weights[side]);
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+
+inline uint cb_first_of_tile(uint tile, uint id) {
+  return 16 * (2 * tile + id / 128);
+}
+
+inline void cb_multiply_stage(threadgroup const uint4* panels, uint stage, uint id,
+                              thread CbBlock& block) {
+  threadgroup const uint4* inputs = panels + stage % 2 * 2 * cb_panel_cells;
+  threadgroup const uint4* weights = inputs + cb_panel_cells;
+  uint lane = id % cb_lanes;
+  uint first_row = id / cb_lanes % 4 * 16;
+#pragma unroll
+  for (uint run = 0; run < 4; run += 2) {
+    CbOperand first = cb_load_right(weights, cb_block_side, first_row, run, lane);
+    CbOperand second = cb_load_right(weights, cb_block_side, first_row + cb_half_block, run, lane);
+#pragma unroll
+    for (uint tile = 0; tile < 4; ++tile) {
+      if (tile < 2 || block.wide) {
+        CbOperand left = cb_load_left(inputs, cb_block_side, cb_first_of_tile(tile, id), run, lane);
+        cb_multiply_add(left, first, block.sums[tile][0]);
+        cb_multiply_add(left, second, block.sums[tile][1]);
+      }
+    }
+  }
+}
+
+// Leaves each row's unit in place of its factor.
+template <uint kFormat>
+inline void cb_sum_block_as(constant CbMatrix& matrix, device const uint* codebook, uint id,
+                            thread CbBlock& block, threadgroup uint4* panels) {
+  cb_fetch_stage<kFormat>(matrix, 0, 0, id, block);
+#pragma unroll
+  for (uint side = 0; side < 2; ++side) {
+    thread CbWeightFeed& feed = block.weights[side];
+    feed.factor = cb_row_factor<kFormat>(matrix, feed.row, codebook, id);
+  }
+  cb_store_stage<kFormat>(matrix, codebook, 0, 0, id, block, panels);
+
+  uint steps = cb_ceil_div(matrix.cols, cb_step_cols);
+#pragma unroll 1
+  for (uint step = 0; step < steps; ++step) {
+#pragma unroll
+    for (uint stage = 0; stage < 4; ++stage) {
+      // The very last fetch is idle, which is cheaper than a branch.
+      uint next_step = stage == 3 ? min(step + 1, steps - 1) : step;
+      cb_fetch_stage<kFormat>(matrix, next_step, (stage + 1) % 4, id, block);
+      cb_multiply_stage(panels, stage, id, block);
+      cb_store_stage<kFormat>(matrix, codebook, next_step, (stage + 1) % 4, id, block, panels);
+    }
+  }
+#pragma unroll
+  for (uint side = 0; side < 2; ++side) {
+    block.weights[side].factor = cb_row_unit(kFormat, block.weights[side].factor);
+  }
+}
+
+inline void cb_sum_block(constant CbMatrix& matrix, device const uint* codebook, uint id,
+                         thread CbBlock& block, threadgroup uint4* panels) {
+#pragma unroll
+  for (uint i = 0; i < 8; ++i) {
+    cb_clear_sums(block.sums[i / 2][i % 2]);
+  }
+  switch (matrix.format) {
+    case cb_int8_row:
+      return cb_sum_block_as<cb_int8_row>(matrix, codebook, id, block, panels);
+    case cb_int4_grouped:
+      return cb_sum_block_as<cb_int4_grouped>(matrix, codebook, id, block, panels);
+    case cb_mxfp4:
+      return cb_sum_block_as<cb_mxfp4>(matrix, codebook, id, block, panels);
+    case cb_q8:
+      return cb_sum_block_as<cb_q8>(matrix, codebook, id, block, panels);
+    case cb_q4:
+      return cb_sum_block_as<cb_q4>(matrix, codebook, id, block, panels);
+    default:
+      return cb_sum_block_as<cb_other_format>(matrix, codebook, id, block, panels);
+  }
+}
+
+// What the panels' memory holds once the sums are done.
+struct CbBlockResults {
+  float tiles[8][16 * cb_result_stride];  // by simdgroup: 16 inputs by 16 rows of each half
+  float row_units[cb_block_side];
+  float input_scales[cb_block_side];
+  uint inputs[cb_block_side];
+};
+
+// A simdgroup writes the results of 16 inputs, two at a time.
+inline void cb_write_tile(constant CbProductArguments& args,
+                          threadgroup const CbBlockResults& results, uint tile, uint first_row,
+                          uint id, device float* out) {
+  uint own_row = id / cb_lanes % 4 * 16 + id % 16;
+  uint row = first_row + own_row;
+#pragma unroll 2
+  for (uint i = id / 16 % 2; i < 16; i += 2) {
+    uint place = cb_first_of_tile(tile, id) + i;
+    threadgroup const float* sums = results.tiles[id / cb_lanes] + i * cb_result_stride + id % 16;
+    float scale = results.input_scales[place];
+    float first = sums[0] * results.row_units[own_row] * scale;
+    float second = sums[16] * results.row_units[own_row + cb_half_block] * scale;
+    if (results.inputs[place] == cb_no_input || row >= args.matrix.rows) {
+      continue;
+    }
+    device float* result = out + ulong(results.inputs[place]) * args.out_stride + row;
+    result[0] = args.gated != 0u ? cb_activate(args.activation, first, second) : first;
+    if (args.gated == 0u && row + cb_half_block < args.matrix.rows) {
+      result[cb_half_block] = second;
+    }
+  }
+}
+
+// Rows and inputs beyond the end repeat a valid one, and their results are dropped.
+kernel void cb_matrix_product(
+    constant CbProductArguments& args [[buffer(0)]], device const uint4* halves [[buffer(1)]],
+    device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
+    device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
+    device const CbExpert* table [[buffer(6)]], device const uint* gathered [[buffer(7)]],
+    device const float* scales [[buffer(8)]], uint group [[threadgroup_position_in_grid]],
+    uint id [[thread_index_in_threadgroup]]) {
+  threadgroup uint4 panels[cb_block_cells];
+  uint block_rows = args.gated != 0u ? cb_half_block : cb_block_side;
+  uint row_blocks = cb_ceil_div(args.matrix.rows, block_rows);
+  uint item = group / row_blocks;
+  uint first_row = group % row_blocks * block_rows;
+  uint first_input = cb_tile_input(args, gathered, item, 0);
+  CbRow first;
+  if (first_input == cb_no_input ||
+      !cb_find_matrix(args, weights, table, ids, first_input, first)) {
+    return;
+  }
+
+  CbBlock block;
+  block.wide = cb_tile_input(args, gathered, item, cb_half_block) != cb_no_input;
+  uint padded_runs = cb_ceil_div(args.matrix.cols, cb_step_cols) * (cb_step_cols / 8);
+#pragma unroll
+  for (uint side = 0; side < 2; ++side) {
+    uint input = cb_tile_input(args, gathered, item, side * cb_half_block + id / 4);
+    input = input == cb_no_input ? first_input : input;
+    block.inputs[side] = halves + ulong(input / args.inputs_per_row) * padded_runs + id % 4;
+    block.weights[side].row = cb_paired_row(args, first, first_row + id / 4, side, cb_half_block);
+  }
+  cb_sum_block(args.matrix, codebook, id, block, panels);
+
+  threadgroup CbBlockResults& results = *reinterpret_cast<threadgroup CbBlockResults*>(panels);
+  if (id % 4 == 0) {
+    results.row_units[id / 4] = block.weights[0].factor;
+    results.row_units[id / 4 + cb_half_block] = block.weights[1].factor;
+  }
+  if (id < cb_block_side) {
+    uint input = cb_tile_input(args, gathered, item, id);
+    results.inputs[id] = input;
+    results.input_scales[id] = input == cb_no_input ? 0.0f : scales[input / args.inputs_per_row];
+  }
+#pragma unroll
+  for (uint tile = 0; tile < 4; ++tile) {
+    if (tile < 2 || block.wide) {
+      threadgroup float* own = results.tiles[id / cb_lanes];
+      cb_store_sums(block.sums[tile][0], own, cb_result_stride, id % cb_lanes);
+      cb_store_sums(block.sums[tile][1], own + 16, cb_result_stride, id % cb_lanes);
+      threadgroup_barrier(mem_flags::mem_threadgroup);
+      cb_write_tile(args, results, tile, first_row, id, out);
+      threadgroup_barrier(mem_flags::mem_threadgroup);
+    }
+  }
+}

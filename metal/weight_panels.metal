@@ -1,0 +1,87 @@
+// Weights as halves, on their way to the matrix units.
+//
+// Four lanes share a row, and each has one of a step's four groups. A step is taken in four
+// stages, of one run from each group, so a lane's codes are contiguous and have one scale.
+// A half has a narrow range, so each row is first divided by a power of two that suits it.
+
+constant uint cb_other_format = 0xFFFFu;       // one without groups of integer codes
+constant uint cb_least_unit_bits = 27u << 23;  // 2^-100, whose inverse leaves room for a factor
+
+// A lane's part in one row.
+struct CbWeightFeed {
+  CbRow row;
+  float factor;  // on the row's scales, or on the weights of the other formats
+  uint4 codes;   // as fetched, like the next
+  uint scale_bits;
+};
+
+// What the row's largest scale or weight is brought near to.
+inline float cb_weight_reach(uint format) {
+  return format == cb_mxfp4 ? 32768.0f : format == cb_other_format ? 16384.0f : 128.0f;
+}
+
+template <uint kFormat>
+inline float cb_row_factor(constant CbMatrix& matrix, CbRow row, device const uint* codebook,
+                           uint lane) {
+  uint largest = cb_least_unit_bits;
+  if (kFormat == cb_other_format) {
+    for (uint run = lane % 4; run < matrix.cols / 8; run += 4) {
+      CbRun weights = cb_weight_run(matrix.format, matrix, row, run, codebook);
+      largest = max(largest, cb_largest_of_run(weights));
+    }
+  } else {
+    uint groups = cb_ceil_div(matrix.cols, matrix.group);
+    for (uint first = lane % 4; first < groups; first += 32) {
+#pragma unroll
+      for (uint i = 0; i < 8; ++i) {
+        uint bits = cb_scale_bits(kFormat, row, min(first + 4 * i, groups - 1));
+        largest = max(largest, cb_magnitude(cb_scale_value(kFormat, bits)));
+      }
+    }
+  }
+  return cb_weight_reach(kFormat) / as_type<float>(cb_largest_of_lanes(largest, 4) & 0x7F800000u);
+}
+
+// What undoes the factor in a result.
+inline float cb_row_unit(uint format, float factor) {
+  return (format == cb_mxfp4 ? cb_mxfp4_unit : 1.0f) / factor;
+}
+
+// Starts the loads that a stage needs. Nothing here waits for them.
+template <uint kFormat>
+inline void cb_fetch_weights(constant CbMatrix& matrix, uint group, uint stage,
+                             thread CbWeightFeed& feed) {
+  if (kFormat == cb_other_format) {
+    return;
+  }
+  if (stage == 0) {
+    feed.scale_bits = cb_scale_bits(kFormat, feed.row, cb_group_of(kFormat, matrix, 32 * group));
+  }
+  if (cb_has_byte_codes(kFormat)) {
+    uint2 words = cb_load<uint2>(feed.row.codes, 4 * group + stage);
+    feed.codes.x = words.x;
+    feed.codes.y = words.y;
+  } else if (stage == 0) {
+    feed.codes = cb_load_16_bytes(feed.row, group);
+  }
+}
+
+inline uint cb_word(uint4 words, uint index) {
+  return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
+}
+
+template <uint kFormat>
+inline uint4 cb_weight_cell(constant CbMatrix& matrix, device const uint* codebook, uint group,
+                            uint stage, thread const CbWeightFeed& feed) {
+  if (kFormat == cb_other_format) {
+    CbRun weights = cb_weight_run(matrix.format, matrix, feed.row, 4 * group + stage, codebook);
+    return cb_pack_run(weights, feed.factor, false);
+  }
+  CbCodePairs codes = cb_has_byte_codes(kFormat)
+                          ? cb_unpack_bytes(feed.codes.x, feed.codes.y)
+                          : cb_unpack_nibbles(kFormat, cb_word(feed.codes, stage));
+  float scale = cb_scale_value(kFormat, feed.scale_bits) * feed.factor;
+  half2 scales = half2(float2(scale, scale));
+  return uint4(as_type<uint>(codes.pairs[0] * scales), as_type<uint>(codes.pairs[1] * scales),
+               as_type<uint>(codes.pairs[2] * scales), as_type<uint>(codes.pairs[3] * scales));
+}
