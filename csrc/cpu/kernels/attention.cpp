@@ -1,160 +1,174 @@
-// The key-value cache and causal attention over it.
+// The key-value cache, and how causal attention over it is shared out among threads.
 #include "core/errors.h"
-#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/attention/pair.h"
+#include "cpu/kernels/attention/tiled.h"
 
 namespace colibri::cpu::COLIBRI_ISA {
 namespace {
 
-// Queries that one task takes through the cache, a block at a time, so that they share its reads.
-constexpr Index kTaskQueries = 16;
+// With fewer tiles a thread than this, the context is split among the threads too.
+constexpr Index kTilesPerThread = 4;
+// Room for the sums of blocks that wait to be merged, so that it does not grow with the context.
+constexpr Index kWaitingFloats = 1 << 20;
 
-struct Query {
-  const float* q;
-  float* out;     // the weighted values so far, not yet divided by `total`
-  Index visible;  // positions that it attends to
-  float best;     // the highest score so far
-  float total;    // the sum so far of exp(score - best)
-};
+// Queries that read the same head of the cache, in order of position.
+template <typename Kernel>
+class Tile {
+ public:
+  static constexpr Index kQueries = Kernel::kQueries;
 
-// Two queries are computed together, to halve the loads. An odd one out is its own partner.
-struct Pair {
-  Query* queries[2];
-  const float* entries;  // the block's first cache entry
-  Index count;           // positions of the block that either query sees
-  alignas(32) float weights[2][kAttentionBlock];
-  float old_factor[2];  // what merging multiplies the earlier blocks' sums by
-  float new_factor[2];  // and this block's
-};
+  static Index per_cache(const Attention& op) {
+    return ceil_div(op.q.rows * (op.heads / op.kv_heads), kQueries);
+  }
+  static Index sums_size(const Attention& op) { return Sums<kQueries>::size(op.value_dim()); }
+  static Index size(const Attention& op) { return sums_size(op) + op.key_dim() * kQueries; }
 
-void score(const Attention& op, Pair& pair) {
-  constexpr int kKeys = kWidth / 2;
-  const Index key_dim = op.key_dim();
-  for (Index t = 0; t < pair.count; t += kKeys) {
-    const float* keys[kKeys];
-    for (int j = 0; j < kKeys; ++j) {
-      keys[j] = pair.entries + std::min(t + j, pair.count - 1) * op.cache.cols;
+  // `memory` has size(op) floats, and holds all that changes.
+  Tile(const Attention& op, Index start, Index number, float* memory)
+      : op_(op),
+        start_(start),
+        group_(op.heads / op.kv_heads),
+        kv_head_(number / per_cache(op)),
+        first_(number % per_cache(op) * kQueries),
+        count_(std::min(kQueries, op.q.rows * group_ - first_)),
+        merged_(memory),
+        queries_(memory + sums_size(op)) {}
+
+  Index blocks() const { return ceil_div(visible(count_ - 1), kAttentionBlock); }
+
+  void begin() const {
+    for (Index query = 0; query < kQueries; ++query) {
+      const float* q = op_.q.row(row(query)) + head(query) * op_.key_dim();
+      Kernel::arrange(q, query, op_.key_dim(), queries_);
     }
-    Floats sums[kWidth] = {};
-    for (Index i = 0; i < key_dim; i += kWidth) {
-      const Floats first = load(pair.queries[0]->q + i);
-      const Floats second = load(pair.queries[1]->q + i);
-      for (int j = 0; j < kKeys; ++j) {
-        const Floats key = load(keys[j] + i);
-        sums[j] = fma(first, key, sums[j]);
-        sums[kKeys + j] = fma(second, key, sums[kKeys + j]);
+    std::fill_n(merged_.best, kQueries, -INFINITY);
+    std::fill_n(merged_.total, kQueries, 0.0f);
+    std::fill_n(merged_.values, kQueries * op_.value_dim(), 0.0f);
+  }
+
+  void attend(Index number, float* sums) const {
+    Block<kQueries> block;
+    block.entries = op_.cache.row(kv_head_ * op_.capacity() + number * kAttentionBlock);
+    block.count = seen(count_ - 1, number);
+    block.following = seen(count_ - 1, number + 1);
+    for (Index query = 0; query < kQueries; ++query) {
+      block.seen[query] = static_cast<std::int32_t>(seen(query, number));
+    }
+    Kernel::attend(op_, queries_, block, Sums<kQueries>(sums));
+  }
+
+  // Blocks must be merged in order.
+  [[gnu::flatten]] void merge(Index number, float* sums) const {
+    const Sums<kQueries> block(sums);
+    float old_factors[kQueries];
+    float new_factors[kQueries];
+    for (Index query = 0; query < kQueries; ++query) {
+      const float best = std::max(merged_.best[query], block.best[query]);
+      old_factors[query] = cb_exp(merged_.best[query] - best);
+      new_factors[query] = cb_exp(block.best[query] - best);
+      merged_.best[query] = best;
+    }
+    // A query that lies before the block adds -0, which alone leaves the sign of a zero as it is.
+    for (Index query = 0; seen(query, number) == 0; ++query) {
+      new_factors[query] = -0.0f;
+    }
+    for (Index query = 0; query < kQueries; ++query) {
+      const float earlier = merged_.total[query] * old_factors[query];
+      merged_.total[query] = fma(block.total[query], new_factors[query], earlier);
+    }
+    Kernel::rescale(block.values, new_factors, old_factors, op_.value_dim(), merged_.values);
+  }
+
+  void finish() const {
+    const Index value_dim = op_.value_dim();
+    for (Index query = 0; query < count_; ++query) {
+      float* out = op_.out.row(row(query)) + head(query) * value_dim;
+      const float total = merged_.total[query];
+      for (Index column = 0; column < value_dim; ++column) {
+        out[column] = merged_.values[Kernel::value_at(query, column, value_dim)] / total;
       }
     }
-    transpose(sums);
-    const Floats scores = join_vectors<kWidth>(sums) * op.scale;
-    store(pair.weights[0] + t, __builtin_shufflevector(scores, scores, 0, 1, 2, 3));
-    store(pair.weights[1] + t, __builtin_shufflevector(scores, scores, 4, 5, 6, 7));
   }
+
+ private:
+  // Queries past the tile's end repeat its last; their results are dropped.
+  Index in_cache(Index query) const { return first_ + std::min(query, count_ - 1); }
+  Index row(Index query) const { return in_cache(query) / group_; }
+  Index head(Index query) const { return kv_head_ * group_ + in_cache(query) % group_; }
+  Index visible(Index query) const { return start_ + row(query) + 1; }
+  Index seen(Index query, Index block) const {
+    return std::clamp<Index>(visible(query) - block * kAttentionBlock, 0, kAttentionBlock);
+  }
+
+  const Attention& op_;
+  Index start_;
+  Index group_;
+  Index kv_head_;
+  Index first_;
+  Index count_;
+  Sums<kQueries> merged_;
+  float* queries_;
+};
+
+// A task takes one tile through the whole context.
+template <typename Tile>
+void attend_whole(const Attention& op, Index start, Index tiles, Workspace& workspace) {
+  workspace.pool.for_each(tiles, [&](Index number, int thread) {
+    float* sums = workspace.per_thread[thread].get<float>(Tile::sums_size(op) + Tile::size(op));
+    const Tile tile(op, start, number, sums + Tile::sums_size(op));
+    tile.begin();
+    for (Index block = 0; block < tile.blocks(); ++block) {
+      tile.attend(block, sums);
+      tile.merge(block, sums);
+    }
+    tile.finish();
+  });
 }
 
-// Turns the first `seen` scores of one query into weights, and merges their sum into its total.
-[[gnu::flatten]] void soften(Pair& pair, int side, Index seen) {
-  float* weights = pair.weights[side];
-  const Index padded = round_up(pair.count, kHeadPartials);
-  std::fill(weights + seen, weights + padded, -INFINITY);
-  Floats highest = splat(-INFINITY);
-  for (Index t = 0; t < padded; t += kWidth) {
-    const Floats scores = load(weights + t);
-    highest = scores > highest ? scores : highest;
-  }
-  float block_best = highest[0];
-  for (int lane = 1; lane < kWidth; ++lane) {
-    block_best = highest[lane] > block_best ? highest[lane] : block_best;
-  }
-  for (Index t = 0; t < padded; ++t) {
-    weights[t] = cb_exp(weights[t] - block_best);
-  }
-  constexpr int kVectors = kHeadPartials / kWidth;
-  Floats partials[kVectors] = {};
-  for (Index t = 0; t < padded; t += kHeadPartials) {
-    for (int j = 0; j < kVectors; ++j) {
-      partials[j] += load(weights + t + j * kWidth);
-    }
-  }
-  const float block_total = join_lanes(join_vectors<kVectors>(partials));
-
-  Query& query = *pair.queries[side];
-  const float best = std::max(query.best, block_best);
-  pair.old_factor[side] = cb_exp(query.best - best);
-  pair.new_factor[side] = cb_exp(block_best - best);
-  query.total = fma(block_total, pair.new_factor[side], query.total * pair.old_factor[side]);
-  query.best = best;
-}
-
-// Columns [column, column + 8 * kVectors) of the weighted values.
-template <int kVectors>
-void blend(const Attention& op, const Pair& pair, int sides, Index column) {
-  Floats sums[2][kVectors] = {};
-  const float* values = pair.entries + op.value_offset + column;
-  for (Index t = 0; t < pair.count; ++t, values += op.cache.cols) {
-    const Floats first = splat(pair.weights[0][t]);
-    const Floats second = splat(pair.weights[1][t]);
-    for (int j = 0; j < kVectors; ++j) {
-      const Floats value = load(values + j * kWidth);
-      sums[0][j] = fma(first, value, sums[0][j]);
-      sums[1][j] = fma(second, value, sums[1][j]);
-    }
-  }
-  for (int side = 0; side < 2; ++side) {
-    for (int j = 0; j < kVectors && side < sides; ++j) {
-      float* out = pair.queries[side]->out + column + j * kWidth;
-      const Floats earlier = load(out) * pair.old_factor[side];
-      store(out, fma(sums[side][j], splat(pair.new_factor[side]), earlier));
-    }
-  }
-}
-
-// `earlier` sees at least the block's first position, and no more positions than `later`.
-void attend_block(const Attention& op, const float* cache, Index start, Query& earlier,
-                  Query& later) {
-  const auto seen = [&](const Query& query) {
-    return std::min(query.visible - start, kAttentionBlock);
+// A task takes one tile through one block. The blocks are merged after each wave of them.
+template <typename Tile>
+void attend_split(const Attention& op, Index start, Index tiles, Workspace& workspace) {
+  const Index blocks = ceil_div(start + op.q.rows, kAttentionBlock);
+  const Index sums_size = Tile::sums_size(op);
+  const Index wave = std::clamp<Index>(kWaitingFloats / (tiles * sums_size), 1, blocks);
+  const Index stride = wave * sums_size + Tile::size(op);
+  float* memory = workspace.prepared_inputs.get<float>(tiles * stride);
+  const auto sums = [&](Index tile, Index slot) {
+    return memory + tile * stride + slot * sums_size;
   };
-  Pair pair;
-  pair.queries[0] = &earlier;
-  pair.queries[1] = &later;
-  pair.entries = cache + start * op.cache.cols;
-  pair.count = seen(later);
-  const int sides = &earlier == &later ? 1 : 2;
-  score(op, pair);
-  for (int side = 0; side < sides; ++side) {
-    soften(pair, side, seen(*pair.queries[side]));
-  }
-  const Index value_dim = op.value_dim();
-  Index column = 0;
-  for (; column + 4 * kWidth <= value_dim; column += 4 * kWidth) {
-    blend<4>(op, pair, sides, column);
-  }
-  for (; column < value_dim; column += kWidth) {
-    blend<1>(op, pair, sides, column);
+  const auto tile_at = [&](Index number) { return Tile(op, start, number, sums(number, wave)); };
+
+  workspace.pool.for_each(tiles, [&](Index number, int) { tile_at(number).begin(); });
+  for (Index first = 0; first < blocks; first += wave) {
+    const Index slots = std::min(wave, blocks - first);
+    workspace.pool.for_each(tiles * slots, [&](Index task, int) {
+      const Tile tile = tile_at(task / slots);
+      if (const Index slot = task % slots; first + slot < tile.blocks()) {
+        tile.attend(first + slot, sums(task / slots, slot));
+      }
+    });
+    workspace.pool.for_each(tiles, [&](Index number, int) {
+      const Tile tile = tile_at(number);
+      for (Index block = first; block < std::min(first + slots, tile.blocks()); ++block) {
+        tile.merge(block, sums(number, block - first));
+      }
+      if (first + slots == blocks) {
+        tile.finish();
+      }
+    });
   }
 }
 
-// The queries read one head's cache, and are in order of position.
-void attend(const Attention& op, const float* cache, std::span<Query> queries) {
-  const Index count = std::ssize(queries);
-  const Index value_dim = op.value_dim();
-  for (Query& query : queries) {
-    std::fill_n(query.out, value_dim, 0.0f);
-  }
-  Index first = 0;
-  for (Index start = 0; start < queries.back().visible; start += kAttentionBlock) {
-    while (queries[first].visible <= start) {
-      ++first;
-    }
-    for (Index i = first; i < count; i += 2) {
-      attend_block(op, cache, start, queries[i], queries[std::min(i + 1, count - 1)]);
-    }
-  }
-  for (const Query& query : queries) {
-    const float total = query.total;
-    for (Index i = 0; i < value_dim; ++i) {
-      query.out[i] /= total;
-    }
+template <typename Kernel>
+void attend(const Attention& op, Index start, Workspace& workspace) {
+  const Index tiles = op.kv_heads * Tile<Kernel>::per_cache(op);
+  const Index threads = workspace.pool.size();
+  ++workspace.kernel_uses[Kernel::kName];
+  if (threads > 1 && tiles < kTilesPerThread * threads && start >= kAttentionBlock) {
+    ++workspace.kernel_uses["split_attention"];
+    attend_split<Tile<Kernel>>(op, start, tiles, workspace);
+  } else {
+    attend_whole<Tile<Kernel>>(op, start, tiles, workspace);
   }
 }
 
@@ -191,22 +205,14 @@ void run(const KvClear& op, Workspace&) {
 
 void run(const Attention& op, Workspace& workspace) {
   const Index start = checked_start("attention", op.position, op.q.rows, op.capacity());
-  const Index group = op.heads / op.kv_heads;
-  const Index queries_per_cache = op.q.rows * group;
-  const Index tasks_per_cache = ceil_div(queries_per_cache, kTaskQueries);
-  workspace.pool.for_each(op.kv_heads * tasks_per_cache, [&](Index task, int) {
-    const Index kv_head = task / tasks_per_cache;
-    const Index first = task % tasks_per_cache * kTaskQueries;
-    const Index count = std::min(kTaskQueries, queries_per_cache - first);
-    Query queries[kTaskQueries];
-    for (Index i = 0; i < count; ++i) {
-      const Index row = (first + i) / group;
-      const Index head = kv_head * group + (first + i) % group;
-      queries[i] = {op.q.row(row) + head * op.key_dim(), op.out.row(row) + head * op.value_dim(),
-                    start + row + 1, -INFINITY, 0.0f};
-    }
-    attend(op, op.cache.row(kv_head * op.capacity()), std::span(queries, count));
-  });
+  const Index queries_per_cache = op.q.rows * (op.heads / op.kv_heads);
+  if (queries_per_cache <= PairAttention::kQueries) {
+    attend<PairAttention>(op, start, workspace);
+  } else if (queries_per_cache <= 2 * TiledAttention<1>::kQueries) {
+    attend<TiledAttention<1>>(op, start, workspace);
+  } else {
+    attend<TiledAttention<3>>(op, start, workspace);
+  }
 }
 
 }  // namespace colibri::cpu::COLIBRI_ISA

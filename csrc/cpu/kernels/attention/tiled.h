@@ -1,0 +1,147 @@
+// Attention for many queries, at the speed of arithmetic.
+//
+// A vector holds eight queries, and a number from the cache is broadcast to meet them. So no sum
+// crosses lanes, the softmax included, and scores and weighted values share one register tile.
+#pragma once
+
+#include "cpu/kernels/attention/block.h"
+
+namespace colibri::cpu::COLIBRI_ISA {
+
+template <int kVectors>
+class TiledAttention {
+ public:
+  static constexpr Index kQueries = kVectors * kWidth;
+  static constexpr const char* kName = "tiled_attention";
+
+  // As [partial sum, its term, query].
+  static void arrange(const float* q, Index query, Index key_dim, float* arranged) {
+    for (Index partial = 0; partial < kWidth; ++partial) {
+      for (Index i = partial; i < key_dim; i += kWidth, arranged += kQueries) {
+        arranged[query] = q[i];
+      }
+    }
+  }
+
+  static Index value_at(Index query, Index column, Index) { return column * kQueries + query; }
+
+  static void attend(const Attention& op, const float* queries, const Block<kQueries>& block,
+                     Sums<kQueries> sums) {
+    const Index value_dim = op.value_dim();
+    ReadAhead ahead(op, block, ceil_div(block.count, kRows) * kWidth);
+    alignas(64) float weights[kAttentionBlock * kQueries];  // [position, query]
+    for (Index t = 0; t < block.count; t += kRows) {
+      score(op, queries, block, t, ahead, weights + t * kQueries);
+    }
+    soften(block, weights, sums);
+    for (Index column = 0; column < value_dim; column += kRows) {
+      const float* values = block.entries + op.value_offset + column;
+      const auto value = [&](int row, Index t) { return values[t * op.cache.cols + row]; };
+      multiply(weights, value, block.count, sums.values + column * kQueries);
+    }
+  }
+
+  static void rescale(const float* added, const float* new_factors, const float* old_factors,
+                      Index value_dim, float* values) {
+    for (Index lane = 0; lane < kQueries; lane += kWidth) {
+      const Floats new_factor = load(new_factors + lane);
+      const Floats old_factor = load(old_factors + lane);
+      for (Index i = lane; i < value_dim * kQueries; i += kQueries) {
+        store(values + i, fma(load(added + i), new_factor, load(values + i) * old_factor));
+      }
+    }
+  }
+
+ private:
+  // Keys, or columns of the values, in a register tile: enough sums to hide the latency of an fma.
+  static constexpr int kRows = kVectors == 1 ? 8 : 4;
+  static constexpr Index kTileFloats = kRows * kQueries;
+
+  // out[row, query] is the sum of number(row, step) * lanes[step, query], for at least one step.
+  template <typename Number>
+  [[gnu::always_inline]] static void multiply(const float* lanes, const Number& number, Index steps,
+                                              float* out) {
+    Floats sums[kRows][kVectors] = {};
+    Index step = 0;
+    do {
+#pragma GCC unroll 8
+      for (int row = 0; row < kRows; ++row) {
+        const Floats factor = splat(number(row, step));
+        for (int j = 0; j < kVectors; ++j) {
+          sums[row][j] = fma(load(lanes + j * kWidth), factor, sums[row][j]);
+        }
+      }
+      lanes += kQueries;
+    } while (++step < steps);
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row) {
+      for (int j = 0; j < kVectors; ++j) {
+        store(out + row * kQueries + j * kWidth, sums[row][j]);
+      }
+    }
+  }
+
+  // Positions [first, first + kRows). Those past the block's end repeat its last.
+  static void score(const Attention& op, const float* queries, const Block<kQueries>& block,
+                    Index first, ReadAhead& ahead, float* scores) {
+    const Index terms = op.key_dim() / kWidth;
+    const float* keys[kRows];
+    for (int row = 0; row < kRows; ++row) {
+      keys[row] = block.entries + std::min(first + row, block.count - 1) * op.cache.cols;
+    }
+    alignas(64) float partials[kWidth][kTileFloats];
+    for (Index partial = 0; partial < kWidth; ++partial) {
+      ahead.step();
+      const auto key = [&](int row, Index term) { return keys[row][term * kWidth + partial]; };
+      multiply(queries + partial * terms * kQueries, key, terms, partials[partial]);
+    }
+    const Floats scale = splat(op.scale);
+    for (Index i = 0; i < kTileFloats; i += kWidth) {
+      const auto two = [&](int p) { return load(partials[p] + i) + load(partials[p + 4] + i); };
+      store(scores + i, ((two(0) + two(2)) + (two(1) + two(3))) * scale);
+    }
+  }
+
+  // Turns scores into weights, which are zero where a query does not see a position.
+  static void soften(const Block<kQueries>& block, float* weights, Sums<kQueries> sums) {
+    const Index padded = round_up(block.count, kHeadPartials);
+    for (Index query = 0; query < kQueries; ++query) {
+      for (Index t = block.seen[query]; t < padded; ++t) {
+        weights[t * kQueries + query] = -INFINITY;
+      }
+    }
+    subtract_best(block, padded, weights, sums.best);
+    exponentiate(weights, padded * kQueries);
+    for (Index lane = 0; lane < kQueries; lane += kWidth) {
+      Floats partials[kHeadPartials];
+      for (Index partial = 0; partial < kHeadPartials; ++partial) {
+        Floats sum = {};
+        for (Index t = partial; t < padded; t += kHeadPartials) {
+          sum += load(weights + t * kQueries + lane);
+        }
+        partials[partial] = sum;
+      }
+      store(sums.total + lane, join_vectors<kHeadPartials>(partials));
+    }
+  }
+
+  static void subtract_best(const Block<kQueries>& block, Index count, float* scores, float* best) {
+    Floats highest[kVectors];
+    std::fill_n(highest, kVectors, splat(-INFINITY));
+    for (Index t = 0; t < count; ++t) {
+      for (int j = 0; j < kVectors; ++j) {
+        const Floats score = load(scores + t * kQueries + j * kWidth);
+        highest[j] = score > highest[j] ? score : highest[j];
+      }
+    }
+    for (int j = 0; j < kVectors; ++j) {
+      store(best + j * kWidth, highest[j]);
+      const Floats shift = load<Ints>(block.seen + j * kWidth) > 0 ? highest[j] : Floats{};
+      for (Index i = j * kWidth; i < count * kQueries; i += kQueries) {
+        store(scores + i, load(scores + i) - shift);
+      }
+    }
+  }
+};
+
+}  // namespace colibri::cpu::COLIBRI_ISA
