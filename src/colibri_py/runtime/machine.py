@@ -2,18 +2,29 @@
 
 import os
 import sys
+from pathlib import Path
 
 import psutil
 
-from colibri_py.runtime.cgroups import cgroup_room
+from colibri_py.runtime.cgroups import cgroup_cores, cgroup_room
+from colibri_py.runtime.cores import apple_fast_cores, linux_fast_cores
 
 
 def default_threads() -> int:
-    """One thread for each physical core that this process may run on."""
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    """One thread for each fast physical core that this process may keep busy.
+
+    Every operation ends when its last task does, so a thread on an efficiency core, or one that
+    a quota has stopped, holds up all the others.
+    """
     if sys.platform == "linux":
-        return min(cores, len(os.sched_getaffinity(0)))
-    return cores
+        return linux_threads(os.sched_getaffinity(0))
+    cores = apple_fast_cores() if sys.platform == "darwin" else None
+    return cores or psutil.cpu_count(logical=False) or os.cpu_count() or 1
+
+
+def linux_threads(allowed_cpus: set[int], root: Path = Path("/")) -> int:
+    cores, quota = linux_fast_cores(allowed_cpus, root), cgroup_cores(root)
+    return max(1, cores if quota is None else min(cores, int(quota)))
 
 
 def available_memory() -> int:
