@@ -34,7 +34,7 @@ inline void set_float_mode(std::uint64_t mode) {
   asm volatile("msr fpcr, %0" : : "r"(mode));
 }
 inline void spin_pause() {
-  asm volatile("yield");
+  asm volatile("isb");  // `yield` does not pause a core that has only one thread
 }
 
 #else

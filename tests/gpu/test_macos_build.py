@@ -4,25 +4,24 @@ import importlib
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import pytest
 
+from tests.arm.sources import ROOT, Unit, cpu_units
 from tests.gpu.tools import missing_tool
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).resolve().parents[2]
-NOT_ON_A_MAC = (ROOT / "csrc/gpu/cuda", ROOT / "csrc/cpu/kernels/avx2")
-SOURCES = sorted(
-    path
-    for path in (ROOT / "csrc").rglob("*")
-    if path.suffix in (".cpp", ".mm") and not any(map(path.is_relative_to, NOT_ON_A_MAC))
-)
+# A Mac builds nothing of the first folder, and of the others what `cpu_units` lists.
+LEFT_OUT = (ROOT / "csrc/gpu/cuda", ROOT / "csrc/cpu", ROOT / "csrc/core")
+UNITS = cpu_units() + [
+    Unit(path)
+    for path in sorted((ROOT / "csrc").rglob("*"))
+    if path.suffix in (".cpp", ".mm") and not any(map(path.is_relative_to, LEFT_OUT))
+]
 OPTIONS = (
-    *("-target", "aarch64-macos.13.0", "-mcpu=apple_m1", "-std=c++20", "-O0", "-g0"),
-    *("-Wall", "-Wextra", "-Werror", "-ffp-contract=off"),
-    *("-DCOLIBRI_HAS_METAL", "-DCOLIBRI_ISA=portable", '-DCOLIBRI_ISA_NAME="portable"'),
+    *("-target", "aarch64-macos.13.0", "-std=c++20", "-O0", "-g0"),
+    *("-Wall", "-Wextra", "-Werror", "-ffp-contract=off", "-DCOLIBRI_HAS_METAL"),
     *("-I", ROOT / "csrc", "-I", ROOT),
 )
 OBJECTIVE_CPP_OPTIONS = ("-fobjc-arc", "-I", ROOT / "tests/gpu/standin/include")
@@ -36,26 +35,41 @@ def require_package(name):
         missing_tool(f"the {name} package is not installed")
 
 
-def compile_for_macos(source, output):
+def zig_options(unit):
+    """Zig takes the features of -march only as additions to a processor."""
+    architectures = [option for option in unit.options if option.startswith("-march=")]
+    features = [feature for option in architectures for feature in option.split("+")[1:]]
+    others = [option for option in unit.options if option not in architectures]
+    return ["+".join(["-mcpu=apple_m1", *features]), *others]
+
+
+def compile_for_macos(unit, output):
     require_package("ziglang")
-    command = [sys.executable, "-m", "ziglang", "c++", *OPTIONS]
+    command = [sys.executable, "-m", "ziglang", "c++", *OPTIONS, *zig_options(unit)]
     # This machine's Python headers stand in for a Mac's: both describe a 64-bit POSIX system.
     command += ["-isystem", sysconfig.get_path("include")]
     command += ["-isystem", require_package("nanobind").include_dir()]
-    if source.suffix == ".mm":
+    if unit.source.suffix == ".mm":
         command += OBJECTIVE_CPP_OPTIONS
-    return subprocess.run([*command, "-c", source, "-o", output], capture_output=True, text=True)
+    command += ["-c", unit.source, "-o", output]
+    return subprocess.run(command, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("source", SOURCES, ids=lambda path: str(path.relative_to(ROOT)))
-def test_a_source_compiles(source, tmp_path):
-    run = compile_for_macos(source, tmp_path / "object.o")
+@pytest.mark.parametrize("unit", UNITS, ids=str)
+def test_a_source_compiles(unit, tmp_path):
+    run = compile_for_macos(unit, tmp_path / "object.o")
     assert run.returncode == 0, run.stderr
     assert (tmp_path / "object.o").read_bytes().startswith(ARM64_MACH_O)
 
 
-def test_the_metal_host_is_among_the_sources():
-    assert any(source.suffix == ".mm" for source in SOURCES)
+def test_the_metal_host_and_the_neon_kernels_are_among_the_sources():
+    assert {unit.source.parent.name for unit in UNITS} >= {
+        "metal",
+        "arm",
+        "neon",
+        "dotprod",
+        "i8mm",
+    }
 
 
 @pytest.mark.parametrize(
@@ -69,6 +83,6 @@ def test_the_metal_host_is_among_the_sources():
 def test_a_linux_call_or_a_warning_is_rejected(tmp_path, statement, reason):
     source = tmp_path / "planted.cpp"
     source.write_text(f"#include <fcntl.h>\nvoid planted() {{ {statement} }}\n")
-    run = compile_for_macos(source, tmp_path / "object.o")
+    run = compile_for_macos(Unit(source), tmp_path / "object.o")
     assert run.returncode != 0
     assert reason in run.stderr

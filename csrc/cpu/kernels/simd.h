@@ -9,6 +9,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__ARM_NEON)
+#include <arm_neon.h>
 #endif
 
 namespace colibri::cpu::COLIBRI_ISA {
@@ -66,6 +68,43 @@ inline Floats load_bf16(const void* source) {
 
 inline Ints load_int8(const void* source) {
   return as_type<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<std::int64_t>(source))));
+}
+
+#elif defined(__ARM_NEON)
+
+// NEON's vectors hold four, so one of ours is a pair of registers. These are casts, because GCC
+// would carry out a shuffle lane by lane.
+inline Floats from_halves(float32x4_t low, float32x4_t high) {
+  return as_type<Floats>(float32x4x2_t{{low, high}});
+}
+
+inline float32x4_t low_half(Floats v) {
+  return as_type<float32x4x2_t>(v).val[0];
+}
+
+inline float32x4_t high_half(Floats v) {
+  return as_type<float32x4x2_t>(v).val[1];
+}
+
+inline Floats fma(Floats a, Floats b, Floats c) {
+  return from_halves(vfmaq_f32(low_half(c), low_half(a), low_half(b)),
+                     vfmaq_f32(high_half(c), high_half(a), high_half(b)));
+}
+
+inline Floats load_f16(const void* source) {
+  const auto halves = load<float16x8_t>(source);
+  return from_halves(vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves));
+}
+
+inline Floats load_bf16(const void* source) {
+  const auto upper = load<uint16x8_t>(source);
+  return from_halves(vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(upper), 16)),
+                     vreinterpretq_f32_u32(vshll_high_n_u16(upper, 16)));
+}
+
+inline Ints load_int8(const void* source) {
+  const int16x8_t shorts = vmovl_s8(load<int8x8_t>(source));
+  return as_type<Ints>(int32x4x2_t{{vmovl_s16(vget_low_s16(shorts)), vmovl_high_s16(shorts)}});
 }
 
 #else
