@@ -31,5 +31,6 @@ void bind_memory(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_backends(nb::module_& module);
 void bind_reader(nb::module_& module);
+void bind_sampling(nb::module_& module);
 
 }  // namespace colibri::python

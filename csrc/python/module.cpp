@@ -40,4 +40,5 @@ NB_MODULE(_native, module) {
   bind_operations(module);
   bind_backends(module);
   bind_reader(module);
+  bind_sampling(module);
 }

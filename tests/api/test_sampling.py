@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from colibri_py.decoding import Decoding
-from colibri_py.sampling import Sampler, _largest, _nucleus
+from colibri_py.sampling import Sampler, _id_at_rank
 
 K3_VOCAB = 163_840
 
@@ -49,29 +49,29 @@ def test_frequencies_follow_the_definition(options):
     assert np.all(np.abs(frequencies - expected) <= 4 * standard_error)
 
 
-@pytest.mark.parametrize("count", [1, 40, K3_VOCAB // 32, K3_VOCAB // 32 + 1, K3_VOCAB])
-def test_top_k_keeps_what_a_stable_sort_keeps(count):
-    with_ties = np.random.default_rng(count).normal(size=K3_VOCAB).round(1).astype(np.float32)
-    expected = np.sort(np.argsort(-with_ties, kind="stable")[:count])
-    np.testing.assert_array_equal(_largest(with_ties, count), expected)
+@pytest.mark.parametrize("rank", [1, 40, K3_VOCAB // 2, K3_VOCAB])
+def test_top_k_ends_where_a_stable_sort_does(rank):
+    with_ties = np.random.default_rng(rank).normal(size=K3_VOCAB).round(1).astype(np.float32)
+    assert _id_at_rank(with_ties, rank) == np.argsort(-with_ties, kind="stable")[rank - 1]
 
 
-@pytest.mark.parametrize("spread", [0.1, 3, 5, 10])
-@pytest.mark.parametrize("top_p", [0.5, 0.95, 0.9999])
-def test_the_nucleus_is_the_shortest_prefix_that_reaches_top_p(spread, top_p):
-    logits = np.random.default_rng(1).normal(scale=spread, size=K3_VOCAB)
-    weights = np.exp(logits - logits.max()).astype(np.float32)
-
-    kept = _nucleus(weights, top_p)
-
-    shares = weights / weights.sum(dtype=np.float64)
-    pairwise_sum_error = np.log2(K3_VOCAB) * np.finfo(np.float32).eps
-    assert shares[kept].min() >= np.delete(shares, kept).max()
-    assert shares[kept].sum() >= top_p - pairwise_sum_error
-    assert shares[kept].sum() - shares[kept].min() < top_p + pairwise_sum_error
+@pytest.mark.parametrize("spread", [0, 0.1, 1])
+@pytest.mark.parametrize(
+    "options", [{"top_k": 9}, {"top_p": 0.0041}, {"top_k": 1500, "top_p": 0.0071}]
+)
+def test_a_narrow_filter_on_flat_tied_logits_keeps_exactly_its_tokens(spread, options):
+    logits = np.random.default_rng(1).normal(scale=spread, size=3001).round(1).astype(np.float32)
+    kept = np.flatnonzero(reference_probabilities(logits, **options))
+    assert set(draw(logits, 400, **options)) == set(kept)
 
 
-@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0}])
+def test_top_k_goes_by_logits_where_the_weights_are_all_equal():
+    assert set(draw([0, 1, 3, 2], 40, temperature=1e300, top_k=2)) == {2, 3}
+
+
+@pytest.mark.parametrize(
+    "options", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0}, {"top_p": 1e-30}]
+)
 def test_greedy_choices_take_the_lowest_id_on_a_tie(options):
     assert set(draw([0, 5, 1, 5], 30, **options)) == {1}
 
