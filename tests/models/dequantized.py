@@ -17,6 +17,7 @@ from tests.support.random_tensors import Recipe, write_safetensors
 
 NEVER_QUANTIZED = (".gate", ".router.layer", ".f_a_proj", ".f_b_proj", ".b_proj", "_res_proj")
 AT_LEAST_8_BITS = ("embed_tokens", "lm_head")
+GQA_AT_LEAST_8_BITS = (".k_proj", ".v_proj")  # KDA has matrices of these names too
 
 
 def write_dequantized(source, folder, bits):
@@ -45,6 +46,7 @@ def _as_held(name, values, bits, config):
         by_head = np.concatenate([key_maps, _round_trip(value_maps, Format.Q8)], axis=1)
         return by_head.reshape(values.shape)
     eight = bits == 8 or name.endswith(AT_LEAST_8_BITS)
+    eight |= config["model_type"] == "granitemoe" and name.endswith(GQA_AT_LEAST_8_BITS)
     return _round_trip(values, Format.Q8 if eight else Format.Q4)
 
 

@@ -1,7 +1,7 @@
 """Grouped-query attention with rotary positions."""
 
 from colibri_py.checkpoint.config import Config
-from colibri_py.checkpoint.matrices import Part
+from colibri_py.checkpoint.matrices import Part, Precision
 from colibri_py.models.weights import Weights
 from colibri_py.runtime.graph import Graph, rope_frequencies
 from colibri_py.runtime.state import State
@@ -17,10 +17,12 @@ class Gqa:
         self._kv_heads = kv_heads = config.size("num_key_value_heads", heads)
         self._dim = dim = config.size("head_dim", width // heads)
         self._scale = scale
-        self._qkv = weights.matrix(
-            Part(f"{name}.q_proj", heads * dim, width),
+        self._query = weights.matrix(Part(f"{name}.q_proj", heads * dim, width))
+        # These are small, and every query head of a group and every later token reads their errors.
+        self._key_value = weights.matrix(
             Part(f"{name}.k_proj", kv_heads * dim, width),
             Part(f"{name}.v_proj", kv_heads * dim, width),
+            precision=Precision.SENSITIVE,
         )
         self._output = weights.matrix(Part(f"{name}.o_proj", width, heads * dim))
         theta = _rope_theta(config)
@@ -28,8 +30,9 @@ class Gqa:
 
     def __call__(self, g: Graph, state: State, x: Tensor) -> Tensor:
         heads, kv_heads, dim = self._heads, self._kv_heads, self._dim
-        qk, v = g.matmul(x, self._qkv).split((heads + kv_heads) * dim, kv_heads * dim)
-        q, k = g.rope(qk, self._frequencies).split(heads * dim, kv_heads * dim)
+        q = g.rope(g.matmul(x, self._query), self._frequencies)
+        k, v = g.matmul(x, self._key_value).split(kv_heads * dim, kv_heads * dim)
+        k = g.rope(k, self._frequencies)
         cache = state.cache(self, kv_heads, 2 * dim)
         g.kv_write(k, v, cache, kv_heads=kv_heads)
         attended = g.attention(
