@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,22 +38,48 @@ class Measurement:
     gpu_busy_share: float | None
 
 
-def measurements(engine: Engine, prompt_tokens: int, decode_tokens: int) -> Iterator[Measurement]:
-    """Measure again and again, on new ids each time, so as not to flatter the expert cache."""
-    length = prompt_tokens + decode_tokens
-    if length > engine.context:
+class Lengths(NamedTuple):
+    """The tokens of one run."""
+
+    prompt: int
+    decode: int
+    depth: int = 0  # in the context before the prompt, and not timed
+
+    @property
+    def total(self) -> int:
+        return self.depth + self.prompt + self.decode
+
+
+def measurements(engine: Engine, lengths: Lengths) -> Iterator[Measurement]:
+    """Measure again and again, on new ids each time, so as not to flatter the expert cache.
+
+    The first run is there to warm up, so it saves the time of filling the depth.
+    """
+    if lengths.total > engine.context:
+        depth = f"a depth of {lengths.depth}, " if lengths.depth else ""
         raise InputError(
-            f"{prompt_tokens} prompt tokens and {decode_tokens} decode steps "
+            f"{depth}{lengths.prompt} prompt tokens and {lengths.decode} decode steps "
             f"do not fit in the context of {engine.context}"
         )
     random = np.random.default_rng(_SEED)
+    engine.reset()
     while True:
-        ids = random.integers(engine.vocab_size, size=length).tolist()
-        yield _measure(engine, ids[:prompt_tokens], ids[prompt_tokens:])
+        ids = random.integers(engine.vocab_size, size=lengths.prompt + lengths.decode).tolist()
+        yield _measure(engine, ids[: lengths.prompt], ids[lengths.prompt :])
+        start_at_depth(engine, lengths, random)
+
+
+def start_at_depth(engine: Engine, lengths: Lengths, random: np.random.Generator) -> None:
+    """Start a sequence with `lengths.depth` random tokens."""
+    engine.reset()
+    ids = random.integers(engine.vocab_size, size=lengths.depth).tolist()
+    # The engine keeps its latest prompt's program, so end on the length that is about to be timed.
+    for part in ids[: -lengths.prompt], ids[-lengths.prompt :]:
+        if part:
+            engine.forward(part)
 
 
 def _measure(engine: Engine, prompt: list[int], continuation: list[int]) -> Measurement:
-    engine.reset()
     started = perf_counter()
     engine.forward(prompt)
     ttft_s = perf_counter() - started

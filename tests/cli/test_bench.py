@@ -3,12 +3,14 @@
 import json
 from dataclasses import replace
 
+import pytest
 from click.testing import CliRunner
 
 from colibri_py.cli.bench import bench
+from colibri_py.profiling.limits import Limits
 from colibri_py.synthetic import kimi_k3_miniature
 from colibri_py.synthetic.trace import RoutingTrace
-from tests.cli.command import as_json, succeed
+from tests.cli.command import as_json, assert_fails, colibri, succeed
 
 SMALL = ("--backend", "cpu", "-p", 8, "-n", 4, "--threads", 1)
 
@@ -55,3 +57,59 @@ def test_trace_and_stream_are_for_synthetic_models(tiny_granite):
     for flag in "--trace", "--stream":
         result = CliRunner().invoke(bench, [str(tiny_granite), flag])
         assert result.exit_code == 2 and "need --synthetic" in result.output
+
+
+def test_the_default_context_grows_to_fit_the_depth(tiny_granite, monkeypatch):
+    monkeypatch.setattr("colibri_py.engine.plan.DEFAULT_CONTEXT", 32)
+    monkeypatch.setattr("colibri_py.cli.bench_speed.DEFAULT_CONTEXT", 32)
+    options = [str(tiny_granite), *map(str, SMALL), "-r", "1", "--depth", "40"]
+    assert "at a depth of 40" in CliRunner().invoke(bench, options).stdout
+    refused = CliRunner().invoke(bench, [*options, "--ctx", "51"])
+    assert "do not fit in the context of 51" in str(refused.exception)
+
+
+def test_the_profile_has_a_table_for_each_phase(tiny_granite, monkeypatch):
+    monkeypatch.setattr("colibri_py.cli.bench_speed.measure_limits", lambda _: Limits(2e9, 3e9))
+    options = [str(tiny_granite), *map(str, SMALL), "-r", "1", "--profile"]
+    _, limits, *tables = CliRunner().invoke(bench, options).stdout.split("\n\n")
+    assert limits == "Limits: 2.0 GB/s from memory, 3.0 G multiply-adds/s"
+    assert len(tables) == 2 and all("moe_block_begin Q8" in table for table in tables)
+    profile = json.loads(CliRunner().invoke(bench, [*options, "--json"]).stdout)["profile"]
+    for phase in "prefill", "decode":
+        assert sum(total["share_of_time"] for total in profile[phase]) == pytest.approx(1)
+
+
+@pytest.fixture
+def text(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text(" ".join(str(number**3) for number in range(600)))
+    return path
+
+
+def test_quality_falls_with_the_bits(tiny_k3, text):
+    options = ["bench", tiny_k3, "--backend", "cpu", "--quality", text, "--windows", 2]
+    same, eight, four = (as_json(*options, "--exact", "--bits", bits) for bits in (16, 8, 4))
+    assert (same["windows"], same["scored_tokens"]) == (2, 2 * 255)
+    assert 0 == same["kl"] < eight["kl"] < four["kl"]
+    assert 1 == same["same_top_token"] > four["same_top_token"]
+    assert same["perplexity"] == four["reference_perplexity"] != four["perplexity"]
+    assert f"{four['kl']:.5f}" in succeed(*options, "--exact", "--bits", 4).stdout
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "cause"),
+    [
+        (b"short", [], "a window takes 512"),
+        (b"\xff", [], "is not UTF-8"),
+        (None, ["--ctx", 100], "--quality needs 512"),
+        (None, ["--depth", 5], "--quality does not go with --depth"),
+    ],
+)
+def test_quality_refuses_what_it_cannot_score(tiny_k3, text, content, options, cause):
+    if content:
+        text.write_bytes(content)
+    assert_fails(colibri("bench", tiny_k3, "--quality", text, *options), cause)
+
+
+def test_quality_needs_a_tokenizer(bare_k3, text):
+    assert_fails(colibri("bench", bare_k3, "--quality", text), "needs a tokenizer")

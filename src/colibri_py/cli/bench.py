@@ -1,49 +1,34 @@
-"""`colibri bench`: how fast a model runs on this machine."""
+"""`colibri bench`: how fast a model runs on this machine, and how well."""
 
 from __future__ import annotations
 
 import json
-from contextlib import ExitStack, closing
-from dataclasses import asdict
-from functools import partial
-from statistics import median
-from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
+from click.core import ParameterSource
 
+from colibri_py.cli.bench_tables import quality_table, speed_table
 from colibri_py.cli.options import json_option, load_options, yes_option
-from colibri_py.cli.terminal import note, progress_bar
+from colibri_py.cli.terminal import progress_bar
 from colibri_py.errors import InputError
 from colibri_py.settings import Settings
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
-    from colibri_py.engine import Engine
     from colibri_py.synthetic import Synthetic
 
 _COUNT = click.IntRange(min=1)
 
-# For each row of the table: its label, and the factor from the JSON's unit to the label's.
-_ROWS = {
-    "load_s": ("load (s)", 1),
-    "ttft_s": ("first token (s)", 1),
-    "prefill_tok_s": ("prefill (tok/s)", 1),
-    "decode_tok_s": ("decode (tok/s)", 1),
-    "expert_hit_rate": ("expert hits (%)", 100),
-    "prefetches_per_token": ("prefetches (/token)", 1),
-    "prefetch_hits_per_token": ("prefetch hits (/token)", 1),
-    "disk_bytes_per_token": ("disk (MB/token)", 1e-6),
-    "command_buffers_per_token": ("command buffers (/token)", 1),
-    "waits_per_token": ("waits (/token)", 1),
-    "kernel_launches_per_token": ("launches (/token)", 1),
-    "bytes_to_device_per_token": ("to GPU (kB/token)", 1e-3),
-    "bytes_from_device_per_token": ("from GPU (kB/token)", 1e-3),
-    "gpu_busy_share": ("GPU busy (%)", 100),
-    "held_bytes": ("weights and cache (GB)", 1e-9),
-    "peak_rss_bytes": ("peak memory (GB)", 1e-9),
-    "peak_vram_bytes": ("peak on the card (GB)", 1e-9),
+# Options that mean nothing without another one, and those that mean nothing beside it.
+_NEEDS: dict[str, list[tuple[str, ...]]] = {
+    "synthetic": [("layers", "experts"), ("trace", "stream")],
+    "quality": [("windows",)],
+}
+_EXCLUDES = {
+    "quality": ("synthetic", "prompt_tokens", "tokens", "depth", "repeats", "profile"),
+    "profile": ("trace",),
 }
 
 
@@ -61,6 +46,29 @@ _ROWS = {
 @click.option("-p", "--prompt-tokens", type=_COUNT, default=128, metavar="N", help="Prompt length.")
 @click.option("-n", "--tokens", type=_COUNT, default=32, metavar="N", help="Decode steps.")
 @click.option("-r", "--repeats", type=_COUNT, default=3, metavar="N", help="Runs after a warm-up.")
+@click.option(
+    "-d",
+    "--depth",
+    type=click.IntRange(min=0),
+    default=0,
+    metavar="N",
+    help="Untimed tokens of context before the prompt.",
+)
+@click.option(
+    "--profile", is_flag=True, help="Also time each operation against this machine's limits."
+)
+@click.option(
+    "--quality",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="In place of timing, compare with the unquantized model on this text.",
+)
+@click.option(
+    "--windows",
+    type=_COUNT,
+    default=4,
+    metavar="N",
+    help="The most windows of 512 tokens to score.",
+)
 @load_options
 @yes_option
 @json_option
@@ -74,14 +82,21 @@ def bench(
     prompt_tokens: int,
     tokens: int,
     repeats: int,
+    depth: int,
+    profile: bool,
+    quality: Path | None,
+    windows: int,
     settings: Settings,
     yes: bool,
     as_json: bool,
 ) -> None:
-    """Time a model on random tokens.
+    """Time a model on random tokens, or measure its quality on a text.
 
-    MODEL is a folder or a Hugging Face id, and needs no tokenizer.
+    MODEL is a folder or a Hugging Face id, and needs a tokenizer only for --quality.
     """
+    from colibri_py.benchmark import Lengths
+    from colibri_py.cli.bench_quality import quality_report
+    from colibri_py.cli.bench_speed import speed_report
     from colibri_py.storage.prepared import cache_folder
     from colibri_py.synthetic import Synthetic
     from colibri_py.synthetic.scratch_file import with_expert_file
@@ -89,18 +104,38 @@ def bench(
     sizes = {name: count for name, count in [("layers", layers), ("experts", experts)] if count}
     if (source is None) == (synthetic is None):
         raise click.UsageError("give either MODEL or --synthetic")
-    if sizes and synthetic is None:
-        raise click.UsageError("--layers and --experts need --synthetic")
-    if (trace or stream) and synthetic is None:
-        raise click.UsageError("--trace and --stream need --synthetic")
+    _check_combination(click.get_current_context())
     model = _model(source, sizes, settings, yes)
+    if quality and isinstance(model, Path):
+        report = quality_report(model, settings, quality, windows)
+        click.echo(json.dumps(report) if as_json else quality_table(report))
+        return
     with ExitStack() as cleanup:
         if stream and isinstance(model, Synthetic):
             with progress_bar("Writing experts") as progress:
                 folder = cache_folder(settings.cache_dir)
                 model = cleanup.enter_context(with_expert_file(model, folder, progress))
-        report = _report(model, settings, prompt_tokens, tokens, repeats, trace=trace)
-    click.echo(json.dumps(report) if as_json else _table(report))
+        lengths = Lengths(prompt_tokens, tokens, depth)
+        report = speed_report(model, settings, lengths, repeats, trace=trace, profile=profile)
+    click.echo(json.dumps(report) if as_json else speed_table(report))
+
+
+def _check_combination(ctx: click.Context) -> None:
+    def given(name: str) -> bool:
+        return ctx.get_parameter_source(name) is not ParameterSource.DEFAULT
+
+    def flag(name: str) -> str:
+        return "--" + name.replace("_", "-")
+
+    for needed, groups in _NEEDS.items():
+        for group in groups:
+            if any(map(given, group)) and not given(needed):
+                verb = "need" if len(group) > 1 else "needs"
+                raise click.UsageError(f"{' and '.join(map(flag, group))} {verb} {flag(needed)}")
+    for name, others in _EXCLUDES.items():
+        for other in others:
+            if given(name) and given(other):
+                raise click.UsageError(f"{flag(name)} does not go with {flag(other)}")
 
 
 def _model(
@@ -115,75 +150,3 @@ def _model(
         return kimi_k3(**sizes)
     except InputError as error:
         raise click.UsageError(f"--{error}") from error
-
-
-def _route_by_trace(engine: Engine, model: Path | Synthetic) -> None:
-    from colibri_py.synthetic import Synthetic
-    from colibri_py.synthetic.trace import RoutingTrace
-    from colibri_py.synthetic.traced_graph import TracedGraph
-
-    assert isinstance(model, Synthetic)
-    trace = RoutingTrace(model.experts, model.widths.num_experts_per_token)
-    engine.record_with(partial(TracedGraph, trace))
-
-
-def _report(
-    model: Path | Synthetic,
-    settings: Settings,
-    prompt_tokens: int,
-    tokens: int,
-    repeats: int,
-    *,
-    trace: bool,
-) -> dict[str, Any]:
-    from colibri_py.benchmark import measurements, peak_rss_bytes
-    from colibri_py.engine import load_engine
-
-    with progress_bar("Loading") as progress:
-        started = perf_counter()
-        engine = load_engine(model, settings, progress)
-        load_s = perf_counter() - started
-    with closing(engine), progress_bar("Measuring") as progress:
-        note(engine.summary)
-        if trace:
-            _route_by_trace(engine, model)
-        source_of_runs = measurements(engine, prompt_tokens, tokens)
-        runs = []
-        for index in range(1 + repeats):
-            progress(index / (1 + repeats))
-            runs.append(asdict(next(source_of_runs)))
-        warm_up, *timed = runs
-        measured = [name for name, value in warm_up.items() if value is not None]
-        samples = {name: [run[name] for run in timed] for name in measured}
-        return {
-            "backend": engine.backend_name,
-            "bits": engine.bits,
-            "exact": settings.exact,
-            "threads": engine.threads,
-            "prompt_tokens": prompt_tokens,
-            "tokens": tokens,
-            "repeats": repeats,
-            "load_s": load_s,
-            **{name: median(samples[name]) if name in samples else None for name in warm_up},
-            "held_bytes": engine.held_bytes,
-            "peak_rss_bytes": peak_rss_bytes(),
-            "peak_vram_bytes": engine.counters().get("peak_vram_bytes"),
-            "spread": {
-                name: {"min": min(values), "max": max(values)} for name, values in samples.items()
-            },
-        }
-
-
-def _table(report: dict[str, Any]) -> str:
-    title = "{prompt_tokens} prompt tokens, {tokens} decode steps, {repeats} timed runs"
-    lines = [title.format_map(report), _line("", ["median", "min", "max"])]
-    for name, (label, factor) in _ROWS.items():
-        if report[name] is None:
-            continue
-        values = [report[name], *report["spread"].get(name, {}).values()]
-        lines.append(_line(label, [f"{value * factor:,.3f}" for value in values]))
-    return "\n".join(lines)
-
-
-def _line(label: str, cells: list[str]) -> str:
-    return label.ljust(24) + "".join(cell.rjust(13) for cell in cells)

@@ -1,0 +1,60 @@
+"""`colibri bench --quality`: what the settings cost against the unquantized model."""
+
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from colibri_py.checkpoint.config import Config
+from colibri_py.checkpoint.container import CONFIG_KEY
+from colibri_py.cli.terminal import note, progress_bar
+from colibri_py.engine import Engine, load_engine
+from colibri_py.errors import InputError
+from colibri_py.quality import WINDOW, Reference, predictions, text_windows
+from colibri_py.settings import Settings
+from colibri_py.storage.prepared import cache_folder
+from colibri_py.text import load_tokenizer
+
+
+def quality_report(
+    model: Path, settings: Settings, text: Path, most_windows: int
+) -> dict[str, Any]:
+    """One model is in memory at a time."""
+    windows = _windows(model, text, most_windows)
+    settings = replace(settings, ctx=settings.ctx or WINDOW)
+    if settings.ctx is not None and settings.ctx < WINDOW:
+        raise InputError(f"ctx is {settings.ctx}, but --quality needs {WINDOW}")
+    folder = cache_folder(settings.cache_dir)  # the system's temporary folder may be in RAM
+    if folder.resolve().is_relative_to(model.resolve()):
+        raise InputError(f"{folder} is inside the model's folder: give another --cache-dir")
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as cleanup:
+        unquantized = replace(settings, bits=16, exact=True)
+        with closing(_load(model, unquantized)) as engine, progress_bar("Reference") as progress:
+            predicted = predictions(engine, windows, progress)
+            reference = cleanup.enter_context(Reference(predicted, folder))
+        with closing(_load(model, settings)) as engine, progress_bar("Scoring") as progress:
+            return {
+                "backend": engine.backend_name,
+                "bits": engine.bits,
+                "exact": settings.exact,
+                "held_bytes": engine.held_bytes,
+                "windows": len(windows),
+                **asdict(reference.judge(predictions(engine, windows, progress))),
+            }
+
+
+def _windows(model: Path, text: Path, most: int) -> list[list[int]]:
+    if Config.read(model).has(CONFIG_KEY):
+        raise InputError(f"{model} is converted, but --quality needs the original weights")
+    tokenizer = load_tokenizer(model)
+    if tokenizer is None:
+        raise InputError(f"--quality needs a tokenizer, and {model} has none")
+    return text_windows(text, tokenizer, most)
+
+
+def _load(model: Path, settings: Settings) -> Engine:
+    with progress_bar("Loading") as progress:
+        engine = load_engine(model, settings, progress)
+    note(engine.summary)
+    return engine

@@ -1,0 +1,1 @@
+"""Each operation's time, beside what the machine's limits allow it."""
