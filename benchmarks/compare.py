@@ -1,4 +1,4 @@
-"""Time colibri beside llama.cpp, and check the targets for decode speed and peak memory."""
+"""Time colibri beside llama.cpp, and check the targets for speed and peak memory."""
 
 import os
 import sys
@@ -102,8 +102,9 @@ def main(
 ) -> None:
     """Time colibri and llama.cpp on the CPU by turns, and print their medians as Markdown.
 
-    Exits with 1 if colibri decodes more slowly than llama.cpp's best setting, or if its peak
-    memory exceeds the weights and cache it holds by more than 15% plus 300 MB.
+    Exits with 1 if colibri's decode is below 1.3 times llama.cpp's best or its prefill below 2
+    times, or if its peak memory exceeds the weights and cache it holds by more than 15% plus
+    300 MB.
     """
     engines = Engines(find_llama_bench(llama), threads, repeats)
     models = find_models(names, granite, slice_folder)

@@ -5,6 +5,7 @@ import shlex
 import statistics
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,32 +37,49 @@ class Engines:
     llama_bench: Path
     threads: int
     repeats: int
+    flash_attention: str = "0,1"  # the values of llama.cpp's -fa to try
 
     def time_colibri(self, workload: Workload, model: Path, bits: int) -> ColibriRun:
-        sizes = _sizes(workload.prompt_tokens, workload.new_tokens, self.repeats)
-        command = [sys.executable, "-m", "colibri_py", "bench", str(model), *sizes]
-        options = ["--bits", str(bits), "--threads", str(self.threads), "--backend", "cpu"]
-        figures = run_for_json([*command, *options, "--json"])
-        speed = Speed(figures["prefill_tok_s"], figures["decode_tok_s"])
-        return ColibriRun(speed, figures["peak_rss_bytes"], figures["held_bytes"])
+        return self.run_colibri(model, bits, workload.prompt_tokens, workload.new_tokens)
 
     def time_llama(self, workload: Workload, gguf: Path) -> dict[str, Speed]:
         """The speed without and with flash attention, by the option that selects it."""
-        options = ["-t", str(self.threads), "-fa", "0,1", "-ngl", "0", "-o", "json"]
-        command = [str(self.llama_bench), "-m", str(gguf), *options]
-        prefill = _sizes(workload.prompt_tokens, 0, self.repeats)
+        prefill = self.run_llama(gguf, workload.prompt_tokens, 0)
         # We decode after the prompt, so llama.cpp must start at the same depth.
-        decode = [*_sizes(0, workload.new_tokens, self.repeats), "-d", str(workload.prompt_tokens)]
-        medians = {}
-        for test in run_for_json(command + prefill) + run_for_json(command + decode):
-            phase = "decode" if test["n_gen"] else "prefill"
-            medians[int(test["flash_attn"]), phase] = statistics.median(test["samples_ts"])
-        return {f"-fa {on}": Speed(medians[on, "prefill"], medians[on, "decode"]) for on in (0, 1)}
+        decode = self.run_llama(gguf, 0, workload.new_tokens, depth=workload.prompt_tokens)
+        return {option: Speed(prefill[option], decode[option]) for option in prefill}
 
+    def run_colibri(
+        self,
+        model: Path,
+        bits: int,
+        prompt_tokens: int,
+        new_tokens: int,
+        depth: int = 0,
+        options: Sequence[str] = (),
+    ) -> ColibriRun:
+        sizes = self._sizes(prompt_tokens, new_tokens, depth)
+        command = [sys.executable, "-m", "colibri_py", "bench", str(model), *sizes, *options]
+        command += ["--bits", str(bits), "--threads", str(self.threads), "--backend", "cpu"]
+        figures = run_for_json([*command, "--json"])
+        speed = Speed(figures["prefill_tok_s"], figures["decode_tok_s"])
+        return ColibriRun(speed, figures["peak_rss_bytes"], figures["held_bytes"])
 
-def _sizes(prompt_tokens: int, new_tokens: int, repeats: int) -> list[str]:
-    """Both benchmarks spell these alike."""
-    return ["-p", str(prompt_tokens), "-n", str(new_tokens), "-r", str(repeats)]
+    def run_llama(
+        self, gguf: Path, prompt_tokens: int, new_tokens: int, depth: int = 0
+    ) -> dict[str, float]:
+        """The speed of one phase, the other's count being 0, for each flash attention option."""
+        command = [str(self.llama_bench), "-m", str(gguf), "-t", str(self.threads)]
+        command += ["-fa", self.flash_attention, "-ngl", "0", "-o", "json"]
+        return {
+            f"-fa {int(test['flash_attn'])}": statistics.median(test["samples_ts"])
+            for test in run_for_json(command + self._sizes(prompt_tokens, new_tokens, depth))
+        }
+
+    def _sizes(self, prompt_tokens: int, new_tokens: int, depth: int) -> list[str]:
+        """Both benchmarks spell these alike."""
+        sizes = ["-p", prompt_tokens, "-n", new_tokens, "-d", depth, "-r", self.repeats]
+        return [str(word) for word in sizes]
 
 
 def find_llama_bench(folder: Path) -> Path:

@@ -71,7 +71,8 @@ def token_seconds(folder: Path, tokens: int) -> tuple[float, float]:
 
 def distributions() -> dict[str, NDArray[np.float32]]:
     normal = np.random.default_rng(0).standard_normal(K3_VOCAB, np.float32)
-    return {"equal": 0 * normal, "flat": normal / 10, "broad": 2 * normal, "peaked": 12 * normal}
+    spreads = {"equal": 0, "flat": 0.1, "broad": 2, "peaked": 12}
+    return {name: normal * np.float32(spread) for name, spread in spreads.items()}
 
 
 def slowest_sampling() -> tuple[float, str]:

@@ -10,6 +10,7 @@ from benchmarks.engines import ColibriRun, Speed
 
 Phase = Literal["prefill", "decode"]
 PHASES: tuple[Phase, ...] = ("prefill", "decode")
+TARGET_RATIOS: dict[Phase, float] = {"prefill": 2, "decode": 1.3}  # to llama.cpp's best
 
 MB = 10**6
 MEMORY_FACTOR, MEMORY_ALLOWANCE = 1.15, 300 * MB
@@ -48,9 +49,11 @@ class Comparison:
     def misses(self) -> list[str]:
         """A line for each target that was not met."""
         missed = []
-        ours, (theirs, setting) = self.colibri_speed("decode"), self.llama_speed("decode")
-        if ours < theirs:
-            missed.append(f"decode is {ours:.2f} tok/s, below llama.cpp's {theirs:.2f} ({setting})")
+        for phase, ratio in TARGET_RATIOS.items():
+            ours, (theirs, setting) = self.colibri_speed(phase), self.llama_speed(phase)
+            if ours < ratio * theirs:
+                target = f"{ratio} times llama.cpp's {theirs:.2f} ({setting})"
+                missed.append(f"{phase} is {ours:.2f} tok/s, below {target}")
         run = self.worst_memory()
         if run.peak_rss_bytes > memory_limit(run):
             peak, limit = _megabytes(run.peak_rss_bytes), _megabytes(memory_limit(run))

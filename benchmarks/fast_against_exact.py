@@ -1,0 +1,64 @@
+"""Report how far fast arithmetic is from exact on the same weights. It needs no tokenizer."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+import click
+import numpy as np
+
+from colibri_py.engine import Engine, load_engine
+from colibri_py.quality import Prediction, Reference
+from colibri_py.settings import BACKENDS, BITS, Settings
+
+COUNT = click.IntRange(min=1)
+
+
+def random_ids(engine: Engine, count: int) -> list[int]:
+    return [
+        int(token) for token in np.random.default_rng(0).integers(engine.vocab_size, size=count)
+    ]
+
+
+def prefill(engine: Engine, ids: list[int], prompt_tokens: int) -> Iterator[Prediction]:
+    logits = engine.forward(ids[:prompt_tokens], all_logits=True)
+    return map(Prediction, logits, ids[1:])
+
+
+def decode(engine: Engine, ids: list[int]) -> Iterator[Prediction]:
+    """Goes on from where the engine is, a token at a time."""
+    for token, following in pairwise(ids[engine.position :]):
+        yield Prediction(engine.forward([token])[0], following)
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("model", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="For both runs.")
+@click.option("--bits", type=click.Choice(BITS), default=4)
+@click.option("-p", "--prompt-tokens", type=COUNT, default=256, help="All of them are scored.")
+@click.option("-n", "--tokens", type=COUNT, default=64, help="Decode steps after the prompt.")
+def main(model: Path, backend: str, bits: int, prompt_tokens: int, tokens: int) -> None:
+    """Both runs take the same seeded random ids, with one model in memory at a time."""
+    fast = Settings(backend=backend, bits=bits, ctx=prompt_tokens + tokens)
+    with closing(load_engine(model, replace(fast, exact=True))) as engine:
+        ids = random_ids(engine, prompt_tokens + tokens + 1)
+        exact_prefill = Reference(prefill(engine, ids, prompt_tokens))
+        exact_decode = Reference(decode(engine, ids))
+    with exact_prefill, exact_decode, closing(load_engine(model, fast)) as engine:
+        click.echo(engine.summary, err=True)
+        phases = {
+            "Prefill": exact_prefill.judge(prefill(engine, ids, prompt_tokens)),
+            "Decode": exact_decode.judge(decode(engine, ids)),
+        }
+    click.echo("| Phase | Tokens | KL | Standard error | Same top token |\n|---|---|---|---|---|")
+    for phase, quality in phases.items():
+        click.echo(
+            f"| {phase} | {quality.scored_tokens} | {quality.kl:.2e} | {quality.kl_error:.1e} "
+            f"| {quality.same_top_token:.1%} |"
+        )
+
+
+if __name__ == "__main__":
+    main()
