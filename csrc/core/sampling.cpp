@@ -4,6 +4,8 @@
 #include <cstring>
 #include <functional>
 #include <limits>
+#include <memory>
+#include <numbers>
 #include <numeric>
 #include <random>
 #include <vector>
@@ -23,6 +25,55 @@ Lanes load(const float* source) {
   Lanes lanes;
   std::memcpy(&lanes, source, sizeof(lanes));
   return lanes;
+}
+
+float largest_of(std::span<const float> values) {
+  constexpr Index kSideBySide = 16;
+  Lanes largest[kSideBySide / kLanes];
+  std::ranges::fill(largest, Lanes{} + values[0]);
+  Index i = 0;
+  while (i + kSideBySide <= std::ssize(values)) {
+    for (Lanes& lanes : largest) {
+      const Lanes next = load(values.data() + i);
+      lanes = lanes > next ? lanes : next;
+      i += kLanes;
+    }
+  }
+  float result = values[0];
+  for (Index lane = 0; lane < kSideBySide; ++lane) {
+    result = std::max(result, largest[lane / kLanes][lane % kLanes]);
+  }
+  for (const float value : values.subspan(i)) {
+    result = std::max(result, value);
+  }
+  return result;
+}
+
+// e^x for x <= 0, to a part in 100,000, and zero where that would be subnormal and slow.
+// cb_exp needs fma, which is a library call in code that is built for every x86 processor.
+float exponential(float x) {
+  constexpr float kLowest = -86.0f;
+  constexpr float kRounder = 12582912.0f;  // adding it leaves the nearest integer in the low bits
+  const float shifted = x * std::numbers::log2e_v<float> + kRounder;
+  const float rest = x - (shifted - kRounder) * std::numbers::ln2_v<float>;
+  float series = 1.0f / 120;  // Taylor's
+  for (const float coefficient : {1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = series * rest + coefficient;
+  }
+  const auto exponent = __builtin_bit_cast(std::uint32_t, shifted) << 23;
+  const auto bits = __builtin_bit_cast(std::uint32_t, series) + exponent;
+  return x > kLowest ? __builtin_bit_cast(float, bits) : 0.0f;
+}
+
+// Probabilities, scaled so that the likeliest token has exactly 1.
+std::unique_ptr<float[]> weights_of(std::span<const float> logits, double temperature) {
+  const float largest = largest_of(logits);
+  const float factor = std::min<double>(1 / temperature, std::numeric_limits<float>::max());
+  std::unique_ptr<float[]> weights(new float[logits.size()]);
+  for (std::size_t id = 0; id < logits.size(); ++id) {
+    weights[id] = exponential((logits[id] - largest) * factor);
+  }
+  return weights;
 }
 
 // The weight of those of `count` tokens for which compare(logit, bound) holds.
@@ -114,26 +165,34 @@ class Leaders {
 
 }  // namespace
 
-// By rejection: one pass weighs the tokens that rank before the one drawn, which tells whether the
-// filters keep it. If not, they keep none behind it either, so the next draw is among those just
-// weighed. That takes about 1 - ln(share of the weight that is kept) rounds.
-Index draw_token(std::span<const float> logits, std::span<const float> weights,
-                 const TokenFilters& filters, std::uint64_t seed) {
-  require(!logits.empty() && logits.size() == weights.size(), "draw_token",
-          "a weight for each of some logits");
+// Top-p is by rejection: one pass weighs the tokens that rank before the one drawn, which tells
+// whether it is in the nucleus. If not, none behind it is either, so the next draw is among those
+// just weighed. That takes about 1 - ln(top_p) rounds.
+Index draw_token(std::span<const float> logits, double temperature, const TokenFilters& filters,
+                 std::uint64_t seed) {
+  require(!logits.empty() && temperature > 0, "draw_token", "logits and a positive temperature");
   const Index last = filters.last_of_top_k.value_or(0);
   require(0 <= last && last < std::ssize(logits), "draw_token", "an id in the vocabulary, got ",
           last);
-  Leaders leaders(logits, weights);
+  const auto weights = weights_of(logits, temperature);
+  Leaders leaders(logits, {weights.get(), logits.size()});
   const float lowest =
       filters.last_of_top_k ? logits[last] : -std::numeric_limits<float>::infinity();
   const double nucleus = filters.top_p * leaders.keep_before(lowest, last + 1);
+  if (const float min_p = filters.min_p; min_p > 0) {
+    for (float& weight : std::span(weights.get(), logits.size())) {
+      weight = weight < min_p ? 0.0f : weight;
+    }
+    leaders.keep_before(lowest, last + 1);
+  }
   std::mt19937_64 random(seed);
+  if (filters.top_p >= 1) {
+    return leaders.draw(random);
+  }
   while (true) {
     const Index id = leaders.draw(random);
     const double before = leaders.keep_before(logits[id], id);
-    const bool in_nucleus = filters.top_p >= 1 || before < nucleus;
-    if (!(before > 0) || (in_nucleus && weights[id] >= filters.min_weight)) {
+    if (before < nucleus || !(before > 0)) {
       return id;
     }
   }

@@ -13,11 +13,11 @@ namespace colibri {
 struct TokenFilters {
   std::optional<Index> last_of_top_k;  // the id of the last token that top-k keeps
   double top_p;                        // a share of the weight that top-k keeps
-  float min_weight;
+  float min_p;                         // a share of the likeliest token's weight
 };
 
-// `weights` are proportional to the probabilities. The first-ranked token is always kept.
-Index draw_token(std::span<const float> logits, std::span<const float> weights,
-                 const TokenFilters& filters, std::uint64_t seed);
+// For finite logits and a positive temperature. The first-ranked token is always kept.
+Index draw_token(std::span<const float> logits, double temperature, const TokenFilters& filters,
+                 std::uint64_t seed);
 
 }  // namespace colibri

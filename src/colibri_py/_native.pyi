@@ -273,9 +273,9 @@ class Reader:
 
 def draw_token(
     logits: NDArray[numpy.float32],
-    weights: NDArray[numpy.float32],
+    temperature: float,
     last_of_top_k: int | None,
     top_p: float,
-    min_weight: float,
+    min_p: float,
     seed: int,
 ) -> int: ...

@@ -8,8 +8,6 @@ from colibri_py.decoding import Decoding
 
 Floats = NDArray[np.float32]
 
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
-
 
 class Sampler:
     """Draws the tokens of one reply. Among equal logits, filters prefer the lowest id."""
@@ -24,19 +22,8 @@ class Sampler:
         if decoding.temperature == 0 or decoding.top_k == 1 or decoding.top_p == 0:
             return int(logits.argmax())
         last = _id_at_rank(logits, decoding.top_k) if 0 < decoding.top_k < logits.size else None
-        weights = _weights(logits, float(decoding.temperature))
-        top_p, min_p = float(decoding.top_p), float(decoding.min_p)
-        return draw_token(logits, weights, last, top_p, min_p, self._seeds.random_raw())
-
-
-def _weights(logits: Floats, temperature: float) -> Floats:
-    """Probabilities, scaled so that the likeliest token has exactly 1."""
-    weights: Floats = logits - logits.max()
-    # A tiny temperature sends every other token to -inf, and so to its rightful weight of 0.
-    with np.errstate(over="ignore", under="ignore"):
-        weights *= np.float32(min(1 / temperature, _FLOAT32_MAX))
-        np.exp(weights, out=weights)
-    return weights
+        seed = self._seeds.random_raw()
+        return draw_token(logits, decoding.temperature, last, decoding.top_p, decoding.min_p, seed)
 
 
 def _id_at_rank(logits: Floats, rank: int) -> int:

@@ -65,6 +65,19 @@ def test_a_narrow_filter_on_flat_tied_logits_keeps_exactly_its_tokens(spread, op
     assert set(draw(logits, 400, **options)) == set(kept)
 
 
+@pytest.mark.parametrize("gap", [0.01, 0.35, 1.03, 3.1])
+def test_min_p_cuts_where_the_exponential_says(gap):
+    error = 0.35**6 / 720 * np.sqrt(2) + 8 * np.finfo(np.float32).eps  # Taylor's rest, and rounding
+    assert set(draw([0, -gap], 300, min_p=np.exp(-gap) * (1 - error))) == {0, 1}
+    assert set(draw([0, -gap], 300, min_p=np.exp(-gap) * (1 + error))) == {0}
+
+
+def test_numpy_numbers_are_taken_as_options():
+    assert draw([0, 50], 1, temperature=np.float32(1), top_p=np.float32(0.5), seed=np.int64(1)) == [
+        1
+    ]
+
+
 def test_top_k_goes_by_logits_where_the_weights_are_all_equal():
     assert set(draw([0, 1, 3, 2], 40, temperature=1e300, top_k=2)) == {2, 3}
 
