@@ -105,6 +105,8 @@ class Stream(Iterator[Piece]):
         piece = Piece() if token is None else parser.push(token)
         if at_end:
             piece = _joined([piece, parser.finish()])
+        if not self._request.decoding.stop:
+            return piece
         text = self._stop_strings.push(piece.text)
         if at_end and not self._stop_strings.matched:
             text += self._stop_strings.finish()
