@@ -1,5 +1,6 @@
 // Kimi Delta Attention. A task takes one head through all the rows, so its state stays in cache.
 #include "cpu/kernels/kernels.h"
+#include "cpu/kernels/wide.h"
 
 namespace colibri::cpu::COLIBRI_ISA {
 namespace {
@@ -33,6 +34,12 @@ void l2_norm(const float* x, Index dim, float factor, float* out) {
   }
 }
 
+// The canonical butterfly.
+template <typename Vector>
+Vector join_partials(const Vector (&p)[kKeyPartials]) {
+  return ((p[0] + p[4]) + (p[2] + p[6])) + ((p[1] + p[5]) + (p[3] + p[7]));
+}
+
 // One head at one position; each pointer leads to `dim` values.
 struct HeadInput {
   const float* q;
@@ -42,47 +49,86 @@ struct HeadInput {
   float beta;
 };
 
-// state: [dim keys, dim values]. partials: [dim / 8, kKeyPartials] vectors. `out` also holds the
-// correction between the two passes.
-void delta_rule(const HeadInput& in, Index dim, float* state, Floats* partials, float* out) {
-  const Index vectors = dim / kWidth;
-  std::fill_n(partials, vectors * kKeyPartials, Floats{});
-  for (Index a = 0; a < dim; ++a) {
-    const Floats decay = splat(in.decay[a]);
-    const Floats key = splat(in.k[a]);
-    for (Index b = 0; b < vectors; ++b) {
-      Floats& recalled = partials[b * kKeyPartials + a % kKeyPartials];
-      recalled = fma(key, load(state + a * dim + b * kWidth) * decay, recalled);
+// The delta rule for kVectors vectors of values from column `first`. Keys are taken one partial
+// sum after another, so that the sums in hand stay in registers.
+template <typename Vector, int kVectors>
+void update_columns(const HeadInput in, Index dim, Index first, float* state, float* out) {
+  constexpr Index kLanes = sizeof(Vector) / sizeof(float);
+  Vector partials[kVectors][kKeyPartials];
+  const auto sum_over_keys = [&](const auto& add_key) {
+    for (int partial = 0; partial < kKeyPartials; ++partial) {
+      Vector sums[kVectors] = {};
+      for (Index a = partial; a < dim; a += kKeyPartials) {
+        add_key(a, state + a * dim + first, sums);
+      }
+      for (int b = 0; b < kVectors; ++b) {
+        partials[b][partial] = sums[b];
+      }
     }
-  }
-  for (Index b = 0; b < vectors; ++b) {
-    const Floats recalled = join_vectors<kKeyPartials>(partials + b * kKeyPartials);
-    store(out + b * kWidth, in.beta * (load(in.v + b * kWidth) - recalled));
+  };
+
+  sum_over_keys([&](Index a, const float* cells, Vector* recalled) {
+    const auto key = broadcast<Vector>(in.k[a]);
+    for (int b = 0; b < kVectors; ++b) {
+      recalled[b] = fma(key, load<Vector>(cells + b * kLanes) * in.decay[a], recalled[b]);
+    }
+  });
+  Vector corrections[kVectors];
+  for (int b = 0; b < kVectors; ++b) {
+    corrections[b] =
+        in.beta * (load<Vector>(in.v + first + b * kLanes) - join_partials(partials[b]));
   }
 
-  std::fill_n(partials, vectors * kKeyPartials, Floats{});
-  for (Index a = 0; a < dim; ++a) {
-    const Floats decay = splat(in.decay[a]);
-    const Floats key = splat(in.k[a]);
-    const Floats query = splat(in.q[a]);
-    for (Index b = 0; b < vectors; ++b) {
-      float* cell = state + a * dim + b * kWidth;
-      const Floats updated = fma(key, load(out + b * kWidth), load(cell) * decay);
-      store(cell, updated);
-      Floats& answer = partials[b * kKeyPartials + a % kKeyPartials];
-      answer = fma(query, updated, answer);
+  sum_over_keys([&](Index a, float* cells, Vector* answers) {
+    const float decay = in.decay[a];
+    const auto key = broadcast<Vector>(in.k[a]);
+    const auto query = broadcast<Vector>(in.q[a]);
+    for (int b = 0; b < kVectors; ++b) {
+      const Vector updated = fma(key, corrections[b], load<Vector>(cells + b * kLanes) * decay);
+      store(cells + b * kLanes, updated);
+      answers[b] = fma(query, updated, answers[b]);
     }
+  });
+  for (int b = 0; b < kVectors; ++b) {
+    store(out + first + b * kLanes, join_partials(partials[b]));
   }
-  for (Index b = 0; b < vectors; ++b) {
-    store(out + b * kWidth, join_vectors<kKeyPartials>(partials + b * kKeyPartials));
+}
+
+// state: [dim keys, dim values].
+void delta_rule(const HeadInput& in, Index dim, float* state, float* out) {
+  constexpr int kVectors = 4;
+  Index first = 0;
+  for (; first + kVectors * kWideLanes <= dim; first += kVectors * kWideLanes) {
+    update_columns<Wide, kVectors>(in, dim, first, state, out);
   }
+  for (; first < dim; first += kWidth) {
+    update_columns<Floats, 1>(in, dim, first, state, out);
+  }
+}
+
+// For what the hardware would not foresee: rows far apart, and a state that is read in strides.
+// Unless they are inlined early, GCC takes these for functions without effect and drops them.
+[[gnu::always_inline]] inline void prefetch_floats(const float* values, Index count) {
+  constexpr Index kLineFloats = 16;
+  for (Index i = 0; i < count; i += kLineFloats) {
+    __builtin_prefetch(values + i, 0, 2);
+  }
+}
+
+[[gnu::always_inline]] inline void prefetch_row(const KdaStep& op, Index row, Index first) {
+  const Index dim = op.state.cols;
+  for (Index part = 0; part < 3; ++part) {
+    prefetch_floats(op.qkv.row(row) + part * op.state.rows + first, dim);
+  }
+  prefetch_floats(op.decay_logit.row(row) + first, dim);
+  prefetch_floats(op.gate_logit.row(row) + first, dim);
+  prefetch_floats(op.out.row(row) + first, dim);
 }
 
 [[gnu::flatten]] void step_head(const KdaStep& op, Index head, Scratch& scratch) {
   const Index dim = op.state.cols;
   const Index first = head * dim;
-  Floats* partials = scratch.get<Floats>((kKeyPartials + 4) * dim / kWidth);
-  float* q = reinterpret_cast<float*>(partials) + kKeyPartials * dim;
+  float* q = scratch.get<float>(4 * dim);
   float* k = q + dim;
   float* v = k + dim;
   float* decay = v + dim;
@@ -91,7 +137,11 @@ void delta_rule(const HeadInput& in, Index dim, float* state, Floats* partials, 
   const float rate = cb_exp(op.log_rate.row(0)[head]);
   const float log_floor = op.log_floor;
 
+  prefetch_floats(op.state.row(first), dim * dim);
   for (Index row = 0; row < op.out.rows; ++row) {
+    if (row + 1 < op.out.rows) {
+      prefetch_row(op, row + 1, first);
+    }
     for (Index part = 0; part < 3; ++part) {
       const Index channel = part * op.state.rows + first;
       conv_silu(op.qkv.row(row) + channel, op.taps, op.window, channel, dim, q + part * dim);
@@ -105,7 +155,7 @@ void delta_rule(const HeadInput& in, Index dim, float* state, Floats* partials, 
 
     float* out = op.out.row(row) + first;
     const float beta = cb_sigmoid(op.beta_logit.row(row)[head]);
-    delta_rule({q, k, v, decay, beta}, dim, op.state.row(first), partials, out);
+    delta_rule({q, k, v, decay, beta}, dim, op.state.row(first), out);
 
     const float* gate = op.gate_logit.row(row) + first;
     const float inverse =
@@ -137,13 +187,12 @@ void run(const KdaL2Norm& op, Workspace& workspace) {
 
 void run(const KdaState& op, Workspace& workspace) {
   const Index dim = op.state.cols;
-  workspace.pool.for_each(op.beta.cols, [&](Index head, int thread) {
+  workspace.pool.for_each(op.beta.cols, [&](Index head, int) {
     const Index first = head * dim;
-    Floats* partials = workspace.per_thread[thread].get<Floats>(kKeyPartials * dim / kWidth);
     for (Index row = 0; row < op.out.rows; ++row) {
       const HeadInput in{op.q.row(row) + first, op.k.row(row) + first, op.v.row(row) + first,
                          op.decay.row(row) + first, op.beta.row(row)[head]};
-      delta_rule(in, dim, op.state.row(first), partials, op.out.row(row) + first);
+      delta_rule(in, dim, op.state.row(first), op.out.row(row) + first);
     }
   });
 }
