@@ -73,6 +73,11 @@ def int8_bound(x):
     return np.repeat(largest, 32, axis=-1) * (1 / 254 + 4 * U)
 
 
+def bfloat16_weight_bound(x, format):
+    """AMX's rounding of weights, as if it struck the input. That of x is within `int8_bound`."""
+    return 0 if format == Format.MXFP4 else 2.0**-8 * (1 + 2.0**-8) * np.abs(x)
+
+
 def half_bound(x):
     """A rounding to half and eight in a chain of half sums, as if they had all struck the input.
 
@@ -110,6 +115,8 @@ def product(x, weights, *, exact, backend=None, group=64, on_grid=False):
             input_error = half_bound(x) if len(x) <= FEW_ROWS else input_error
         elif not on_grid:
             input_error = int8_bound(x)
+        if backend and "(amx," in backend.description and len(x) > 3:
+            input_error = input_error + bfloat16_weight_bound(x, weights.format)
     # The canonical order has 32 lanes of runs of 8, a butterfly, and a rounding in decoding.
     # Any other order is at worst one chain, after the scales have been multiplied.
     roundings = 8 * np.ceil(cols / 256) + 5 + 1 if exact else cols + 4

@@ -65,8 +65,9 @@ def test_extreme_codes_and_inputs_overflow_no_integer_sum(rng, format, batch, fa
     weights.codes[:] = np.arange(256)[:, None]  # every byte fills a row
     for signs in [1], [-1], [1, -1], [1, 1, -1, -1], [1] * 16 + [-1] * 16:
         x = 127.0 * np.resize(signs, (batch, 288))
-        on_units = fast_backend if batch > FEW_ROWS else None  # half sums of these are exact
-        expected = product(x, weights, exact=False, backend=on_units, on_grid=True)
+        # With few rows, a GPU's half sums of these are exact.
+        rounds = fast_backend if batch > FEW_ROWS else None
+        expected = product(x, weights, exact=False, backend=rounds, on_grid=True)
         assert_within(ops.matmul(x, weights, backend=fast_backend), *expected)
 
 

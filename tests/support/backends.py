@@ -40,6 +40,27 @@ BACKEND_MAKERS = {
     **{name: partial(gpu_backend, name) for name in STARTED_GPUS},
 }
 
+# What each needs beyond the one before it, as /proc/cpuinfo spells it.
+X86_FLAGS = {
+    "avx2": {"avx2", "fma", "f16c"},
+    "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
+    "amx": {"avx512_bf16", "amx_tile", "amx_bf16"},
+}
+
+
+def needs_instruction_set(name):
+    missing = name not in ops.instruction_sets()
+    return pytest.mark.skipif(missing, reason=f"this processor or build has no {name}")
+
+
+each_instruction_set = pytest.mark.parametrize(
+    "instruction_set",
+    [
+        pytest.param(name, marks=needs_instruction_set(name))
+        for name in dict.fromkeys([*ops.instruction_sets(), *X86_FLAGS])
+    ],
+)
+
 
 def needs_gpu(name):
     return pytest.mark.skipif(name in WHY_MISSING, reason=WHY_MISSING.get(name, ""))

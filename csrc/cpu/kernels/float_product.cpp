@@ -1,5 +1,7 @@
-// Products of unquantized weights with a few inputs, at the speed of memory.
+// Products of unquantized weights: with a few inputs at the speed of memory, and with many from a
+// panel in which a vector holds one column of several rows, so that no sum crosses lanes.
 #include "cpu/kernels/products.h"
+#include "cpu/kernels/wide.h"
 
 namespace colibri::cpu::COLIBRI_ISA {
 namespace {
@@ -38,6 +40,69 @@ void multiply(const ProductTask& task) {
   }
 }
 
+constexpr int kStrips = kTaskRowStep / kWideLanes;
+constexpr int kTileInputs = 12 / kStrips;  // twelve sums, which any set's registers hold
+
+// decoded: [kWidth, cols]. panel: [cols, kTaskRowStep]. Rows past the task's end repeat its last.
+void pack_panel(const ProductTask& task, Index first_row, float* decoded, float* panel) {
+  const Index cols = task.weights.layout.cols;
+  for (Index done = 0; done < kTaskRowStep; done += kWidth) {
+    for (Index i = 0; i < kWidth; ++i) {
+      decode_row(task.weights, std::min(first_row + done + i, task.end - 1), decoded + i * cols);
+    }
+    for (Index col = 0; col < cols; col += kWidth) {
+      Floats square[kWidth];
+      for (Index i = 0; i < kWidth; ++i) {
+        square[i] = load(decoded + i * cols + col);
+      }
+      transpose(square);
+      for (Index i = 0; i < kWidth; ++i) {
+        store(panel + (col + i) * kTaskRowStep + done, square[i]);
+      }
+    }
+  }
+}
+
+// A panel times the inputs from `input` on.
+template <int kInputs>
+void multiply_tiles(const ProductTask& task, const float* panel, Index first_row, Index input) {
+  const Index rows = std::min(kTaskRowStep, task.end - first_row);
+  for (; input + kInputs <= std::ssize(task.outputs); input += kInputs) {
+    Wide sums[kInputs][kStrips] = {};
+    for (Index col = 0; col < task.weights.layout.cols; ++col) {
+#pragma GCC unroll 12
+      for (int i = 0; i < kInputs; ++i) {
+        const Wide x = broadcast(reinterpret_cast<const float*>(task.input(input + i))[col]);
+        for (int strip = 0; strip < kStrips; ++strip) {
+          const Wide weights = load<Wide>(panel + col * kTaskRowStep + strip * kWideLanes);
+          sums[i][strip] = fma(weights, x, sums[i][strip]);
+        }
+      }
+    }
+#pragma GCC unroll 12
+    for (int i = 0; i < kInputs; ++i) {
+      // A copy of variable length straight from the sums would keep them out of registers.
+      float results[kTaskRowStep];
+      for (int strip = 0; strip < kStrips; ++strip) {
+        store(results + strip * kWideLanes, sums[i][strip]);
+      }
+      std::copy_n(results, rows, task.outputs[input + i] + first_row);
+    }
+  }
+  if constexpr (kInputs > 1) {
+    multiply_tiles<kInputs / 2>(task, panel, first_row, input);
+  }
+}
+
+void multiply_panels(const ProductTask& task) {
+  const Index cols = task.weights.layout.cols;
+  float* panel = task.scratch.get<float>((kTaskRowStep + kWidth) * cols);
+  for (Index first_row = task.first; first_row < task.end; first_row += kTaskRowStep) {
+    pack_panel(task, first_row, panel + kTaskRowStep * cols, panel);
+    multiply_tiles<kTileInputs>(task, panel, first_row, 0);
+  }
+}
+
 Index input_bytes(Index cols) {
   return cols * sizeof(float);
 }
@@ -49,5 +114,7 @@ void prepare(const float* x, const MatrixLayout& weights, std::uint8_t* prepared
 }  // namespace
 
 constinit const ProductKernel kFloatProduct{"float_products", input_bytes, prepare, multiply};
+constinit const ProductKernel kTiledFloatProduct{"tiled_float_products", input_bytes, prepare,
+                                                 multiply_panels};
 
 }  // namespace colibri::cpu::COLIBRI_ISA

@@ -18,7 +18,7 @@ const ProductKernel& choose_kernel(const Product& product, bool exact) {
     return kCanonicalProduct;
   }
   if (is_float(layout.format)) {
-    return few ? kFloatProduct : kCanonicalProduct;
+    return few ? kFloatProduct : kTiledFloatProduct;
   }
   return few ? kIntegerProduct : kTiledIntegerProduct;
 }
@@ -29,7 +29,7 @@ struct Plan {
   Index input_offset;  // bytes into the prepared inputs
   Index input_stride;
   Index task_rows;
-  Index inputs_end;  // inputs to prepare, in this plan and those before it
+  Index inputs_end;  // bundles of inputs to prepare, in this plan and those before it
   Index tasks_end;   // likewise tasks
 };
 
@@ -40,12 +40,27 @@ bool share_inputs(const Plan& earlier, const Plan& later) {
          std::ranges::equal(earlier.product->inputs, later.product->inputs);
 }
 
+// `all_rows` counts the weight rows of every product that the threads share.
+Index choose_task_rows(const Plan& plan, Index all_rows, Index threads) {
+  if (plan.kernel->task_rows == 0) {
+    const Index row_weights = plan.product->weights.layout.cols * std::ssize(plan.product->inputs);
+    return round_up(ceil_div(kTaskWeights, row_weights), kTaskRowStep);
+  }
+  // Long tasks are few, so each thread should get the same number.
+  const Index tasks = round_up(ceil_div(all_rows, plan.kernel->task_rows), threads);
+  return round_up(ceil_div(all_rows, tasks), 2 * kTaskRowStep);
+}
+
 // Returns the bytes that the prepared inputs take.
 Index make_plans(std::span<const Product> products, Workspace& workspace,
                  std::vector<Plan>& plans) {
   Index bytes = 0;
   Index inputs = 0;
   Index tasks = 0;
+  Index all_rows = 0;
+  for (const Product& product : products) {
+    all_rows += product.weights.layout.rows;
+  }
   for (const Product& product : products) {
     const MatrixLayout& layout = product.weights.layout;
     Plan plan{};
@@ -57,11 +72,11 @@ Index make_plans(std::span<const Product> products, Workspace& workspace,
       plan.input_offset = plans.back().input_offset;
     } else {
       plan.input_offset = bytes;
-      bytes += std::ssize(product.inputs) * plan.input_stride;
-      inputs += std::ssize(product.inputs);
+      const Index bundles = ceil_div(std::ssize(product.inputs), plan.kernel->bundle);
+      bytes += bundles * plan.kernel->bundle * plan.input_stride;
+      inputs += bundles;
     }
-    const Index row_weights = layout.cols * std::ssize(product.inputs);
-    plan.task_rows = round_up(ceil_div(kTaskWeights, row_weights), kTaskRowStep);
+    plan.task_rows = choose_task_rows(plan, all_rows, workspace.pool.size());
     tasks += ceil_div(layout.rows, plan.task_rows);
     plan.inputs_end = inputs;
     plan.tasks_end = tasks;
@@ -83,6 +98,24 @@ std::pair<const Plan&, Index> locate(const std::vector<Plan>& plans, Index Plan:
   return {*plan, plan == plans.begin() ? index : index - plan[-1].*end};
 }
 
+void prepare_bundle(const Plan& plan, Index bundle, std::uint8_t* prepared, Workspace& workspace,
+                    int thread) {
+  const MatrixLayout& layout = plan.product->weights.layout;
+  const Index first = bundle * plan.kernel->bundle;
+  const std::span<float* const> inputs = plan.product->inputs.subspan(first);
+  std::uint8_t* target = prepared + plan.input_offset + first * plan.input_stride;
+  if (plan.kernel->prepare_bundle != nullptr) {
+    const Index count = std::min(plan.kernel->bundle, std::ssize(inputs));
+    plan.kernel->prepare_bundle(inputs.first(count), layout, target);
+  } else if (layout.format == Format::kLattice) {
+    float* rotated = workspace.per_thread[thread].get<float>(layout.cols);
+    rotate(inputs.front(), workspace.rotation_factors.at(layout.cols), rotated);
+    plan.kernel->prepare(rotated, layout, target);
+  } else {
+    plan.kernel->prepare(inputs.front(), layout, target);
+  }
+}
+
 }  // namespace
 
 void multiply(std::span<const Product> products, Workspace& workspace) {
@@ -91,17 +124,10 @@ void multiply(std::span<const Product> products, Workspace& workspace) {
   auto* prepared =
       workspace.prepared_inputs.get<std::uint8_t>(make_plans(products, workspace, plans));
 
-  const Index cols = products.front().weights.layout.cols;
-  workspace.for_rows(plans.back().inputs_end, cols, [&](Index index, int thread) {
-    const auto [plan, row] = locate(plans, &Plan::inputs_end, index);
-    const MatrixLayout& layout = plan.product->weights.layout;
-    const float* x = plan.product->inputs[row];
-    if (layout.format == Format::kLattice) {
-      float* rotated = workspace.per_thread[thread].get<float>(layout.cols);
-      rotate(x, workspace.rotation_factors.at(layout.cols), rotated);
-      x = rotated;
-    }
-    plan.kernel->prepare(x, layout, prepared + plan.input_offset + row * plan.input_stride);
+  const Index bundle_size = products.front().weights.layout.cols * plans.front().kernel->bundle;
+  workspace.for_rows(plans.back().inputs_end, bundle_size, [&](Index index, int thread) {
+    const auto [plan, bundle] = locate(plans, &Plan::inputs_end, index);
+    prepare_bundle(plan, bundle, prepared, workspace, thread);
   });
 
   workspace.pool.for_each(plans.back().tasks_end, [&](Index index, int thread) {

@@ -38,14 +38,24 @@ struct ProductKernel {
   // Rewrites one input as the kernel likes to read it, at an address aligned to 64 bytes.
   void (*prepare)(const float* x, const MatrixLayout& weights, std::uint8_t* prepared);
   void (*multiply)(const ProductTask& task);
+
+  // For a kernel that gains from long tasks: the weight rows to give one, if there are enough.
+  Index task_rows = 0;
+  // For a kernel that interleaves its inputs, in place of `prepare`: rewrites `bundle` inputs, or
+  // the last few, into the room of `bundle`.
+  Index bundle = 1;
+  void (*prepare_bundle)(std::span<float* const> inputs, const MatrixLayout& weights,
+                         std::uint8_t* prepared) = nullptr;
 };
 
 // Any format, in the canonical order.
 extern const ProductKernel kCanonicalProduct;
 // Float formats and a few inputs, straight from the stored weights.
 extern const ProductKernel kFloatProduct;
+// Float formats and many inputs.
+extern const ProductKernel kTiledFloatProduct;
 // Integer formats in groups of 32, times inputs rounded to int8 in groups of 32. The first suits a
-// few inputs, the second many.
+// few inputs, the second many. With AMX the second rounds inputs and weights to bfloat16 instead.
 extern const ProductKernel kIntegerProduct;
 extern const ProductKernel kTiledIntegerProduct;
 
