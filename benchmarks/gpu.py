@@ -17,13 +17,18 @@ class Case(NamedTuple):
 
 
 def cases(slice_folder: Path) -> list[Case]:
-    synthetic = ["--synthetic", "kimi-k3", "--experts", "16"]
-    small_card = [str(slice_folder), "--vram", "2", "-p", "2048"]
+    synthetic = ["--synthetic", "kimi-k3", "--experts", "16", "-p", "512", "-r", "2"]
+    long_prompt = [str(slice_folder), "-p", "2048"]
     return [
-        Case("The slice", [str(slice_folder), "-n", "128"], 505),  # llama.cpp's figure
+        Case("The slice, 128 tokens", [str(slice_folder), "-n", "128"], decode_target=750),
+        Case("The slice, 2,048 tokens", long_prompt, prefill_target=16_000),
         Case("The slice, `--exact`", [str(slice_folder), "-n", "128", "--exact"]),
-        Case("The slice, `--vram 2`, experts in RAM", small_card, prefill_target=1000),
-        Case("93 layers, 16 experts", synthetic, 20),
+        Case(
+            "The slice, `--vram 2`, experts in RAM",
+            [*long_prompt, "--vram", "2", "-n", "8"],
+            prefill_target=1000,
+        ),
+        Case("93 layers, 16 experts", synthetic, decode_target=32),
     ]
 
 
