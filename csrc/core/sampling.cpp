@@ -165,6 +165,15 @@ class Leaders {
 
 }  // namespace
 
+bool all_finite(std::span<const float> logits) {
+  constexpr std::uint32_t kExponent = 0x7F800000;
+  std::uint32_t found = 0;  // with no early exit, the loop is vectorised
+  for (const float logit : logits) {
+    found |= (__builtin_bit_cast(std::uint32_t, logit) & kExponent) == kExponent;
+  }
+  return found == 0;
+}
+
 // Top-p is by rejection: one pass weighs the tokens that rank before the one drawn, which tells
 // whether it is in the nucleus. If not, none behind it is either, so the next draw is among those
 // just weighed. That takes about 1 - ln(top_p) rounds.

@@ -16,6 +16,8 @@ struct TokenFilters {
   float min_p;                         // a share of the likeliest token's weight
 };
 
+bool all_finite(std::span<const float> logits);
+
 // For finite logits and a positive temperature. The first-ranked token is always kept.
 Index draw_token(std::span<const float> logits, double temperature, const TokenFilters& filters,
                  std::uint64_t seed);

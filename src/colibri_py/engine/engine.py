@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from colibri_py._native import all_finite
 from colibri_py.checkpoint.loading import Progress
 from colibri_py.engine.forward import Floats, GraphMaker, Taps, Trace
 from colibri_py.engine.history import History, Tokens
@@ -106,7 +107,7 @@ class Engine:
                 self.observer(position, trace)
             results.append(trace["logits"] if all_logits else trace["logits"][-1:])
         logits = np.concatenate(results) if all_logits else results[-1]
-        if not np.isfinite(logits).all():
+        if not all_finite(logits):
             raise ComputeError(
                 f"the logits after {self.position} tokens are not finite: "
                 f"the weights in {self._name} may be damaged"

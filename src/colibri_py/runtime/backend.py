@@ -124,9 +124,10 @@ class Backend(Memory):
 
     def read(self, tensor: Tensor, dtype: DTypeLike = np.float32) -> NDArray[Any]:
         assert tensor.contiguous
-        values = np.empty((tensor.rows, tensor.cols), dtype)
-        self._native.read(tensor.buffer, tensor.offset, values.reshape(-1).view(np.uint8))
-        return values
+        shape = tensor.rows, tensor.cols
+        stored = np.empty(shape[0] * shape[1] * ELEMENT_BYTES, np.uint8)
+        self._native.read(tensor.buffer, tensor.offset, stored)
+        return np.ndarray(shape, dtype, stored)
 
     def wait(self) -> None:
         self._native.wait()
