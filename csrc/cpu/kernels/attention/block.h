@@ -33,28 +33,33 @@ struct Block {
   std::int32_t seen[kQueries];  // by each query; 0 if it lies before the block
 };
 
-// Fetches the next block in order of address, a little at each step of the work on this one. The
-// kernels jump between entries, which the hardware's own prefetch does not follow well.
+// Fetches the next block, a little at each step of the work on this one. The kernels jump between
+// entries, which the hardware's own prefetch does not follow well. Memory serves a core faster
+// in several streams than in one.
 class ReadAhead {
  public:
   template <Index kQueries>
   ReadAhead(const Attention& op, const Block<kQueries>& block, Index steps)
       : next_(block.entries + block.count * op.cache.cols),
-        floats_(block.following * op.cache.cols),
-        step_floats_(ceil_div(floats_, steps)) {}
+        stream_floats_(block.following * op.cache.cols / kStreams),
+        step_floats_(ceil_div(stream_floats_, steps)) {}
 
   void step() {
     constexpr Index kLineFloats = 16;
     constexpr int kSecondLevel = 2;  // a block is larger than the first
-    due_ = std::min(due_ + step_floats_, floats_);
+    due_ = std::min(due_ + step_floats_, stream_floats_);
     for (; fetched_ < due_; fetched_ += kLineFloats) {
-      __builtin_prefetch(next_ + fetched_, 0, kSecondLevel);
+      for (Index stream = 0; stream < kStreams; ++stream) {
+        __builtin_prefetch(next_ + stream * stream_floats_ + fetched_, 0, kSecondLevel);
+      }
     }
   }
 
  private:
+  static constexpr Index kStreams = 4;
+
   const float* next_;
-  Index floats_;
+  Index stream_floats_;
   Index step_floats_;
   Index due_ = 0;
   Index fetched_ = 0;
