@@ -14,6 +14,7 @@ constant uint cb_block_side = 128;    // inputs and weight rows of a threadgroup
 constant uint cb_step_cols = 128;     // columns that it takes in one step
 constant uint cb_block_queries = 32;  // of a threadgroup that attends on the matrix units
 constant uint cb_most_value_dim = 512;  // for which it has room
+constant uint cb_index_max_dim = 256;
 constant uint cb_kda_max_dim = 128;
 constant uint cb_kda_columns = 16;  // of a simdgroup
 
@@ -41,6 +42,7 @@ struct CbRopeArguments {
   CbRowsArguments rows;
   uint head_dim;
   uint first_row;
+  uint rows_per_position;
   uint interleaved;
 };
 
@@ -132,6 +134,7 @@ struct CbKvClearArguments {
 // The context is cut into `splits` parts of `span` positions, which is a whole number of blocks.
 struct CbAttentionArguments {
   uint rows;
+  uint row_queries;  // of a row on one head of the cache, perhaps padded, in cb_matrix_attend
   uint heads;
   uint kv_heads;
   uint key_dim;
@@ -139,12 +142,23 @@ struct CbAttentionArguments {
   uint value_offset;
   uint entry;
   uint capacity;
+  uint selected;  // positions in a row's selection, or 0 if it attends to all
   uint first_row;
   uint q_stride;
   uint out_stride;
   uint splits;
   uint span;
   float scale;
+};
+
+struct CbIndexArguments {
+  uint heads;
+  uint dim;
+  uint capacity;
+  uint top_k;
+  uint first_row;
+  uint q_stride;
+  uint weights_stride;
 };
 
 struct CbRouteArguments {

@@ -8,7 +8,23 @@ constant uint cb_attention_block = 128;
 
 inline uint cb_visible_positions(constant CbAttentionArguments& args, device const uint* start,
                                  uint row) {
-  return min(start[0] + args.first_row + row + 1, args.capacity);
+  uint earlier = min(start[0] + args.first_row + row + 1, args.capacity);
+  return args.selected != 0u ? min(earlier, args.selected) : earlier;
+}
+
+// Where a block's entries start in one head's cache, in floats. Those beyond `count` repeat the
+// last. A selection takes the place of the context, so `position` counts in the row's selection.
+inline void cb_find_entries(constant CbAttentionArguments& args, device const uint* selected,
+                            uint row, uint position, uint count, uint id,
+                            threadgroup uint* places) {
+  if (id < cb_attention_block) {
+    position += min(id, count - 1);
+    if (args.selected != 0u) {
+      position = min(selected[ulong(row) * args.selected + position], args.capacity - 1);
+    }
+    places[id] = position * args.entry;
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
 inline float4 cb_exp4(float4 x) {
@@ -79,12 +95,14 @@ inline CbSoftmax cb_soften(threadgroup float4* scores, uint count, uint lane) {
 kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
                       device const float* q [[buffer(1)]], device const float* cache [[buffer(2)]],
                       device const uint* start [[buffer(3)]], device float* records [[buffer(4)]],
+                      device const uint* selected [[buffer(5)]],
                       uint group [[threadgroup_position_in_grid]],
                       uint id [[thread_index_in_threadgroup]],
                       uint simd_id [[simdgroup_index_in_threadgroup]],
                       uint lane [[thread_index_in_simdgroup]]) {
   threadgroup float4 weights[cb_attention_block];
   threadgroup CbSoftmax latest[1];
+  threadgroup uint places[cb_attention_block];
   uint sharing = args.heads / args.kv_heads;
   uint fours = cb_ceil_div(sharing, cb_attention_heads);
   uint split = group % args.splits;
@@ -101,14 +119,15 @@ kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
   uint head_stride = args.splits * (args.value_dim + 2);
   q += ulong(row) * args.q_stride + first_head * args.key_dim;
   records += (ulong(row) * args.heads + first_head) * head_stride + split * (args.value_dim + 2);
+  cache += ulong(kv_head) * args.capacity * args.entry;
 
   float4 best = float4(-INFINITY);
   float4 total = float4(0.0f);
   for (uint position = begin; position < end; position += cb_attention_block) {
     uint count = min(end - position, uint(cb_attention_block));
-    device const float* entries = cache + (ulong(kv_head) * args.capacity + position) * args.entry;
+    cb_find_entries(args, selected, row, position, count, id, places);
     if (simd_id * cb_lanes / 2 < count) {
-      device const float* key = entries + min(id / 2, count - 1) * args.entry;
+      device const float* key = cache + places[id / 2];
       float4 scores = cb_scores(q + id % 2 * 4, key + id % 2 * 4, args.key_dim, heads);
       if (id % 2 == 0) {
         weights[id / 2] = scores * args.scale;
@@ -133,7 +152,7 @@ kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
       float4 sums = float4(0.0f);
 #pragma unroll 16
       for (uint t = 0; t < count; ++t) {
-        sums = fma(weights[t], float4(entries[t * args.entry + args.value_offset + col]), sums);
+        sums = fma(weights[t], float4(cache[places[t] + args.value_offset + col]), sums);
       }
       for (uint head = 0; head < heads; ++head) {
         device float& sum = records[ulong(head) * head_stride + col];

@@ -88,7 +88,9 @@ inline void cb_decay_batch(constant CbKdaArguments& args, device const float* lo
 #pragma unroll
   for (uint r = 0; r < cb_kda_batch; ++r) {
     if (r < count) {
-      batch[r].decay[i] = cb_kda_decay(values[r], bias, rate, args.log_floor);
+      batch[r].decay[i] = cb_is_unbounded(args.log_floor)
+                              ? cb_kda_unbounded_decay(values[r], bias, rate)
+                              : cb_kda_decay(values[r], bias, rate, args.log_floor);
     }
   }
 }

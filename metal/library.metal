@@ -22,5 +22,6 @@ using namespace metal;
 #include "kv_cache.metal"
 #include "attention.metal"
 #include "matrix_attention.metal"
+#include "indexer.metal"
 #include "moe.metal"
 // clang-format on

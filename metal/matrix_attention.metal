@@ -16,6 +16,7 @@ struct CbAttentionMemory {
   // In turn the queries and the weights.
   uint4 small[cb_block_queries * cb_attention_block / 8];
   float factors[cb_block_queries * 8];
+  uint places[cb_attention_block];
 };
 
 // The query that a thread shares with seven others.
@@ -30,9 +31,9 @@ inline uint4 cb_run_as_halves(device const float* row, uint run, uint dim) {
   return cb_pack_run(cb_load_run(row, min(run, dim / 8 - 1)), run < dim / 8 ? 1.0f : 0.0f, false);
 }
 
-// Leaves [32 queries, 128 positions] in `large`. Positions beyond `count` repeat the last.
+// Leaves [32 queries, 128 positions] in `large`.
 inline void cb_score_block(constant CbAttentionArguments& args, device const float* query,
-                           device const float* entries, uint count, uint id,
+                           device const float* entries, uint id,
                            threadgroup CbAttentionMemory& memory) {
   uint lane = id % cb_lanes;
   uint first_position = id / cb_lanes * 16;
@@ -44,7 +45,7 @@ inline void cb_score_block(constant CbAttentionArguments& args, device const flo
     uint4 cells[4];
 #pragma unroll
     for (uint i = 0; i < 4; ++i) {
-      device const float* key = entries + min(32 * i + id / 8, count - 1) * args.entry;
+      device const float* key = entries + memory.places[32 * i + id / 8];
       cells[i] = cb_run_as_halves(key, own_run, args.key_dim);
     }
     memory.small[cb_panel_place(cb_block_queries, id / 8, id % 8)] =
@@ -108,16 +109,16 @@ inline void cb_soften_block(float scale, uint position, uint id, thread CbQuery&
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
-// A panel whose rows are value columns, and whose two runs are 16 positions from `first`.
+// A panel whose rows are value columns, and whose two runs are the 16 positions at `places`.
 inline void cb_stage_values(constant CbAttentionArguments& args, device const float* entries,
-                            uint first, uint count, uint id, threadgroup uint4* panel) {
+                            threadgroup const uint* places, uint id, threadgroup uint4* panel) {
 #pragma unroll
   for (uint col = id; col < id + cb_most_value_dim; col += cb_row_threads) {
     if (col < args.value_dim) {
       float values[16];
 #pragma unroll
       for (uint t = 0; t < 16; ++t) {
-        values[t] = entries[min(first + t, count - 1) * args.entry + args.value_offset + col];
+        values[t] = entries[places[t] + args.value_offset + col];
       }
       panel[cb_panel_place(cb_most_value_dim, col, 0)] = cb_pack_eight(values);
       panel[cb_panel_place(cb_most_value_dim, col, 1)] = cb_pack_eight(values + 8);
@@ -142,7 +143,7 @@ inline void cb_weigh_block(constant CbAttentionArguments& args, device const flo
     }
   }
   for (uint first = 0; first < count; first += 16) {
-    cb_stage_values(args, entries, first, count, id, memory.large);
+    cb_stage_values(args, entries, memory.places + first, id, memory.large);
     CbOperand upper = cb_load_left(memory.small, cb_block_queries, 0, first / 8, lane);
     CbOperand lower = cb_load_left(memory.small, cb_block_queries, 16, first / 8, lane);
 #pragma unroll
@@ -177,16 +178,14 @@ inline void cb_write_values(uint value_dim, thread const CbSums* sums, uint id, 
   }
 }
 
-kernel void cb_matrix_attend(constant CbAttentionArguments& args [[buffer(0)]],
-                             device const float* q [[buffer(1)]],
-                             device const float* cache [[buffer(2)]],
-                             device const uint* start [[buffer(3)]],
-                             device float* records [[buffer(4)]],
-                             uint group [[threadgroup_position_in_grid]],
-                             uint id [[thread_index_in_threadgroup]]) {
+kernel void cb_matrix_attend(
+    constant CbAttentionArguments& args [[buffer(0)]], device const float* q [[buffer(1)]],
+    device const float* cache [[buffer(2)]], device const uint* start [[buffer(3)]],
+    device float* records [[buffer(4)]], device const uint* selected [[buffer(5)]],
+    uint group [[threadgroup_position_in_grid]], uint id [[thread_index_in_threadgroup]]) {
   threadgroup CbAttentionMemory memory[1];
   uint sharing = args.heads / args.kv_heads;
-  uint queries = args.rows * sharing;
+  uint queries = args.rows * args.row_queries;
   uint split = group % args.splits;
   uint kv_head = group / args.splits % args.kv_heads;
   // The last queries have the most to do, so they start first.
@@ -194,13 +193,15 @@ kernel void cb_matrix_attend(constant CbAttentionArguments& args [[buffer(0)]],
   uint first_query = (cb_ceil_div(queries, cb_block_queries) - 1 - later_groups) * cb_block_queries;
   uint last_query = min(first_query + cb_block_queries, queries) - 1;
   uint begin = split * args.span;
-  uint end = min(begin + args.span, cb_visible_positions(args, start, last_query / sharing));
+  uint end =
+      min(begin + args.span, cb_visible_positions(args, start, last_query / args.row_queries));
   if (begin >= end) {
     return;
   }
   uint own_query = min(first_query + id / 8, last_query);
-  uint row = own_query / sharing;
-  uint head = kv_head * sharing + own_query % sharing;
+  uint row = own_query / args.row_queries;
+  uint head = kv_head * sharing + min(own_query % args.row_queries, sharing - 1);
+  device const float* entries = cache + ulong(kv_head) * args.capacity * args.entry;
   CbQuery query;
   query.values = q + ulong(row) * args.q_stride + head * args.key_dim;
   query.visible = cb_visible_positions(args, start, row);
@@ -214,13 +215,13 @@ kernel void cb_matrix_attend(constant CbAttentionArguments& args [[buffer(0)]],
   }
   for (uint position = begin; position < end; position += cb_attention_block) {
     uint count = min(end - position, uint(cb_attention_block));
-    device const float* entries = cache + (ulong(kv_head) * args.capacity + position) * args.entry;
-    cb_score_block(args, query.values, entries, count, id, memory[0]);
+    cb_find_entries(args, selected, row, position, count, id, memory[0].places);
+    cb_score_block(args, query.values, entries, id, memory[0]);
     cb_soften_block(args.scale, position, id, query, memory[0]);
     cb_weigh_block(args, entries, count, id, sums, memory[0]);
   }
 
-  bool wanted = first_query + id / 8 <= last_query;
+  bool wanted = first_query + id / 8 <= last_query && own_query % args.row_queries < sharing;
   records += ((ulong(row) * args.heads + head) * args.splits + split) * (args.value_dim + 2);
   cb_write_values(args.value_dim, sums, id, wanted, records, memory[0]);
   if (wanted && id % 8 == 0) {

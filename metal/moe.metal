@@ -90,6 +90,13 @@ kernel void cb_route(constant CbRouteArguments& args [[buffer(0)]],
     }
   }
   float divisor = args.normalize != 0u ? total + 1e-20f : 1.0f;
+  if (args.normalize == 0u && args.sigmoid == 0u) {
+    float powers = 0.0f;
+    for (uint expert = lane; expert < args.experts; expert += cb_lanes) {
+      powers += cb_exp(logits[expert] - logits[best]);
+    }
+    divisor = cb_join_lanes(powers);
+  }
   for (uint rank = lane; rank < args.top_k; rank += cb_lanes) {
     weights[rank] = weights[rank] / divisor * args.scale;
   }

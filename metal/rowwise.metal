@@ -41,6 +41,31 @@ kernel void cb_rms_norm(constant CbRowsArguments& args [[buffer(0)]],
   }
 }
 
+// A group of 256 threads for each row, which is short.
+kernel void cb_layer_norm(constant CbRowsArguments& args [[buffer(0)]],
+                          device const float* x [[buffer(1)]],
+                          device const float* weight [[buffer(2)]],
+                          device const float* bias [[buffer(3)]], device float* out [[buffer(4)]],
+                          uint row [[threadgroup_position_in_grid]],
+                          uint id [[thread_index_in_threadgroup]]) {
+  threadgroup float partials[2][cb_row_threads];
+  x += ulong(row) * args.x_stride;
+  out += ulong(row) * args.out_stride;
+  float sum = 0.0f;
+  for (uint i = id; i < args.cols; i += cb_row_threads) {
+    sum += x[i];
+  }
+  float mean = cb_join_threads(sum, partials[0], id) / float(args.cols);
+  float squares = 0.0f;
+  for (uint i = id; i < args.cols; i += cb_row_threads) {
+    squares = fma(x[i] - mean, x[i] - mean, squares);
+  }
+  float inverse = cb_inverse_rms(cb_join_threads(squares, partials[1], id), args.cols, args.factor);
+  for (uint i = id; i < args.cols; i += cb_row_threads) {
+    out[i] = fma((x[i] - mean) * inverse, weight[i], bias[i]);
+  }
+}
+
 kernel void cb_embed(constant CbEmbedArguments& args [[buffer(0)]],
                      device const uchar* table [[buffer(1)]], device const uint* ids [[buffer(2)]],
                      device float* out [[buffer(3)]], uint group [[threadgroup_position_in_grid]],
@@ -76,6 +101,16 @@ kernel void cb_add(constant CbRowsArguments& args [[buffer(0)]],
   if (at.col < args.cols) {
     out[cb_index(at, args.out_stride)] =
         fma(args.factor, y[cb_index(at, args.y_stride)], x[cb_index(at, args.x_stride)]);
+  }
+}
+
+kernel void cb_clamp_rows(constant CbRowsArguments& args [[buffer(0)]],
+                          device const float* x [[buffer(1)]], device float* out [[buffer(2)]],
+                          uint group [[threadgroup_position_in_grid]],
+                          uint id [[thread_index_in_threadgroup]]) {
+  CbCell at = cb_cell(group, id, args.cols);
+  if (at.col < args.cols) {
+    out[cb_index(at, args.out_stride)] = cb_clamp(x[cb_index(at, args.x_stride)], args.factor);
   }
 }
 
@@ -121,7 +156,8 @@ kernel void cb_rope(constant CbRopeArguments& args [[buffer(0)]],
   out += cb_index(at, args.rows.out_stride);
   float a = args.interleaved != 0u ? x[2 * pair] : x[pair];
   float b = args.interleaved != 0u ? x[2 * pair + 1] : x[pair + pairs];
-  CbTurn turn = cb_turn(start[0] + args.first_row + at.row, frequencies[pair]);
+  uint position = start[0] + args.first_row + at.row / args.rows_per_position;
+  CbTurn turn = cb_turn(position, frequencies[pair]);
   out[pair] = fma(a, turn.cosine, -(b * turn.sine));
   out[pair + pairs] = fma(b, turn.cosine, a * turn.sine);
 }

@@ -52,6 +52,10 @@ struct Tensor {
     return reinterpret_cast<T*>(buffer->host() + offset) + index * stride;
   }
 
+  Tensor row_range(Index first, Index count) const {
+    return {buffer, offset + 4 * first * stride, count, cols, stride};
+  }
+
   bool contiguous() const { return rows == 1 || stride == cols; }
 
   std::shared_ptr<Buffer> buffer;

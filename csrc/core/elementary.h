@@ -66,9 +66,35 @@ inline float cb_inverse_length(float sum_of_squares) {
   return 1.0f / sqrt(sum_of_squares + 1e-6f);
 }
 
+// ln(1 + e^x). The logarithm of 1 + u is twice the series of atanh(u / (2 + u)).
+inline float cb_softplus(float x) {
+  float power = cb_exp(x < 0.0f ? x : -x);
+  float ratio = power / (2.0f + power);  // at most 1/3
+  float square = ratio * ratio;
+  float series = fma(square, 6.66666701e-2f, 7.69230798e-2f);  // from 1/15 down
+  series = fma(square, series, 9.09090936e-2f);
+  series = fma(square, series, 0.111111112f);
+  series = fma(square, series, 0.142857149f);
+  series = fma(square, series, 0.200000003f);
+  series = fma(square, series, 0.333333343f);
+  return fma(2.0f * ratio, fma(square, series, 1.0f), x > 0.0f ? x : 0.0f);
+}
+
+inline bool cb_is_unbounded(float log_floor) {
+  return as_type<uint>(log_floor) == 0xFF800000u;  // minus infinity
+}
+
 // KDA's factor on the state, between e^log_floor and 1.
 inline float cb_kda_decay(float logit, float bias, float rate, float log_floor) {
   return cb_exp(log_floor * cb_sigmoid(rate * (logit + bias)));
+}
+
+inline float cb_kda_unbounded_decay(float logit, float bias, float rate) {
+  return cb_exp(-rate * cb_softplus(logit + bias));
+}
+
+inline float cb_clamp(float x, float limit) {
+  return x > limit ? limit : x < -limit ? -limit : x;
 }
 
 // An integer that sorts as the float does, so that a choice among NaNs is still a choice.

@@ -22,16 +22,20 @@ class Scratch {
   // What an earlier call returned is no longer valid, and the content is arbitrary.
   template <typename T>
   T* get(Index count) {
-    const Index size = count * static_cast<Index>(sizeof(T));
+    return reinterpret_cast<T*>(buffer(count * static_cast<Index>(sizeof(T)))->host());
+  }
+
+  // The same, for a Tensor.
+  const std::shared_ptr<Buffer>& buffer(Index size) {
     if (!buffer_ || buffer_->size() < size) {
       buffer_.reset();
-      buffer_ = std::make_unique<HostBuffer>(size);
+      buffer_ = std::make_shared<HostBuffer>(size);
     }
-    return reinterpret_cast<T*>(buffer_->host());
+    return buffer_;
   }
 
  private:
-  std::unique_ptr<HostBuffer> buffer_;
+  std::shared_ptr<Buffer> buffer_;
 };
 
 }  // namespace colibri

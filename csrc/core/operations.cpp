@@ -93,6 +93,12 @@ void Add::check() const {
   need.like("out", out, x);
 }
 
+void Clamp::check() const {
+  const Checker need{"clamp"};
+  require(limit >= 0, need.operation, "a limit of 0 or more, got ", limit);
+  need.like("out", out, x);
+}
+
 void Gate::check() const {
   const Checker need{"gate"};
   need.like("up", up, gate);
@@ -106,10 +112,18 @@ void RmsNorm::check() const {
   need.like("out", out, x);
 }
 
+void LayerNorm::check() const {
+  const Checker need{"layer_norm"};
+  need.shape("a weight", weight, 1, x.cols);
+  need.like("a bias", bias, weight);
+  need.like("out", out, x);
+}
+
 void Rope::check() const {
   const Checker need{"rope"};
   need.wide_row("frequencies", frequencies);
   need.multiple("columns", x.cols, frequencies.cols);
+  need.multiple("rows", x.rows, rows_per_position);
   need.position(position);
   need.like("out", out, x);
 }
@@ -175,6 +189,16 @@ void KvClear::check() const {
           "a range within ", cache.rows / kv_heads, " positions, got [", begin, ", ", end, ")");
 }
 
+void IndexSelect::check() const {
+  const Checker need{"index_select"};
+  need.cache(keys, 1);
+  need.multiple("a key width", keys.cols, 8);
+  need.shape("q", q, head_weights.rows, head_weights.cols * keys.cols);
+  need.shape("out", out, q.rows, out.cols);
+  need.contiguous("out", out);
+  need.position(position);
+}
+
 void Attention::check() const {
   const Checker need{"attention"};
   need.cache(cache, kv_heads);
@@ -188,6 +212,11 @@ void Attention::check() const {
   require(key_dim() <= cache.cols && value_offset >= 0 && value_offset <= cache.cols - value_dim(),
           need.operation, "keys and values within an entry of ", cache.cols, ", got keys of ",
           key_dim(), " and values of ", value_dim(), " from ", value_offset);
+  if (selected) {
+    require(kv_heads == 1, need.operation, "one head in the cache for a selection, got ", kv_heads);
+    need.shape("a selection", *selected, q.rows, selected->cols);
+    need.contiguous("a selection", *selected);
+  }
   need.position(position);
 }
 

@@ -71,6 +71,14 @@ struct Add {
   Tensor out;
 };
 
+// out = x, limited to [-limit, limit]
+struct Clamp {
+  void check() const;
+  Tensor x;
+  float limit;
+  Tensor out;
+};
+
 struct Gate {
   void check() const;
   Tensor gate;
@@ -87,14 +95,25 @@ struct RmsNorm {
   Tensor out;
 };
 
+// RMSNorm of x less its mean, plus a bias.
+struct LayerNorm {
+  void check() const;
+  Tensor x;       // [rows, width]
+  Tensor weight;  // [1, width]
+  Tensor bias;    // [1, width]
+  float epsilon;
+  Tensor out;
+};
+
 // Turns pair j of each head by position * frequency[j], and writes it at j and j + head_dim / 2.
 struct Rope {
   void check() const;
   Tensor x;            // [rows, heads * head_dim]
   Tensor frequencies;  // [1, head_dim]: head_dim / 2 uint64, in 2^-64 of a turn
   Position position;
-  bool interleaved;  // pair j is read from 2j and 2j + 1, not from where it is written
-  Tensor out;        // apart from x
+  Index rows_per_position;  // above 1 where each head is a row of its own
+  bool interleaved;         // pair j is read from 2j and 2j + 1, not from where it is written
+  Tensor out;               // apart from x
 };
 
 // The softmax-weighted blend of a row's finished blocks and its running sum.
@@ -147,7 +166,7 @@ struct KdaStep {
   Tensor decay_bias;   // [1, heads * dim]
   Tensor log_rate;     // [1, heads]
   Tensor norm_weight;  // [1, dim]
-  float log_floor;
+  float log_floor;     // of the decay; minus infinity for the unbounded form, by softplus
   float epsilon;
   Tensor window;  // [width - 1, 3 * heads * dim]
   Tensor state;   // [heads * dim keys, dim values]
@@ -174,6 +193,18 @@ struct KvClear {
   Index end;
 };
 
+// Picks the earlier positions that each row is to attend to, in rising order. A position's score is
+// the sum over heads of weight * max(0, query . key), and a tie goes to the earlier one. A row that
+// sees no more than top_k takes them all, followed by -1.
+struct IndexSelect {
+  void check() const;
+  Tensor q;             // [rows, heads * dim]
+  Tensor head_weights;  // [rows, heads]
+  Tensor keys;          // [capacity, dim]
+  Position position;
+  Tensor out;  // [rows, top_k] int32
+};
+
 // Causal attention. A key is the start of a cache entry and a value is its part from
 // `value_offset`: 0 in absorbed MLA, where the latent is both.
 struct Attention {
@@ -189,20 +220,21 @@ struct Attention {
   Index value_offset;
   float scale;
   Position position;
-  Tensor out;  // [rows, heads * value_dim]
+  std::optional<Tensor> selected;  // from IndexSelect: the only positions to read
+  Tensor out;                      // [rows, heads * value_dim]
 };
 
 // Picks each row's best experts, best first; a tie goes to the lower id.
 struct Route {
   enum class Scoring {
-    kSigmoid,      // the score is sigmoid(logit)
-    kTopkSoftmax,  // the score is the logit, and the chosen ones pass through a softmax
+    kSigmoid,  // the score is sigmoid(logit)
+    kSoftmax,  // the score is the logit, and the weight its softmax over all experts
   };
   void check() const;
   Tensor logits;               // [rows, experts]
   std::optional<Tensor> bias;  // [1, experts]: counts in the choice, not in the weight
   Scoring scoring;
-  bool normalize;  // divide the weights by their sum; a softmax always does
+  bool normalize;  // divide the chosen weights by their sum
   float scale;
   Tensor ids;      // [rows, top_k] int32
   Tensor weights;  // [rows, top_k]
@@ -229,8 +261,8 @@ struct MoeBlockEnd {
   Tensor out;      // [rows, width]
 };
 
-using Operation =
-    std::variant<Embed, Matmul, Scale, Add, Gate, RmsNorm, Rope, AttnResMix, KdaConvSilu, KdaL2Norm,
-                 KdaState, KdaStep, KvWrite, KvClear, Attention, Route, MoeBlockBegin, MoeBlockEnd>;
+using Operation = std::variant<Embed, Matmul, Scale, Add, Clamp, Gate, RmsNorm, LayerNorm, Rope,
+                               AttnResMix, KdaConvSilu, KdaL2Norm, KdaState, KdaStep, KvWrite,
+                               KvClear, IndexSelect, Attention, Route, MoeBlockBegin, MoeBlockEnd>;
 
 }  // namespace colibri

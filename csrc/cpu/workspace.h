@@ -31,6 +31,7 @@ struct Workspace {
   std::vector<Scratch> per_thread;
   Scratch prepared_inputs;
   Scratch expert_hidden;
+  Scratch selected_entries;
   std::map<Index, std::vector<float>> rotation_factors;  // by number of columns
   std::map<std::string_view, Index> kernel_uses;
 };

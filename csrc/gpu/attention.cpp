@@ -13,10 +13,15 @@ constexpr Index kMostRecordBytes = 256 << 20;
 // With fewer queries to one cache, most of a tile would be idle.
 constexpr Index kLeastMatrixQueries = 16;
 
+// The most positions that a row attends to.
+Index longest(const Attention& op) {
+  return op.selected ? std::min(op.selected->cols, op.capacity()) : op.capacity();
+}
+
 // The blocks that one threadgroup goes through. One block each, or all of them, merges them in the
 // canonical order; anything between is for fast arithmetic alone.
 Index blocks_per_group(const Attention& op, bool exact) {
-  const Index blocks = ceil_div(op.capacity(), kAttentionBlock);
+  const Index blocks = ceil_div(longest(op), kAttentionBlock);
   const Index record_bytes = 4 * op.q.rows * op.heads * (op.value_dim() + 2);
   const Index least = ceil_div(blocks * record_bytes, kMostRecordBytes);
   return op.q.rows > kMostSplitRows || (exact && least > 1) ? blocks : std::min(least, blocks);
@@ -52,9 +57,15 @@ void encode(const KvClear& op, Encoder& encoder) {
 void encode(const Attention& op, Encoder& encoder) {
   require(rows_are_aligned(op.q) && rows_are_aligned(op.cache), "attention",
           "queries and a cache aligned to 16 bytes on a GPU");
+  require(op.capacity() * op.cache.cols < Index{1} << 32, "attention",
+          "fewer than 2^32 numbers in a head's cache on a GPU");
   const Index span = blocks_per_group(op, encoder.exact()) * kAttentionBlock;
-  const Index splits = ceil_div(op.capacity(), span);
+  const Index splits = ceil_div(longest(op), span);
+  const Index sharing = op.heads / op.kv_heads;
+  // Rows that select their own positions cannot share a tile.
+  const Index row_queries = op.selected ? round_up(sharing, cb_block_queries) : sharing;
   const CbAttentionArguments arguments{.rows = narrow(op.q.rows),
+                                       .row_queries = narrow(row_queries),
                                        .heads = narrow(op.heads),
                                        .kv_heads = narrow(op.kv_heads),
                                        .key_dim = narrow(op.key_dim()),
@@ -62,6 +73,7 @@ void encode(const Attention& op, Encoder& encoder) {
                                        .value_offset = narrow(op.value_offset),
                                        .entry = narrow(op.cache.cols),
                                        .capacity = narrow(op.capacity()),
+                                       .selected = narrow(op.selected ? op.selected->cols : 0),
                                        .first_row = narrow(op.position.first_row),
                                        .q_stride = narrow(op.q.stride),
                                        .out_stride = narrow(op.out.stride),
@@ -70,14 +82,14 @@ void encode(const Attention& op, Encoder& encoder) {
                                        .scale = op.scale};
   const Tensor records =
       encoder.scratch(Encoder::Role::kGeneral, op.q.rows * op.heads * splits, op.value_dim() + 2);
-  const Index sharing = op.heads / op.kv_heads;
-  const bool on_units = !encoder.exact() && op.q.rows * sharing >= kLeastMatrixQueries &&
-                        op.value_dim() <= cb_most_value_dim;
-  const Index query_groups = on_units ? ceil_div(op.q.rows * sharing, cb_block_queries)
+  const bool on_units = !encoder.exact() && op.value_dim() <= cb_most_value_dim &&
+                        (op.selected ? 1 : op.q.rows) * sharing >= kLeastMatrixQueries;
+  const Index query_groups = on_units ? ceil_div(op.q.rows * row_queries, cb_block_queries)
                                       : op.q.rows * ceil_div(sharing, cb_attention_heads);
   encoder.launch(on_units ? "cb_matrix_attend" : "cb_attend",
                  {query_groups * op.kv_heads * splits, cb_row_threads}, arguments,
-                 {binding(op.q), binding(op.cache), binding(op.position.start), binding(records)});
+                 {binding(op.q), binding(op.cache), binding(op.position.start), binding(records),
+                  binding(op.selected.value_or(op.q))});
   encoder.launch("cb_merge_attention", Grid::cells(op.out), arguments,
                  {binding(records), binding(op.position.start), binding(op.out)});
 }

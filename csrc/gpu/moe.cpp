@@ -10,22 +10,17 @@ namespace {
 // Bounds the memory for the experts' hidden rows. It holds 2,048 tokens of Kimi K3.
 constexpr Index kMostHiddenBytes = 384 << 20;
 
-Tensor row_range(const Tensor& tensor, Index first, Index count) {
-  return {tensor.buffer, tensor.offset + 4 * first * tensor.stride, count, tensor.cols,
-          tensor.stride};
-}
-
 // Rows [first, first + rows) of the operation.
 class ExpertProducts {
  public:
   ExpertProducts(const MoeBlockBegin& op, Index first, Index rows, Encoder& encoder)
       : op_(op),
         encoder_(encoder),
-        x_(row_range(op.x, first, rows)),
+        x_(op.x.row_range(first, rows)),
         slots_(rows * op.ids.cols),
-        outputs_(row_range(op.outputs, first * op.ids.cols, slots_)),
+        outputs_(op.outputs.row_range(first * op.ids.cols, slots_)),
         selection_{.weights = binding(op.table),
-                   .ids = binding(row_range(op.ids, first, rows)),
+                   .ids = binding(op.ids.row_range(first, rows)),
                    .storage = op.storage} {}
 
   static bool gates_at_once(const MoeBlockBegin& op, bool exact) {
@@ -38,11 +33,11 @@ class ExpertProducts {
     const bool at_once = gates_at_once(op_, encoder_.exact());
     const Tensor both =
         encoder_.scratch(Encoder::Role::kGeneral, at_once ? slots_ : 2 * slots_, gate.rows);
-    const Tensor hidden = row_range(both, 0, slots_);
+    const Tensor hidden = both.row_range(0, slots_);
     if (at_once) {
       input(x_, gate).multiply_and_gate(gate, up, op_.activation, hidden);
     } else {
-      const Tensor ups = row_range(both, slots_, slots_);
+      const Tensor ups = both.row_range(slots_, slots_);
       input(x_, gate).multiply(gate, hidden);
       input(x_, up).multiply(up, ups);
       // The rows of absent experts hold leftovers, which the last product does not read.
@@ -89,7 +84,7 @@ void encode(const Route& op, Encoder& encoder) {
                                    .logits_stride = narrow(op.logits.stride),
                                    .sigmoid = sigmoid,
                                    .has_bias = op.bias.has_value(),
-                                   .normalize = op.normalize || !sigmoid,
+                                   .normalize = op.normalize,
                                    .scale = op.scale};
   const Tensor keys = encoder.scratch(Encoder::Role::kGeneral, op.logits.rows, op.logits.cols);
   encoder.launch("cb_route", {op.logits.rows, cb_lanes}, arguments,

@@ -39,6 +39,11 @@ void encode(const Add& op, Encoder& encoder) {
                  {binding(op.x), binding(op.y), binding(op.out)});
 }
 
+void encode(const Clamp& op, Encoder& encoder) {
+  encoder.launch("cb_clamp_rows", Grid::cells(op.out), rows_arguments(op.x, op.x, op.out, op.limit),
+                 {binding(op.x), binding(op.out)});
+}
+
 void encode(const Gate& op, Encoder& encoder) {
   const CbRowsArguments rows = rows_arguments(op.gate, op.up, op.out, 0);
   const CbActivation activation = activation_arguments(op.activation);
@@ -58,10 +63,17 @@ void encode(const RmsNorm& op, Encoder& encoder) {
   }
 }
 
+void encode(const LayerNorm& op, Encoder& encoder) {
+  encoder.launch("cb_layer_norm", {op.x.rows, cb_row_threads},
+                 rows_arguments(op.x, op.x, op.out, op.epsilon),
+                 {binding(op.x), binding(op.weight), binding(op.bias), binding(op.out)});
+}
+
 void encode(const Rope& op, Encoder& encoder) {
   const CbRopeArguments arguments{.rows = rows_arguments(op.x, op.x, op.out, 0),
                                   .head_dim = narrow(op.frequencies.cols),
                                   .first_row = narrow(op.position.first_row),
+                                  .rows_per_position = narrow(op.rows_per_position),
                                   .interleaved = op.interleaved};
   encoder.launch(
       "cb_rope", Grid::cells(op.x.rows, op.x.cols / 2), arguments,

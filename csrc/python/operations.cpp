@@ -29,7 +29,7 @@ void bind_arguments(nb::module_& module) {
 
   nb::enum_<Route::Scoring>(module, "Scoring")
       .value("SIGMOID", Route::Scoring::kSigmoid)
-      .value("TOPK_SOFTMAX", Route::Scoring::kTopkSoftmax);
+      .value("SOFTMAX", Route::Scoring::kSoftmax);
 
   nb::class_<ExpertLayout>(module, "ExpertLayout")
       .def(nb::init<MatrixLayout, MatrixLayout, MatrixLayout>(), "gate"_a, "up"_a, "down"_a)
@@ -44,12 +44,16 @@ void bind_rowwise(RecordingClass& recording) {
                                               "out"_a);
   bind<Scale, Tensor, float, Tensor>(recording, "scale", "x"_a, "factor"_a, "out"_a);
   bind<Add, Tensor, Tensor, float, Tensor>(recording, "add", "x"_a, "y"_a, "factor"_a, "out"_a);
+  bind<Clamp, Tensor, float, Tensor>(recording, "clamp", "x"_a, "limit"_a, "out"_a);
   bind<Gate, Tensor, Tensor, Activation, Tensor>(recording, "gate", "gate"_a, "up"_a,
                                                  "activation"_a, "out"_a);
   bind<RmsNorm, Tensor, Tensor, float, Tensor>(recording, "rms_norm", "x"_a, "weight"_a,
                                                "epsilon"_a, "out"_a);
-  bind<Rope, Tensor, Tensor, Position, bool, Tensor>(recording, "rope", "x"_a, "frequencies"_a,
-                                                     "position"_a, "interleaved"_a, "out"_a);
+  bind<LayerNorm, Tensor, Tensor, Tensor, float, Tensor>(recording, "layer_norm", "x"_a, "weight"_a,
+                                                         "bias"_a, "epsilon"_a, "out"_a);
+  bind<Rope, Tensor, Tensor, Position, Index, bool, Tensor>(
+      recording, "rope", "x"_a, "frequencies"_a, "position"_a, "rows_per_position"_a,
+      "interleaved"_a, "out"_a);
   bind<AttnResMix, Tensor, Tensor, Tensor, float, Tensor>(
       recording, "attn_res_mix", "blocks"_a, "running"_a, "scorer"_a, "epsilon"_a, "out"_a);
 }
@@ -72,9 +76,11 @@ void bind_attention(RecordingClass& recording) {
       recording, "kv_write", "first"_a, "second"_a, "kv_heads"_a, "position"_a, "cache"_a);
   bind<KvClear, Tensor, Index, Index, Index>(recording, "kv_clear", "cache"_a, "kv_heads"_a,
                                              "begin"_a, "end"_a);
-  bind<Attention, Tensor, Tensor, Index, Index, Index, float, Position, Tensor>(
-      recording, "attention", "q"_a, "cache"_a, "heads"_a, "kv_heads"_a, "value_offset"_a,
-      "scale"_a, "position"_a, "out"_a);
+  bind<IndexSelect, Tensor, Tensor, Tensor, Position, Tensor>(
+      recording, "index_select", "q"_a, "head_weights"_a, "keys"_a, "position"_a, "out"_a);
+  bind<Attention, Tensor, Tensor, Index, Index, Index, float, Position, std::optional<Tensor>,
+       Tensor>(recording, "attention", "q"_a, "cache"_a, "heads"_a, "kv_heads"_a, "value_offset"_a,
+               "scale"_a, "position"_a, "selected"_a.none(), "out"_a);
 }
 
 void bind_moe(RecordingClass& recording) {

@@ -108,7 +108,7 @@ class Activation:
 class Scoring(enum.Enum):
     SIGMOID = 0
 
-    TOPK_SOFTMAX = 1
+    SOFTMAX = 1
 
 class ExpertLayout:
     def __init__(self, gate: MatrixLayout, up: MatrixLayout, down: MatrixLayout) -> None: ...
@@ -126,10 +126,20 @@ class Recording:
     def matmul(self, x: Tensor, weights: Matrix, heads: int, out: Tensor) -> None: ...
     def scale(self, x: Tensor, factor: float, out: Tensor) -> None: ...
     def add(self, x: Tensor, y: Tensor, factor: float, out: Tensor) -> None: ...
+    def clamp(self, x: Tensor, limit: float, out: Tensor) -> None: ...
     def gate(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None: ...
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None: ...
+    def layer_norm(
+        self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor
+    ) -> None: ...
     def rope(
-        self, x: Tensor, frequencies: Tensor, position: Position, interleaved: bool, out: Tensor
+        self,
+        x: Tensor,
+        frequencies: Tensor,
+        position: Position,
+        rows_per_position: int,
+        interleaved: bool,
+        out: Tensor,
     ) -> None: ...
     def attn_res_mix(
         self, blocks: Tensor, running: Tensor, scorer: Tensor, epsilon: float, out: Tensor
@@ -166,6 +176,9 @@ class Recording:
         self, first: Tensor, second: Tensor, kv_heads: int, position: Position, cache: Tensor
     ) -> None: ...
     def kv_clear(self, cache: Tensor, kv_heads: int, begin: int, end: int) -> None: ...
+    def index_select(
+        self, q: Tensor, head_weights: Tensor, keys: Tensor, position: Position, out: Tensor
+    ) -> None: ...
     def attention(
         self,
         q: Tensor,
@@ -175,6 +188,7 @@ class Recording:
         value_offset: int,
         scale: float,
         position: Position,
+        selected: Tensor | None,
         out: Tensor,
     ) -> None: ...
     def route(

@@ -109,6 +109,12 @@ def takes_matrix_units(q, cache, backend):
 
 
 def check_attention(q, cache, position, options, backend):
+    actual = ops.attention(q, cache, position, **options, backend=backend)
+    assert_within(actual, *attention_bound(q, cache, position, options, backend))
+
+
+def attention_bound(q, cache, position, options, backend):
+    """The float64 result and its bound."""
     rows, _, key_dim = q.shape
     entries = cache[:, : position + rows].swapaxes(0, 1)
     keys, scale, latent_dim = entries[..., :key_dim], options["scale"], options["latent_dim"]
@@ -123,8 +129,7 @@ def check_attention(q, cache, position, options, backend):
     if takes_matrix_units(q, cache, backend):
         # Queries and keys are rounded to half, and so are weights and values. The sums are chains.
         error += 2 * (2 * HALF + key_dim * U) * largest_score + 2 * HALF + len(entries) * U
-    assert_within(
-        ops.attention(q, cache, position, **options, backend=backend),
+    return (
         reference.attention(q, keys, values, scale),
         error * reference.attention(q, keys, np.abs(values), scale),
     )

@@ -128,3 +128,21 @@ def test_many_rows_give_the_bits_of_one_at_a_time(rng, heads, dim, backend):
         arguments |= {"state": state, "window": window}
         outputs.append(output)
     assert_same_bits(together, (np.vstack(outputs), state, window))
+
+
+def test_the_unbounded_decay_is_by_softplus(rng, backend):
+    """With no update, a state of ones is left holding each key's decay."""
+    arguments = kda_arguments(rng, 1, 4, 64)
+    logits = np.linspace(-30, 6, 256, dtype=np.float32)
+    arguments |= {
+        "state": np.ones((4, 64, 64)),
+        "decay_logits": logits[None],
+        "decay_bias": np.zeros(256),
+        "beta_logits": np.full((1, 4), -200.0),
+    }
+    _, state, _ = ops.kda_step(**arguments, lower_bound=-np.inf, backend=backend)
+    rates = np.repeat(np.exp(arguments["a_log"].astype(np.float64)), 64)
+    exponents = -rates * np.logaddexp(0, logits.astype(np.float64))
+    # Softplus is an exp, a sum, a quotient and a short series; the rate is an exp and a product.
+    error = bounds.EXP_ERROR + np.abs(exponents) * (2 * bounds.EXP_ERROR + 6 * U)
+    assert_within(state[..., 0].ravel(), np.exp(exponents), error * np.exp(exponents))

@@ -54,6 +54,16 @@ def test_softmax_router(rng, experts, backend):
 
 
 @expert_counts
+def test_softmax_over_all_experts(rng, experts, backend):
+    logits = normal(rng, 3, experts)
+    top_k = min(8, experts)
+    ids, weights = ops.route(logits, top_k, scoring="softmax", normalize=False, backend=backend)
+    expected = np.take_along_axis(reference.softmax(logits.astype(np.float64)), ids, axis=1)
+    power_error = bounds.EXP_ERROR + U * np.ptp(logits)
+    assert_relative(weights, expected, 2 * power_error + bounds.sum_error(experts, 32) + 2 * U)
+
+
+@expert_counts
 @scorings
 def test_a_tie_goes_to_the_lower_id(rng, experts, scoring, backend):
     logits = rng.choice([-1.0, -0.0, 0.0, 1.0], (4, experts))

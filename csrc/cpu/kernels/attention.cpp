@@ -172,11 +172,41 @@ void attend(const Attention& op, Index start, Workspace& workspace) {
   }
 }
 
-Index checked_start(const char* operation, const Position& position, Index rows, Index capacity) {
-  const Index start = first_position(position);
-  require(start >= 0 && start + rows <= capacity, operation, "positions within a cache of ",
-          capacity, ", got ", rows, " from ", start);
-  return start;
+void attend_densely(const Attention& op, Index start, Workspace& workspace) {
+  const Index queries_per_cache = op.q.rows * (op.heads / op.kv_heads);
+  if (queries_per_cache <= PairAttention::kQueries) {
+    attend<PairAttention>(op, start, workspace);
+  } else if (queries_per_cache <= 2 * TiledAttention<1>::kQueries) {
+    attend<TiledAttention<1>>(op, start, workspace);
+  } else {
+    attend<TiledAttention<3>>(op, start, workspace);
+  }
+}
+
+// A row's selected entries are gathered, and then taken for a whole context.
+void attend_selected(const Attention& op, Index start, Workspace& workspace) {
+  const Index top_k = op.selected->cols;
+  const Index entry = op.cache.cols;
+  const Index seeing_few = std::clamp<Index>(top_k - start, 0, op.q.rows);
+  Attention part = op;
+  if (seeing_few > 0) {
+    part.q = op.q.row_range(0, seeing_few);
+    part.out = op.out.row_range(0, seeing_few);
+    attend_densely(part, start, workspace);
+  }
+  for (Index row = seeing_few; row < op.q.rows; ++row) {
+    part.q = op.q.row_range(row, 1);
+    part.out = op.out.row_range(row, 1);
+    part.cache = {workspace.selected_entries.buffer(4 * top_k * entry), 0, top_k, entry, entry};
+    workspace.for_rows(top_k, entry, [&](Index place, int) {
+      const Index position = op.selected->row<std::int32_t>(row)[place];
+      require(position >= 0 && position <= start + row, "attention", "selected positions up to ",
+              start + row, ", got ", position);
+      std::copy_n(op.cache.row(position), entry, part.cache.row(place));
+    });
+    attend_densely(part, top_k - 1, workspace);
+    ++workspace.kernel_uses["sparse_attention"];
+  }
 }
 
 }  // namespace
@@ -205,13 +235,10 @@ void run(const KvClear& op, Workspace&) {
 
 void run(const Attention& op, Workspace& workspace) {
   const Index start = checked_start("attention", op.position, op.q.rows, op.capacity());
-  const Index queries_per_cache = op.q.rows * (op.heads / op.kv_heads);
-  if (queries_per_cache <= PairAttention::kQueries) {
-    attend<PairAttention>(op, start, workspace);
-  } else if (queries_per_cache <= 2 * TiledAttention<1>::kQueries) {
-    attend<TiledAttention<1>>(op, start, workspace);
+  if (op.selected) {
+    attend_selected(op, start, workspace);
   } else {
-    attend<TiledAttention<3>>(op, start, workspace);
+    attend_densely(op, start, workspace);
   }
 }
 

@@ -149,8 +149,14 @@ void delta_rule(const HeadInput& in, Index dim, float* state, float* out) {
     l2_norm(q, dim, 1.0f / sqrt(static_cast<float>(dim)), q);
     l2_norm(k, dim, 1.0f, k);
     const float* decay_logit = op.decay_logit.row(row) + first;
-    for (Index i = 0; i < dim; ++i) {
-      decay[i] = cb_kda_decay(decay_logit[i], bias[i], rate, log_floor);
+    if (cb_is_unbounded(log_floor)) {
+      for (Index i = 0; i < dim; ++i) {
+        decay[i] = cb_kda_unbounded_decay(decay_logit[i], bias[i], rate);
+      }
+    } else {
+      for (Index i = 0; i < dim; ++i) {
+        decay[i] = cb_kda_decay(decay_logit[i], bias[i], rate, log_floor);
+      }
     }
 
     float* out = op.out.row(row) + first;

@@ -104,7 +104,11 @@ void route_row(const Route& op, Index row, Scratch& scratch) {
     weights[rank] = sigmoid ? score(ids[rank]) : cb_exp(score(ids[rank]) - score(ids[0]));
     total += weights[rank];
   }
-  const float divisor = op.normalize || !sigmoid ? total + 1e-20f : 1.0f;
+  float divisor = op.normalize ? total + 1e-20f : 1.0f;
+  if (!op.normalize && !sigmoid) {
+    const auto power = [&](Index expert) { return cb_exp(logits[expert] - logits[ids[0]]); };
+    divisor = canonical_sum<kHeadPartials>(experts, power);
+  }
   for (Index rank = 0; rank < top_k; ++rank) {
     weights[rank] = weights[rank] / divisor * op.scale;
   }

@@ -37,6 +37,14 @@ void run(const Add& op, Workspace& workspace) {
   });
 }
 
+void run(const Clamp& op, Workspace& workspace) {
+  workspace.for_rows(op.x.rows, op.x.cols, [&](Index row, int) {
+    const float limit = op.limit;
+    std::transform(op.x.row(row), op.x.row(row) + op.x.cols, op.out.row(row),
+                   [limit](float x) { return cb_clamp(x, limit); });
+  });
+}
+
 // Flattened, because a loop that calls a function is not vectorised.
 [[gnu::flatten]] void activate(const Activation& activation, const float* gate, const float* up,
                                Index count, float* out) {
@@ -80,13 +88,32 @@ void run(const RmsNorm& op, Workspace& workspace) {
   });
 }
 
+void run(const LayerNorm& op, Workspace& workspace) {
+  const Index width = op.x.cols;
+  workspace.for_rows(op.x.rows, width, [&](Index row, int) {
+    const float* x = op.x.row(row);
+    float* out = op.out.row(row);
+    const auto element = [&](Index i) { return x[i]; };
+    const float mean = canonical_sum<kRowPartials>(width, element) / static_cast<float>(width);
+    for (Index i = 0; i < width; ++i) {
+      out[i] = x[i] - mean;
+    }
+    const float inverse =
+        cb_inverse_rms(canonical_dot<kRowPartials>(out, out, width), width, op.epsilon);
+    for (Index i = 0; i < width; ++i) {
+      out[i] = fma(out[i] * inverse, op.weight.row(0)[i], op.bias.row(0)[i]);
+    }
+  });
+}
+
 void run(const Rope& op, Workspace& workspace) {
   const Index head_dim = op.frequencies.cols;
   const Index pairs = head_dim / 2;
   const Index step = op.interleaved ? 2 : 1;
   const Index partner = op.interleaved ? 1 : pairs;
   workspace.for_rows(op.x.rows, op.x.cols, [&](Index row, int thread) {
-    const auto position = static_cast<uint>(first_position(op.position) + row);
+    const auto position =
+        static_cast<uint>(first_position(op.position) + row / op.rows_per_position);
     CbTurn* turns = workspace.per_thread[thread].get<CbTurn>(pairs);
     for (Index j = 0; j < pairs; ++j) {
       turns[j] = cb_turn(position, op.frequencies.row<ulong>(0)[j]);

@@ -197,6 +197,16 @@ float canonical_dot(const float* a, const float* b, Index count) {
   return join_lanes(join_vectors<kVectors>(partials));
 }
 
+// The canonical sum of term(i), for short rows.
+template <int kPartials, typename Term>
+float canonical_sum(Index count, const Term& term) {
+  Floats partials[kPartials / kWidth] = {};
+  for (Index i = 0; i < count; ++i) {
+    partials[i % kPartials / kWidth][i % kWidth] += term(i);
+  }
+  return join_lanes(join_vectors<kPartials / kWidth>(partials));
+}
+
 // How many partial sums the canonical order keeps for a whole row, and for one head of it.
 inline constexpr int kRowPartials = 256;
 inline constexpr int kHeadPartials = 32;

@@ -1,11 +1,13 @@
 """Rotary positions, the cache, and attention over it. A cache is [kv_heads, capacity, entry]."""
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from colibri_py.checks import check_integer
-from colibri_py.ops.call import Call, Floats
+from colibri_py.ops.call import Call, Floats, checked_array
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.graph import rope_frequencies
+from colibri_py.runtime.tensor import Tensor
 
 
 def rope(
@@ -66,6 +68,33 @@ def kv_clear(cache: ArrayLike, begin: int, end: int, *, backend: Backend | None 
     return call.result(entries, *cache.shape)
 
 
+def index_select(
+    q: ArrayLike,
+    head_weights: ArrayLike,
+    keys: ArrayLike,
+    position: int,
+    top_k: int,
+    *,
+    backend: Backend | None = None,
+) -> NDArray[np.int32]:
+    """Each row's best earlier positions in rising order, [rows, top_k], padded with -1.
+
+    For q [rows, heads, dim], head_weights [rows, heads] and keys [capacity, dim], a position's
+    score is the sum over heads of weight * max(0, q . key). A tie goes to the earlier position.
+    """
+    call = Call("index_select", backend, position)
+    q = call.floats("q", q, None, None, None)
+    rows, heads, dim = q.shape
+    keys = call.floats("keys", keys, None, dim)
+    check_integer("top_k", top_k, minimum=1)
+    call.require(top_k <= len(keys), f"a top-k of at most {len(keys)}, got {top_k}")
+    _require_room(call, keys[None], position, rows)
+    weights = call.tensor("head_weights", head_weights, rows, heads)
+    out = call.g.empty(rows, top_k)
+    call.g.index_select(call.upload(q, rows), weights, call.upload(keys), out=out)
+    return call.result(out, rows, top_k, dtype=np.int32)
+
+
 def attention(
     q: ArrayLike,
     cache: ArrayLike,
@@ -73,12 +102,14 @@ def attention(
     *,
     scale: float,
     latent_dim: int | None = None,
+    selected: ArrayLike | None = None,
     backend: Backend | None = None,
 ) -> Floats:
     """Causal attention of q [rows, heads, key_dim], whose first row is at `position`.
 
     A cache entry is a key and then a value, and consecutive heads share one. With `latent_dim` this
     is absorbed MLA: the whole entry is the key, and its first `latent_dim` elements are the value.
+    With `selected`, as `index_select` gives it, a row reads only those positions.
     Returns [rows, heads, value_dim].
     """
     call = Call("attention", backend, position)
@@ -96,9 +127,26 @@ def attention(
     _require_room(call, cache, position, rows)
     queries, entries = call.upload(q, rows), call.upload(cache)
     out = call.g.attention(
-        queries, entries, heads=heads, kv_heads=kv_heads, values=values, scale=scale
+        queries,
+        entries,
+        heads=heads,
+        kv_heads=kv_heads,
+        values=values,
+        scale=scale,
+        selected=None if selected is None else _selection(call, selected, position, rows),
     )
     return call.result(out, rows, heads, len(values))
+
+
+def _selection(call: Call, selected: ArrayLike, position: int, rows: int) -> Tensor:
+    chosen = checked_array(call.operation, "selected", selected, (rows, None), np.int64)
+    visible = position + np.arange(1, rows + 1)[:, None]
+    places = np.arange(chosen.shape[1])
+    all_taken = np.where(places < visible, places, -1)
+    earlier = (chosen >= 0) & (chosen < visible)
+    valid = np.where(visible <= len(places), chosen == all_taken, earlier)
+    call.require(valid.all(), "a selection of earlier positions, and of all where they fit")
+    return call.upload(chosen.astype(np.int32))
 
 
 def _require_room(call: Call, cache: Floats, position: int, rows: int) -> None:

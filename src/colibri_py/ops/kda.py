@@ -86,7 +86,8 @@ def kda_step(
 
     With inner = heads * dim: qkv is [rows, 3 * inner]; decay_logits and gate_logits [rows, inner];
     beta_logits [rows, heads]; decay_bias [inner]; a_log [heads]; norm_weight [dim]. The rest are as
-    for the stages. Returns the output [rows, inner], the new state and the new window.
+    for the stages. A `lower_bound` of -inf gives the decay exp(-exp(a_log) * softplus(logit)).
+    Returns the output [rows, inner], the new state and the new window.
     """
     call = Call("kda_step", backend)
     heads, dim, _ = call.floats("state", state, None, None, None).shape

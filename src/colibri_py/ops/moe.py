@@ -14,7 +14,7 @@ from colibri_py.ops.matrices import Weights, pack
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.graph import SILU, Experts, MoeBlock, Routing, situ
 
-_SCORINGS = {"sigmoid": Scoring.SIGMOID, "softmax": Scoring.TOPK_SOFTMAX}
+_SCORINGS = {"sigmoid": Scoring.SIGMOID, "softmax": Scoring.SOFTMAX}
 _MOST_EXPERTS = 1 << 20
 
 
@@ -38,8 +38,8 @@ def route(
 ) -> tuple[NDArray[np.int32], Floats]:
     """The ids and weights [rows, top_k] of the best experts for logits [rows, experts], best first.
 
-    "sigmoid" weighs by sigmoid(logit), divided by the chosen ones' sum if `normalize`. "softmax"
-    takes a softmax over the chosen logits. The bias sways the choice alone; a tie goes to the
+    "sigmoid" weighs by sigmoid(logit), and "softmax" by a softmax over all logits. `normalize`
+    divides the chosen weights by their sum. The bias sways the choice alone; a tie goes to the
     lower id.
     """
     call = Call("route", backend)

@@ -26,6 +26,31 @@ def rms_norm(
     return call.result(out, *x.shape)
 
 
+def layer_norm(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike,
+    eps: float = 1e-5,
+    *,
+    backend: Backend | None = None,
+) -> Floats:
+    """rms_norm(x - mean(x)) + bias."""
+    call = Call("layer_norm", backend)
+    x = call.floats("x", x)
+    scale, offset = (
+        call.tensor("weight", weight, x.shape[-1]),
+        call.tensor("bias", bias, x.shape[-1]),
+    )
+    return call.result(call.g.layer_norm(call.upload(x), scale, offset, eps), *x.shape)
+
+
+def clamp(x: ArrayLike, limit: float, *, backend: Backend | None = None) -> Floats:
+    """x, limited to [-limit, limit]."""
+    call = Call("clamp", backend)
+    x = call.floats("x", x)
+    return call.result(call.g.clamp(call.upload(x), limit), *x.shape)
+
+
 def silu_gate(gate: ArrayLike, up: ArrayLike, *, backend: Backend | None = None) -> Floats:
     """silu(gate) * up."""
     return _gate(Call("silu_gate", backend), gate, up, SILU)

@@ -76,10 +76,24 @@ def _kv_write(call: Call, first: Tensor, second: Tensor, *rest: object) -> Work:
 
 
 def _attention(call: Call, q: Tensor, cache: Tensor, heads: int, kv_heads: int, *rest: Any) -> Work:
-    out = rest[-1]
-    entries_bytes = (call.position + q.rows) * kv_heads * cache.cols * ELEMENT_BYTES
-    attended = q.rows * call.position + q.rows * (q.rows + 1) // 2
-    return Work(entries_bytes + _bytes(q, out), attended * (q.cols + out.cols))
+    selected, out = rest[-2:]
+    seen = _positions_seen(call, q.rows, selected.cols if selected else None)
+    read = min(call.position + q.rows, seen)
+    return Work(
+        read * kv_heads * cache.cols * ELEMENT_BYTES + _bytes(q, out), seen * (q.cols + out.cols)
+    )
+
+
+def _index_select(call: Call, q: Tensor, weights: Tensor, keys: Tensor, *rest: Any) -> Work:
+    moved, end = _bytes(q, weights, *rest), call.position + q.rows
+    if end <= rest[-1].cols:
+        return Work(moved)
+    return Work(moved + end * keys.cols * ELEMENT_BYTES, _positions_seen(call, q.rows) * q.cols)
+
+
+def _positions_seen(call: Call, rows: int, most: int | None = None) -> int:
+    """By all rows together."""
+    return int((call.position + np.arange(1, rows + 1)).clip(0, most).sum())
 
 
 def _kda_step(call: Call, *arguments: Any) -> Work:
@@ -112,6 +126,7 @@ _SPECIAL: dict[str, Callable[..., Work]] = {
     "embed": _embed,
     "matmul": _matmul,
     "kv_write": _kv_write,
+    "index_select": _index_select,
     "attention": _attention,
     "kda_step": _kda_step,
     "moe_block_begin": _experts,

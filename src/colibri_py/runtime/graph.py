@@ -131,6 +131,8 @@ class Graph:
         self._steps: list[Step] = []
         self._start = start
         self._first_row = 0
+        self._tiled_rows = 0  # of the whole, while a tile of it is being recorded
+        self._across_layers: dict[str, Tensor] = {}
         self._pause_between_layers = pause_between_layers
         self._tracing = tracing
         self._tap_prefix = ""
@@ -162,12 +164,19 @@ class Graph:
         if x.rows <= tile_rows:
             return sublayer(x)
         out = self.like(x)
+        self._tiled_rows = x.rows
         for first in range(0, x.rows, tile_rows):
             self._first_row = first
             rows = first, min(tile_rows, x.rows - first)
             self.copy(sublayer(x.row_range(*rows)), out.row_range(*rows))
-        self._first_row = 0
+        self._first_row = self._tiled_rows = 0
         return out
+
+    def across_layers(self, name: str, rows: int, cols: int) -> Tensor:
+        """The present tile's rows of a tensor that one layer writes and later ones read."""
+        if name not in self._across_layers:
+            self._across_layers[name] = self.empty(self._tiled_rows or rows, cols)
+        return self._across_layers[name].row_range(self._first_row, rows)
 
     def _cut(self) -> None:
         if len(self.recording):
@@ -214,6 +223,11 @@ class Graph:
         self.recording.add(x, y, y_factor, out)
         return out
 
+    def clamp(self, x: Tensor, limit: float) -> Tensor:
+        out = self.like(x)
+        self.recording.clamp(x, limit, out)
+        return out
+
     def gate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         out = self.like(gate)
         self.recording.gate(gate, up, activation, out)
@@ -224,9 +238,22 @@ class Graph:
         self.recording.rms_norm(x, weight, epsilon, out)
         return out
 
-    def rope(self, x: Tensor, frequencies: Tensor, *, interleaved: bool = False) -> Tensor:
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         out = self.like(x)
-        self.recording.rope(x, frequencies, self._position(), interleaved, out)
+        self.recording.layer_norm(x, weight, bias, epsilon, out)
+        return out
+
+    def rope(
+        self,
+        x: Tensor,
+        frequencies: Tensor,
+        *,
+        rows_per_position: int = 1,
+        interleaved: bool = False,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        out = out or self.like(x)
+        self.recording.rope(x, frequencies, self._position(), rows_per_position, interleaved, out)
         return out
 
     def attn_res_mix(
@@ -257,13 +284,26 @@ class Graph:
     def kv_write(self, first: Tensor, second: Tensor, cache: Tensor, *, kv_heads: int) -> None:
         self.recording.kv_write(first, second, kv_heads, self._position(), cache)
 
+    def index_select(self, q: Tensor, head_weights: Tensor, keys: Tensor, *, out: Tensor) -> None:
+        self.recording.index_select(q, head_weights, keys, self._position(), out)
+
     def attention(
-        self, q: Tensor, cache: Tensor, *, heads: int, kv_heads: int, values: range, scale: float
+        self,
+        q: Tensor,
+        cache: Tensor,
+        *,
+        heads: int,
+        kv_heads: int,
+        values: range,
+        scale: float,
+        selected: Tensor | None = None,
     ) -> Tensor:
         """`values` says which columns of a cache entry are its value."""
         out = self.empty(q.rows, heads * len(values))
         position = self._position()
-        self.recording.attention(q, cache, heads, kv_heads, values.start, scale, position, out)
+        self.recording.attention(
+            q, cache, heads, kv_heads, values.start, scale, position, selected, out
+        )
         return out
 
     # Mixtures of experts

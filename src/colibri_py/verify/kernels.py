@@ -63,6 +63,7 @@ def _cases(tolerance: Tolerance) -> Iterator[Case]:
         yield from _experts(rng, format, tolerance)
     yield from _caches(rng)
     yield from _attention(rng, tolerance)
+    yield from _sparse_attention(rng, tolerance)
     yield from _kda(rng)
 
 
@@ -78,6 +79,8 @@ def _rowwise(rng: Random) -> Iterator[Case]:
             "add": partial(ops.add, x, y),
             "scale": partial(_scale, x, 0.3),
             "rms_norm": partial(ops.rms_norm, x, y[0]),
+            "layer_norm": partial(ops.layer_norm, x, y[0], vectors[0, 0]),
+            "clamp": partial(ops.clamp, x, 3.0),
             "silu_gate": partial(ops.silu_gate, x, y),
             "sigmoid_gate": partial(ops.sigmoid_gate, x, y),
             "situ_gate": partial(ops.situ_gate, 20 * x, 20 * y),  # far into both caps
@@ -138,6 +141,8 @@ def _routers(rng: Random) -> Iterator[Case]:
         yield Case(f"route sigmoid {rows}x{_K3_EXPERTS}", IN_FLOAT32.product, call)
         call = partial(ops.route, logits[:, :37], 8, scoring="softmax")
         yield Case(f"route softmax {rows}x37", IN_FLOAT32.product, call)
+        call = partial(call, normalize=False)
+        yield Case(f"route softmax over all {rows}x37", IN_FLOAT32.product, call)
 
 
 def _experts(rng: Random, format: Format, tolerance: Tolerance) -> Iterator[Case]:
@@ -197,6 +202,18 @@ def _attention(rng: Random, tolerance: Tolerance) -> Iterator[Case]:
             yield Case(f"attention {kind} {rows} at {position}", tolerance.two_products, call)
 
 
+def _sparse_attention(rng: Random, tolerance: Tolerance) -> Iterator[Case]:
+    """The indexer's inputs are small integers, so that no choice hangs on a rounding."""
+    keys, cache = rng.integers(-3, 4, (400, 32)), _normal(rng, 1, 400, 72)
+    for rows, position, heads in (1, 390, 20), (5, 137, 4):
+        q, weights = rng.integers(-3, 4, (rows, heads, 32)), rng.integers(-3, 4, (rows, heads))
+        select = partial(ops.index_select, q, weights, keys, position, 140)
+        yield Case(f"index_select {rows} at {position}", 0, select)
+        call = partial(ops.attention, _normal(rng, rows, heads, 72), cache, position, scale=0.1)
+        call = partial(call, latent_dim=64, selected=select())
+        yield Case(f"attention sparse {rows} at {position}", tolerance.two_products, call)
+
+
 def _kda(rng: Random) -> Iterator[Case]:
     for rows, heads, dim in (1, 2, 128), (19, 2, 128), (1, 3, 40), (7, 3, 40):
         inner = heads * dim
@@ -218,5 +235,6 @@ def _kda(rng: Random) -> Iterator[Case]:
             "kda_state": partial(ops.kda_state, state, q, k, v, decay, beta),
             "kda_step": partial(ops.kda_step, state, window, qkv, taps=taps, **step),
         }
+        calls["kda_step unbounded"] = partial(calls["kda_step"], lower_bound=-np.inf)
         for name, call in calls.items():
             yield Case(f"{name} {rows}x{heads}x{dim}", IN_FLOAT32.two_products, call)
