@@ -15,10 +15,7 @@ K3_CHANGES = [
     ("latent_moe_use_norm", False),
     ("num_experts_per_token", 13),
     ("mla_use_nope", False),
-    ("mla_use_output_gate", False),
-    ("q_lora_rank", None),
-    ("linear_attn_config.use_full_rank_gate", False),
-    ("linear_attn_config.gate_lower_bound", None),
+    ("dsa_config", {"index_topk": 8}),
 ]
 GRANITE_CHANGES = [
     ("hidden_act", "gelu"),

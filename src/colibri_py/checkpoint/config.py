@@ -44,8 +44,11 @@ class Config:
 
     @property
     def model_type(self) -> str:
-        """The top level's type: Kimi K3's `text_config` bears the name of its ancestor."""
-        return Config(self.path, self._levels[-1:], self._prefix).text("model_type")
+        """The top level's type. Kimi K3's `text_config` bears the name of its ancestor."""
+        named = Config(self.path, self._levels[-1:], self._prefix).text("model_type")
+        if named == "kimi_linear" and self.has("attn_res_block_size"):  # flattened into the top
+            return "kimi_k31" if self.has("dsa_config") else "kimi_k3"
+        return named
 
     def has(self, key: str) -> bool:
         return self._find(key) is not None
@@ -67,6 +70,9 @@ class Config:
 
     def integers(self, key: str, default: Sequence[int] | _Default = REQUIRED) -> list[int]:
         return list(self._get(key, default, _is_integer_list, "a list of integers"))
+
+    def texts(self, key: str) -> list[str]:
+        return list(self._get(key, REQUIRED, _is_text_list, "a list of strings"))
 
     def section(self, key: str) -> "Config":
         """The object under `key`. Its keys do not fall back on the levels around it."""
@@ -117,6 +123,10 @@ def _is_finite(value: Any) -> bool:
 
 def _is_integer_list(value: Any) -> bool:
     return type(value) is list and all(map(_is_integer, value))
+
+
+def _is_text_list(value: Any) -> bool:
+    return type(value) is list and all(type(item) is str for item in value)
 
 
 def _is_token_ids(value: Any) -> bool:

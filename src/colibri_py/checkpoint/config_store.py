@@ -46,6 +46,9 @@ class ConfigStore:
         dtype = config.text("dtype", config.text("torch_dtype", "bfloat16"))
         self._float_format = _DTYPES.get(dtype, Format.BF16)
 
+    def has(self, name: str) -> bool:
+        return self._files is None or self._files.has(name)
+
     def matrix_format(self, parts: Sequence[Part], bits: int, precision: Precision) -> Format:
         self.matrices[tuple(parts)] = precision
         return format_for_floats(self._float_format, parts[0].cols, bits, precision)

@@ -35,6 +35,8 @@ class WeightStore(Protocol):
     can_stream: bool
     can_stream_trunk: bool
 
+    def has(self, name: str) -> bool: ...
+
     def matrix_format(self, parts: Sequence[Part], bits: int, precision: Precision) -> Format:
         """The format in which to hold these parts, stacked."""
 
@@ -87,6 +89,9 @@ class FileStore:
         self.name = str(checkpoint.folder)
         self._checkpoint = checkpoint
         self._matrices = _Overlay(checkpoint, prepared) if prepared else checkpoint
+
+    def has(self, name: str) -> bool:
+        return name in self._matrices
 
     def matrix_format(self, parts: Sequence[Part], bits: int, precision: Precision) -> Format:
         return held_format([find_matrix(self._matrices, part) for part in parts], bits, precision)

@@ -57,6 +57,7 @@ class Engine:
         self.observer: Observer | None = None
         self.inputs: Inputs | None = None
         self._name = name
+        self._caveats = dict(runner.caveats)  # those not yet given
         self._arithmetic = "exact" if exact else "fast"
         self._load_on_cpu = load_on_cpu
         self._failure = ""
@@ -187,6 +188,9 @@ class Engine:
             raise InputError(
                 f"{self.position + len(ids)} tokens are more than the context of {self.context}"
             )
+        for limit in [limit for limit in self._caveats if self.position + len(ids) > limit]:
+            what = self._caveats.pop(limit)
+            _log.warning("%s %s: past %d tokens, that is an approximation", self._name, what, limit)
         if embeddings is None and self.inputs:
             embeddings = self.inputs(self.position, len(ids))
         if embeddings is not None:

@@ -55,6 +55,7 @@ class Runner:
             self._network = family_of(config)(config, weights)
             self._single_row = {_DECODE: self._record(_DECODE)}
             loading.run(backend, threads, progress)
+        self.caveats = weights.caveats
         self.vocab_size = self._network.vocabulary.size
         self.hidden_size = self._network.vocabulary.embedding.layout.cols
 

@@ -1,6 +1,7 @@
 """How fast this machine's memory and drives are, in about two seconds."""
 
 import fcntl
+import math
 import os
 import random
 import sys
@@ -38,7 +39,9 @@ class DriveSpeed(NamedTuple):
 def memory_bandwidth(backend: Backend, bits: int) -> float:
     """The bytes of weights a second that `backend` multiplies by one row, at its best."""
     matrix_format = format_for_floats(Format.BF16, _COLUMNS, bits, Precision.ORDINARY)
-    matrix = _random_matrix(backend, matrix_format, min(_MATRIX_BYTES, backend.free_memory() // 4))
+    tile_bytes = MatrixLayout.packed(matrix_format, _TILE_ROWS, _COLUMNS).end
+    tiles = max(1, min(_MATRIX_BYTES, backend.free_memory() // 4) // tile_bytes)
+    matrix = random_matrix(backend, matrix_format, tiles * _TILE_ROWS, _COLUMNS)
     x, out = backend.tensor(1, _COLUMNS), backend.tensor(1, matrix.layout.rows)
     backend.write(x, np.ones(_COLUMNS, np.float32))
     recording = _native.Recording()
@@ -86,25 +89,26 @@ def drive_speed(
         return _read_speed(_plain_reader(), [Path(file.name)], source)
 
 
-def _random_matrix(backend: Backend, matrix_format: Format, size: int) -> Matrix:
+def random_matrix(backend: Backend, matrix_format: Format, rows: int, cols: int) -> Matrix:
     """Every page is written, since untouched ones all map to one page of zeros."""
-    tile = MatrixLayout.packed(matrix_format, _TILE_ROWS, _COLUMNS)
+    tile_rows = math.gcd(rows, _TILE_ROWS)
+    tile = MatrixLayout.packed(matrix_format, tile_rows, cols)
     encoded = np.zeros(tile.end, np.uint8)
-    values = np.random.default_rng(0).standard_normal((_TILE_ROWS, _COLUMNS), np.float32)
+    values = np.random.default_rng(0).standard_normal((tile_rows, cols), np.float32)
     if matrix_format == Format.BF16:
         encoded[:] = (values.view(np.uint32) >> 16).astype(np.uint16).ravel().view(np.uint8)
     else:
         _native.encode(values, tile, encoded)
-    codes = encoded[tile.codes :][: _TILE_ROWS * tile.code_row_bytes]
-    scales = encoded[tile.scales :][: _TILE_ROWS * tile.scale_row_bytes]
+    codes = encoded[tile.codes :][: tile_rows * tile.code_row_bytes]
+    scales = encoded[tile.scales :][: tile_rows * tile.scale_row_bytes]
 
-    layout = MatrixLayout.packed(matrix_format, max(1, size // tile.end) * _TILE_ROWS, _COLUMNS)
+    layout = MatrixLayout.packed(matrix_format, rows, cols)
     buffer = backend.buffer(layout.end)
-    for first in range(0, layout.rows, _TILE_ROWS):
-        rows = layout.row_range(first, _TILE_ROWS)
-        backend.write_bytes(buffer, rows.codes, codes)
+    for first in range(0, layout.rows, tile_rows):
+        part = layout.row_range(first, tile_rows)
+        backend.write_bytes(buffer, part.codes, codes)
         if scales.size:
-            backend.write_bytes(buffer, rows.scales, scales)
+            backend.write_bytes(buffer, part.scales, scales)
     return Matrix(buffer, layout)
 
 

@@ -5,9 +5,13 @@ from typing import Protocol
 
 from colibri_py.checkpoint.config import Config
 from colibri_py.errors import CheckpointError
+from colibri_py.models.glm import Glm
 from colibri_py.models.granite import GraniteMoe
 from colibri_py.models.kimi_k3 import KimiK3
+from colibri_py.models.kimi_k31 import KimiK31
+from colibri_py.models.kimi_linear import KimiLinear
 from colibri_py.models.layers import Vocabulary
+from colibri_py.models.olmoe import Olmoe
 from colibri_py.models.weights import Weights
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.state import State
@@ -23,7 +27,14 @@ class Network(Protocol):
 
 Family = Callable[[Config, Weights], Network]
 
-FAMILIES: dict[str, Family] = {"granitemoe": GraniteMoe, "kimi_k3": KimiK3}
+FAMILIES: dict[str, Family] = {
+    "glm_moe_dsa": Glm,
+    "granitemoe": GraniteMoe,
+    "kimi_k3": KimiK3,
+    "kimi_k31": KimiK31,
+    "kimi_linear": KimiLinear,
+    "olmoe": Olmoe,
+}
 
 
 def family_of(config: Config) -> Family:

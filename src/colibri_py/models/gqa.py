@@ -2,21 +2,33 @@
 
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.matrices import Part, Precision
+from colibri_py.models.layers import Norm, Rope
 from colibri_py.models.weights import Weights
-from colibri_py.runtime.graph import Graph, rope_frequencies
+from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.state import State
 from colibri_py.runtime.tensor import Tensor
 
 
 class Gqa:
-    def __init__(self, config: Config, weights: Weights, name: str, scale: float) -> None:
+    """If `normed`, queries and keys pass through an RMSNorm over all their heads together."""
+
+    def __init__(
+        self,
+        config: Config,
+        weights: Weights,
+        name: str,
+        scale: float | None = None,
+        *,
+        normed: bool = False,
+    ) -> None:
         if config.flag("attention_bias", False):
             raise config.refuse("attention_bias", "biases are not supported")
         width = config.size("hidden_size")
         self._heads = heads = config.size("num_attention_heads")
         self._kv_heads = kv_heads = config.size("num_key_value_heads", heads)
         self._dim = dim = config.size("head_dim", width // heads)
-        self._scale = scale
+        self._scale = dim**-0.5 if scale is None else scale
+        self._limit = config.number("clip_qkv") if config.has("clip_qkv") else None
         self._query = weights.matrix(Part(f"{name}.q_proj", heads * dim, width))
         # These are small, and every query head of a group and every later token reads their errors.
         self._key_value = weights.matrix(
@@ -25,29 +37,27 @@ class Gqa:
             precision=Precision.SENSITIVE,
         )
         self._output = weights.matrix(Part(f"{name}.o_proj", width, heads * dim))
-        theta = _rope_theta(config)
-        self._frequencies = weights.tensor(1, dim, lambda: rope_frequencies(dim, theta))
+        self._rope = Rope(config, weights, dim)
+        self._norms: tuple[Norm, Norm] | None = None
+        if normed:
+            epsilon = config.number("rms_norm_eps")
+            self._norms = (
+                Norm(weights, f"{name}.q_norm", heads * dim, epsilon),
+                Norm(weights, f"{name}.k_norm", kv_heads * dim, epsilon),
+            )
 
     def __call__(self, g: Graph, state: State, x: Tensor) -> Tensor:
         heads, kv_heads, dim = self._heads, self._kv_heads, self._dim
-        q = g.rope(g.matmul(x, self._query), self._frequencies)
+        q = g.matmul(x, self._query)
         k, v = g.matmul(x, self._key_value).split(kv_heads * dim, kv_heads * dim)
-        k = g.rope(k, self._frequencies)
+        if self._norms:
+            q, k = self._norms[0](g, q), self._norms[1](g, k)
+        if self._limit is not None:
+            q, k, v = (g.clamp(part, self._limit) for part in (q, k, v))
+        q, k = self._rope(g, q), self._rope(g, k)
         cache = state.cache(self, kv_heads, 2 * dim)
         g.kv_write(k, v, cache, kv_heads=kv_heads)
         attended = g.attention(
             q, cache, heads=heads, kv_heads=kv_heads, values=range(dim, 2 * dim), scale=self._scale
         )
         return g.matmul(attended, self._output)
-
-
-def _rope_theta(config: Config) -> float:
-    """Newer configs keep it under rope_parameters."""
-    if config.has("rope_scaling"):
-        raise config.refuse("rope_scaling", "scaled RoPE is not supported")
-    rope = config.section("rope_parameters") if config.has("rope_parameters") else config
-    if rope.text("rope_type", "default") != "default":
-        raise rope.refuse("rope_type", "scaled RoPE is not supported")
-    if rope.number("rope_theta") <= 0:
-        raise rope.refuse("rope_theta", "need a positive number")
-    return rope.number("rope_theta")

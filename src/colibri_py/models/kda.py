@@ -13,15 +13,23 @@ from colibri_py.runtime.tensor import Tensor
 class Kda:
     def __init__(self, config: Config, weights: Weights, name: str) -> None:
         linear = config.section("linear_attn_config")
-        if not linear.flag("use_full_rank_gate", False):
-            raise linear.refuse("use_full_rank_gate", "only a full-rank gate is supported")
         width = config.size("hidden_size")
         self._heads = heads = linear.size("num_heads")
         self._dim = dim = linear.size("head_dim")
         self._taps = taps = linear.size("short_conv_kernel_size", minimum=2)
         inner = heads * dim
 
-        self._qkv_gate = weights.matrix(*(Part(f"{name}.{p}_proj", inner, width) for p in "qkvg"))
+        inputs = [Part(f"{name}.{p}_proj", inner, width) for p in "qkv"]
+        self._gate_up = None
+        if linear.flag("use_full_rank_gate", False):
+            inputs.append(Part(f"{name}.g_proj", inner, width))
+        else:
+            inputs.append(Part(f"{name}.g_a_proj", dim, width))
+            self._gate_up = weights.matrix(
+                Part(f"{name}.g_b_proj", inner, dim), precision=Precision.FULL
+            )
+        self._qkv_gate = weights.matrix(*inputs)
+        self._gate_width = inputs[-1].rows
         self._decay_beta = weights.matrix(
             Part(f"{name}.f_a_proj", dim, width),
             Part(f"{name}.b_proj", heads, width),
@@ -39,13 +47,15 @@ class Kda:
             # One rate for each head, though the release pads the tensor to the head's width.
             log_rate=weights.tensor(1, heads, weights.leading_floats(f"{name}.A_log", heads)),
             norm_weight=weights.vector(f"{name}.o_norm.weight", dim),
-            log_floor=linear.number("gate_lower_bound"),
+            log_floor=linear.number("gate_lower_bound", -np.inf),
             epsilon=config.number("rms_norm_eps"),
         )
 
     def __call__(self, g: Graph, state: State, x: Tensor) -> Tensor:
         inner = self._heads * self._dim
-        qkv, gate = g.matmul(x, self._qkv_gate).split(3 * inner, inner)
+        qkv, gate = g.matmul(x, self._qkv_gate).split(3 * inner, self._gate_width)
+        if self._gate_up:
+            gate = g.matmul(gate, self._gate_up)
         low_rank_decay, beta = g.matmul(x, self._decay_beta).split(self._dim, self._heads)
         recalled = g.kda_step(
             qkv,

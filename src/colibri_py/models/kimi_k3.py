@@ -1,17 +1,18 @@
 """Kimi K3: KDA and MLA layers, attention over residual blocks (AttnRes), and LatentMoE."""
 
+from collections.abc import Mapping
 from functools import partial
 
-from colibri_py._native import Activation, Scoring
+from colibri_py._native import Activation
 from colibri_py.checkpoint.config import Config
-from colibri_py.checkpoint.matrices import Part, Precision
-from colibri_py.experts.source import ExpertParts
-from colibri_py.models.kda import Kda
+from colibri_py.checkpoint.matrices import Part
+from colibri_py.models.decoder import layer_indices, layer_name
+from colibri_py.models.indexer import Indexer
+from colibri_py.models.kimi_linear import attention, dense_mlp, is_moe_layer, moe_parts
 from colibri_py.models.layers import GatedMlp, Norm, Vocabulary
-from colibri_py.models.mla import Mla
-from colibri_py.models.moe import RoutedExperts, link
+from colibri_py.models.moe import link
 from colibri_py.models.weights import Weights
-from colibri_py.runtime.graph import Graph, Router, situ
+from colibri_py.runtime.graph import Graph, situ
 from colibri_py.runtime.state import State
 from colibri_py.runtime.tensor import Tensor
 
@@ -26,42 +27,15 @@ class LatentMoe:
     """Routed experts that work in a narrower space, beside a shared MLP at full width."""
 
     def __init__(self, config: Config, weights: Weights, name: str) -> None:
-        if config.size("num_expert_group", 1) != 1:
-            raise config.refuse("num_expert_group", "grouped routing is not supported")
-        if config.text("moe_router_activation_func", "sigmoid") != "sigmoid":
-            raise config.refuse("moe_router_activation_func", "only sigmoid is supported")
         if not config.flag("latent_moe_use_norm", False):
             raise config.refuse("latent_moe_use_norm", "only a normed latent is supported")
         width, latent = config.size("hidden_size"), config.size("routed_expert_hidden_size")
-        hidden = config.size("moe_intermediate_size")
-        count = weights.rows_of(f"{name}.gate")  # pruning may leave each layer its own count
-        top_k = config.size("num_experts_per_token")
-        if top_k > count:
-            raise config.refuse("num_experts_per_token", f"{name} has only {count} experts")
-        normalize = config.flag("moe_renormalize", True) and top_k > 1
-        scale = config.number("routed_scaling_factor", 1.0)
-        activation = _activation(config)
-
-        gate = weights.matrix(Part(f"{name}.gate", count, width), precision=Precision.FULL)
-        bias = weights.vector(f"{name}.gate.e_score_correction_bias", count)
-        router = Router(gate, top_k, Scoring.SIGMOID, bias)
+        self.routed, self._shared = moe_parts(config, weights, name, latent, _activation(config))
         self._down = weights.matrix(Part(f"{name}.routed_expert_down_proj", latent, width))
         self._up = weights.matrix(Part(f"{name}.routed_expert_up_proj", width, latent))
         self._norm = Norm(
             weights, f"{name}.routed_expert_norm", latent, config.number("rms_norm_eps")
         )
-        shared_hidden = hidden * config.size("num_shared_experts")
-        self._shared = GatedMlp(weights, f"{name}.shared_experts", width, shared_hidden, activation)
-
-        def parts(expert: int) -> ExpertParts:
-            return ExpertParts(
-                gate=Part(f"{name}.experts.{expert}.w1", hidden, latent),
-                down=Part(f"{name}.experts.{expert}.w2", latent, hidden),
-                up=Part(f"{name}.experts.{expert}.w3", hidden, latent),
-            )
-
-        experts = weights.experts(count, parts)
-        self.routed = RoutedExperts(router, experts, activation, normalize, scale)
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         block = self.routed.begin(g, x, g.matmul(x, self._down))
@@ -116,24 +90,21 @@ class ResidualReader:
 
 
 class Layer:
-    def __init__(self, config: Config, weights: Weights, index: int) -> None:
-        name = f"model.layers.{index}"
+    def __init__(
+        self, config: Config, weights: Weights, index: int, indexer: Indexer | None
+    ) -> None:
+        name = layer_name(index)
         self.starts_block = index % config.size("attn_res_block_size") == 0
         reader = partial(ResidualReader, config, weights)
         self._attention_input = reader(f"{name}.self_attention_res", f"{name}.input_layernorm")
         self._mlp_input = reader(f"{name}.mlp_res", f"{name}.post_attention_layernorm")
 
-        kda_layers = config.section("linear_attn_config").integers("kda_layers")  # counted from 1
-        attention: type[Kda | Mla] = Kda if index + 1 in kda_layers else Mla
-        self._attention = attention(config, weights, f"{name}.self_attn")
-
+        self._attention = attention(config, weights, index, indexer)
         self.mlp: LatentMoe | GatedMlp
-        first_moe = config.size("first_k_dense_replace", 0, minimum=0)
-        if index >= first_moe and index % config.size("moe_layer_freq", 1) == 0:
+        if is_moe_layer(config, index):
             self.mlp = LatentMoe(config, weights, f"{name}.block_sparse_moe")
         else:
-            sizes = config.size("hidden_size"), config.size("intermediate_size")
-            self.mlp = GatedMlp(weights, f"{name}.mlp", *sizes, _activation(config))
+            self.mlp = dense_mlp(config, weights, index, _activation(config))
 
     def __call__(self, g: Graph, state: State, residuals: Residuals) -> None:
         x = g.tap("nrm_attn", self._attention_input(g, residuals))
@@ -145,10 +116,16 @@ class Layer:
 
 
 class KimiK3:
-    def __init__(self, config: Config, weights: Weights) -> None:
+    def __init__(
+        self, config: Config, weights: Weights, indexers: Mapping[int, Indexer] | None = None
+    ) -> None:
+        if indexers is None and config.has("dsa_config"):
+            raise config.refuse("dsa_config", "a model with an indexer has the type kimi_k31")
+        indexers = indexers or {}
         self.vocabulary = Vocabulary(config, weights)
-        count = config.size("num_hidden_layers")
-        self._layers = [Layer(config, weights, index) for index in range(count)]
+        self._layers = [
+            Layer(config, weights, index, indexers.get(index)) for index in layer_indices(config)
+        ]
         link(layer.mlp.routed for layer in self._layers if isinstance(layer.mlp, LatentMoe))
         self._head_input = ResidualReader(config, weights, "model.output_attn_res", "model.norm")
 

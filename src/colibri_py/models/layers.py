@@ -4,7 +4,7 @@ from colibri_py._native import Activation
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.matrices import Part, Precision
 from colibri_py.models.weights import Weights
-from colibri_py.runtime.graph import Graph
+from colibri_py.runtime.graph import Graph, rope_frequencies
 from colibri_py.runtime.tensor import Tensor
 
 
@@ -15,6 +15,41 @@ class Norm:
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         return g.rms_norm(x, self._weight, self._epsilon)
+
+
+class Rope:
+    """Rotary positions for heads of `dim` columns."""
+
+    def __init__(
+        self, config: Config, weights: Weights, dim: int, *, interleaved: bool = False
+    ) -> None:
+        theta = _rope_theta(config)
+        self.dim = dim
+        self._frequencies = weights.tensor(1, dim, lambda: rope_frequencies(dim, theta))
+        self._interleaved = interleaved
+
+    def __call__(
+        self, g: Graph, x: Tensor, rows_per_position: int = 1, out: Tensor | None = None
+    ) -> Tensor:
+        return g.rope(
+            x,
+            self._frequencies,
+            rows_per_position=rows_per_position,
+            interleaved=self._interleaved,
+            out=out,
+        )
+
+
+def _rope_theta(config: Config) -> float:
+    """Newer configs keep it under rope_parameters."""
+    if config.has("rope_scaling"):
+        raise config.refuse("rope_scaling", "scaled RoPE is not supported")
+    rope = config.section("rope_parameters") if config.has("rope_parameters") else config
+    if rope.text("rope_type", "default") != "default":
+        raise rope.refuse("rope_type", "scaled RoPE is not supported")
+    if rope.number("rope_theta") <= 0:
+        raise rope.refuse("rope_theta", "need a positive number")
+    return rope.number("rope_theta")
 
 
 class GatedMlp:

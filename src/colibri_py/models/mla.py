@@ -1,4 +1,4 @@
-"""Gated multi-head latent attention without positions, in its absorbed form.
+"""Multi-head latent attention, in its absorbed form.
 
 Each head's key map is folded into its query and its value map applied after the softmax, so the
 cache holds one latent and one shared key for a token, whatever the number of heads.
@@ -7,9 +7,11 @@ cache holds one latent and one shared key for a token, whatever the number of he
 import numpy as np
 from numpy.typing import NDArray
 
+from colibri_py._native import Matrix
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.matrices import Part, Precision
-from colibri_py.models.layers import Norm
+from colibri_py.models.indexer import Selection
+from colibri_py.models.layers import Norm, Rope
 from colibri_py.models.weights import Weights
 from colibri_py.runtime.graph import SIGMOID, Graph
 from colibri_py.runtime.state import State
@@ -19,27 +21,46 @@ _LATENT_EPSILON = 1e-6  # fixed in the models' code, whatever rms_norm_eps is
 
 
 class Mla:
-    def __init__(self, config: Config, weights: Weights, name: str) -> None:
-        for key in ("mla_use_nope", "mla_use_output_gate"):
-            if not config.flag(key, False):
-                raise config.refuse(key, "only gated MLA without positions is supported")
+    """The config says whether queries have a latent too, and whether the output is gated.
+
+    Args:
+        rope: Turns the shared key and its part of each query. Without it there are no positions.
+        selection: Limits what each row attends to.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        weights: Weights,
+        name: str,
+        rope: Rope | None = None,
+        selection: Selection | None = None,
+    ) -> None:
+        if config.flag("attention_bias", False):
+            raise config.refuse("attention_bias", "biases are not supported")
+        self._rope, self._selection = rope, selection
         width = config.size("hidden_size")
         self._heads = heads = config.size("num_attention_heads")
         self._own_dim = own = config.size("qk_nope_head_dim")
-        self._shared_dim = shared = config.size("qk_rope_head_dim")  # used, but never rotated
+        self._shared_dim = shared = config.size("qk_rope_head_dim")
         self._rank = rank = config.size("kv_lora_rank")
-        q_rank = config.size("q_lora_rank")
         value_dim = config.size("v_head_dim")
 
-        self._input_widths = q_rank, rank, shared, heads * value_dim
-        self._inputs = weights.matrix(
-            Part(f"{name}.q_a_proj", q_rank, width),
-            Part(f"{name}.kv_a_proj_with_mqa", rank + shared, width),
-            Part(f"{name}.g_proj", heads * value_dim, width),
-        )
-        self._q_norm = Norm(weights, f"{name}.q_a_layernorm", q_rank, _LATENT_EPSILON)
         self._kv_norm = Norm(weights, f"{name}.kv_a_layernorm", rank, _LATENT_EPSILON)
-        self._q_up = weights.matrix(Part(f"{name}.q_b_proj", heads * (own + shared), q_rank))
+        q_width = heads * (own + shared)
+        query = Part(f"{name}.q_proj", q_width, width)
+        self._q_latent: tuple[Norm, Matrix] | None = None
+        if config.has("q_lora_rank"):
+            query = Part(f"{name}.q_a_proj", config.size("q_lora_rank"), width)
+            self._q_latent = (
+                Norm(weights, f"{name}.q_a_layernorm", query.rows, _LATENT_EPSILON),
+                weights.matrix(Part(f"{name}.q_b_proj", q_width, query.rows)),
+            )
+        inputs = [query, Part(f"{name}.kv_a_proj_with_mqa", rank + shared, width)]
+        if config.flag("mla_use_output_gate", False):
+            inputs.append(Part(f"{name}.g_proj", heads * value_dim, width))
+        self._inputs = weights.matrix(*inputs)
+        self._input_widths = [part.rows for part in inputs]
         self._output = weights.matrix(Part(f"{name}.o_proj", width, heads * value_dim))
 
         kv_up = weights.floats(f"{name}.kv_b_proj.weight", heads * (own + value_dim), rank)
@@ -60,24 +81,42 @@ class Mla:
 
     def __call__(self, g: Graph, state: State, x: Tensor) -> Tensor:
         heads, rank, entry = self._heads, self._rank, self._rank + self._shared_dim
-        q_latent, latent, shared_key, gate = g.matmul(x, self._inputs).split(*self._input_widths)
+        q, kv, *gate = g.matmul(x, self._inputs).split(*self._input_widths)
+        latent, shared_key = kv.split(rank, self._shared_dim)
+        if self._rope:
+            shared_key = self._rope(g, shared_key)
         cache = state.cache(self, 1, entry)
         g.kv_write(self._kv_norm(g, latent), shared_key, cache, kv_heads=1)
 
-        q = g.matmul(self._q_norm(g, q_latent), self._q_up)
-        head_dim = self._own_dim + self._shared_dim
-        q_own, q_shared = q.with_cols(head_dim).split(self._own_dim, self._shared_dim)
-        query = g.empty(x.rows * heads, entry)
-        g.matmul(q_own, self._key_maps_transposed, heads=heads, out=query.columns(0, rank))
-        g.copy(q_shared, query.columns(rank, self._shared_dim))
-
+        selected = None
+        if self._q_latent:
+            norm, up = self._q_latent
+            q_latent = norm(g, q)
+            q = g.matmul(q_latent, up)
+            selected = self._selection(g, state, x, q_latent) if self._selection else None
         latents = g.attention(
-            query.with_cols(heads * entry),
+            self._absorbed(g, q),
             cache,
             heads=heads,
             kv_heads=1,
             values=range(rank),
-            scale=head_dim**-0.5,
+            scale=(self._own_dim + self._shared_dim) ** -0.5,
+            selected=selected,
         )
         values = g.matmul(latents.with_cols(rank), self._value_maps, heads=heads)
-        return g.matmul(g.gate(gate, values.with_cols(gate.cols), SIGMOID), self._output)
+        values = values.with_cols(heads * values.cols)
+        return g.matmul(g.gate(gate[0], values, SIGMOID) if gate else values, self._output)
+
+    def _absorbed(self, g: Graph, q: Tensor) -> Tensor:
+        """Each head's query as it meets a cache entry."""
+        heads, rank, shared = self._heads, self._rank, self._shared_dim
+        if not q.contiguous:
+            q = g.scale(q, 1.0)
+        q_own, q_shared = q.with_cols(self._own_dim + shared).split(self._own_dim, shared)
+        query = g.empty(q.rows * heads, rank + shared)
+        g.matmul(q_own, self._key_maps_transposed, heads=heads, out=query.columns(0, rank))
+        if self._rope:
+            self._rope(g, q_shared, heads, out=query.columns(rank, shared))
+        else:
+            g.copy(q_shared, query.columns(rank, shared))
+        return query.with_cols(heads * query.cols)

@@ -1,12 +1,53 @@
 """A router and its experts, as every family has them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from colibri_py._native import Activation
+from colibri_py._native import Activation, Scoring
+from colibri_py.checkpoint.config import Config
+from colibri_py.checkpoint.matrices import Part, Precision
+from colibri_py.experts.source import ExpertParts
+from colibri_py.models.layers import GatedMlp
+from colibri_py.models.weights import Weights
 from colibri_py.runtime.graph import Experts, Graph, MoeBlock, Router
 from colibri_py.runtime.tensor import Tensor
+
+
+def softmax_router(
+    config: Config, weights: Weights, name: str, count: int, top_k_key: str = "num_experts_per_tok"
+) -> Router:
+    top_k = config.size(top_k_key)
+    if top_k > count:
+        raise config.refuse(top_k_key, f"{name} has only {count} experts")
+    matrix = weights.matrix(Part(name, count, config.size("hidden_size")), precision=Precision.FULL)
+    return Router(matrix, top_k, Scoring.SOFTMAX)
+
+
+def sigmoid_router(
+    config: Config, weights: Weights, name: str, count: int, top_k_key: str = "num_experts_per_tok"
+) -> Router:
+    """With a bias that sways the choice, but not the weights."""
+    matrix, top_k, _, _ = softmax_router(config, weights, name, count, top_k_key)
+    bias = weights.vector(f"{name}.e_score_correction_bias", count)
+    return Router(matrix, top_k, Scoring.SIGMOID, bias)
+
+
+def separate_experts(
+    name: str,
+    width: int,
+    hidden: int,
+    suffixes: tuple[str, str, str] = ("gate_proj", "down_proj", "up_proj"),
+) -> Callable[[int], ExpertParts]:
+    """For checkpoints in which each expert has three tensors of its own."""
+
+    def parts(expert: int) -> ExpertParts:
+        gate, down, up = (f"{name}.experts.{expert}.{suffix}" for suffix in suffixes)
+        return ExpertParts(
+            Part(gate, hidden, width), Part(down, width, hidden), Part(up, hidden, width)
+        )
+
+    return parts
 
 
 @dataclass
@@ -30,6 +71,19 @@ class RoutedExperts:
             # A layer changes its input only a little, so the next router can already guess.
             forecast = g.forecast(x, self.next_router)
         return g.moe_block_begin(expert_input, routing, self.experts, self.activation, forecast)
+
+
+@dataclass
+class Moe:
+    routed: RoutedExperts
+    shared: GatedMlp | None = None
+
+    def __call__(self, g: Graph, x: Tensor) -> Tensor:
+        block = self.routed.begin(g, x, x)
+        if self.shared is None:
+            return g.moe_block_end(block)
+        shared = self.shared(g, x)  # while missing experts load
+        return g.add(g.moe_block_end(block), shared)
 
 
 def link(layers: Iterable[RoutedExperts]) -> None:

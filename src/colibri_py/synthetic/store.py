@@ -62,6 +62,9 @@ class RandomStore:
         self._model = model
         self._pools: dict[tuple[Format, float], _Planes] = {}
 
+    def has(self, name: str) -> bool:
+        return True
+
     def matrix_format(self, parts: Sequence[Part], bits: int, precision: Precision) -> Format:
         return format_for_floats(Format.BF16, parts[0].cols, bits, precision)
 

@@ -1,0 +1,88 @@
+"""GLM-5.2: MLA with rotary positions and a sparse indexer, and experts beside a shared one.
+
+The layer after the last, which predicts further tokens, is not read.
+"""
+
+from collections.abc import Iterator
+
+from colibri_py.checkpoint.config import Config
+from colibri_py.models.decoder import Decoder, Mlp, layer_indices, layer_name, require_silu
+from colibri_py.models.indexer import Indexer, IndexerShape, Selection, SharedSelection
+from colibri_py.models.layers import GatedMlp, Rope
+from colibri_py.models.mla import Mla
+from colibri_py.models.moe import Moe, RoutedExperts, separate_experts, sigmoid_router
+from colibri_py.models.weights import Weights
+from colibri_py.runtime.graph import SILU
+
+_KEY_EPSILON = 1e-6  # fixed in the model's code, whatever rms_norm_eps is
+_SELECTS = {"full": True, "shared": False, "F": True, "S": False}
+
+
+def _selecting_layers(config: Config) -> list[bool]:
+    """For each layer, whether it has its own indexer. A config says so in one of three ways."""
+    layers = layer_indices(config)
+    if config.has(key := "indexer_types"):
+        kinds = config.texts(key)
+    elif config.has(key := "index_topk_pattern"):
+        kinds = list(config.text(key))
+    else:
+        offset = config.size("index_skip_topk_offset", 2, minimum=0)
+        period = config.size(key := "index_topk_freq", 1)
+        kinds = ["S" if max(index - offset + 1, 0) % period else "F" for index in layers]
+    if len(kinds) < len(layers) or not set(kinds) <= _SELECTS.keys() or not _SELECTS[kinds[0]]:
+        raise config.refuse(key, "need each layer as full or shared, and the first as full")
+    return [_SELECTS[kinds[index]] for index in layers]
+
+
+def _selections(config: Config, weights: Weights, rope: Rope) -> Iterator[Selection | None]:
+    sizes = map(config.size, ("index_n_heads", "index_head_dim", "index_topk"))
+    shape = IndexerShape(*sizes, epsilon=_KEY_EPSILON)
+    selecting = _selecting_layers(config)
+    names = [f"{layer_name(index)}.self_attn.indexer" for index in layer_indices(config)]
+    present = any(weights.has(f"{name}.wk.weight") for name in names)
+    if not present:
+        weights.warn_beyond(shape.top_k, "has no indexer, so it attends to every earlier token")
+    for name, selects in zip(names, selecting, strict=True):
+        if not present:
+            yield None
+        else:
+            yield Indexer(config, weights, name, shape, rope) if selects else SharedSelection(shape)
+
+
+def _mlp(config: Config, weights: Weights, index: int) -> Mlp:
+    name, width = f"{layer_name(index)}.mlp", config.size("hidden_size")
+    if index < config.size("first_k_dense_replace", 0, minimum=0):
+        return GatedMlp(weights, name, width, config.size("intermediate_size"), SILU)
+    count, hidden = config.size("n_routed_experts"), config.size("moe_intermediate_size")
+    router = sigmoid_router(config, weights, f"{name}.gate", count)
+    experts = weights.experts(count, separate_experts(name, width, hidden))
+    weighting = config.flag("norm_topk_prob", True), config.number("routed_scaling_factor", 1.0)
+    shared_hidden = hidden * config.size("n_shared_experts")
+    shared = GatedMlp(weights, f"{name}.shared_experts", width, shared_hidden, SILU)
+    return Moe(RoutedExperts(router, experts, SILU, *weighting), shared)
+
+
+def _refuse_other_mathematics(config: Config) -> None:
+    require_silu(config)
+    for key in ("n_group", "moe_layer_freq"):
+        if config.size(key, 1) != 1:
+            raise config.refuse(key, "only 1 is supported")
+    if config.text("scoring_func", "sigmoid") != "sigmoid":
+        raise config.refuse("scoring_func", "only sigmoid is supported")
+    for key in ("rope_interleave", "indexer_rope_interleave"):
+        if not config.flag(key, True):
+            raise config.refuse(key, "only RoPE on neighbouring pairs is supported")
+
+
+class Glm(Decoder):
+    def __init__(self, config: Config, weights: Weights) -> None:
+        _refuse_other_mathematics(config)
+        rope = Rope(config, weights, config.size("qk_rope_head_dim"), interleaved=True)
+        layers = (
+            (
+                Mla(config, weights, f"{layer_name(index)}.self_attn", rope, selection),
+                _mlp(config, weights, index),
+            )
+            for index, selection in enumerate(_selections(config, weights, rope))
+        )
+        super().__init__(config, weights, layers)

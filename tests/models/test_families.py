@@ -1,0 +1,100 @@
+"""What every family gets from the shared layers, on every backend."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from colibri_py.engine import load_engine
+from colibri_py.errors import CheckpointError
+from colibri_py.models.families import FAMILIES
+from colibri_py.runtime.backend import TILE_ROWS
+from colibri_py.settings import Settings
+from tests.cli.command import as_json, succeed
+from tests.engine.running import assert_same_bits, load, prefill_then_decode, prompt
+from tests.support.backends import GPU_NAMES, needs_gpu
+from tests.support.tiny_families import INDEX_TOP_K, WRITERS, write_glm
+
+BACKENDS = ["cpu", *(pytest.param(name, marks=needs_gpu(name)) for name in GPU_NAMES)]
+IDS, DECODED = prompt(140), 24  # decoding crosses into attention's second block
+SCHEDULES = {
+    "whole": {},
+    "chunked and streamed": {"chunk": 11, "expert_cache": 0.0001},
+}
+
+
+@pytest.fixture(scope="module", params=sorted(FAMILIES))
+def folder(request, tmp_path_factory):
+    return WRITERS[request.param](tmp_path_factory.mktemp(request.param))
+
+
+@functools.cache
+def one_at_a_time(folder):
+    engine = load(folder, bits=4, instruction_set="portable")
+    return np.concatenate([engine.forward([token]) for token in IDS])
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_exact_has_the_same_bits(folder, backend, schedule):
+    settings = Settings(backend, 4, exact=True, threads=2, ctx=256, **SCHEDULES[schedule])
+    engine = load_engine(folder, settings)
+    assert_same_bits(prefill_then_decode(engine, IDS, DECODED), one_at_a_time(folder))
+    counters = engine.counters()
+    assert bool(counters.get("cpu_operations")) == (backend == "cpu")
+    assert bool(counters["expert_misses"]) == (schedule != "whole")
+
+
+def test_a_prompt_of_several_tiles_has_the_bits_of_its_chunks(folder):
+    ids = prompt(TILE_ROWS + 21)
+    assert_same_bits(load(folder).forward(ids), load(folder, chunk=50).forward(ids))
+
+
+def test_the_commands_take_it(folder, tmp_path):
+    cpu = "--backend", "cpu", "--threads", 1
+    run = "--ids", "5 6 7", "-n", 20, "--temp", 0, "--exact", *cpu
+    succeed("convert", folder, tmp_path / "converted", "--bits", 4)
+    converted = as_json("run", tmp_path / "converted", *run)
+    assert converted["ids"] == as_json("run", folder, "--bits", 4, *run)["ids"]
+    assert as_json("plan", folder, *cpu)["estimate"]["tok_s"] > 0
+    assert as_json("bench", folder, "-p", 16, "-n", 2, "-r", 1, *cpu)["decode_tok_s"] > 0
+    assert as_json("verify", folder, "--exact", *cpu)["passed"]
+
+
+def test_a_glm_without_its_indexer_says_so_once_past_its_top_k(tmp_path, caplog):
+    dense = load(write_glm(tmp_path / "dense", indexer=False))
+    sparse = load(write_glm(tmp_path / "sparse"))
+    ids = prompt(INDEX_TOP_K)
+    assert_same_bits(dense.forward(ids), sparse.forward(ids))
+    assert not caplog.messages
+    for _ in range(2):
+        assert not np.array_equal(dense.forward([1]), sparse.forward([1]))
+    assert len(caplog.messages) == 1
+    assert "has no indexer" in caplog.text and f"past {INDEX_TOP_K} tokens" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {"index_topk_pattern": "FSFS"},
+        {"index_topk_freq": 2, "index_skip_topk_offset": 1},
+    ],
+)
+def test_glm_names_its_full_layers_in_other_ways(tmp_path, spelling):
+    other = load(write_glm(tmp_path / "other", indexer_types=None, **spelling))
+    assert_same_bits(other.forward(IDS), load(write_glm(tmp_path / "listed")).forward(IDS))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("n_group", 2),
+        ("scoring_func", "softmax"),
+        ("indexer_rope_interleave", False),
+        ("indexer_types", ["shared", "full", "full", "full"]),
+        ("indexer_types", ["full"]),
+    ],
+)
+def test_glm_refuses_other_mathematics(tmp_path, key, value):
+    with pytest.raises(CheckpointError, match=rf"config\.json.*{key}"):
+        load(write_glm(tmp_path, **{key: value}))

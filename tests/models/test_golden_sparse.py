@@ -1,0 +1,90 @@
+"""GLM and Kimi K3.1 against values from transformers, and from a float64 implementation."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from colibri_py.runtime.graph import Graph
+from tests.engine.running import assert_close, greedy, load
+from tests.reference.weights import read_safetensors
+
+GLM_BOUND = 1e-3  # on each logit, as the golden data's README asks
+GLM_FOLDERS = ["glm-tiny", "glm-tiny/fp8", "glm-tiny-container", "glm-tiny-container/e8"]
+each_cache = pytest.mark.parametrize("expert_cache", [None, 0], ids=["resident", "streamed"])
+
+
+def prompts_of(folder):
+    return json.loads((folder / "expected.json").read_text(encoding="utf-8"))["prompts"]
+
+
+def assert_every_position(engine, folder, suffix):
+    expected = read_safetensors(folder / "expected.tensors")
+    for number, case in enumerate(prompts_of(folder)):
+        engine.reset()
+        logits = engine.forward(case["ids"] + case["greedy"][:-1], all_logits=True)
+        np.testing.assert_allclose(logits, expected[f"p{number}.{suffix}"], rtol=0, atol=GLM_BOUND)
+
+
+@each_cache
+@pytest.mark.parametrize("name", GLM_FOLDERS)
+def test_glm(golden, name, expert_cache, caplog):
+    folder = golden / name
+    engine = load(folder, expert_cache=expert_cache)
+    for case in prompts_of(folder):
+        engine.reset()
+        tokens, logits = greedy(engine, case["ids"], len(case["greedy"]))
+        assert tokens == case["greedy"]
+        np.testing.assert_allclose(logits[0], case["last_logits"], rtol=0, atol=GLM_BOUND)
+    if "/" not in name:
+        assert_every_position(engine, folder, "logits")
+    assert engine.counters()["sparse_attention"] > 0
+    assert not caplog.messages
+
+
+def test_a_container_without_its_indexer_attends_densely(golden, tmp_path):
+    source = golden / "glm-tiny-container"
+    folder = shutil.copytree(source, tmp_path / "model", ignore=shutil.ignore_patterns("out-idx-*"))
+    assert_every_position(load(folder), source, "logits_no_indexer")
+
+
+@pytest.fixture(scope="module")
+def k31(golden):
+    folder = golden / "kimi-k3.1-tiny"
+    with np.load(folder / "expected.npz") as arrays:
+        return folder, {case["name"]: case for case in prompts_of(folder)}, dict(arrays)
+
+
+@each_cache
+@pytest.mark.parametrize("name", ["one", "short", "long"])
+def test_k31(k31, name, expert_cache):
+    folder, prompts, expected = k31
+    engine = load(folder, expert_cache=expert_cache)
+    ids, greedy_ids = prompts[name]["ids"], prompts[name]["greedy_ids"]
+    assert_close(engine.forward(ids, all_logits=True), expected[f"{name}.logits"])
+
+    engine.reset()
+    tokens, logits = greedy(engine, ids, len(greedy_ids))
+    assert tokens == greedy_ids
+    assert_close(logits, expected[f"{name}.greedy_logits"])
+
+
+def test_k31_selects_the_expected_positions(k31, monkeypatch):
+    folder, prompts, expected = k31
+    select = Graph.index_select
+
+    def tapped(g, *arguments, out):
+        select(g, *arguments, out=g.tap("position_ids", g.like(out)))
+        select(g, *arguments, out=out)
+
+    monkeypatch.setattr(Graph, "index_select", tapped)
+    trace = load(folder).trace(prompts["long"]["ids"] + prompts["long"]["greedy_ids"][:-1])
+    for layer in 3, 7, 8:
+        rows = zip(
+            trace[f"layer.{layer}.position_ids"],
+            expected[f"long.layer.{layer}.selected"],
+            strict=True,
+        )
+        for chosen, mask in rows:
+            assert chosen[chosen >= 0].tolist() == np.flatnonzero(mask).tolist()

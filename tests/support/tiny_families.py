@@ -1,0 +1,238 @@
+"""A small random checkpoint of every family, in its published layout."""
+
+import json
+
+from tests.support.random_tensors import (
+    matrix,
+    norm_weight,
+    normal,
+    prefixed,
+    write_json,
+    write_safetensors,
+)
+from tests.support.tiny_models import K3_SETTINGS, write_granite, write_k3
+from tests.text.vocabularies import write_tokenizer_json_files
+
+VOCABULARY, HIDDEN, EXPERT_WIDTH, EXPERTS = 323, 96, 32, 8
+INDEX_TOP_K = 12
+
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": HIDDEN,
+    "num_hidden_layers": 4,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    "pad_token_id": 0,
+}
+LATENT_ATTENTION = {
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+}
+GLM = {
+    **COMMON,
+    **LATENT_ATTENTION,
+    "model_type": "glm_moe_dsa",
+    "q_lora_rank": 32,
+    "intermediate_size": 128,
+    "moe_intermediate_size": EXPERT_WIDTH,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": EXPERTS,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 3,
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "rope_parameters": {"rope_theta": 1000.0, "rope_type": "default"},
+    "index_n_heads": 20,
+    "index_head_dim": 32,
+    "index_topk": INDEX_TOP_K,
+    "indexer_types": ["full", "shared", "full", "shared"],
+}
+OLMOE = {
+    **COMMON,
+    "model_type": "olmoe",
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "intermediate_size": EXPERT_WIDTH,
+    "num_experts": EXPERTS,
+    "num_experts_per_tok": 3,
+    "norm_topk_prob": False,
+    "clip_qkv": 1.5,
+    "rope_theta": 1000.0,
+}
+KIMI_LINEAR = {
+    **COMMON,
+    **LATENT_ATTENTION,
+    "model_type": "kimi_linear",
+    "q_lora_rank": None,
+    "mla_use_nope": True,
+    "intermediate_size": 128,
+    "moe_intermediate_size": EXPERT_WIDTH,
+    "first_k_dense_replace": 1,
+    "num_experts": EXPERTS,
+    "num_shared_experts": 1,
+    "num_experts_per_token": 3,
+    "moe_renormalize": True,
+    "routed_scaling_factor": 2.446,
+    "linear_attn_config": {
+        "kda_layers": [1, 2, 4],
+        "full_attn_layers": [3],
+        "num_heads": 2,
+        "head_dim": 32,
+        "short_conv_kernel_size": 4,
+    },
+}
+
+
+def write_glm(folder, *, indexer=True, **overrides):
+    config = GLM | overrides
+
+    def layer(index):
+        attention = _latent_attention(config)
+        if indexer and GLM["indexer_types"][index] == "full":
+            attention |= prefixed("indexer", _indexer(20, 32, HIDDEN, config["q_lora_rank"]))
+        mlp = _sigmoid_moe() if index else _mlp(config["intermediate_size"])
+        return prefixed("self_attn", attention) | prefixed("mlp", mlp)
+
+    return _write_decoder(folder, config, layer)
+
+
+def write_olmoe(folder, **overrides):
+    attention = {f"{part}_proj.weight": matrix(HIDDEN, HIDDEN) for part in "qkvo"}
+    attention |= {f"{part}_norm.weight": norm_weight(HIDDEN) for part in "qk"}
+    moe = {"gate.weight": matrix(EXPERTS, HIDDEN, gain=2), **_experts()}
+    layer = prefixed("self_attn", attention) | prefixed("mlp", moe)
+    return _write_decoder(folder, OLMOE | overrides, lambda _: layer)
+
+
+def write_kimi_linear(folder):
+    def layer(index):
+        is_kda = index + 1 in KIMI_LINEAR["linear_attn_config"]["kda_layers"]
+        recipes = prefixed("self_attn", _kda() if is_kda else _latent_attention(KIMI_LINEAR))
+        if index == 0:
+            return recipes | prefixed("mlp", _mlp(KIMI_LINEAR["intermediate_size"]))
+        return recipes | prefixed("block_sparse_moe", _sigmoid_moe(("w1", "w3", "w2")))
+
+    return _write_decoder(folder, KIMI_LINEAR, layer)
+
+
+def write_k31(folder):
+    """A Kimi K3 with one more shard, which holds the indexers of its two MLA layers."""
+    dsa = {"dsa_layers": [4, 5], "index_num_heads": 12, "index_head_dim": 32}
+    write_k3(folder, dsa_config=dsa | {"index_topk": INDEX_TOP_K})
+    indexer = _indexer(12, 32, K3_SETTINGS["hidden_size"], K3_SETTINGS["q_lora_rank"])
+    recipes = {}
+    for index in 3, 4:
+        recipes |= prefixed(f"language_model.model.layers.{index}.self_attn.indexer", indexer)
+    write_safetensors(folder / "indexers.safetensors", recipes, seed=0)
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    index["weight_map"] |= dict.fromkeys(recipes, "indexers.safetensors")
+    write_json(folder / "model.safetensors.index.json", index)
+    config = json.loads((folder / "config.json").read_text())
+    write_json(folder / "config.json", config | {"model_type": "kimi_k31"})
+    return folder
+
+
+WRITERS = {
+    "glm_moe_dsa": write_glm,
+    "granitemoe": write_granite,
+    "kimi_k3": write_k3,
+    "kimi_k31": write_k31,
+    "kimi_linear": write_kimi_linear,
+    "olmoe": write_olmoe,
+}
+
+
+def _write_decoder(folder, config, layer):
+    recipes = {
+        "model.embed_tokens.weight": normal(VOCABULARY, HIDDEN),
+        "model.norm.weight": norm_weight(HIDDEN),
+        "lm_head.weight": matrix(VOCABULARY, HIDDEN, gain=2),
+    }
+    norms = {
+        f"{name}_layernorm.weight": norm_weight(HIDDEN) for name in ("input", "post_attention")
+    }
+    for index in range(config["num_hidden_layers"]):
+        recipes |= prefixed(f"model.layers.{index}", norms | layer(index))
+    folder.mkdir(parents=True, exist_ok=True)
+    write_tokenizer_json_files(folder)
+    write_json(folder / "config.json", config)
+    write_safetensors(folder / "model.safetensors", recipes, seed=0)
+    return folder
+
+
+def _latent_attention(config):
+    heads, rank, q_rank = (
+        config["num_attention_heads"],
+        config["kv_lora_rank"],
+        config["q_lora_rank"],
+    )
+    own, shared, value = (config[f"{key}_head_dim"] for key in ("qk_nope", "qk_rope", "v"))
+    query = {"q_proj.weight": matrix(heads * (own + shared), HIDDEN, gain=1.5)}
+    if q_rank:
+        query = {
+            "q_a_proj.weight": matrix(q_rank, HIDDEN),
+            "q_a_layernorm.weight": norm_weight(q_rank),
+            "q_b_proj.weight": matrix(heads * (own + shared), q_rank, gain=1.5),
+        }
+    return query | {
+        "kv_a_proj_with_mqa.weight": matrix(rank + shared, HIDDEN),
+        "kv_a_layernorm.weight": norm_weight(rank),
+        "kv_b_proj.weight": matrix(heads * (own + value), rank),
+        "o_proj.weight": matrix(HIDDEN, heads * value, gain=1.5),
+    }
+
+
+def _indexer(heads, dim, hidden, q_rank):
+    return {
+        "wq_b.weight": matrix(heads * dim, q_rank),
+        "wk.weight": matrix(dim, hidden),
+        "weights_proj.weight": matrix(heads, hidden),
+        "k_norm.weight": norm_weight(dim),
+        "k_norm.bias": normal(dim, spread=0.3),
+    }
+
+
+def _kda():
+    heads, dim = (KIMI_LINEAR["linear_attn_config"][key] for key in ("num_heads", "head_dim"))
+    inner = heads * dim
+    return {
+        **{f"{part}_proj.weight": matrix(inner, HIDDEN) for part in "qkv"},
+        **{f"{part}_conv1d.weight": normal(inner, 1, 4, spread=0.5) for part in "qkv"},
+        **{f"{part}_a_proj.weight": matrix(dim, HIDDEN) for part in "fg"},
+        **{f"{part}_b_proj.weight": matrix(inner, dim) for part in "fg"},
+        "b_proj.weight": matrix(heads, HIDDEN),
+        "A_log": normal(1, 1, heads, 1, spread=0.5, dtype="F32"),
+        "dt_bias": normal(inner, mean=-2, spread=1.5, dtype="F32"),
+        "o_norm.weight": norm_weight(dim),
+        "o_proj.weight": matrix(HIDDEN, inner),
+    }
+
+
+def _mlp(width, names=("gate_proj", "up_proj", "down_proj")):
+    shapes = (width, HIDDEN), (width, HIDDEN), (HIDDEN, width)
+    return {f"{name}.weight": matrix(*shape) for name, shape in zip(names, shapes, strict=True)}
+
+
+def _experts(*names):
+    recipes = {}
+    for expert in range(EXPERTS):
+        recipes |= prefixed(f"experts.{expert}", _mlp(EXPERT_WIDTH, *names))
+    return recipes
+
+
+def _sigmoid_moe(*names):
+    return {
+        "gate.weight": matrix(EXPERTS, HIDDEN),
+        "gate.e_score_correction_bias": normal(EXPERTS, spread=1 / EXPERTS, dtype="F32"),
+        **prefixed("shared_experts", _mlp(EXPERT_WIDTH)),
+        **_experts(*names),
+    }
