@@ -11,7 +11,7 @@ from time import perf_counter
 import click
 import numpy as np
 
-from colibri_py.benchmark import measurements
+from colibri_py.benchmark import Lengths, measurements
 from colibri_py.engine import load_engine
 from colibri_py.forecast.report import forecast
 from colibri_py.runtime.machine import default_threads
@@ -57,7 +57,7 @@ def main(model: Path, bits: str, rounds: int) -> None:
     figures = []
     with closing(load_engine(model, settings)) as engine:
         click.echo(engine.summary)
-        runs = measurements(engine, PROMPT_TOKENS, DECODE_TOKENS)
+        runs = measurements(engine, Lengths(PROMPT_TOKENS, DECODE_TOKENS))
         next(runs)  # records the passes and touches their scratch memory
         for _ in range(rounds):
             bandwidth, run = read_bandwidth(default_threads()), next(runs)
