@@ -66,7 +66,8 @@ class Layer:
 
         norm = self._random(1, INDEX_DIM)
         key = g.layer_norm(product(INDEX_DIM, HIDDEN, Precision.SENSITIVE), norm, norm, 1e-6)
-        g.kv_write(*turned(key).split(ROTARY, INDEX_DIM - ROTARY), self._keys, kv_heads=1)
+        front, back = turned(key).split(ROTARY, INDEX_DIM - ROTARY)
+        g.kv_write(front, back, self._keys, kv_heads=1)
         q = product(INDEX_HEADS * INDEX_DIM, Q_RANK, Precision.SENSITIVE)
         q = turned(q.with_cols(INDEX_DIM)).with_cols(q.cols)
         selected = g.empty(1, TOP_K)

@@ -20,7 +20,7 @@ def prompts_of(folder):
 
 
 def assert_every_position(engine, folder, suffix):
-    expected = read_safetensors(folder / "expected.tensors")
+    expected, _ = read_safetensors(folder / "expected.tensors")
     for number, case in enumerate(prompts_of(folder)):
         engine.reset()
         logits = engine.forward(case["ids"] + case["greedy"][:-1], all_logits=True)

@@ -35,8 +35,8 @@ def _selecting_layers(config: Config) -> list[bool]:
 
 
 def _selections(config: Config, weights: Weights, rope: Rope) -> Iterator[Selection | None]:
-    sizes = map(config.size, ("index_n_heads", "index_head_dim", "index_topk"))
-    shape = IndexerShape(*sizes, epsilon=_KEY_EPSILON)
+    heads, dim, top_k = map(config.size, ("index_n_heads", "index_head_dim", "index_topk"))
+    shape = IndexerShape(heads, dim, top_k, _KEY_EPSILON)
     selecting = _selecting_layers(config)
     names = [f"{layer_name(index)}.self_attn.indexer" for index in layer_indices(config)]
     present = any(weights.has(f"{name}.wk.weight") for name in names)

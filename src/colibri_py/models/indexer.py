@@ -66,7 +66,8 @@ class Indexer:
         norm_weight, norm_bias = self._key_norm
         key = g.layer_norm(g.matmul(x, self._key), norm_weight, norm_bias, epsilon)
         keys = state.cache(self, 1, dim)
-        g.kv_write(*self._turned(g, key, 1).split(dim // 2, dim - dim // 2), keys, kv_heads=1)
+        front, back = self._turned(g, key, 1).split(dim // 2, dim - dim // 2)
+        g.kv_write(front, back, keys, kv_heads=1)
         selected = self._selection(g, state, x, q_latent)
         if selected is not None:
             q = self._turned(g, g.matmul(q_latent, self._query).with_cols(dim), heads)

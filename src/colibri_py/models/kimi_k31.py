@@ -16,8 +16,8 @@ def _indexer_shape(config: Config) -> IndexerShape:
         raise dsa.refuse("index_k_norm_type", "only layernorm is supported")
     if dsa.size("index_topk_freq", 1) != 1:
         raise dsa.refuse("index_topk_freq", "every MLA layer must select for itself")
-    sizes = map(dsa.size, ("index_num_heads", "index_head_dim", "index_topk"))
-    return IndexerShape(*sizes, epsilon=config.number("rms_norm_eps"))
+    heads, dim, top_k = map(dsa.size, ("index_num_heads", "index_head_dim", "index_topk"))
+    return IndexerShape(heads, dim, top_k, config.number("rms_norm_eps"))
 
 
 class KimiK31(KimiK3):

@@ -34,7 +34,11 @@ def attention(
 
 def dense_mlp(config: Config, weights: Weights, index: int, activation: Activation) -> GatedMlp:
     sizes = config.size("hidden_size"), config.size("intermediate_size")
-    return GatedMlp(weights, f"{layer_name(index)}.mlp", *sizes, activation)
+    name = f"{layer_name(index)}.mlp"
+    renamed = f"{layer_name(index)}.block_sparse_moe"  # as transformers saves it
+    if not weights.has(f"{name}.up_proj.weight") and weights.has(f"{renamed}.up_proj.weight"):
+        name = renamed
+    return GatedMlp(weights, name, *sizes, activation)
 
 
 def moe_parts(
