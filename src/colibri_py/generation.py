@@ -23,6 +23,7 @@ class Request:
     max_tokens: int
     decoding: Decoding
     stop_ids: frozenset[int]
+    sampled_ids: int  # the logits from here on only pad the head
     parser: ReplyParser | None  # None where there is no tokenizer
     progress: Progress | None
 
@@ -95,7 +96,7 @@ class Stream(Iterator[Piece]):
             engine.reset()
             self._counters_before = dict(engine.counters())
             logits = engine.forward(self._request.prompt_ids, progress=self._request.progress)
-        return self._sampler.sample(logits[-1])
+        return self._sampler.sample(logits[-1, : self._request.sampled_ids])
 
     def _read(self, token: int | None, at_end: bool) -> Piece:
         """What `token` adds to the reply and, at the end, all that was held back."""

@@ -132,6 +132,7 @@ class Model:
         self._tokenizer = tokenizer
         self._chat_format = chat_format
         self._stop_ids = engine.stop_ids.union(tokenizer.stop_ids if tokenizer else ())
+        self._sampled_ids = tokenizer.vocab_size if tokenizer else engine.vocab_size
 
     @property
     def summary(self) -> str:
@@ -178,6 +179,7 @@ class Model:
             max_tokens=min(decoding.max_tokens or RAW_MAX_TOKENS, self._room_after(prompt_ids)),
             decoding=decoding,
             stop_ids=self._stop_ids,
+            sampled_ids=self._sampled_ids,
             parser=PlainParser(self._tokenizer) if self._tokenizer else None,
             progress=progress,
         )
@@ -204,6 +206,7 @@ class Model:
             max_tokens=min(decoding.max_tokens or self.context, self._room_after(prompt_ids)),
             decoding=decoding,
             stop_ids=self._stop_ids.union(self._chat_format.stop_ids),
+            sampled_ids=self._sampled_ids,
             parser=self._chat_format.parser(chat, prompt_ids),
             progress=progress,
         )

@@ -53,6 +53,7 @@ class ScriptedEngine:
 
 
 class AsciiTokenizer:
+    vocab_size = VOCAB_SIZE
     stop_ids = frozenset({TOKENIZER_STOP})
 
     def encode_prompt(self, text):

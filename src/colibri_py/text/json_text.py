@@ -27,6 +27,15 @@ def is_json(text: str) -> bool:
     return True
 
 
+def is_writable(value: object) -> bool:
+    """JSON can spell what nobody can use: 1e999, or a lone surrogate."""
+    try:
+        to_json(value).encode()
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def parse_object(text: str) -> dict[str, Any] | None:
     """The object that `text` spells, or None if it is anything else."""
     value = _DECODER.decode(text) if is_json(text) else None

@@ -24,6 +24,7 @@ class JsonTokenizer:
         self._with_control = _build(description, path)
         self._spelling_to_bytes = _choose_decoder(description.get("decoder"), path)
         self._added = self._with_control.get_added_tokens_decoder()
+        self.vocab_size: int = max(self._with_control.get_vocab().values(), default=0) + 1
         self.control_ids = {
             added.content: token for token, added in self._added.items() if added.special
         }

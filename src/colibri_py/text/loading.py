@@ -22,11 +22,14 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
 
 
 def load_chat_format(folder: Path, model_type: str, tokenizer: Tokenizer) -> ChatFormat | None:
-    """Kimi K3's own format, or else the folder's Jinja template; None if there is none."""
+    """Kimi K3's format, the folder's Jinja template or a built-in one; None if there is none."""
     config = TokenizerConfig(folder)
-    if model_type == "kimi_k3":
+    if model_type in ("kimi_k3", "kimi_k31"):
         return XtmlFormat(tokenizer, config.path)
 
+    from colibri_py.text.family_formats import FAMILIES, load_family_format
     from colibri_py.text.template_format import load_template_format
 
+    if model_type in FAMILIES:
+        return load_family_format(FAMILIES[model_type], folder, config, tokenizer)
     return load_template_format(folder, config, tokenizer)

@@ -14,7 +14,9 @@ from colibri_py.text.template import Template
 from colibri_py.text.template_parser import THINK, TOOL_CALL, TemplateParser, opens_reasoning
 from colibri_py.text.tokenizer import Tokenizer
 from colibri_py.text.tokenizer_config import TokenizerConfig
+from colibri_py.text.tool_calls import ARGUMENT_TAGS
 
+TEMPLATE_FILE = "chat_template.jinja"
 _THINK_SWITCHES = {"enable_thinking", "thinking"}
 
 
@@ -22,12 +24,12 @@ class TemplateFormat:
     """The `ChatFormat` of a template. What the template cannot express is refused."""
 
     def __init__(
-        self, source: str, path: Path, config: TokenizerConfig, tokenizer: Tokenizer
+        self, source: str, path: Path, config: TokenizerConfig, tokenizer: Tokenizer, name: str = ""
     ) -> None:
         self._tokenizer = tokenizer
         self._marks = ControlMarks(tokenizer)
         self._template = Template(source, path, self._marks)
-        self._name = f"the chat template in {path}"
+        self._name = name or f"the chat template in {path}"
         self._named_tokens = {
             key: self._marks.mark(spelling) for key, spelling in config.named_tokens.items()
         }
@@ -48,6 +50,7 @@ class TemplateFormat:
         rendered = self._template.render(variables)
         if tools and rendered == self._template.render(variables | {"tools": None}):
             raise InputError(f"{self._name} does not support tools")
+        self._refuse_unknown_effort(conversation.think, variables, rendered)
 
         ids = self._marks.encode(rendered)
         if conversation.think == "off" and opens_reasoning(ids, self._tokenizer):
@@ -55,7 +58,7 @@ class TemplateFormat:
         return ids
 
     def parser(self, request: ChatRequest, prompt_ids: Sequence[int]) -> ReplyParser:
-        return TemplateParser(self._tokenizer, prompt_ids)
+        return TemplateParser(self._tokenizer, prompt_ids, read_conversation(request).tools)
 
     def _refuse_constraints(self, conversation: Conversation) -> None:
         if conversation.tool_choice == "required":
@@ -64,6 +67,19 @@ class TemplateFormat:
             raise InputError(f"{self._name} does not support response_format")
         if any(message.tools for message in conversation.messages):
             raise InputError(f"{self._name} does not support tools inside a system message")
+
+    def _refuse_unknown_effort(
+        self, think: Think | None, variables: dict[str, Any], rendered: str
+    ) -> None:
+        """GLM's template takes an effort that it does not know for `max`, the opposite of `low`."""
+        if think != "low" or "reasoning_effort" not in self._template.variables:
+            return
+        try:
+            at_max = self._template.render(variables | {"reasoning_effort": "max"})
+        except InputError:  # so it checks the effort, and has accepted this one
+            return
+        if rendered == at_max:
+            raise InputError(f"{self._name} has no effort 'low': use 'off', 'high' or 'max'")
 
     def _think_variables(self, think: Think | None) -> dict[str, object]:
         if think is None:
@@ -79,6 +95,13 @@ class TemplateFormat:
         """The message as templates expect it: content is a string, and no other field is empty."""
         content = "".join(message.parts)
         calls = [_describe_call(call) for call in message.calls]
+        if ARGUMENT_TAGS[0] in self._template.source:
+            for call in message.calls:
+                if parse_object(call.arguments) is None:
+                    raise InputError(
+                        f"{self._name} needs the arguments of the call to {call.name!r} "
+                        "to be a JSON object"
+                    )
         if calls and "tool_calls" not in self._template.source:
             if TOOL_CALL not in self._tokenizer.control_ids:
                 raise InputError(f"{self._name} does not support tool calls")
@@ -105,7 +128,7 @@ def load_template_format(
     folder: Path, config: TokenizerConfig, tokenizer: Tokenizer
 ) -> TemplateFormat | None:
     """Use `chat_template.jinja`, or else the config's template; None if there is neither."""
-    path = folder / "chat_template.jinja"
+    path = folder / TEMPLATE_FILE
     if not path.exists():
         source = _configured_template(config)
         return None if source is None else TemplateFormat(source, config.path, config, tokenizer)

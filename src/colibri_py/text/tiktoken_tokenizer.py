@@ -40,6 +40,7 @@ class TiktokenTokenizer:
     def __init__(self, path: Path, config: TokenizerConfig) -> None:
         ranks = _read_ranks(path)
         self._control_range = range(len(ranks), len(ranks) + _CONTROL_TOKENS)
+        self.vocab_size = self._control_range.stop
         self.control_ids = _name_control_tokens(self._control_range, config, path)
         self.stop_ids = frozenset(config.ids_named("eos_token", self.control_ids.get))
         self._encoding = tiktoken.Encoding(

@@ -1,7 +1,7 @@
 """What every tokenizer offers, and the decoding of a stream of ids."""
 
 import codecs
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from colibri_py.errors import InputError
@@ -9,6 +9,10 @@ from colibri_py.errors import InputError
 
 class Tokenizer(Protocol):
     """A vocabulary of ordinary tokens, which spell text, and control tokens, which structure it."""
+
+    @property
+    def vocab_size(self) -> int:
+        """One more than the last id. A model's head may have rows beyond, as padding."""
 
     @property
     def stop_ids(self) -> frozenset[int]:
@@ -45,6 +49,11 @@ class Detokenizer:
     def finish(self) -> str:
         """Return what is left of an unfinished character, and start afresh."""
         return self._decoder.decode(b"", final=True)
+
+
+def decode(tokenizer: Tokenizer, ids: Iterable[int]) -> str:
+    """The text of `ids`, all at once. Control tokens are spelled out."""
+    return b"".join(map(tokenizer.token_bytes, ids)).decode(errors="replace")
 
 
 def require_unicode(text: str, what: str = "the text") -> None:

@@ -1,0 +1,67 @@
+"""GLM writes strings bare and all else as JSON, so only a tool's schema tells 12 from "12"."""
+
+import json
+
+from colibri_py.text.json_text import is_json, is_writable
+
+_SCHEMA_TYPES: dict[type, set[str]] = {
+    str: {"string"},
+    int: {"integer", "number"},
+    float: {"number"},
+    bool: {"boolean"},
+    type(None): {"null"},
+    dict: {"object"},
+    list: {"array"},
+}
+
+
+def read_bare_value(text: str, types: set[str]) -> object:
+    """The JSON value that `text` spells, unless it spells none or `types` makes it a string."""
+    if not is_json(text):
+        return text
+    value = json.loads(text)
+    if isinstance(value, str) or not is_writable(value):  # quotes are part of a bare string
+        return text
+    if "string" in types and not types & _SCHEMA_TYPES[type(value)]:
+        return text
+    return value
+
+
+def argument_types(parameters: object, key: str) -> set[str]:
+    """The types that a function's schema names for an argument. Any schema may be malformed."""
+    properties = _member(parameters, "properties")
+    pending = [_member(properties, key) or _member(parameters, "additionalProperties")]
+    followed: set[str] = set()
+    types: set[str] = set()
+    while pending:
+        schema = pending.pop()
+        if not isinstance(schema, dict):
+            continue
+        types.update(name for name in _listed(schema.get("type")) if isinstance(name, str))
+        for keyword in ("enum", "const"):
+            for value in _listed(schema[keyword]) if keyword in schema else []:
+                types |= _SCHEMA_TYPES[type(value)]
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            pending += _listed(schema.get(keyword))
+        reference = schema.get("$ref")
+        if isinstance(reference, str) and reference not in followed:
+            followed.add(reference)
+            pending.append(_resolve(reference, parameters))
+    return types
+
+
+def _resolve(reference: str, root: object) -> object:
+    """Follow a reference inside the schema, such as `#/$defs/Unit`. Others lead to None."""
+    document, *steps = reference.split("/")
+    target = root if document == "#" else None
+    for step in steps:
+        target = _member(target, step)
+    return target
+
+
+def _member(value: object, key: str) -> object:
+    return value.get(key) if isinstance(value, dict) else None
+
+
+def _listed(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
