@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import colibri_py
+from colibri_py.text import load_tokenizer
 
 EXACT = {"bits": 32, "exact": True, "backend": "cpu", "threads": 1}
 HELLO = [{"role": "user", "content": "Hello!"}]
@@ -24,7 +25,8 @@ def test_greedy_generation_follows_the_logits(model):
     ids = result.prompt_ids + result.ids
     logits = model.logits(ids)
     assert (logits.shape, logits.dtype) == ((len(ids), model.vocab_size), np.float32)
-    assert logits[len(result.prompt_ids) - 1 : -1].argmax(axis=1).tolist() == result.ids
+    spelled = load_tokenizer(model.folder).vocab_size  # rows beyond it are padding
+    assert logits[len(result.prompt_ids) - 1 : -1, :spelled].argmax(axis=1).tolist() == result.ids
     assert model.generate(result.prompt_ids, max_tokens=8, temperature=0).text == result.text
 
 

@@ -89,7 +89,7 @@ def test_a_wrong_kernel_fails_in_fast_and_nothing_else_does(plant):
     report = verify_json()
 
     assert report["first_divergence"] == "attention grouped 1 at 390"
-    assert len(failures(report["kernels"]["fast"])) == 3
+    assert len(failures(report["kernels"]["fast"])) == 4
     mla_layers = [*range(3, 93, 4), 92]
     assert failures(report["model"]["checks"]) == [f"layer.{i}.att" for i in mla_layers]
 
