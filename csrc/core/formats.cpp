@@ -16,6 +16,7 @@ Index scale_bytes(Format format) {
   switch (format) {
     case Format::kInt8Row:
     case Format::kInt4Grouped:
+    case Format::kFp8:
       return 4;
     case Format::kQ8:
     case Format::kQ4:
@@ -37,6 +38,8 @@ MatrixLayout MatrixLayout::packed(Format format, Index rows, Index cols, Index g
             "a group size that is a multiple of 16, got ", group);
   } else if (format == Format::kInt8Row) {
     group = cols;
+  } else if (format == Format::kFp8) {
+    group = kFp8Block;
   } else {
     group = scale_bytes(format) > 0 ? kScaleGroup : 0;
   }
@@ -56,6 +59,7 @@ Index MatrixLayout::code_row_bytes() const {
     case Format::kF16:
       return 2 * cols;
     case Format::kInt8Row:
+    case Format::kFp8:
     case Format::kQ8:
       return cols;
     case Format::kLattice:

@@ -12,6 +12,7 @@ enum class Format {
   kInt4Grouped = 4,
   kLattice = 6,
   kMxfp4 = 7,
+  kFp8 = 8,
   kBf16 = 16,
   kF16 = 17,
   kQ8 = 18,
@@ -20,6 +21,8 @@ enum class Format {
 
 // Columns that share a scale in MXFP4, Q8 and Q4.
 inline constexpr Index kScaleGroup = 32;
+// The side of a square of FP8 weights that share a scale. In memory each row has its own copy.
+inline constexpr Index kFp8Block = 128;
 
 constexpr bool is_float(Format format) {
   return format == Format::kF32 || format == Format::kBf16 || format == Format::kF16;

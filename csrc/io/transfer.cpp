@@ -4,9 +4,12 @@
 
 #include "core/errors.h"
 #include "cpu/instruction_sets.h"
+#include "io/expand.h"
 
 namespace colibri::io {
 namespace {
+
+using Kind = Transfer::Conversion::Kind;
 
 constexpr Index kLargestBounce = 4 << 20;
 
@@ -39,17 +42,39 @@ std::vector<Transfer> pieces_of_copy(const Transfer& whole, Index limit) {
   return pieces;
 }
 
+Transfer converting(std::filesystem::path path, Index offset, std::shared_ptr<Buffer> buffer,
+                    const Transfer::Conversion& conversion) {
+  require(offset >= 0, "read", "an offset of 0 or more, got ", offset);
+  const Index size = conversion.stored_bytes();
+  return {std::move(path), offset, size, std::move(buffer), 0, false, conversion};
+}
+
 std::vector<Transfer> pieces_of_conversion(const Transfer& whole, Index limit) {
-  const auto& [stored, held, name] = *whole.conversion;
-  const Index row_bytes = std::max(stored.code_row_bytes(), held.code_row_bytes());
-  const Index step = std::max<Index>(1, limit / row_bytes);
+  Transfer::Conversion part = *whole.conversion;
+  const MatrixLayout& held = whole.conversion->held;
+  const Index row_bytes = std::max(part.stored_row_bytes, held.code_row_bytes());
+  const Index step =
+      round_up(std::max<Index>(1, limit / row_bytes), part.held_rows_per_stored_row());
   std::vector<Transfer> pieces;
+  Index offset = whole.offset;
   for (Index first = 0; first < held.rows; first += step) {
-    const Matrix rows(whole.buffer, held.row_range(first, std::min(step, held.rows - first)));
-    const Index offset = whole.offset + first * stored.code_row_bytes();
-    pieces.push_back(Transfer::convert(whole.path, offset, stored.format, rows, name));
+    part.held = held.row_range(first, std::min(step, held.rows - first));
+    pieces.push_back(converting(whole.path, offset, whole.buffer, part));
+    offset += part.stored_bytes();
   }
   return pieces;
+}
+
+void encode(const Transfer& transfer, const std::uint8_t* stored, const MutableMatrixView& target) {
+  const Transfer::Conversion& conversion = *transfer.conversion;
+  const auto layout =
+      MatrixLayout::packed(conversion.stored_format, target.layout.rows, target.layout.cols, 0);
+  try {
+    cpu::best_kernels().convert({stored, layout}, target);
+  } catch (const InputError& error) {
+    throw CheckpointError(
+        concat(transfer.path.string(), ": tensor ", conversion.name, ": ", error.what()));
+  }
 }
 
 }  // namespace
@@ -68,11 +93,27 @@ Transfer Transfer::copy(std::filesystem::path path, Index offset, Index size,
 
 Transfer Transfer::convert(std::filesystem::path path, Index offset, Format stored_format,
                            const Matrix& target, std::string name) {
-  require(offset >= 0, "read", "an offset of 0 or more, got ", offset);
-  const auto stored =
-      MatrixLayout::packed(stored_format, target.layout.rows, target.layout.cols, 0);
-  const Conversion conversion{stored, target.layout, std::move(name)};
-  return {std::move(path), offset, stored.end(), target.buffer, 0, false, conversion};
+  const Index row_bytes =
+      MatrixLayout::packed(stored_format, 1, target.layout.cols, 0).code_row_bytes();
+  return converting(std::move(path), offset, target.buffer,
+                    {Kind::kEncode, target.layout, row_bytes, stored_format, std::move(name)});
+}
+
+Transfer Transfer::block_scales(std::filesystem::path path, Index offset, const Matrix& target) {
+  require(target.layout.format == Format::kFp8, "read", "an FP8 target for block scales");
+  return converting(std::move(path), offset, target.buffer,
+                    {Kind::kBlockScales, target.layout, target.layout.scale_row_bytes()});
+}
+
+Transfer Transfer::widen(std::filesystem::path path, Index offset, int bits, const Matrix& target) {
+  require(bits == 2 || bits == 3, "read", "codes of 2 or 3 bits to widen, got ", bits);
+  require(target.layout.format == Format::kInt4Grouped, "read",
+          "an INT4_GROUPED target for widened codes");
+  const Conversion conversion{.kind = Kind::kWiden,
+                              .held = target.layout,
+                              .stored_row_bytes = narrow_row_bytes(bits, target.layout.cols),
+                              .bits = bits};
+  return converting(std::move(path), offset, target.buffer, conversion);
 }
 
 std::vector<Transfer> Transfer::pieces(Index limit) const {
@@ -114,16 +155,27 @@ void Courier::bounce(File& file, const Transfer& piece) {
 }
 
 void Courier::convert(const Transfer& transfer, const std::uint8_t* stored) {
-  const auto& [stored_layout, held, name] = *transfer.conversion;
+  const Transfer::Conversion& conversion = *transfer.conversion;
+  const MatrixLayout& held = conversion.held;
   const auto packed = MatrixLayout::packed(held.format, held.rows, held.cols, held.group);
-  const MutableMatrixView converted(converted_.get<std::uint8_t>(packed.end()), packed);
-  try {
-    cpu::best_kernels().convert({stored, stored_layout}, converted);
-  } catch (const InputError& error) {
-    throw CheckpointError(concat(transfer.path.string(), ": tensor ", name, ": ", error.what()));
+  const MutableMatrixView result(converted_.get<std::uint8_t>(packed.end()), packed);
+  switch (conversion.kind) {
+    case Kind::kEncode:
+      encode(transfer, stored, result);
+      break;
+    case Kind::kBlockScales:
+      repeat_block_scales(stored, result);
+      break;
+    case Kind::kWiden:
+      widen_codes(stored, conversion.bits, result);
+      break;
   }
-  transfer.buffer->store(held.codes, ConstBytes(converted.codes(0), converted.codes(held.rows)));
-  transfer.buffer->store(held.scales, ConstBytes(converted.scales(0), converted.scales(held.rows)));
+  if (conversion.kind != Kind::kBlockScales) {
+    transfer.buffer->store(held.codes, ConstBytes(result.codes(0), result.codes(held.rows)));
+  }
+  if (conversion.kind != Kind::kWiden) {
+    transfer.buffer->store(held.scales, ConstBytes(result.scales(0), result.scales(held.rows)));
+  }
 }
 
 }  // namespace colibri::io

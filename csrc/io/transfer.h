@@ -21,14 +21,32 @@ struct Transfer {
   static Transfer convert(std::filesystem::path path, Index offset, Format stored_format,
                           const Matrix& target, std::string name);
 
+  // FP8's scales, one for each block of 128 by 128, repeated for each row of the target. Its row 0
+  // must start a block.
+  static Transfer block_scales(std::filesystem::path path, Index offset, const Matrix& target);
+
+  // The codes of format 3 (2 bits) or 5 (3 bits), as the target's nibbles. Its scales are left
+  // alone.
+  static Transfer widen(std::filesystem::path path, Index offset, int bits, const Matrix& target);
+
   // The same work as transfers of about `limit` bytes at most. Copies are cut at aligned offsets,
   // so that no piece spills into another, and conversions between rows.
   std::vector<Transfer> pieces(Index limit) const;
 
   struct Conversion {
-    MatrixLayout stored;
+    enum class Kind { kEncode, kBlockScales, kWiden };
+
+    Index held_rows_per_stored_row() const { return kind == Kind::kBlockScales ? kFp8Block : 1; }
+    Index stored_bytes() const {
+      return ceil_div(held.rows, held_rows_per_stored_row()) * stored_row_bytes;
+    }
+
+    Kind kind;
     MatrixLayout held;
-    std::string name;
+    Index stored_row_bytes;
+    Format stored_format = Format::kF32;  // for kEncode, as is the name
+    std::string name = {};
+    int bits = 0;  // for kWiden
   };
 
   std::filesystem::path path;

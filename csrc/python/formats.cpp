@@ -49,6 +49,7 @@ void bind_formats(nb::module_& module) {
       .value("INT4_GROUPED", Format::kInt4Grouped)
       .value("LATTICE", Format::kLattice)
       .value("MXFP4", Format::kMxfp4)
+      .value("FP8", Format::kFp8)
       .value("BF16", Format::kBf16)
       .value("F16", Format::kF16)
       .value("Q8", Format::kQ8)

@@ -17,6 +17,8 @@ void bind_reader(nb::module_& module) {
                   "buffer_offset"_a, "padded"_a = false)
       .def_static("convert", &Transfer::convert, "path"_a, "offset"_a, "stored_format"_a,
                   "target"_a, "name"_a)
+      .def_static("block_scales", &Transfer::block_scales, "path"_a, "offset"_a, "target"_a)
+      .def_static("widen", &Transfer::widen, "path"_a, "offset"_a, "bits"_a, "target"_a)
       .def_ro("size", &Transfer::size);
 
   nb::class_<io::Copy>(module, "Copy")

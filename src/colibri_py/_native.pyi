@@ -18,6 +18,8 @@ class Format(enum.IntEnum):
 
     MXFP4 = 7
 
+    FP8 = 8
+
     BF16 = 16
 
     F16 = 17
@@ -266,6 +268,10 @@ class Transfer:
     def convert(
         path: str | os.PathLike[str], offset: int, stored_format: Format, target: Matrix, name: str
     ) -> Transfer: ...
+    @staticmethod
+    def block_scales(path: str | os.PathLike[str], offset: int, target: Matrix) -> Transfer: ...
+    @staticmethod
+    def widen(path: str | os.PathLike[str], offset: int, bits: int, target: Matrix) -> Transfer: ...
     @property
     def size(self) -> int: ...
 

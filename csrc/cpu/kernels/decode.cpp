@@ -1,6 +1,7 @@
 // Stored weights to float32. These values are what the canonical product multiplies.
 #include "core/lattice.h"
 #include "cpu/kernels/codes.h"
+#include "cpu/kernels/fp8.h"
 #include "cpu/kernels/kernels.h"
 
 namespace colibri::cpu::COLIBRI_ISA {
@@ -38,6 +39,29 @@ void decode_integers(const MatrixView& matrix, Index row, float* out) {
   }
 }
 
+void decode_fp8(const MatrixView& matrix, Index row, float* out) {
+  const std::uint8_t* codes = matrix.codes(row);
+  const std::uint8_t* scales = matrix.scales(row);
+  const Index cols = matrix.layout.cols;
+  const auto decode_run = [&](const std::uint8_t* run, Index col, float* values) {
+    const float scale = scale_at<Format::kFp8>(scales, col / kFp8Block);
+    const auto [low, high] = load_fp8(run);
+    store(values, low * kFp8Unit * scale);
+    store(values + kWideLanes, high * kFp8Unit * scale);
+  };
+  Index col = 0;
+  for (; col + kFp8Run <= cols; col += kFp8Run) {
+    decode_run(codes + col, col, out + col);
+  }
+  if (col < cols) {
+    std::uint8_t padded[kFp8Run] = {};
+    float values[kFp8Run];
+    std::memcpy(padded, codes + col, cols - col);
+    decode_run(padded, col, values);
+    std::memcpy(out + col, values, sizeof(float) * (cols - col));
+  }
+}
+
 void decode_lattice_block(const std::uint8_t* block, float* out) {
   const float block_scale = half_to_float(load<std::uint16_t>(block + lattice::kScaleOffset));
   for (Index run = 0; run < lattice::kBlockCols / kWidth; ++run) {
@@ -67,6 +91,9 @@ void decode_row(const MatrixView& matrix, Index row, float* out) {
       break;
     case Format::kF16:
       decode_16_bits<load_f16>(codes, cols, out);
+      break;
+    case Format::kFp8:
+      decode_fp8(matrix, row, out);
       break;
     case Format::kLattice:
       for (Index block = 0; block < cols / lattice::kBlockCols; ++block) {

@@ -1,5 +1,6 @@
-// Products of unquantized weights: with a few inputs at the speed of memory, and with many from a
+// Products of floating weights: with a few inputs at the speed of memory, and with many from a
 // panel in which a vector holds one column of several rows, so that no sum crosses lanes.
+#include "cpu/kernels/fp8.h"
 #include "cpu/kernels/products.h"
 #include "cpu/kernels/wide.h"
 
@@ -29,8 +30,52 @@ void multiply_rows(const ProductTask& task) {
   }
 }
 
+// Up to a block of codes times x, before the scale. `cols` is a multiple of kScaleGroup.
+[[gnu::always_inline]] inline Wide fp8_block_dot(const std::uint8_t* codes, const float* x,
+                                                 Index cols) {
+  Wide sums[2] = {};
+#pragma GCC unroll 8
+  for (Index col = 0; col < cols; col += kFp8Run) {
+    const auto [low, high] = load_fp8(codes + col);
+    sums[0] = fma(low, load<Wide>(x + col), sums[0]);
+    sums[1] = fma(high, load<Wide>(x + col + kWideLanes), sums[1]);
+  }
+  return (sums[0] + sums[1]) * kFp8Unit;
+}
+
+float fp8_row_dot(const MatrixView& weights, Index row, const float* x) {
+  const std::uint8_t* codes = weights.codes(row);
+  const std::uint8_t* scales = weights.scales(row);
+  const Index cols = weights.layout.cols;
+  Wide sums = {};
+  Index col = 0;
+  for (; col + kFp8Block <= cols; col += kFp8Block, scales += sizeof(float)) {
+    __builtin_prefetch(codes + col + kPrefetchBytes);
+    __builtin_prefetch(codes + col + kPrefetchBytes + kFp8Block / 2);
+    sums =
+        fma(fp8_block_dot(codes + col, x + col, kFp8Block), broadcast(load<float>(scales)), sums);
+  }
+  if (col < cols) {
+    sums =
+        fma(fp8_block_dot(codes + col, x + col, cols - col), broadcast(load<float>(scales)), sums);
+  }
+  const auto vectors = as_type<std::array<Floats, kWideLanes / kWidth>>(sums);
+  return join_lanes(join_vectors<kWideLanes / kWidth>(vectors.data()));
+}
+
+void multiply_fp8_rows(const ProductTask& task) {
+  for (Index row = task.first; row < task.end; ++row) {
+    for (Index input = 0; input < std::ssize(task.outputs); ++input) {
+      const auto* x = reinterpret_cast<const float*>(task.input(input));
+      task.outputs[input][row] = fp8_row_dot(task.weights, row, x);
+    }
+  }
+}
+
 void multiply(const ProductTask& task) {
   switch (task.weights.layout.format) {
+    case Format::kFp8:
+      return multiply_fp8_rows(task);
     case Format::kBf16:
       return multiply_rows<load_bf16, 2>(task);
     case Format::kF16:

@@ -17,7 +17,7 @@ const ProductKernel& choose_kernel(const Product& product, bool exact) {
       layout.format == Format::kLattice) {
     return kCanonicalProduct;
   }
-  if (is_float(layout.format)) {
+  if (is_float(layout.format) || layout.format == Format::kFp8) {
     return few ? kFloatProduct : kTiledFloatProduct;
   }
   return few ? kIntegerProduct : kTiledIntegerProduct;

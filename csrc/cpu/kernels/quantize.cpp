@@ -142,7 +142,7 @@ void encode_row(float* values, const MutableMatrixView& target, Index row) {
     case Format::kLattice:
       return encode_lattice_row(values, layout.cols, target.codes(row));
     default:
-      throw InputError("[quantize] there is no encoder for MXFP4 or for 16-bit floats");
+      throw InputError("[quantize] there is no encoder for MXFP4 or for 16-bit floats or FP8");
   }
 }
 
