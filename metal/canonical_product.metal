@@ -89,12 +89,16 @@ inline void cb_sum_tile(constant CbProductArguments& args, device const uint* co
       return cb_add_runs<cb_f16>(args.matrix, codebook, lane, tile);
     case cb_int8_row:
       return cb_add_runs<cb_int8_row>(args.matrix, codebook, lane, tile);
+    case cb_int4_row:
+      return cb_add_runs<cb_int4_row>(args.matrix, codebook, lane, tile);
     case cb_int4_grouped:
       return cb_add_runs<cb_int4_grouped>(args.matrix, codebook, lane, tile);
     case cb_lattice:
       return cb_add_runs<cb_lattice>(args.matrix, codebook, lane, tile);
     case cb_mxfp4:
       return cb_add_runs<cb_mxfp4>(args.matrix, codebook, lane, tile);
+    case cb_fp8:
+      return cb_add_runs<cb_fp8>(args.matrix, codebook, lane, tile);
     case cb_q8:
       return cb_add_runs<cb_q8>(args.matrix, codebook, lane, tile);
     default:

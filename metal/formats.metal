@@ -3,9 +3,11 @@
 // The numbers of colibri::Format.
 constant uint cb_f32 = 0;
 constant uint cb_int8_row = 1;
+constant uint cb_int4_row = 2;  // the host's name for cb_int4_grouped with one group a row
 constant uint cb_int4_grouped = 4;
 constant uint cb_lattice = 6;
 constant uint cb_mxfp4 = 7;
+constant uint cb_fp8 = 8;
 constant uint cb_bf16 = 16;
 constant uint cb_f16 = 17;
 constant uint cb_q8 = 18;
@@ -13,6 +15,13 @@ constant uint cb_q4 = 19;
 
 // An MXFP4 code at the top of a half is its value divided by this.
 constant float cb_mxfp4_unit = 16384.0f;
+// The same for an FP8 code, whose exponent has a bias of 7 and not 15.
+constant float cb_fp8_unit = 256.0f;
+
+// What an unpacked code must be multiplied by, besides its scale.
+inline float cb_code_unit(uint format) {
+  return format == cb_mxfp4 ? cb_mxfp4_unit : format == cb_fp8 ? cb_fp8_unit : 1.0f;
+}
 
 // The start of one row in each plane.
 struct CbRow {
@@ -42,14 +51,17 @@ inline uint4 cb_load_16_bytes(CbRow row, uint index) {
 }
 
 inline bool cb_has_byte_codes(uint format) {
-  return format == cb_int8_row || format == cb_q8;
+  return format == cb_int8_row || format == cb_q8 || format == cb_fp8;
 }
 
 inline uint cb_group_of(uint format, constant CbMatrix& matrix, uint col) {
   if (format == cb_int4_grouped) {
     return col / matrix.group;
   }
-  return format == cb_int8_row ? 0u : col / 32;
+  if (format == cb_fp8) {
+    return col / 128;
+  }
+  return format == cb_int8_row || format == cb_int4_row ? 0u : col / 32;
 }
 
 // A scale as it is stored. Its value is a step apart, so that a kernel can fetch it early.
@@ -74,6 +86,17 @@ inline float cb_scale_at(uint format, constant CbMatrix& matrix, CbRow row, uint
   return cb_scale_value(format, cb_scale_bits(format, row, cb_group_of(format, matrix, col)));
 }
 
+// The FP8 codes in bytes 1 and 3 as halves. A NaN comes out as the number after the largest.
+inline half2 cb_fp8_pair(uint word) {
+  return as_type<half2>((word & 0x80008000u) | ((word >> 1) & 0x3F803F80u));
+}
+
+// The seven ones of a NaN code carry into the exponent's top bit, which makes a half's NaN.
+inline half2 cb_restore_nans(half2 pair) {
+  uint bits = as_type<uint>(pair);
+  return as_type<half2>(bits | ((bits + 0x00800080u) & 0x40004000u));
+}
+
 inline float cb_weight_at(constant CbMatrix& matrix, CbRow row, uint col) {
   if (matrix.format == cb_f32) {
     return cb_load<float>(row.codes, col);
@@ -85,6 +108,10 @@ inline float cb_weight_at(constant CbMatrix& matrix, CbRow row, uint col) {
     return float(as_type<half>(cb_load<ushort>(row.codes, col)));
   }
   float scale = cb_scale_at(matrix.format, matrix, row, col);
+  if (matrix.format == cb_fp8) {
+    float2 pair = float2(cb_restore_nans(cb_fp8_pair(uint(cb_load<uchar>(row.codes, col)) << 8)));
+    return pair.x * cb_fp8_unit * scale;
+  }
   if (cb_has_byte_codes(matrix.format)) {
     return float(int(uint(cb_load<uchar>(row.codes, col)) ^ 128u) - 128) * scale;
   }
@@ -127,8 +154,16 @@ inline CbCodePairs cb_unpack_nibbles(uint format, uint word) {
 }
 
 // The pairs are columns (0, 2), (1, 3), (4, 6) and (5, 7).
-inline CbCodePairs cb_unpack_bytes(uint low, uint high) {
-  CbCodePairs codes;  // 1152 + code, less 1152
+inline CbCodePairs cb_unpack_bytes(uint format, uint low, uint high) {
+  CbCodePairs codes;
+  if (format == cb_fp8) {
+    codes.pairs[0] = cb_fp8_pair(low << 8);
+    codes.pairs[1] = cb_fp8_pair(low);
+    codes.pairs[2] = cb_fp8_pair(high << 8);
+    codes.pairs[3] = cb_fp8_pair(high);
+    return codes;
+  }
+  // 1152 + code, less 1152
   codes.pairs[0] = cb_halves_less((low & 0x00FF00FFu) ^ 0x64806480u, 0x64806480u);
   codes.pairs[1] = cb_halves_less(((low >> 8) & 0x00FF00FFu) ^ 0x64806480u, 0x64806480u);
   codes.pairs[2] = cb_halves_less((high & 0x00FF00FFu) ^ 0x64806480u, 0x64806480u);
@@ -146,9 +181,15 @@ inline CbRun cb_integer_run(uint format, constant CbMatrix& matrix, CbRow row, u
   CbCodePairs codes;
   if (cb_has_byte_codes(format)) {
     uint2 words = cb_load<uint2>(row.codes, run);
-    codes = cb_unpack_bytes(words.x, words.y);
+    codes = cb_unpack_bytes(format, words.x, words.y);
   } else {
     codes = cb_unpack_nibbles(format, cb_load<uint>(row.codes, run));
+  }
+  if (format == cb_fp8) {
+#pragma unroll
+    for (uint i = 0; i < 4; ++i) {
+      codes.pairs[i] = cb_restore_nans(codes.pairs[i]);
+    }
   }
   float2 a = float2(codes.pairs[0]);
   float2 b = float2(codes.pairs[1]);
@@ -158,9 +199,9 @@ inline CbRun cb_integer_run(uint format, constant CbMatrix& matrix, CbRow row, u
   weights.low = cb_has_byte_codes(format) ? float4(a.x, b.x, a.y, b.y) : float4(a.x, b.x, c.x, d.x);
   weights.high =
       cb_has_byte_codes(format) ? float4(c.x, d.x, c.y, d.y) : float4(a.y, b.y, c.y, d.y);
-  if (format == cb_mxfp4) {
-    weights.low *= cb_mxfp4_unit;
-    weights.high *= cb_mxfp4_unit;
+  if (format == cb_mxfp4 || format == cb_fp8) {
+    weights.low *= cb_code_unit(format);
+    weights.high *= cb_code_unit(format);
   }
   float scale = cb_scale_at(format, matrix, row, 8 * run);
   weights.low *= scale;

@@ -16,10 +16,10 @@ inline float cb_half_dot(uint format, CbRow row, uint group, thread const uint4*
   if (cb_has_byte_codes(format)) {
     uint4 low = cb_load_16_bytes(row, 2 * group);
     uint4 high = cb_load_16_bytes(row, 2 * group + 1);
-    runs[0] = cb_unpack_bytes(low.x, low.y);
-    runs[1] = cb_unpack_bytes(low.z, low.w);
-    runs[2] = cb_unpack_bytes(high.x, high.y);
-    runs[3] = cb_unpack_bytes(high.z, high.w);
+    runs[0] = cb_unpack_bytes(format, low.x, low.y);
+    runs[1] = cb_unpack_bytes(format, low.z, low.w);
+    runs[2] = cb_unpack_bytes(format, high.x, high.y);
+    runs[3] = cb_unpack_bytes(format, high.z, high.w);
   } else {
     uint4 words = cb_load_16_bytes(row, group);
     runs[0] = cb_unpack_nibbles(format, words.x);
@@ -67,10 +67,14 @@ inline void cb_sum_half_tile(constant CbMatrix& matrix, uint lane, thread CbHalf
   switch (matrix.format) {
     case cb_int8_row:
       return cb_add_groups<cb_int8_row, kAligned>(matrix, lane, tile);
+    case cb_int4_row:
+      return cb_add_groups<cb_int4_row, kAligned>(matrix, lane, tile);
     case cb_int4_grouped:
       return cb_add_groups<cb_int4_grouped, kAligned>(matrix, lane, tile);
     case cb_mxfp4:
       return cb_add_groups<cb_mxfp4, kAligned>(matrix, lane, tile);
+    case cb_fp8:
+      return cb_add_groups<cb_fp8, kAligned>(matrix, lane, tile);
     case cb_q8:
       return cb_add_groups<cb_q8, kAligned>(matrix, lane, tile);
     default:
@@ -105,7 +109,7 @@ kernel void cb_half_product(
     cb_sum_half_tile<false>(args.matrix, lane, tile);
   }
 
-  float unit = args.matrix.format == cb_mxfp4 ? cb_mxfp4_unit : 1.0f;
+  float unit = cb_code_unit(args.matrix.format);
   float own = cb_join_lanes(tile.sums[0]) * unit;
   float paired = cb_join_lanes(tile.sums[1]) * unit;
   if (lane != 0) {

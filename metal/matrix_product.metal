@@ -108,10 +108,14 @@ inline void cb_sum_block(constant CbMatrix& matrix, device const uint* codebook,
   switch (matrix.format) {
     case cb_int8_row:
       return cb_sum_block_as<cb_int8_row>(matrix, codebook, id, block, panels);
+    case cb_int4_row:
+      return cb_sum_block_as<cb_int4_row>(matrix, codebook, id, block, panels);
     case cb_int4_grouped:
       return cb_sum_block_as<cb_int4_grouped>(matrix, codebook, id, block, panels);
     case cb_mxfp4:
       return cb_sum_block_as<cb_mxfp4>(matrix, codebook, id, block, panels);
+    case cb_fp8:
+      return cb_sum_block_as<cb_fp8>(matrix, codebook, id, block, panels);
     case cb_q8:
       return cb_sum_block_as<cb_q8>(matrix, codebook, id, block, panels);
     case cb_q4:

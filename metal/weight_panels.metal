@@ -4,7 +4,7 @@
 // stages, of one run from each group, so a lane's codes are contiguous and have one scale.
 // A half has a narrow range, so each row is first divided by a power of two that suits it.
 
-constant uint cb_other_format = 0xFFFFu;       // one without groups of integer codes
+constant uint cb_other_format = 0xFFFFu;       // one without codes and scales
 constant uint cb_least_unit_bits = 27u << 23;  // 2^-100, whose inverse leaves room for a factor
 
 // A lane's part in one row.
@@ -17,7 +17,10 @@ struct CbWeightFeed {
 
 // What the row's largest scale or weight is brought near to.
 inline float cb_weight_reach(uint format) {
-  return format == cb_mxfp4 ? 32768.0f : format == cb_other_format ? 16384.0f : 128.0f;
+  if (format == cb_fp8 || format == cb_other_format) {
+    return 16384.0f;
+  }
+  return format == cb_mxfp4 ? 32768.0f : 128.0f;
 }
 
 template <uint kFormat>
@@ -44,7 +47,7 @@ inline float cb_row_factor(constant CbMatrix& matrix, CbRow row, device const ui
 
 // What undoes the factor in a result.
 inline float cb_row_unit(uint format, float factor) {
-  return (format == cb_mxfp4 ? cb_mxfp4_unit : 1.0f) / factor;
+  return cb_code_unit(format) / factor;
 }
 
 // Starts the loads that a stage needs. Nothing here waits for them.
@@ -78,7 +81,7 @@ inline uint4 cb_weight_cell(constant CbMatrix& matrix, device const uint* codebo
     return cb_pack_run(weights, feed.factor, false);
   }
   CbCodePairs codes = cb_has_byte_codes(kFormat)
-                          ? cb_unpack_bytes(feed.codes.x, feed.codes.y)
+                          ? cb_unpack_bytes(kFormat, feed.codes.x, feed.codes.y)
                           : cb_unpack_nibbles(kFormat, cb_word(feed.codes, stage));
   float scale = cb_scale_value(kFormat, feed.scale_bits) * feed.factor;
   half2 scales = half2(float2(scale, scale));

@@ -23,9 +23,11 @@ CbRowsArguments rows_arguments(const Tensor& x, const Tensor& y, const Tensor& o
 }
 
 CbMatrix matrix_arguments(const MatrixLayout& layout) {
+  constexpr uint kInt4Row = 2;  // cb_int4_row, whose kernels find a scale without dividing
+  const bool int4_row = layout.format == Format::kInt4Grouped && layout.group >= layout.cols;
   return {.codes = static_cast<ulong>(layout.codes),
           .scales = static_cast<ulong>(layout.scales),
-          .format = static_cast<uint>(layout.format),
+          .format = int4_row ? kInt4Row : static_cast<uint>(layout.format),
           .rows = narrow(layout.rows),
           .cols = narrow(layout.cols),
           .group = narrow(layout.group),

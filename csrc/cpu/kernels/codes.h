@@ -57,6 +57,16 @@ float scale_at(const std::uint8_t* scales, Index group) {
   }
 }
 
+// As in format 2.
+inline bool has_one_group(const MatrixLayout& layout) {
+  return layout.group >= layout.cols;
+}
+
+// Which of a row's scales a column takes. A division in 32 bits is the faster one.
+inline Index group_of(const MatrixLayout& layout, Index col) {
+  return has_one_group(layout) ? 0 : static_cast<uint>(col) / static_cast<uint>(layout.group);
+}
+
 // Calls body.operator()<format>(), so that the format is a constant in the body's loops.
 template <typename Body>
 void with_integer_format(Format format, const Body& body) {

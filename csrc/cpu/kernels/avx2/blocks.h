@@ -71,9 +71,8 @@ template <Format kFormat>
 Floats gather_scales(const MatrixView& weights, Index row, Index block, Index groups) {
   Floats scales = {};
   for (Index i = 0; i < groups; ++i) {
-    const auto col = static_cast<uint>(block * kBlockCols + i * kScaleGroup);
-    scales[i] =
-        scale_at<kFormat>(weights.scales(row), col / static_cast<uint>(weights.layout.group));
+    const Index col = block * kBlockCols + i * kScaleGroup;
+    scales[i] = scale_at<kFormat>(weights.scales(row), group_of(weights.layout, col));
   }
   return scales;
 }
@@ -90,6 +89,9 @@ Floats block_scales(const MatrixView& weights, Index row, Index block) {
   } else if constexpr (kFormat == Format::kInt8Row) {
     return splat(load<float>(scales));
   } else {
+    if (has_one_group(weights.layout)) {
+      return splat(load<float>(scales));
+    }
     if (weights.layout.group == 2 * kScaleGroup) {  // what published containers use
       const auto four = load<__m128>(scales + block * sizeof(__m128));
       return __builtin_shufflevector(four, four, 0, 0, 1, 1, 2, 2, 3, 3);

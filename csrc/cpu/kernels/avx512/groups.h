@@ -50,6 +50,9 @@ template <Format kFormat>
   } else if constexpr (kFormat == Format::kInt8Row) {
     return broadcast(load<float>(scales));
   } else {
+    if (has_one_group(weights.layout)) {
+      return broadcast(load<float>(scales));
+    }
     if (weights.layout.group == 2 * kScaleGroup) {  // what published containers use
       const __mmask16 stored = first_lanes(ceil_div(count, 2));
       return permute(_mm512_maskz_loadu_ps(stored, scales + first / 2 * sizeof(float)),

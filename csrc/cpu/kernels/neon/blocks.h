@@ -53,7 +53,7 @@ float32x4_t gather_scales(const MatrixView& weights, Index row, Index block, Ind
   float scales[kBlockGroups] = {};
   for (Index i = 0; i < groups; ++i) {
     const Index col = block * kBlockCols + i * kScaleGroup;
-    scales[i] = scale_at<kFormat>(weights.scales(row), col / weights.layout.group);
+    scales[i] = scale_at<kFormat>(weights.scales(row), group_of(weights.layout, col));
   }
   return vld1q_f32(scales);
 }
@@ -71,6 +71,9 @@ float32x4_t block_scales(const MatrixView& weights, Index row, Index block) {
   } else if constexpr (kFormat == Format::kInt8Row) {
     return vdupq_n_f32(load<float>(scales));
   } else {
+    if (has_one_group(weights.layout)) {
+      return vdupq_n_f32(load<float>(scales));
+    }
     if (weights.layout.group == 2 * kScaleGroup) {  // what published containers use
       const auto two = load<float32x2_t>(scales + block * sizeof(float32x2_t));
       return __builtin_shufflevector(two, two, 0, 0, 1, 1);

@@ -40,7 +40,7 @@ void multiply_rows(const ProductTask& task) {
     const std::uint8_t* codes = task.weights.codes(row);
     for (Index group = 0; group < groups; ++group) {
       const Index start = group * kScaleGroup;
-      weights[group].scale = scale_at<kFormat>(task.weights.scales(row), start / layout.group);
+      weights[group].scale = scale_at<kFormat>(task.weights.scales(row), group_of(layout, start));
       for (Index i = 0; i < kScaleGroup; ++i) {
         weights[group].codes[i] = static_cast<std::int8_t>(code_at<kFormat>(codes, start + i));
       }
