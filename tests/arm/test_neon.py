@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 # The plainest processor that has each set. It traps on any instruction of a later one.
 PROCESSORS = {"portable": "cortex-a72", "dotprod": "neoverse-n1", "i8mm": "max"}
 FAST_KERNELS = {"integer_products", "tiled_integer_products", "float_products"}
-ENCODED_FORMATS = sorted(set(Format) - {Format.MXFP4, Format.BF16, Format.F16})
+ENCODED_FORMATS = sorted(set(Format) - {Format.MXFP4, Format.FP8, Format.BF16, Format.F16})
 
 each_set = pytest.mark.parametrize("instruction_set", FLAGS)
 each_tuned_set = pytest.mark.parametrize("instruction_set", list(FLAGS)[1:])

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from colibri_py import _native
+from colibri_py import _native, ops
 from colibri_py._native import READ_ALIGNMENT, Format, Matrix, MatrixLayout, Transfer
 from colibri_py.checkpoint.drives import open_reader
+from colibri_py.errors import InputError
 from colibri_py.runtime.backend import round_up
 from tests.drives import shim
 from tests.drives.reading import (
@@ -19,6 +20,7 @@ from tests.drives.reading import (
     require_unbuffered_reads,
     write_copies,
 )
+from tests.ops.matrices import decoded
 
 
 @pytest.mark.parametrize("folders", ["a", "ab"])
@@ -59,6 +61,55 @@ def test_a_large_conversion_equals_one_made_at_once(tmp_path, folders):
     reader.submit(0, [Transfer.convert(paths[0], 4, Format.F32, matrix, "w")])
     collect(reader, 1)
     assert target.content() == expected.tobytes()
+
+
+def delivered(paths, layout, transfer_into):
+    """The bytes of a matrix that held zeros before the transfer, and the number of reads."""
+    with shim.folders_as_drives():
+        reader = open_reader([paths])
+    target = Target(layout.end)
+    reader.submit(0, [transfer_into(Matrix(target.buffer, layout))])
+    collect(reader, 1)
+    return np.frombuffer(target.content(), np.uint8).copy(), reader.counters()["disk_reads"]
+
+
+@pytest.mark.parametrize("folders", ["a", "ab"])
+def test_block_scales_are_repeated_for_each_row(tmp_path, folders):
+    paths = write_copies(tmp_path, 3 + 40 * 8 * 4, folders)
+    layout = MatrixLayout.packed(Format.FP8, 5000, 1000)
+    held, reads = delivered(paths, layout, lambda into: Transfer.block_scales(paths[0], 3, into))
+    blocks = np.fromfile(paths[0], np.uint8, offset=3).reshape(40, -1)
+    assert held[layout.scales :].tobytes() == np.repeat(blocks, 128, axis=0)[:5000].tobytes()
+    assert not held[: layout.scales].any()
+    assert (reads > 1) == (len(folders) > 1)
+
+
+@pytest.mark.parametrize(("rows", "cols"), [(3, 1), (5, 64), (7, 203), (4200, 1001)])
+@pytest.mark.parametrize(("format", "bits"), [(3, 2), (5, 3)])
+def test_widened_codes_keep_their_values(tmp_path, format, bits, rows, cols):
+    row_bytes, group = (-(-cols // 4), 1024) if bits == 2 else (24 * -(-cols // 64), 64)
+    paths = write_copies(tmp_path, 5 + rows * row_bytes, "ab")
+    layout = MatrixLayout.packed(Format.INT4_GROUPED, rows, cols, group)
+    held, _ = delivered(paths, layout, lambda into: Transfer.widen(paths[0], 5, bits, into))
+    scales = held[layout.scales :].view(np.float32)
+    assert not scales.any()
+
+    scales[:] = 1
+    values = np.empty((rows, cols), np.float32)
+    _native.decode(held, layout, values)
+    stored = np.fromfile(paths[0], np.uint8, offset=5).reshape(rows, -1)
+    np.testing.assert_array_equal(values, decoded(ops.Weights(format, stored, scales, cols=cols)))
+
+
+def test_expanding_needs_a_target_that_fits():
+    layout = MatrixLayout.packed(Format.Q4, 1, 32)
+    matrix = Matrix(Target(layout.end).buffer, layout)
+    with pytest.raises(InputError, match="FP8 target"):
+        Transfer.block_scales("shard", 0, matrix)
+    with pytest.raises(InputError, match="INT4_GROUPED target"):
+        Transfer.widen("shard", 0, 2, matrix)
+    with pytest.raises(InputError, match="2 or 3 bits"):
+        Transfer.widen("shard", 0, 4, matrix)
 
 
 def resident_bytes():

@@ -3,10 +3,12 @@
 import numpy as np
 
 from colibri_py.ops import Format, Weights
+from colibri_py.ops.narrow_formats import NarrowFormat
 from tests.ops.bounds import U, normal
 from tests.reference import formats
 
 INTEGER_FORMATS = [Format.INT8_ROW, Format.INT4_GROUPED, Format.MXFP4, Format.Q8, Format.Q4]
+FINITE_FP8_CODES = np.setdiff1d(np.arange(256), [0x7F, 0xFF]).astype(np.uint8)
 FEW_ROWS = 3  # with more, a GPU takes its matrix units
 COLUMN_STEPS = {Format.LATTICE: 256, Format.Q8: 32, Format.Q4: 32}
 
@@ -27,6 +29,10 @@ def random_weights(rng, format, rows, cols, group=64):
         scales = rng.uniform(0.001, 0.01, (rows, cols // 256, 1))
         blocks[..., 96:] = scales.astype(np.float16).view(np.uint8)
         return Weights(format, blocks.reshape(rows, -1), cols=cols)
+    if format == Format.FP8:
+        codes = rng.choice(FINITE_FP8_CODES, (rows, cols))
+        scales = rng.uniform(0.0005, 0.005, (-(-rows // 128), -(-cols // 128)))
+        return Weights(format, codes, scales, cols=cols)
 
     row_bytes = cols if format in (Format.INT8_ROW, Format.Q8) else (cols + 1) // 2
     codes = rng.integers(256, size=(rows, row_bytes), dtype=np.uint8)
@@ -54,6 +60,14 @@ def decoded(weights, group=64):
             return formats.decode_lattice(codes)
         case Format.MXFP4:
             return formats.decode_mxfp4(codes, scales, cols)
+        case Format.FP8:
+            return formats.decode_fp8(codes, scales)
+        case NarrowFormat.INT4_ROW:
+            return formats.decode_int4(codes, scales, cols, cols)
+        case NarrowFormat.INT2_ROW:
+            return formats.decode_int2(codes, scales, cols)
+        case NarrowFormat.INT3_G64:
+            return formats.decode_int3(codes, scales, cols)
         case Format.Q8:
             return formats.decode_int8(codes.reshape(-1, 32), scales).reshape(weights.shape)
         case Format.Q4:
@@ -117,6 +131,8 @@ def product(x, weights, *, exact, backend=None, group=64, on_grid=False):
             input_error = int8_bound(x)
         if backend and "(amx," in backend.description and len(x) > 3:
             input_error = input_error + bfloat16_weight_bound(x, weights.format)
+    elif weights.format == Format.FP8 and fast_on_gpu and len(x) <= FEW_ROWS:
+        input_error = half_bound(x)
     # The canonical order has 32 lanes of runs of 8, a butterfly, and a rounding in decoding.
     # Any other order is at worst one chain, after the scales have been multiplied.
     roundings = 8 * np.ceil(cols / 256) + 5 + 1 if exact else cols + 4

@@ -8,6 +8,7 @@ import pytest
 from colibri_py import ops
 from colibri_py.ops import Format
 from tests.ops.bounds import assert_within
+from tests.ops.matrices import decoded
 
 DTYPES = {"F32": np.float32, "U8": np.uint8, "I8": np.int8}
 
@@ -32,7 +33,7 @@ def stored(case, format):
     return ops.Weights(format, case["q"], case.get("qs"), cols=case["I"], group=case["gs"] or 0)
 
 
-@pytest.mark.parametrize("format", [0, 1, 4, 6, 7])
+@pytest.mark.parametrize("format", range(9))
 def test_decoding_and_products(golden, format, exact_backend):
     for case in read_cases(golden, format):
         weights = stored(case, format)
@@ -41,12 +42,19 @@ def test_decoding_and_products(golden, format, exact_backend):
         assert_within(ops.matmul(case["x"], weights, backend=exact_backend), case["y"], bound)
 
 
-@pytest.mark.parametrize("format", [1, 4])
+@pytest.mark.parametrize("format", [1, 2, 3, 4, 5])
 def test_quantizers_give_the_same_bytes(golden, format):
     for case in read_cases(golden, format):
         weights = ops.quantize(case["w"], format, group=case["gs"] or 0)
         np.testing.assert_array_equal(weights.codes, case["q"])
         np.testing.assert_array_equal(weights.scales.ravel(), case["qs"].ravel())
+
+
+@pytest.mark.parametrize("format", [2, 3, 5, 8])
+def test_the_reference_decoders(golden, format):
+    for case in read_cases(golden, format):
+        values = decoded(stored(case, format)).astype(np.float32)
+        np.testing.assert_array_equal(values, case["deq"])
 
 
 def test_the_lattice_rotation_and_encoder(golden):

@@ -156,3 +156,33 @@ def test_a_lattice_product_undoes_the_rotation(rng, backend):
     _, bound = product(x, weights, exact=False)
     expected = x.astype(np.float64) @ values.T + lost.T
     assert_within(ops.matmul(x, weights, backend=backend), expected, bound)
+
+
+@pytest.mark.parametrize("batch", [1, 6])
+def test_every_fp8_code(batch, exact_backend):
+    codes = np.zeros((256, 32), np.uint8)
+    codes[np.arange(256), np.arange(256) % 32] = np.arange(256)
+    weights = ops.Weights(Format.FP8, codes, [1.0, 3.0], cols=32)
+    expected = decoded(weights)
+    assert np.isnan(expected).sum() == 2
+    np.testing.assert_array_equal(ops.embed(weights, range(256), backend=exact_backend), expected)
+    actual = ops.matmul(np.ones((batch, 32)), weights, backend=exact_backend)
+    np.testing.assert_array_equal(actual[-1], expected.sum(axis=1))
+
+
+@pytest.mark.parametrize("batch", [1, 6])
+def test_fp8_blocks_cut_short_on_both_sides(rng, batch, exact_backend, fast_backend):
+    weights, x = random_weights(rng, Format.FP8, 290, 672), normal(rng, batch, 672)
+    for backend, exact in (exact_backend, True), (fast_backend, False):
+        actual = ops.matmul(x, weights, backend=backend)
+        assert_within(actual, *product(x, weights, exact=exact, backend=backend))
+
+
+@pytest.mark.parametrize("cols", [32, 96, 800])
+@pytest.mark.parametrize("batch", [1, 6])
+def test_format_2_gives_the_bits_of_its_grouped_twin(rng, cols, batch, backend):
+    """The canonical kernel would not, in fast arithmetic, so the tuned ones took both."""
+    weights, x = ops.quantize(normal(rng, 21, cols), 2), normal(rng, batch, cols)
+    scales = np.repeat(weights.scales, cols // 32, axis=1)
+    twin = ops.Weights(Format.INT4_GROUPED, weights.codes, scales, cols=cols, group=32)
+    assert_same_bits(ops.matmul(x, weights, backend=backend), ops.matmul(x, twin, backend=backend))

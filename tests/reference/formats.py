@@ -31,6 +31,33 @@ def decode_int4(packed, scales, columns, group_size):
     return (_nibbles(packed, columns) - 8) * scales[:, np.arange(columns) // group_size]
 
 
+def decode_int2(packed, scales, columns):
+    """Format 3: pairs of bits offset by 2, and a scale for each row."""
+    column = np.arange(columns)
+    codes = (packed[:, column // 4] >> (2 * (column % 4))) & 3
+    return (codes - 2) * scales.astype(np.float64).reshape(-1, 1)
+
+
+def decode_int3(packed, scales, columns):
+    """Format 5: for 64 columns, 16 bytes of low bits, 8 of top bits, and a scale. Offset by 4."""
+    group, place = np.divmod(np.arange(columns), 64)
+    low = (packed[:, 24 * group + place // 4] >> (2 * (place % 4))) & 3
+    top = (packed[:, 24 * group + 16 + place // 8] >> (place % 8)) & 1
+    return (low + 4 * top - 4) * scales.astype(np.float64).reshape(len(packed), -1)[:, group]
+
+
+def decode_fp8(packed, scales):
+    """Format 8: e4m3 bytes, and a scale for each block of 128 by 128."""
+    codes = packed.astype(np.int64)
+    exponents, mantissas = (codes >> 3) & 15, codes & 7
+    normal = (8 + mantissas) * 2.0 ** (exponents - 10)
+    magnitudes = np.where(exponents == 0, mantissas * 2.0**-9, normal)
+    magnitudes[codes & 127 == 127] = np.nan
+    block_rows, block_columns = (np.arange(side) // 128 for side in packed.shape)
+    scales = scales.astype(np.float64).reshape(block_rows[-1] + 1, -1)
+    return np.where(codes & 128, -1, 1) * magnitudes * scales[np.ix_(block_rows, block_columns)]
+
+
 def decode_mxfp4(packed, exponents, columns=None):
     """Format 7: nibbles of sign and magnitude, and a power of two for every 32 columns."""
     columns = columns or 2 * packed.shape[1]

@@ -10,8 +10,11 @@ from colibri_py._native import Format, Matrix, MatrixLayout
 from colibri_py.checks import check_integer
 from colibri_py.errors import InputError
 from colibri_py.ops.call import Call, Floats, as_array, checked_array
+from colibri_py.ops.narrow_formats import NarrowFormat, encode, widen
 from colibri_py.runtime.backend import Backend
 
+_FP8_BLOCK = 128  # rows and columns that share a scale
+_LARGEST_WEIGHT = 65504  # as in the native quantizers
 _FLOAT_CODES: dict[Format, type[np.generic]] = {
     Format.F32: np.float32,
     Format.F16: np.float16,
@@ -21,6 +24,7 @@ _SCALE_TYPES: dict[Format, type[np.generic]] = {
     Format.INT8_ROW: np.float32,
     Format.INT4_GROUPED: np.float32,
     Format.MXFP4: np.uint8,
+    Format.FP8: np.float32,
     Format.Q8: np.float16,
     Format.Q4: np.float16,
 }
@@ -30,9 +34,10 @@ class Weights:
     """A matrix [rows, cols] as it is stored. docs/formats.md gives the encodings.
 
     Args:
-        format: A `Format`, or its number.
+        format: A `Format`, or its number, or one of the numbers 2, 3 and 5.
         codes: [rows, bytes of a row] of uint8; for float formats [rows, cols], BF16 as uint16.
-        scales: [rows, groups of a row] in any shape, for the formats that have them.
+        scales: [rows, groups of a row] in any shape, for the formats that have them. In
+            format 8, one row for every 128 of the matrix.
         cols: The matrix's columns, which the bytes alone do not settle.
         group: Columns for one scale, in format 4.
     """
@@ -49,17 +54,31 @@ class Weights:
         self.format = _checked_format(format)
         if isinstance(codes, np.ndarray) and codes.dtype == np.int8:
             codes = codes.view(np.uint8)
-        code_type = _FLOAT_CODES.get(self.format, np.uint8)
+        code_type = _FLOAT_CODES.get(_held_format(self.format), np.uint8)
         self.codes = _stored_array("codes", codes, code_type, (None, None))
         self._layout = _layout(self.format, len(self.codes), cols, group)
         self.shape = len(self.codes), cols
-        _require_bytes("codes", self.codes, self._layout.code_row_bytes, self.shape)
+        row_bytes = self._layout.code_row_bytes
+        if isinstance(self.format, NarrowFormat):
+            row_bytes = self.format.row_bytes(cols)
+        _require_bytes("codes", self.codes, row_bytes, self.shape)
         self.scales = None
-        if self.format in _SCALE_TYPES:
+        if scale_type := _SCALE_TYPES.get(self._layout.format):
             if scales is None:
                 raise InputError(f"[weights] need scales for {self.format.name}")
-            self.scales = _stored_array("scales", scales, _SCALE_TYPES[self.format], None)
-            _require_bytes("scales", self.scales, self._layout.scale_row_bytes, self.shape)
+            self.scales = _stored_array("scales", scales, scale_type, None)
+            step = _FP8_BLOCK if self.format == Format.FP8 else 1
+            _require_bytes("scales", self.scales, self._layout.scale_row_bytes, self.shape, step)
+
+    def _held_planes(self) -> tuple[NDArray[Any], NDArray[Any] | None]:
+        """Codes and scales as kernels read them."""
+        rows, cols = self.shape
+        if isinstance(self.format, NarrowFormat):
+            return widen(self.format, self.codes, cols), self.scales
+        if self.format == Format.FP8 and self.scales is not None:
+            blocks = self.scales.reshape(-(-rows // _FP8_BLOCK), -1)
+            return self.codes, blocks[np.arange(rows) // _FP8_BLOCK]
+        return self.codes, self.scales
 
 
 def pack(weights: Weights | ArrayLike) -> tuple[MatrixLayout, NDArray[np.uint8]]:
@@ -68,18 +87,25 @@ def pack(weights: Weights | ArrayLike) -> tuple[MatrixLayout, NDArray[np.uint8]]
         weights = quantize(weights, Format.F32)
     layout = weights._layout
     packed = np.zeros(layout.end, np.uint8)
-    for plane, offset in (weights.codes, layout.codes), (weights.scales, layout.scales):
+    for plane, offset in zip(weights._held_planes(), (layout.codes, layout.scales), strict=True):
         if plane is not None:
             packed[offset : offset + plane.nbytes] = plane.reshape(-1).view(np.uint8)
     return layout, packed
 
 
 def quantize(values: ArrayLike, format: Format | int, *, group: int = 64) -> Weights:
-    """Encode a matrix [rows, cols] in format 0, 1, 4, 6, Q8 or Q4. Format 6 rotates it first."""
+    """Encode a matrix [rows, cols] in format 0 to 6, Q8 or Q4. Format 6 rotates it first."""
     values = checked_array("quantize", "values", values, (None, None))
     format = _checked_format(format)
     rows, cols = values.shape
     layout = _layout(format, rows, cols, group)
+    if isinstance(format, NarrowFormat):
+        largest = np.abs(values).max()
+        if not largest <= _LARGEST_WEIGHT:
+            raise InputError(
+                f"[quantize] need finite weights of at most {_LARGEST_WEIGHT}, got {largest}"
+            )
+        return Weights(format, *encode(format, values), cols=cols)
     packed = np.zeros(layout.end, np.uint8)
     _native.encode(values, layout, packed)
     codes = packed[: rows * layout.code_row_bytes].view(_FLOAT_CODES.get(format, np.uint8))
@@ -137,18 +163,25 @@ def upload_matrix(call: Call, weights: Weights | ArrayLike) -> Matrix:
     return Matrix(buffer, layout)
 
 
-def _checked_format(format: Format | int) -> Format:
-    try:
-        return Format(format)
-    except ValueError:
-        known = ", ".join(f"{known.value} ({known.name})" for known in Format)
-        raise InputError(f"[weights] need one of the formats {known}, got {format!r}") from None
+def _checked_format(format: Format | int) -> Format | NarrowFormat:
+    formats: list[Format | NarrowFormat] = [*Format, *NarrowFormat]
+    for known in formats:
+        if known == format:
+            return known
+    names = ", ".join(f"{known.value} ({known.name})" for known in sorted(formats))
+    raise InputError(f"[weights] need one of the formats {names}, got {format!r}")
 
 
-def _layout(format: Format, rows: int, cols: int, group: int) -> MatrixLayout:
+def _held_format(format: Format | NarrowFormat) -> Format:
+    return Format.INT4_GROUPED if isinstance(format, NarrowFormat) else format
+
+
+def _layout(format: Format | NarrowFormat, rows: int, cols: int, group: int) -> MatrixLayout:
     check_integer("cols", cols, minimum=1)
     check_integer("group", group, minimum=0)
-    return MatrixLayout.packed(format, rows, cols, group)
+    if isinstance(format, NarrowFormat):
+        group = format.group(cols)
+    return MatrixLayout.packed(_held_format(format), rows, cols, group)
 
 
 def _stored_array(
@@ -161,9 +194,13 @@ def _stored_array(
     return checked_array("weights", name, array, shape, dtype)
 
 
-def _require_bytes(name: str, plane: NDArray[Any], row_bytes: int, shape: tuple[int, int]) -> None:
-    if plane.nbytes != shape[0] * row_bytes:
+def _require_bytes(
+    name: str, plane: NDArray[Any], row_bytes: int, shape: tuple[int, int], step: int = 1
+) -> None:
+    """A row of the plane serves `step` rows of the matrix."""
+    if plane.nbytes != -(-shape[0] // step) * row_bytes:
+        unit = "row" if step == 1 else f"{step} rows"
         raise InputError(
-            f"[weights] need {row_bytes} bytes of {name} for each row of a matrix {list(shape)}, "
-            f"got {plane.nbytes} bytes in all"
+            f"[weights] need {row_bytes} bytes of {name} for each {unit} of a matrix "
+            f"{list(shape)}, got {plane.nbytes} bytes in all"
         )
