@@ -37,7 +37,7 @@ REFUSALS = [
     ("ids from 0 to 1", lambda: ops.embed(ROWS, [2])),
     ("ids from 0 to 1", lambda: ops.embed(ROWS, [-1])),
     ("ids of int64", lambda: ops.embed(ROWS, [0.5])),
-    ("one of the formats", lambda: ops.quantize(ROWS, 2)),
+    ("one of the formats", lambda: ops.quantize(ROWS, 9)),
     ("no encoder", lambda: ops.quantize(ROWS, Format.MXFP4)),
     ("blocks of 256", lambda: ops.quantize(ROWS, Format.LATTICE)),
     ("blocks of 32", lambda: ops.quantize(ROWS, Format.Q4)),

@@ -28,6 +28,7 @@ _ODD_WIDTHS = {
     Format.F16: 77,
     Format.INT8_ROW: 77,
     Format.INT4_GROUPED: 77,
+    Format.FP8: 77,
     Format.MXFP4: 96,
     Format.Q8: 96,
     Format.Q4: 96,
