@@ -32,6 +32,7 @@ def hub(tmp_path):
     with mock_hub(tmp_path) as hub:
         hub.files = {name: name.encode() * 100 for name in NEEDED | UNWANTED}
         hub.files[INDEX_FILE] = json.dumps({"weight_map": WEIGHT_MAP}).encode()
+        hub.files["config.json"] = b"{}"
         yield hub
 
 
@@ -193,3 +194,24 @@ def test_a_look_at_a_model_fetches_the_config_or_nothing(hub):
     assert hub.requests == 0
     assert locate_config(HUB_ID) == locate_offline(HUB_ID) == hub.snapshot
     assert hub.cached() == {"config.json"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "files"),
+    [
+        ("MLX", {"config.json": b'{"quantization": {}}', "1.safetensors": b"1"}),
+        ("GGUF", {"config.json": b"{}", "Q4/model.gguf": b"1"}),
+        ("GGUF", {"model.gguf": b"1"}),
+    ],
+)
+def test_other_engines_conversions_are_not_downloaded(hub, kind, files):
+    hub.files = files
+    with pytest.raises(CheckpointError, match=f"{kind} format"):
+        locate(HUB_ID)
+    assert {sent[0] for sent in hub.sent} <= {"config.json"}
+
+
+def test_a_gguf_file_is_refused_by_name(tmp_path):
+    (tmp_path / "model.gguf").touch()
+    with pytest.raises(CheckpointError, match="GGUF format"):
+        locate(tmp_path / "model.gguf")

@@ -9,7 +9,8 @@ from filelock import FileLock
 
 from colibri_py import ops
 from colibri_py._native import Format
-from colibri_py.checkpoint.matrices import Part, find_matrix
+from colibri_py.checkpoint.lookup import find_matrix
+from colibri_py.checkpoint.matrices import Part
 from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.settings import Settings

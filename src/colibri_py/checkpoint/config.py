@@ -10,6 +10,7 @@ from typing import Any, Final, Self
 
 from colibri_py.checkpoint.container import check_usable
 from colibri_py.checkpoint.files import read_json
+from colibri_py.checkpoint.foreign import refuse_foreign_config, refuse_gguf_folder
 from colibri_py.errors import CheckpointError
 
 
@@ -35,7 +36,9 @@ class Config:
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / "config.json"
+        refuse_gguf_folder(folder)
         top = read_json(path)
+        refuse_foreign_config(folder, top)
         check_usable(path, top)
         flat = cls(path, [top])
         if not flat.has("text_config"):

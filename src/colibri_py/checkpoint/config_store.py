@@ -1,20 +1,33 @@
 """A model's weights as its config alone describes them, for planning without the files."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
 from colibri_py._native import Format, Matrix, MatrixLayout
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.loading import Loading
-from colibri_py.checkpoint.matrices import Part, Precision, format_for_floats
+from colibri_py.checkpoint.matrices import Part, Precision, format_for_floats, stacked_layout
 from colibri_py.checkpoint.store import LazyFloats, WeightStore
+from colibri_py.checkpoint.upstream import FP8_BLOCK
 from colibri_py.errors import CheckpointError
 from colibri_py.experts.slots import Slot
 from colibri_py.experts.source import ExpertGroup, ExpertParts
 
 _DTYPES = {"bfloat16": Format.BF16, "float16": Format.F16, "float32": Format.F32}
+
+
+def _quantized_format(config: Config) -> Format | None:
+    """That of a release's experts and, if it is FP8, of its layers' other large matrices."""
+    if not config.has("quantization_config"):
+        return None
+    record = config.section("quantization_config")
+    if "mxfp4" in record.text("format", ""):
+        return Format.MXFP4
+    if record.text("quant_method", "") == "fp8":
+        return Format.FP8
+    raise config.refuse("quantization_config", "only MXFP4 and FP8 are supported")
 
 
 class ConfigStore:
@@ -45,13 +58,21 @@ class ConfigStore:
         self._files = files
         dtype = config.text("dtype", config.text("torch_dtype", "bfloat16"))
         self._float_format = _DTYPES.get(dtype, Format.BF16)
+        self._float_bytes = 4 if self._float_format == Format.F32 else 2
+        self._quantized = _quantized_format(config)
 
     def has(self, name: str) -> bool:
         return self._files is None or self._files.has(name)
 
-    def matrix_format(self, parts: Sequence[Part], bits: int, precision: Precision) -> Format:
+    def matrix_layout(self, parts: Sequence[Part], bits: int, precision: Precision) -> MatrixLayout:
         self.matrices[tuple(parts)] = precision
-        return format_for_floats(self._float_format, parts[0].cols, bits, precision)
+        if self._is_fp8(parts[0].name, precision):
+            return stacked_layout(Format.FP8, parts)
+        held = format_for_floats(self._float_format, parts[0].cols, bits, precision)
+        return stacked_layout(held, parts)
+
+    def is_mixed(self, parts: Sequence[Part]) -> bool:
+        return False
 
     def fill(self, part: Part, target: Matrix, loading: Loading) -> None:
         loading.write(lambda backend: self._refuse())
@@ -85,23 +106,55 @@ class ConfigStore:
         self._refuse()
 
     def stored_bytes(self) -> int:
-        """About the size of the files that hold what has been asked for."""
-        values = sum(part.rows * part.cols for parts in self.matrices for part in parts)
-        values += sum(map(math.prod, self.tensors.values())) + sum(self.vectors.values())
-        experts = sum(
-            count * self._expert_layout(part, bits=16).end
-            for count, parts in self.expert_layers.values()
-            for part in parts(0)
-        )
-        return values * (4 if self._float_format == Format.F32 else 2) + experts
+        """About the size of a release's files."""
+        sizes = dict(self._stored_sizes())
+        return sum(sizes.values()) + self._prediction_bytes(sizes)
+
+    def _stored_sizes(self) -> Iterator[tuple[str, int]]:
+        for parts, precision in self.matrices.items():
+            for part in parts:
+                yield part.own_tensor, self._matrix_bytes(part, precision)
+        for name, shape in self.tensors.items():
+            if len(shape) == 2:
+                yield name, self._matrix_bytes(Part(name, shape[0], shape[1]), Precision.ORDINARY)
+            else:
+                yield name, math.prod(shape) * self._float_bytes
+        for name, count in self.vectors.items():
+            yield name, count * self._float_bytes
+        for count, parts_of in self.expert_layers.values():
+            for part in parts_of(0):
+                size = self._matrix_bytes(part, Precision.ORDINARY)
+                if self._quantized == Format.MXFP4:
+                    size = self._expert_layout(part, bits=16).end
+                yield part.own_tensor, count * size
+
+    def _prediction_bytes(self, sizes: dict[str, int]) -> int:
+        """GLM's shards also hold layers that predict further tokens, which are never read.
+
+        Each is like the last layer, with an indexer of its own and a projection of two inputs.
+        """
+        if self._config.model_type != "glm_moe_dsa":
+            return 0
+        last = f"model.layers.{self._config.size('num_hidden_layers') - 1}."
+        total = 2 * self._config.size("hidden_size") ** 2 * self._float_bytes
+        for name, size in sizes.items():
+            if name.startswith("model.layers.0." if ".indexer." in name else last):
+                total += size
+        return total * self._config.size("num_nextn_predict_layers", 0, minimum=0)
+
+    def _matrix_bytes(self, part: Part, precision: Precision) -> int:
+        if not self._is_fp8(part.name, precision):
+            return part.rows * part.cols * self._float_bytes
+        blocks = math.ceil(part.rows / FP8_BLOCK) * math.ceil(part.cols / FP8_BLOCK)
+        return part.rows * part.cols + 4 * blocks
+
+    def _is_fp8(self, name: str, precision: Precision) -> bool:
+        in_layer = name.startswith("model.layers.")
+        return self._quantized == Format.FP8 and in_layer and precision is not Precision.FULL
 
     def _expert_layout(self, part: Part, bits: int) -> MatrixLayout:
         held = format_for_floats(self._float_format, part.cols, bits, Precision.ORDINARY)
-        if self._config.has("quantization_config"):
-            if "mxfp4" not in self._config.section("quantization_config").text("format", ""):
-                raise self._config.refuse("quantization_config", "only MXFP4 is supported")
-            held = Format.MXFP4
-        return MatrixLayout.packed(held, part.rows, part.cols)
+        return MatrixLayout.packed(self._quantized or held, part.rows, part.cols)
 
     def _refuse(self) -> NoReturn:
         raise CheckpointError(f"{self._config.path} describes a model, but has no weights")

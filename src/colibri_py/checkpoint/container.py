@@ -19,6 +19,8 @@ QUANTIZED_FORMATS = {
     "Q8": Format.Q8,
     "Q4": Format.Q4,
     "INT8_ROW": Format.INT8_ROW,
+    "INT4_GROUPED": Format.INT4_GROUPED,
+    "FP8": Format.FP8,
     "LATTICE": Format.LATTICE,
     "MXFP4": Format.MXFP4,
 }
@@ -77,7 +79,7 @@ def _layout_of(path: Path, record: Mapping[str, Any]) -> MatrixLayout:
     format_name, group = record["format"], record["group"]
     rows, cols = record["shape"]
     if format_name in QUANTIZED_FORMATS:
-        layout = MatrixLayout.packed(QUANTIZED_FORMATS[format_name], rows, cols)
+        layout = MatrixLayout.packed(QUANTIZED_FORMATS[format_name], rows, cols, group)
         if layout.group == group:
             return layout
     raise CheckpointError(f"{path} has the unknown format {format_name} with groups of {group}")

@@ -5,15 +5,18 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from colibri_py.checkpoint import foreign
+from colibri_py.checkpoint.files import read_json
 from colibri_py.checkpoint.hub import talking_to_hub
-from colibri_py.checkpoint.shards import INDEX_FILE, shard_files
+from colibri_py.checkpoint.shards import INDEX_FILE, is_needed_shard, shard_files
 from colibri_py.errors import CheckpointError
 from colibri_py.settings import Folder
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _VOCABULARY_FILES = ("tokenizer.json", "tiktoken.model")
+_CONFIG_FILES = ("config.json", foreign.QUANTIZER_FILE)
 _SMALL_FILES = (
-    "config.json",
+    *_CONFIG_FILES,
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -47,9 +50,9 @@ def locate(model: Folder, dirs: Sequence[Folder] = (), *, yes: bool = False) -> 
 
 
 def locate_config(model: Folder) -> Path:
-    """As `locate`, but at most config.json is downloaded."""
+    """As `locate`, but at most the config is downloaded."""
     hub_id = os.fspath(model)
-    return _as_folder(model) or _cached(hub_id) or _fetch_small_files(hub_id, ["config.json"])
+    return _as_folder(model) or _cached(hub_id) or _fetch_small_files(hub_id, _CONFIG_FILES)
 
 
 def locate_offline(model: Folder) -> Path:
@@ -79,7 +82,10 @@ def _as_folder(model: Folder) -> Path | None:
     try:
         path = Path(name).expanduser()
         if path.is_dir():
+            foreign.refuse_gguf_folder(path)
             return path
+        if name.lower().endswith((".gguf", "-gguf")):
+            raise foreign.foreign_model(name, "GGUF")
         if path.exists():
             raise CheckpointError(f"{path} is a file: give the folder that holds config.json")
     except (OSError, RuntimeError) as error:  # RuntimeError: "~nobody" has no home
@@ -108,12 +114,14 @@ def _download(hub_id: str, dirs: Sequence[Folder], yes: bool) -> Path:
     from colibri_py.checkpoint.download import download_shards
 
     folder = _fetch_small_files(hub_id, _SMALL_FILES)
+    foreign.refuse_foreign_config(folder, read_json(folder / "config.json"))
     with talking_to_hub(hub_id):
         if (folder / INDEX_FILE).exists():
             names = [shard.name for shard in shard_files(folder)]
         else:
             files = huggingface_hub.HfApi().list_repo_files(hub_id, revision=folder.name)
-            names = [name for name in files if name.endswith(".safetensors") and "/" not in name]
+            foreign.refuse_gguf(hub_id, files)
+            names = [name for name in files if is_needed_shard(name) and "/" not in name]
         download_shards(hub_id, folder, _absent(names, folder, dirs), yes)
     return folder
 
@@ -124,5 +132,7 @@ def _fetch_small_files(hub_id: str, names: Sequence[str]) -> Path:
     with talking_to_hub(hub_id):
         folder = Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=list(names)))
     if not (folder / "config.json").exists():
+        with talking_to_hub(hub_id):
+            foreign.refuse_gguf(hub_id, huggingface_hub.HfApi().list_repo_files(hub_id))
         raise CheckpointError(f"{hub_id} has no config.json on Hugging Face")
     return folder

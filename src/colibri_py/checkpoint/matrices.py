@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from colibri_py._native import Format, Matrix, MatrixLayout, Transfer
-from colibri_py.checkpoint.container import QUANTIZED_FORMATS
 from colibri_py.checkpoint.safetensors import StoredTensor
+from colibri_py.checkpoint.upstream import Numbered
 from colibri_py.errors import CheckpointError
 
 FLOAT_FORMATS = {"F32": Format.F32, "BF16": Format.BF16, "F16": Format.F16}
-_STORED_FORMATS = FLOAT_FORMATS | QUANTIZED_FORMATS
 _GROUP = 32  # columns for one scale, in MXFP4 and in our own formats
 _PIECE_BYTES = 4 << 20  # read and quantized at once: this bounds the memory that loading takes
 
@@ -22,6 +21,8 @@ class Tensors(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def tensor(self, name: str, shape: Sequence[int] | None = None) -> StoredTensor: ...
+
+    def stamp(self, name: str) -> Numbered | None: ...
 
 
 class Part(NamedTuple):
@@ -62,10 +63,29 @@ class Extent(NamedTuple):
 
 
 class StoredMatrix(NamedTuple):
+    """A matrix on disk.
+
+    Attributes:
+        layout: Packed, and in the format that holds its values unchanged.
+        narrow_bits: 2 or 3 if the codes on disk are narrower than the nibbles that hold them.
+        has_block_scales: Whether 128 rows share their scales on disk, as they do not in memory.
+    """
+
     name: str
-    layout: MatrixLayout  # its offsets mean nothing here
+    layout: MatrixLayout
     codes: Extent
     scales: Extent | None
+    narrow_bits: int = 0
+    has_block_scales: bool = False
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.layout.format not in FLOAT_FORMATS.values()
+
+    @property
+    def is_verbatim(self) -> bool:
+        """Whether its planes lie on disk as `layout` holds them."""
+        return not (self.narrow_bits or self.has_block_scales)
 
     def planes(self, held: MatrixLayout) -> Iterator[tuple[Extent, int]]:
         """Each run of bytes with its offset in `held`, which has the same format."""
@@ -73,15 +93,15 @@ class StoredMatrix(NamedTuple):
         if self.scales:
             yield self.scales, held.scales
 
-    def transfers(self, target: Matrix) -> Iterator[Transfer]:
-        """The reads that fill `target`, converting if its format is another."""
-        if target.layout.format == self.layout.format:
-            for extent, offset in self.planes(target.layout):
-                for start in range(0, extent.size, _PIECE_BYTES):
-                    size = min(_PIECE_BYTES, extent.size - start)
-                    source = extent.path, extent.offset + start
-                    yield Transfer.copy(*source, size, target.buffer, offset + start)
+    def transfers(self, target: Matrix, *, whole_planes: bool = False) -> Iterator[Transfer]:
+        """The reads that fill `target`, converting floats if its format is another."""
+        if same_format(target.layout, self.layout):
+            yield from self._unconverted(target, whole_planes)
             return
+        if self.is_quantized:
+            raise CheckpointError(
+                f"{self.codes.path}: {self.name} is not in the format of the matrices beside it"
+            )
         row_bytes = self.layout.code_row_bytes
         step = max(1, _PIECE_BYTES // row_bytes)
         for first in range(0, self.layout.rows, step):
@@ -90,48 +110,45 @@ class StoredMatrix(NamedTuple):
             piece = Matrix(target.buffer, rows)
             yield Transfer.convert(*source, self.layout.format, piece, self.name)
 
-
-def find_matrix(checkpoint: Tensors, part: Part) -> StoredMatrix:
-    """Each tensor's name and dtype decide its format; a config's word on that is not reliable."""
-    if f"{part.name}.weight_packed" in checkpoint:
-        return _find_mxfp4(checkpoint, part)
-    if part.within and part.own_tensor in checkpoint:
-        part = Part(part.own_tensor.removesuffix(".weight"), part.rows, part.cols)
-    tensor = checkpoint.tensor(f"{part.name}.weight", part.within or (part.rows, part.cols))
-    if tensor.dtype not in _STORED_FORMATS:
-        raise CheckpointError(
-            f"{tensor.path}: tensor {tensor.name} is {tensor.dtype}, but must be BF16, F16 or F32"
-        )
-    layout = MatrixLayout.packed(_STORED_FORMATS[tensor.dtype], part.rows, part.cols)
-    offset = tensor.offset + part.first_row * layout.code_row_bytes
-    codes = Extent(tensor.path, offset, part.rows * layout.code_row_bytes)
-    scales = Extent(tensor.path, offset + layout.scales, part.rows * layout.scale_row_bytes)
-    return StoredMatrix(tensor.name, layout, codes, scales if scales.size else None)
+    def _unconverted(self, target: Matrix, whole_planes: bool) -> Iterator[Transfer]:
+        for extent, offset in self.planes(target.layout):
+            if extent is self.codes and self.narrow_bits:
+                yield Transfer.widen(extent.path, extent.offset, self.narrow_bits, target)
+            elif extent is self.scales and self.has_block_scales:
+                yield Transfer.block_scales(extent.path, extent.offset, target)
+            else:
+                step = extent.size if whole_planes else _PIECE_BYTES
+                for start in range(0, extent.size, step):
+                    size = min(step, extent.size - start)
+                    source = extent.path, extent.offset + start
+                    yield Transfer.copy(*source, size, target.buffer, offset + start)
 
 
-def _find_mxfp4(checkpoint: Tensors, part: Part) -> StoredMatrix:
-    layout = MatrixLayout.packed(Format.MXFP4, part.rows, part.cols)
-    extents = []
-    for suffix, cols in ("packed", layout.code_row_bytes), ("scale", layout.scale_row_bytes):
-        tensor = checkpoint.tensor(f"{part.name}.weight_{suffix}", (part.rows, cols))
-        if tensor.dtype not in ("U8", "F8_E8M0"):
-            raise CheckpointError(
-                f"{tensor.path}: tensor {tensor.name} is {tensor.dtype}, but MXFP4 needs U8"
-            )
-        extents.append(Extent(tensor.path, tensor.offset, tensor.nbytes))
-    return StoredMatrix(part.name, layout, *extents)
+def same_format(first: MatrixLayout, second: MatrixLayout) -> bool:
+    return (first.format, first.group) == (second.format, second.group)
 
 
-def held_format(stored: Sequence[StoredMatrix], bits: int, precision: Precision) -> Format:
-    """The one format for some matrices of equal width. Quantized ones are never re-encoded."""
-    formats = {matrix.layout.format for matrix in stored}
-    if formats.issubset(FLOAT_FORMATS.values()):
-        as_stored = formats.pop() if len(formats) == 1 else Format.F32
-        return format_for_floats(as_stored, stored[0].layout.cols, bits, precision)
-    if len(formats) > 1:
-        names = ", ".join(matrix.name for matrix in stored)
-        raise CheckpointError(f"{stored[0].codes.path}: {names} must be stored in one format")
-    return formats.pop()
+def is_mixed(stored: Sequence[StoredMatrix]) -> bool:
+    """Whether some are quantized, and yet they have no format in common."""
+    differ = any(not same_format(matrix.layout, stored[0].layout) for matrix in stored[1:])
+    return differ and any(matrix.is_quantized for matrix in stored)
+
+
+def held_layout(stored: Sequence[StoredMatrix], bits: int, precision: Precision) -> MatrixLayout:
+    """How to hold some matrices of equal width, stacked. Quantized ones are never re-encoded."""
+    first = stored[0].layout
+    rows = sum(matrix.layout.rows for matrix in stored)
+    if is_mixed(stored):
+        return MatrixLayout.packed(Format.F32, rows, first.cols)
+    if stored[0].is_quantized:
+        return MatrixLayout.packed(first.format, rows, first.cols, first.group)
+    alike = all(matrix.layout.format == first.format for matrix in stored)
+    held = format_for_floats(first.format if alike else Format.F32, first.cols, bits, precision)
+    return MatrixLayout.packed(held, rows, first.cols)
+
+
+def stacked_layout(held: Format, parts: Sequence[Part]) -> MatrixLayout:
+    return MatrixLayout.packed(held, sum(part.rows for part in parts), parts[0].cols)
 
 
 def format_for_floats(stored: Format, cols: int, bits: int, precision: Precision) -> Format:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from colibri_py._native import MatrixLayout
 from colibri_py.checkpoint.container import PADDING_SUFFIX, recorded_matrices
 from colibri_py.checkpoint.files import unreadable
+from colibri_py.checkpoint.upstream import Stamps, add_stamps
 from colibri_py.errors import CheckpointError
 
 LENGTH_BYTES = 8  # the file opens with the header's length, a little-endian u64
@@ -36,10 +37,15 @@ class StoredTensor(NamedTuple):
     nbytes: int
     dtype: str  # as the format spells it: "BF16", "U8", ...
     shape: tuple[int, ...]
+    group: int = 0  # of a recorded matrix
 
 
-def read_header(path: Path) -> dict[str, StoredTensor]:
-    """The file's tensors by name, each checked against its shape and the file's length."""
+def read_header(path: Path, stamps: Stamps | None = None) -> dict[str, StoredTensor]:
+    """The file's tensors by name, each checked against its shape and the file's length.
+
+    Args:
+        stamps: Gains the formats that the file states in upstream's way.
+    """
     text, file_bytes = _read_header_bytes(path)
     try:
         entries = json.loads(text)
@@ -47,7 +53,10 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         entries = None
     if not isinstance(entries, dict):
         raise CheckpointError(f"{path} is damaged: its header is not a JSON object")
-    matrices = recorded_matrices(path, entries.pop("__metadata__", None))
+    metadata = entries.pop("__metadata__", None)
+    matrices = recorded_matrices(path, metadata)
+    if stamps is not None:
+        add_stamps(stamps, path, metadata)
 
     data_start = LENGTH_BYTES + len(text)
     tensors = {name: _parse(name, entry, path, data_start) for name, entry in entries.items()}
@@ -68,7 +77,7 @@ def _as_recorded(
                 f"{path} is damaged: tensor {name} is recorded as {layout.format.name} "
                 f"{list(shape)}, but is not {layout.end:,} bytes of U8"
             )
-        tensors[name] = tensor._replace(dtype=layout.format.name, shape=shape)
+        tensors[name] = tensor._replace(dtype=layout.format.name, shape=shape, group=layout.group)
     return {name: tensor for name, tensor in tensors.items() if not name.endswith(PADDING_SUFFIX)}
 
 

@@ -1,5 +1,6 @@
 """The tensors of a model's folder, found by name across its safetensors files."""
 
+import math
 import re
 import sys
 from array import array
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from colibri_py.checkpoint.copies import check_copy, find_copies
 from colibri_py.checkpoint.files import read_json, unreadable
 from colibri_py.checkpoint.safetensors import StoredTensor, read_header
+from colibri_py.checkpoint.upstream import Numbered, Stamps
 from colibri_py.errors import CheckpointError
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -24,6 +26,8 @@ _VISION_SHARDS = 2  # a release with a vision tower ends with a shard for each o
 # macOS leaves a hidden "._" twin beside each file on a drive of another file system.
 _SHARD_PATTERN = "[!.]*.safetensors"
 _NUMBERED_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d{1,6})\.safetensors")
+_UPSTREAM_SHARD = re.compile(r"(out|out-idx|model)-\d+\.safetensors")
+_PREDICTION_SHARD_PREFIX = "out-mtp-"
 _FLOAT_STORAGE = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 
 
@@ -43,6 +47,7 @@ class Checkpoint:
     def __init__(self, folder: Path, dirs: Sequence[Path] = ()) -> None:
         self.folder = folder
         self._table = _TensorTable()
+        self._stamps: Stamps = {}
         self._multimodal = False
         self.copies = shard_copies(folder, dirs)
         if not self.copies:
@@ -68,16 +73,20 @@ class Checkpoint:
         return self._table.find(name) is not None
 
     def tensor(self, name: str, shape: Sequence[int] | None = None) -> StoredTensor:
-        """Where a tensor lies. It must exist, and have `shape` if that is given."""
+        """Where a tensor lies. It must exist, and have `shape`, or that flattened, if it is given."""
         tensor = self._table.find(name)
         if tensor is None:
             raise self._missing(name)
-        if shape is not None and tensor.shape != tuple(shape):
+        if shape is not None and tensor.shape not in (tuple(shape), (math.prod(shape),)):
             raise CheckpointError(
                 f"{tensor.path}: tensor {name} has shape {list(tensor.shape)}, "
                 f"but the model's configuration needs {list(shape)}"
             )
         return tensor
+
+    def stamp(self, name: str) -> Numbered | None:
+        """The format that one of upstream's containers states for a tensor."""
+        return self._stamps.get(name)
 
     def floats(self, name: str, shape: Sequence[int] | None = None) -> NDArray[np.float32]:
         """The values of a BF16, F16 or F32 tensor, in a new array."""
@@ -86,7 +95,7 @@ class Checkpoint:
             raise CheckpointError(
                 f"{tensor.path}: tensor {name} is {tensor.dtype}, but must be BF16, F16 or F32"
             )
-        stored = np.empty(tensor.shape, _FLOAT_STORAGE[tensor.dtype])
+        stored = np.empty(tensor.shape if shape is None else shape, _FLOAT_STORAGE[tensor.dtype])
         try:
             with tensor.path.open("rb") as file:
                 file.seek(tensor.offset)
@@ -102,7 +111,7 @@ class Checkpoint:
         return bits.view(np.float32)
 
     def _add_shard(self, path: Path) -> None:
-        for name, tensor in read_header(path).items():
+        for name, tensor in read_header(path, self._stamps).items():
             if name.startswith(_VISION_PREFIXES):
                 continue
             self._multimodal |= name.startswith(_TEXT_PREFIX)
@@ -134,16 +143,19 @@ def shard_copies(folder: Path, dirs: Sequence[Path] = ()) -> list[tuple[Path, ..
     if dirs and not (folder / INDEX_FILE).exists():
         own = {path.name for path in files}
         elsewhere = {path.name for other in dirs for path in other.glob(_SHARD_PATTERN)}
-        if own:  # then it tells this model's shards from another's
+        # The folder's own shards tell this model's from another's.
+        if any(map(_UPSTREAM_SHARD.fullmatch, own)):
+            elsewhere = set(filter(_UPSTREAM_SHARD.fullmatch, elsewhere))
+        elif own:
             elsewhere.intersection_update(_series(own, spare=0))
-        files = [folder / name for name in sorted(own | elsewhere)]
+        files = [folder / name for name in sorted(own | elsewhere) if is_needed_shard(name)]
     return find_copies(files, dirs)
 
 
 def shard_files(folder: Path) -> list[Path]:
     """The files that the index gives for the text model, or else the folder's safetensors files."""
     if not (folder / INDEX_FILE).exists():
-        return sorted(folder.glob(_SHARD_PATTERN))
+        return sorted(path for path in folder.glob(_SHARD_PATTERN) if is_needed_shard(path.name))
     weight_map = _read_index(folder)
     files = {file for name, file in weight_map.items() if not name.startswith(_VISION_PREFIXES)}
     for file in files:
@@ -153,6 +165,11 @@ def shard_files(folder: Path) -> list[Path]:
             )
     # `folder / file` would keep the index's own strings, each pinning a megabyte of freed heap.
     return [Path(f"{folder}/{file}") for file in sorted(files)]
+
+
+def is_needed_shard(name: str) -> bool:
+    """For a folder without an index. No model here runs the layer that predicts further tokens."""
+    return name.endswith(".safetensors") and not name.startswith(_PREDICTION_SHARD_PREFIX)
 
 
 def _read_index(folder: Path) -> dict[str, str]:
@@ -174,7 +191,7 @@ def _series(names: Iterable[str], spare: int) -> list[str]:
     ]
 
 
-_Layout = tuple[Path, int, str, tuple[int, ...]]  # a StoredTensor's path, nbytes, dtype and shape
+_Layout = tuple[Path, int, str, tuple[int, ...], int]  # a StoredTensor without name and offset
 
 
 class _TensorTable:
@@ -196,7 +213,7 @@ class _TensorTable:
             other = self._layouts[rows[rest]][0]
             raise CheckpointError(f"{tensor.path} repeats tensor {name} of {other.name}")
         rows[sys.intern(rest)] = len(self._offsets)
-        layout = (tensor.path, tensor.nbytes, tensor.dtype, tensor.shape)
+        layout = (tensor.path, tensor.nbytes, tensor.dtype, tensor.shape, tensor.group)
         self._offsets.append(tensor.offset)
         self._layouts.append(self._distinct_layouts.setdefault(layout, layout))
 
@@ -205,8 +222,8 @@ class _TensorTable:
         row = self._rows.get(layer, {}).get(rest)
         if row is None:
             return None
-        path, nbytes, dtype, shape = self._layouts[row]
-        return StoredTensor(name, path, self._offsets[row], nbytes, dtype, shape)
+        path, nbytes, dtype, shape, group = self._layouts[row]
+        return StoredTensor(name, path, self._offsets[row], nbytes, dtype, shape, group)
 
 
 def _split(name: str) -> tuple[tuple[str, ...], str]:

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_py._native import Format, Matrix, MatrixLayout, Reader, encode
+from colibri_py._native import Matrix, MatrixLayout, Reader, encode
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.container import CONFIG_KEY
 from colibri_py.checkpoint.drives import open_reader
 from colibri_py.checkpoint.loading import Loading
-from colibri_py.checkpoint.matrices import Part, Precision, find_matrix, held_format
+from colibri_py.checkpoint.lookup import find_matrix
+from colibri_py.checkpoint.matrices import FLOAT_FORMATS, Part, Precision, StoredMatrix, held_layout, is_mixed, same_format
+from colibri_py.checkpoint.decoding import decoded
+from colibri_py.checkpoint.upstream import Numbered
 from colibri_py.checkpoint.safetensors import StoredTensor
 from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.errors import CheckpointError, InputError
@@ -37,8 +41,11 @@ class WeightStore(Protocol):
 
     def has(self, name: str) -> bool: ...
 
-    def matrix_format(self, parts: Sequence[Part], bits: int, precision: Precision) -> Format:
-        """The format in which to hold these parts, stacked."""
+    def matrix_layout(self, parts: Sequence[Part], bits: int, precision: Precision) -> MatrixLayout:
+        """How to hold these parts, stacked."""
+
+    def is_mixed(self, parts: Sequence[Part]) -> bool:
+        """Whether the parts share no format, so that `fill` decodes them: not by reads alone."""
 
     def fill(self, part: Part, target: Matrix, loading: Loading) -> None: ...
 
@@ -72,6 +79,9 @@ class _Overlay:
     def tensor(self, name: str, shape: Sequence[int] | None = None) -> StoredTensor:
         return self._prepared.get(name) or self._checkpoint.tensor(name, shape)
 
+    def stamp(self, name: str) -> Numbered | None:
+        return self._checkpoint.stamp(name)
+
 
 class FileStore:
     """The `WeightStore` of a checkpoint.
@@ -93,19 +103,30 @@ class FileStore:
     def has(self, name: str) -> bool:
         return name in self._matrices
 
-    def matrix_format(self, parts: Sequence[Part], bits: int, precision: Precision) -> Format:
-        return held_format([find_matrix(self._matrices, part) for part in parts], bits, precision)
+    def matrix_layout(self, parts: Sequence[Part], bits: int, precision: Precision) -> MatrixLayout:
+        return held_layout([find_matrix(self._matrices, part) for part in parts], bits, precision)
+
+    def is_mixed(self, parts: Sequence[Part]) -> bool:
+        return is_mixed([find_matrix(self._matrices, part) for part in parts])
 
     def fill(self, part: Part, target: Matrix, loading: Loading) -> None:
-        loading.read(find_matrix(self._matrices, part).transfers(target))
+        stored = find_matrix(self._matrices, part)
+        if stored.is_quantized and not same_format(stored.layout, target.layout):
+            self._fill_computed(part, partial(decoded, stored), target, loading)
+        else:
+            loading.read(stored.transfers(target))
 
     def fill_derived(
         self, part: Part, values: LazyFloats, target: Matrix, loading: Loading
     ) -> None:
         if part.own_tensor in self._matrices:
             self.fill(part, target, loading)
-            return
+        else:
+            self._fill_computed(part, values, target, loading)
 
+    def _fill_computed(
+        self, part: Part, values: LazyFloats, target: Matrix, loading: Loading
+    ) -> None:
         def write(backend: Backend) -> None:
             packed = MatrixLayout.packed(target.layout.format, part.rows, part.cols)
             floats = np.ascontiguousarray(values().reshape(part.rows, part.cols))
@@ -122,8 +143,15 @@ class FileStore:
         return open_reader(self._checkpoint.copies)
 
     def floats(self, name: str, shape: tuple[int, ...]) -> LazyFloats:
+        if stored := self._quantized(name, shape):
+            return partial(decoded, stored)
         self._checkpoint.tensor(name, shape)
-        return lambda: self._checkpoint.floats(name)
+        return partial(self._checkpoint.floats, name, shape)
+
+    def _quantized(self, name: str, shape: tuple[int, ...]) -> StoredMatrix | None:
+        if len(shape) != 2 or self._checkpoint.tensor(name).dtype in FLOAT_FORMATS:
+            return None
+        return find_matrix(self._checkpoint, Part(name.removesuffix(".weight"), shape[0], shape[1]))
 
     def leading_floats(self, name: str, count: int) -> LazyFloats:
         tensor = self._checkpoint.tensor(name)

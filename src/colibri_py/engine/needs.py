@@ -38,8 +38,8 @@ def _lookups(asked: ConfigStore, files: WeightStore) -> Iterator[Callable[[], ob
         yield partial(files.leading_floats, name, length)
     for parts in asked.matrices:
         for part in parts:
-            yield partial(files.matrix_format, [part], AS_STORED, Precision.ORDINARY)
+            yield partial(files.matrix_layout, [part], AS_STORED, Precision.ORDINARY)
     for count, parts_of in asked.expert_layers.values():
         for expert in range(count):
             for part in parts_of(expert):
-                yield partial(files.matrix_format, [part], AS_STORED, Precision.ORDINARY)
+                yield partial(files.matrix_layout, [part], AS_STORED, Precision.ORDINARY)

@@ -12,9 +12,10 @@ from colibri_py.checkpoint.matrices import (
     Precision,
     StoredMatrix,
     Tensors,
-    find_matrix,
-    held_format,
+    held_layout,
+    same_format,
 )
+from colibri_py.checkpoint.lookup import find_matrix
 from colibri_py.errors import CheckpointError
 from colibri_py.experts.slots import Slot
 from colibri_py.runtime.backend import round_up
@@ -79,10 +80,7 @@ class ExpertSource(StreamableGroup):
         self._checkpoint = checkpoint
         self._parts = parts
         self._bits = bits
-        packed = []
-        for stored in self._stored(0):
-            held = held_format([stored], bits, Precision.ORDINARY)
-            packed.append(MatrixLayout.packed(held, stored.layout.rows, stored.layout.cols))
+        packed = [held_layout([stored], bits, Precision.ORDINARY) for stored in self._stored(0)]
         super().__init__(count, packed)
 
     def fill(self, slots: Sequence[Slot], loading: Loading) -> None:
@@ -96,7 +94,7 @@ class ExpertSource(StreamableGroup):
         """Raise now for a missing or misshapen expert, not when it is first routed to."""
         for expert in range(self.count):
             for stored, held in zip(self._stored(expert), self._held, strict=True):
-                if held_format([stored], self._bits, Precision.ORDINARY) != held.format:
+                if not same_format(held_layout([stored], self._bits, Precision.ORDINARY), held):
                     raise CheckpointError(
                         f"{stored.codes.path}: {stored.name} is not in the format of expert 0"
                     )
@@ -106,13 +104,13 @@ class ExpertSource(StreamableGroup):
         transfers: list[Transfer] = []
         targets = self._matrices(buffer, offset)
         for stored, target in zip(self._stored(expert), targets, strict=True):
-            transfers += stored.transfers(target)
+            transfers += stored.transfers(target, whole_planes=stored.is_quantized)
         return transfers
 
     def slot_transfers(self, expert: int, buffer: Buffer, slot: int) -> tuple[int, list[Transfer]]:
-        """An expert that is one run on disk takes one read.
+        """An expert that is one run on disk takes one read, and any other one for each plane.
 
-        It is placed as far past an aligned address as it lies past an aligned offset, so that an
+        A run is placed as far past an aligned address as it lies past an aligned offset, so that an
         unbuffered read needs no copy.
         """
         run = self._single_run(expert)
@@ -130,7 +128,7 @@ class ExpertSource(StreamableGroup):
         starts = set()
         size = 0
         for stored, held in zip(self._stored(expert), self._held, strict=True):
-            if stored.layout.format != held.format:
+            if not (stored.is_verbatim and same_format(stored.layout, held)):
                 return None
             for extent, offset in stored.planes(held):
                 starts.add((extent.path, extent.offset - offset))

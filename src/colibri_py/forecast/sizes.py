@@ -1,11 +1,9 @@
 """The bytes of a model that a token reads, and those that are kept on disk once quantized."""
 
-from collections.abc import Sequence
-
 from colibri_py._native import Format, MatrixLayout
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.config_store import ConfigStore
-from colibri_py.checkpoint.matrices import Part, Precision, format_for_floats
+from colibri_py.checkpoint.matrices import Precision, format_for_floats
 from colibri_py.checkpoint.store import WeightStore
 from colibri_py.engine.needs import AS_STORED
 from colibri_py.engine.plan import Plan
@@ -15,7 +13,7 @@ from colibri_py.forecast.estimate import TokenWork
 def token_work(config: Config, asked: ConfigStore, store: WeightStore, plan: Plan) -> TokenWork:
     """`asked` is what `needed_weights` gives, and `store` knows the formats."""
     sizes = {
-        parts[0].name: _held_bytes(store, parts, plan.bits, precision)
+        parts[0].name: store.matrix_layout(parts, plan.bits, precision).end
         for parts, precision in asked.matrices.items()
     }
     shared = sum(size for name, size in sizes.items() if ".shared_experts." in name)
@@ -34,22 +32,19 @@ def token_work(config: Config, asked: ConfigStore, store: WeightStore, plan: Pla
 
 
 def prepared_bytes(asked: ConfigStore, store: WeightStore, bits: int) -> int:
-    """The matrices that `bits` makes smaller than they are stored."""
+    """The matrices that `bits` makes smaller than they are stored, and those that are derived."""
+    if bits >= AS_STORED:
+        return 0
     sizes = [  # held, and as stored
-        [_held_bytes(store, parts, at, precision) for at in (bits, AS_STORED)]
+        [store.matrix_layout(parts, at, precision).end for at in (bits, AS_STORED)]
         for parts, precision in asked.matrices.items()
     ]
     for count, parts_of in asked.expert_layers.values():
         sizes.append([count * store.experts(count, parts_of, at).size for at in (bits, AS_STORED)])
     total = sum(held for held, stored in sizes if held < stored)
-    if not total:
-        return 0
     for part in asked.derived:
+        if store is not asked and store.has(part.own_tensor):  # a container has kept it
+            continue
         held_as = format_for_floats(Format.F32, part.cols, bits, Precision.SENSITIVE)
         total += MatrixLayout.packed(held_as, part.rows, part.cols).end
     return total
-
-
-def _held_bytes(store: WeightStore, parts: Sequence[Part], bits: int, precision: Precision) -> int:
-    held = store.matrix_format(parts, bits, precision)
-    return MatrixLayout.packed(held, sum(part.rows for part in parts), parts[0].cols).end

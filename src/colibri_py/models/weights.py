@@ -65,11 +65,10 @@ class Weights:
 
     def matrix(self, *parts: Part, precision: Precision = Precision.ORDINARY) -> Matrix:
         """The parts' rows stacked, so that matrices with one input take one product."""
-        matrix_format = self._store.matrix_format(parts, self._bits, precision)
-        packed = MatrixLayout.packed(matrix_format, sum(part.rows for part in parts), parts[0].cols)
+        packed = self._store.matrix_layout(parts, self._bits, precision)
         layer = _LAYER_NAME.match(parts[0].name)
         # Routers and their like stay in memory: they are small, and may be run a layer early.
-        if layer and precision is not Precision.FULL:
+        if layer and precision is not Precision.FULL and not self._store.is_mixed(parts):
             room = self._place_in_layer(int(layer[1]), packed.end)
         else:
             room = Room(*self._memory.lasting(packed.end), self._loading)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from colibri_py._native import Format, Matrix, MatrixLayout
+from colibri_py._native import Matrix, MatrixLayout
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.files import unreadable
 from colibri_py.checkpoint.loading import Loading
@@ -13,12 +13,13 @@ from colibri_py.checkpoint.matrices import (
     Part,
     Precision,
     StoredMatrix,
-    find_matrix,
-    held_format,
+    held_layout,
+    is_mixed,
 )
 from colibri_py.checkpoint.safetensors import StoredTensor
 from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.checkpoint.store import FileStore, LazyFloats
+from colibri_py.checkpoint.lookup import find_matrix
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.experts.source import ExpertGroup, ExpertParts
 from colibri_py.models.families import family_of
@@ -34,7 +35,7 @@ class HeldMatrix(NamedTuple):
 
     @property
     def is_copy(self) -> bool:
-        """Whether the source has these very bytes."""
+        """Whether the source has this very format, so that nothing is quantized."""
         source = self.source
         return isinstance(source, StoredMatrix) and source.layout.format == self.layout.format
 
@@ -51,6 +52,7 @@ class Inventory(FileStore):
         super().__init__(checkpoint)
         self.matrices: dict[str, HeldMatrix] = {}
         self.tensors: dict[str, StoredTensor] = {}
+        self._decoded: list[StoredMatrix] = []  # quantized, but asked for as floats
         self._config = config
         self._bits = bits
         self._expert_layers: list[tuple[int, Callable[[int], ExpertParts]]] = []
@@ -79,25 +81,33 @@ class Inventory(FileStore):
     def fingerprint(self, runs: Sequence[Sequence[HeldMatrix]]) -> str:
         """Changes with the config, and with any file that `runs` or the plain tensors come from."""
         paths = {tensor.path for tensor in self.tensors.values()}
+        for quantized in self._decoded:
+            paths.update(extent.path for extent, _ in quantized.planes(quantized.layout))
         for run in runs:
             for matrix in run:
                 if isinstance(stored := matrix.source, StoredMatrix):
                     paths.update(extent.path for extent, _ in stored.planes(stored.layout))
         return digest(sorted(map(_stamp, {self._config.path, *paths})))
 
-    def matrix_format(self, parts: Sequence[Part], bits: int, precision: Precision) -> Format:
-        held = super().matrix_format(parts, bits, precision)
-        for part in parts:
-            self._note(part, held, find_matrix(self._checkpoint, part))
+    def matrix_layout(self, parts: Sequence[Part], bits: int, precision: Precision) -> MatrixLayout:
+        stack = [find_matrix(self._checkpoint, part) for part in parts]
+        held = held_layout(stack, bits, precision)
+        for part, stored in zip(parts, stack, strict=True):
+            # Mixed parts are kept as they are: as floats, they would be quantized on loading.
+            self._note(part, stored.layout if is_mixed(stack) else held, stored)
         return held
 
     def fill_derived(
         self, part: Part, values: LazyFloats, target: Matrix, loading: Loading
     ) -> None:
-        self._note(part, target.layout.format, values)
+        self._note(part, target.layout, values)
 
     def floats(self, name: str, shape: tuple[int, ...]) -> LazyFloats:
-        self.tensors[name] = self._checkpoint.tensor(name)
+        if stored := self._quantized(name, shape):
+            self._decoded.append(stored)
+            self.matrices[name] = HeldMatrix(name, stored.layout, stored)
+        else:
+            self.tensors[name] = self._checkpoint.tensor(name)
         return super().floats(name, shape)
 
     def leading_floats(self, name: str, count: int) -> LazyFloats:
@@ -108,14 +118,14 @@ class Inventory(FileStore):
         self._expert_layers.append((count, parts))
         return super().experts(count, parts, bits)
 
-    def _note(self, part: Part, held: Format, source: StoredMatrix | LazyFloats) -> None:
+    def _note(self, part: Part, held: MatrixLayout, source: StoredMatrix | LazyFloats) -> None:
         self.matrices[part.own_tensor] = _held(part, held, source)
 
     def _expert(self, parts: ExpertParts) -> list[HeldMatrix]:
         matrices = []
         for part in parts:
             stored = find_matrix(self._checkpoint, part)
-            held = held_format([stored], self._bits, Precision.ORDINARY)
+            held = held_layout([stored], self._bits, Precision.ORDINARY)
             matrices.append(_held(part, held, stored))
         return matrices
 
@@ -125,8 +135,9 @@ def digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
-def _held(part: Part, held: Format, source: StoredMatrix | LazyFloats) -> HeldMatrix:
-    return HeldMatrix(part.own_tensor, MatrixLayout.packed(held, part.rows, part.cols), source)
+def _held(part: Part, held: MatrixLayout, source: StoredMatrix | LazyFloats) -> HeldMatrix:
+    layout = MatrixLayout.packed(held.format, part.rows, part.cols, held.group)
+    return HeldMatrix(part.own_tensor, layout, source)
 
 
 def _stamp(path: Path) -> tuple[str, int, int, int]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from colibri_py import _native
 from colibri_py._native import MatrixLayout
-from colibri_py.checkpoint.files import unreadable
+from colibri_py.checkpoint.decoding import Bytes, held_bytes, read_extent
 from colibri_py.checkpoint.matrices import Extent, StoredMatrix
 from colibri_py.checkpoint.safetensors import StoredTensor
 from colibri_py.errors import CheckpointError, InputError
@@ -17,11 +17,10 @@ from colibri_py.storage.inventory import HeldMatrix
 
 QUANTIZER_VERSION = 1  # rises whenever `_native.encode` would give other bytes
 
-# Either way a thread holds about a megabyte.
+# Either way a thread holds about a megabyte. Only a matrix that is rearranged is held whole.
 _COPIED_BYTES = 1 << 20
 _ENCODED_VALUES = 1 << 17
 
-Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Piece = Callable[[], list[tuple[int, Bytes]]]  # runs of bytes, with their offsets in the tensor
 
@@ -35,8 +34,11 @@ def pieces_of(item: HeldMatrix | StoredTensor) -> Iterator[Piece]:
     if isinstance(item, StoredTensor):
         yield from _copies(Extent(item.path, item.offset, item.nbytes), 0)
     elif isinstance(item.source, StoredMatrix) and item.is_copy:
-        for extent, offset in item.source.planes(item.layout):
-            yield from _copies(extent, offset)
+        if item.source.is_verbatim:
+            for extent, offset in item.source.planes(item.layout):
+                yield from _copies(extent, offset)
+        else:
+            yield partial(_rearranged, item.source)
     else:
         rows = _rows_of(item)
         step = max(1, _ENCODED_VALUES // item.layout.cols)
@@ -44,9 +46,13 @@ def pieces_of(item: HeldMatrix | StoredTensor) -> Iterator[Piece]:
             yield partial(_encode, rows, item.layout, first, min(step, item.layout.rows - first))
 
 
+def _rearranged(stored: StoredMatrix) -> list[tuple[int, Bytes]]:
+    return [(0, held_bytes(stored))]
+
+
 def _copies(extent: Extent, target: int) -> Iterator[Piece]:
     def copy(start: int) -> list[tuple[int, Bytes]]:
-        return [(target + start, _read(extent, start, min(_COPIED_BYTES, extent.size - start)))]
+        return [(target + start, read_extent(extent, start, min(_COPIED_BYTES, extent.size - start)))]
 
     return (partial(copy, start) for start in range(0, extent.size, _COPIED_BYTES))
 
@@ -62,7 +68,7 @@ def _rows_of(matrix: HeldMatrix) -> _Rows:
 def _stored_rows(stored: StoredMatrix, first: int, count: int) -> Floats:
     layout = MatrixLayout.packed(stored.layout.format, count, stored.layout.cols)
     values = np.empty((count, layout.cols), np.float32)
-    _native.decode(_read(stored.codes, first * layout.code_row_bytes, layout.end), layout, values)
+    _native.decode(read_extent(stored.codes, first * layout.code_row_bytes, layout.end), layout, values)
     return values
 
 
@@ -78,16 +84,3 @@ def _encode(rows: _Rows, whole: MatrixLayout, first: int, count: int) -> list[tu
         (target.codes, encoded[: count * packed.code_row_bytes]),
         (target.scales, encoded[packed.scales :][: count * packed.scale_row_bytes]),
     ]
-
-
-def _read(extent: Extent, start: int, size: int) -> Bytes:
-    content = np.empty(size, np.uint8)
-    try:
-        with extent.path.open("rb") as file:
-            file.seek(extent.offset + start)
-            bytes_read = file.readinto(content.data)
-    except OSError as error:
-        raise unreadable(extent.path, error) from None
-    if bytes_read != size:
-        raise CheckpointError(f"{extent.path} has become shorter than its header says")
-    return content

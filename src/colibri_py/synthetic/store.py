@@ -26,7 +26,7 @@ from colibri_py._native import (
 )
 from colibri_py.checkpoint.drives import open_reader
 from colibri_py.checkpoint.loading import Loading
-from colibri_py.checkpoint.matrices import Part, Precision, format_for_floats
+from colibri_py.checkpoint.matrices import Part, Precision, format_for_floats, stacked_layout
 from colibri_py.checkpoint.store import LazyFloats
 from colibri_py.experts.slots import Slot
 from colibri_py.experts.source import ExpertGroup, ExpertParts, StreamableGroup
@@ -65,8 +65,11 @@ class RandomStore:
     def has(self, name: str) -> bool:
         return True
 
-    def matrix_format(self, parts: Sequence[Part], bits: int, precision: Precision) -> Format:
-        return format_for_floats(Format.BF16, parts[0].cols, bits, precision)
+    def matrix_layout(self, parts: Sequence[Part], bits: int, precision: Precision) -> MatrixLayout:
+        return stacked_layout(format_for_floats(Format.BF16, parts[0].cols, bits, precision), parts)
+
+    def is_mixed(self, parts: Sequence[Part]) -> bool:
+        return False
 
     def fill(self, part: Part, target: Matrix, loading: Loading) -> None:
         layout = target.layout
