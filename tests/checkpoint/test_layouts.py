@@ -22,13 +22,14 @@ from colibri_py.runtime.backend import cpu_backend
 from colibri_py.settings import Settings
 from colibri_py.storage.convert import Conversion
 from tests.checkpoint.repacking import repack, write_shard
-from tests.engine.running import assert_close, assert_same_bits, load, prefill_then_decode, prompt
-from tests.storage.running import logits, unprepared_logits
+from tests.engine.running import assert_close, assert_same_bits, load, prefill_then_decode
 from tests.support.tiny_families import write_glm, write_olmoe
 
+IDS = [5, 200, 17, 93, 255, 41, 8, 130, 66]
 GOLDEN = ["glm-tiny/fp8", "glm-tiny-container", "glm-tiny-container/e8"]
-# Each stack mixes formats, one of them with floats, and so does each expert.
-MIXED = {"gate_proj": 5, "up_proj": 3, "down_proj": 2, "q_a_proj": 4, "q_b_proj": 5}
+# Each stack mixes formats, one of them with floats, and so does each expert. Format 5 is kept
+# off 96 columns, where its sizes are those of format 4.
+MIXED = {"gate_proj": 2, "up_proj": 4, "down_proj": 5, "q_a_proj": 4, "q_b_proj": 5}
 MIXED |= {"kv_b_proj": 3, "o_proj": 3, "embed_tokens": 2, "lm_head": 1}
 K3_REPACKED = (
     *(f".{role}_proj." for role in ("q", "k", "v", "g", "o", "q_a", "q_b", "kv_b")),
@@ -47,6 +48,10 @@ def folder(request):
     if request.param == "mixed":
         return request.getfixturevalue("mixed")[0]
     return request.getfixturevalue("golden") / request.param
+
+
+def logits(folder, **settings):
+    return prefill_then_decode(load(folder, **settings), IDS)
 
 
 def problems(folder):
@@ -77,11 +82,15 @@ def test_olmoe_with_merged_experts(tmp_path):
         return 1 if ".experts." in name else None
 
     (tmp_path / "source").mkdir()
-    assert_runs_like(*repack(write_olmoe(tmp_path / "source"), tmp_path, choose, merge_experts=True))
+    assert_runs_like(
+        *repack(write_olmoe(tmp_path / "source"), tmp_path, choose, merge_experts=True)
+    )
 
 
-def test_preparing_and_converting_change_no_bit(folder, tmp_path):
-    expected = unprepared_logits(folder, bits=4)
+def test_preparing_and_converting_change_no_bit(folder, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("colibri_py.storage.prepared._QUANTIZING_BITS", ())
+        expected = logits(folder, bits=4)
     assert_same_bits(logits(folder, bits=4, cache_dir=tmp_path / "cache"), expected)
     assert list(tmp_path.glob("cache/prepared/*/*.safetensors"))
     Conversion(folder, Settings(bits=4)).write(tmp_path / "out", lambda done: None)
@@ -96,7 +105,7 @@ def test_a_streamed_trunk_changes_no_bit(folder, monkeypatch):
     monkeypatch.setattr("colibri_py.engine.loader.plannable_memory", lambda *_: room)
     engine = load(folder)
     assert "layers (" in engine.summary
-    assert_same_bits(prefill_then_decode(engine, prompt(9)), expected)
+    assert_same_bits(prefill_then_decode(engine, IDS), expected)
 
 
 def test_a_missing_indexer_stays_missing_and_prediction_shards_are_ignored(golden, tmp_path):
@@ -159,7 +168,9 @@ def test_format_6_decodes_to_unrotated_values(tmp_path):
     matrix = find_matrix(Checkpoint(tmp_path), Part("w", 4, 256))
     codes = np.fromfile(matrix.codes.path, np.uint8, offset=matrix.codes.offset)
     weights = ops.Weights(Format.LATTICE, codes.reshape(4, 98), None, cols=256)
-    assert_close(values @ decoded(matrix).T, ops.matmul(values, weights, backend=cpu_backend(exact=True)))
+    assert_close(
+        values @ decoded(matrix).T, ops.matmul(values, weights, backend=cpu_backend(exact=True))
+    )
 
 
 @pytest.mark.parametrize(

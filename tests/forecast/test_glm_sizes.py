@@ -42,7 +42,9 @@ class ContainerHeaders:
         sizes = {1: (values, shape[0]), 4: (values // 2, values // 64), 6: (values // 256 * 98, 1)}
         codes, scales = sizes[number]
         self.tensors[name] = StoredTensor(name, self.folder, 0, codes, "U8", (codes,))
-        self.tensors[f"{name}.qs"] = StoredTensor(name, self.folder, 0, 4 * scales, "F32", (scales,))
+        self.tensors[f"{name}.qs"] = StoredTensor(
+            name, self.folder, 0, 4 * scales, "F32", (scales,)
+        )
         return codes + 4 * scales
 
     def __contains__(self, name):

@@ -89,7 +89,7 @@ def test_experts_are_aligned_runs_of_the_source_bytes(tiny_k3, out):
         name = f"model.layers.2.block_sparse_moe.experts.{expert}"
         parts = Part(f"{name}.w1", 32, 64), Part(f"{name}.w2", 64, 32), Part(f"{name}.w3", 32, 64)
         planes, originals = (
-            [plane for part in parts for plane in find_matrix(tensors, part)[2:]]
+            [plane for part in parts for plane in find_matrix(tensors, part)[2:4]]
             for tensors in (container, source)
         )
         run = planes[0]._replace(size=sum(plane.size for plane in planes))

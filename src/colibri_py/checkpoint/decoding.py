@@ -72,5 +72,5 @@ def _as_nibbles(codes: Bytes, bits: int, cols: int) -> Bytes:
 def _fields(packed: Bytes, bits: int) -> Bytes:
     """Each row's bytes cut into numbers of so many bits, the lowest first."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
-    fields: Bytes = packed[..., None] >> shifts & np.uint8(2**bits - 1)
-    return fields.reshape(len(packed), -1)
+    fields = packed[..., None] >> shifts & np.uint8(2**bits - 1)
+    return fields.astype(np.uint8, copy=False).reshape(len(packed), -1)

@@ -73,7 +73,7 @@ class Checkpoint:
         return self._table.find(name) is not None
 
     def tensor(self, name: str, shape: Sequence[int] | None = None) -> StoredTensor:
-        """Where a tensor lies. It must exist, and have `shape`, or that flattened, if it is given."""
+        """Where a tensor lies. It must exist, and have `shape` if that is given, perhaps flat."""
         tensor = self._table.find(name)
         if tensor is None:
             raise self._missing(name)

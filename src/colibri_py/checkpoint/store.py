@@ -11,14 +11,22 @@ from numpy.typing import NDArray
 from colibri_py._native import Matrix, MatrixLayout, Reader, encode
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.container import CONFIG_KEY
+from colibri_py.checkpoint.decoding import decoded
 from colibri_py.checkpoint.drives import open_reader
 from colibri_py.checkpoint.loading import Loading
 from colibri_py.checkpoint.lookup import find_matrix
-from colibri_py.checkpoint.matrices import FLOAT_FORMATS, Part, Precision, StoredMatrix, held_layout, is_mixed, same_format
-from colibri_py.checkpoint.decoding import decoded
-from colibri_py.checkpoint.upstream import Numbered
+from colibri_py.checkpoint.matrices import (
+    FLOAT_FORMATS,
+    Part,
+    Precision,
+    StoredMatrix,
+    held_layout,
+    is_mixed,
+    same_format,
+)
 from colibri_py.checkpoint.safetensors import StoredTensor
 from colibri_py.checkpoint.shards import Checkpoint
+from colibri_py.checkpoint.upstream import Numbered
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.experts.source import ExpertGroup, ExpertParts, ExpertSource
 from colibri_py.runtime.backend import Backend
@@ -146,7 +154,7 @@ class FileStore:
         if stored := self._quantized(name, shape):
             return partial(decoded, stored)
         self._checkpoint.tensor(name, shape)
-        return partial(self._checkpoint.floats, name, shape)
+        return lambda: self._checkpoint.floats(name, shape)
 
     def _quantized(self, name: str, shape: tuple[int, ...]) -> StoredMatrix | None:
         if len(shape) != 2 or self._checkpoint.tensor(name).dtype in FLOAT_FORMATS:

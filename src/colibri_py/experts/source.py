@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from colibri_py._native import READ_ALIGNMENT, Buffer, ExpertLayout, Matrix, MatrixLayout, Transfer
 from colibri_py.checkpoint.loading import Loading
+from colibri_py.checkpoint.lookup import find_matrix
 from colibri_py.checkpoint.matrices import (
     Extent,
     Part,
@@ -15,7 +16,6 @@ from colibri_py.checkpoint.matrices import (
     held_layout,
     same_format,
 )
-from colibri_py.checkpoint.lookup import find_matrix
 from colibri_py.errors import CheckpointError
 from colibri_py.experts.slots import Slot
 from colibri_py.runtime.backend import round_up

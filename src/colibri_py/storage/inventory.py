@@ -9,6 +9,7 @@ from colibri_py._native import Matrix, MatrixLayout
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.files import unreadable
 from colibri_py.checkpoint.loading import Loading
+from colibri_py.checkpoint.lookup import find_matrix
 from colibri_py.checkpoint.matrices import (
     Part,
     Precision,
@@ -19,7 +20,6 @@ from colibri_py.checkpoint.matrices import (
 from colibri_py.checkpoint.safetensors import StoredTensor
 from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.checkpoint.store import FileStore, LazyFloats
-from colibri_py.checkpoint.lookup import find_matrix
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.experts.source import ExpertGroup, ExpertParts
 from colibri_py.models.families import family_of

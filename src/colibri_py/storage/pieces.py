@@ -52,7 +52,9 @@ def _rearranged(stored: StoredMatrix) -> list[tuple[int, Bytes]]:
 
 def _copies(extent: Extent, target: int) -> Iterator[Piece]:
     def copy(start: int) -> list[tuple[int, Bytes]]:
-        return [(target + start, read_extent(extent, start, min(_COPIED_BYTES, extent.size - start)))]
+        return [
+            (target + start, read_extent(extent, start, min(_COPIED_BYTES, extent.size - start)))
+        ]
 
     return (partial(copy, start) for start in range(0, extent.size, _COPIED_BYTES))
 
@@ -68,7 +70,9 @@ def _rows_of(matrix: HeldMatrix) -> _Rows:
 def _stored_rows(stored: StoredMatrix, first: int, count: int) -> Floats:
     layout = MatrixLayout.packed(stored.layout.format, count, stored.layout.cols)
     values = np.empty((count, layout.cols), np.float32)
-    _native.decode(read_extent(stored.codes, first * layout.code_row_bytes, layout.end), layout, values)
+    _native.decode(
+        read_extent(stored.codes, first * layout.code_row_bytes, layout.end), layout, values
+    )
     return values
 
 
