@@ -64,7 +64,7 @@ def _as_nibbles(codes: Bytes, bits: int, cols: int) -> Bytes:
     else:
         groups = codes.reshape(-1, INT3_GROUP * bits // 8)
         low, high = groups[:, :_LOW_BITS_BYTES], groups[:, _LOW_BITS_BYTES:]
-        wide = (_fields(low, 2) | _fields(high, 1) << 2).reshape(rows, -1)
+        wide = (_fields(low, 2) | _fields(high, 1) << 2).astype(np.uint8).reshape(rows, -1)
     wide = wide[:, : cols + cols % 2] + np.uint8(8 - 2 ** (bits - 1))
     return (wide[:, 0::2] | wide[:, 1::2] << 4).astype(np.uint8)
 
