@@ -7,6 +7,7 @@ from time import perf_counter
 from colibri_py.decoding import Decoding
 from colibri_py.engine import Engine
 from colibri_py.errors import InputError
+from colibri_py.prefixes.reuse import Prefiller
 from colibri_py.result import FinishReason, Result, Stats
 from colibri_py.sampling import Sampler
 from colibri_py.shared_engine import SharedEngine
@@ -26,17 +27,22 @@ class Request:
     sampled_ids: int  # the logits from here on only pad the head
     parser: ReplyParser | None  # None where there is no tokenizer
     progress: Progress | None
+    preamble: int = 0  # ids that other prompts are likely to start with too
+
+
+class _Cancelled(Exception):
+    """Unwinds a pass from between two layers."""
 
 
 class Stream(Iterator[Piece]):
     """A reply as it is generated: one `Piece` for each token, computed when it is asked for.
 
     A piece is empty if its token adds nothing yet, being markup, part of a character or perhaps
-    the start of a stop string. To cancel, stop iterating. After a newer request on the same
-    model, an unfinished stream raises `InputError`.
+    the start of a stop string. To cancel, stop iterating, or call `cancel`. Once a newer request
+    on the same model has started, an unfinished stream raises `InputError`.
     """
 
-    def __init__(self, engine: SharedEngine, request: Request) -> None:
+    def __init__(self, engine: SharedEngine, prefiller: Prefiller, request: Request) -> None:
         self._request = request
         self._sampler = Sampler(request.decoding)
         self._stop_strings = StopStrings(request.decoding.stop_strings)
@@ -47,7 +53,15 @@ class Stream(Iterator[Piece]):
         self._result: Result | None = None
         self._failed = False
         self._engine = engine
-        self._turn = engine.new_turn()
+        self._prefiller = prefiller
+        self._turn: int | None = None  # taken at the first step
+        self._cancelled = False
+        self._cached_tokens = 0
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        """The prompt as the model sees it."""
+        return self._request.prompt_ids.copy()
 
     @property
     def ids(self) -> list[int]:
@@ -57,18 +71,27 @@ class Stream(Iterator[Piece]):
     @property
     def result(self) -> Result:
         """The whole reply, once the last piece has been taken."""
+        if self._result is None and self._cancelled:
+            raise InputError("this stream was cancelled, so it has no result")
         if self._result is None:
             raise InputError("this stream has no result yet: iterate to its end first")
         return self._result
 
+    def cancel(self) -> None:
+        """End the iteration, from any thread. A step that is under way stops within a layer."""
+        self._cancelled = True
+
     def __next__(self) -> Piece:
-        if self._result is not None:
+        if self._result is not None or self._cancelled:
             raise StopIteration
+        self._turn = self._turn or self._engine.new_turn()
         with self._engine.borrow(self._turn) as engine:
             if self._failed:
                 raise InputError("this stream failed or was interrupted: make a new request")
             try:
                 return self._step(engine)
+            except _Cancelled:
+                raise StopIteration from None
             except BaseException:
                 self._failed = True  # The engine may have been left in the middle of a token.
                 raise
@@ -91,12 +114,22 @@ class Stream(Iterator[Piece]):
 
     def _next_token(self, engine: Engine) -> int:
         if self._ids:
-            logits = engine.forward(self._ids[-1:])
+            logits = engine.forward(self._ids[-1:], progress=self._check_cancelled)
         else:
-            engine.reset()
             self._counters_before = dict(engine.counters())
-            logits = engine.forward(self._request.prompt_ids, progress=self._request.progress)
+            logits, self._cached_tokens = self._prefiller.prefill(
+                self._request.prompt_ids, self._request.preamble, self._report_progress
+            )
         return self._sampler.sample(logits[-1, : self._request.sampled_ids])
+
+    def _report_progress(self, fraction: float) -> None:
+        if self._request.progress:
+            self._request.progress(fraction)
+        self._check_cancelled(fraction)
+
+    def _check_cancelled(self, fraction: float) -> None:
+        if self._cancelled and fraction < 1:  # a pass that is complete is worth keeping
+            raise _Cancelled
 
     def _read(self, token: int | None, at_end: bool) -> Piece:
         """What `token` adds to the reply and, at the end, all that was held back."""
@@ -114,6 +147,7 @@ class Stream(Iterator[Piece]):
         return Piece(text, piece.reasoning, piece.tool_calls)
 
     def _finish(self, engine: Engine, reason: FinishReason) -> None:
+        self._prefiller.end_reply()
         reply = _joined(self._pieces)
         self._result = Result(
             prompt_ids=self._request.prompt_ids,
@@ -137,11 +171,12 @@ class Stream(Iterator[Piece]):
             generated_tokens=len(self._ids),
             ttft_s=ttft_s,
             decode_s=decode_s,
-            prefill_tok_s=prompt_tokens / ttft_s,
+            prefill_tok_s=(prompt_tokens - self._cached_tokens) / ttft_s,
             decode_tok_s=len(decode_steps) / decode_s if decode_steps else None,
             expert_hits=spent["expert_hits"],
             expert_misses=spent["expert_misses"],
             disk_bytes=spent["disk_bytes"],
+            cached_tokens=self._cached_tokens,
         )
 
 

@@ -15,6 +15,8 @@ from colibri_py.engine import Engine, load_engine
 from colibri_py.engine.engine import Inputs, Observer
 from colibri_py.errors import InputError
 from colibri_py.generation import Progress, Request, Stream
+from colibri_py.prefixes.opening import open_prefiller, prepare_state_dir
+from colibri_py.prefixes.reuse import Prefiller
 from colibri_py.result import Result
 from colibri_py.settings import Folder, Settings
 from colibri_py.shared_engine import SharedEngine
@@ -26,7 +28,7 @@ from colibri_py.text import (
     load_chat_format,
     load_tokenizer,
 )
-from colibri_py.text.chat import Think
+from colibri_py.text.chat import Think, preamble_length
 
 JsonObject = Mapping[str, Any]
 
@@ -45,6 +47,9 @@ def load(
     vram: float | None = None,
     dirs: Sequence[Folder] = (),
     cache_dir: Folder | None = None,
+    reuse: bool = True,
+    state_dir: Folder | None = None,
+    state_size: float | None = None,
     yes: bool = False,
     progress: Progress | None = None,
     _observer: Observer | None = None,
@@ -66,6 +71,9 @@ def load(
         vram: The most memory that the model may take on a GPU, in GB. By default what is free.
         dirs: More folders that hold other shards of the model, or copies of shards.
         cache_dir: Where quantized weights are kept for the next start.
+        reuse: Resume each prompt from a snapshot of what earlier ones began with.
+        state_dir: Where snapshots are also kept for later starts.
+        state_size: The most that they may take there, in GB. By default 20.
         yes: Download more than 20 GB without asking on the terminal.
         progress: Called with the fraction of the weights loaded so far.
 
@@ -86,24 +94,30 @@ def load(
         vram=vram,
         dirs=dirs,
         cache_dir=cache_dir,
+        reuse=reuse and not (_observer or _inputs),  # these two must see every position
+        state_dir=state_dir,
+        state_size=state_size,
     )
     folder = locate(model, dirs, yes=yes)
+    prepare_state_dir(folder, settings)
     tokenizer = load_tokenizer(folder)  # First, since the weights can take minutes.
     engine = load_engine(
         folder, settings, progress, fall_back=True, observer=_observer, inputs=_inputs
     )
     try:
         chat_format = load_chat_format(folder, engine.model_type, tokenizer) if tokenizer else None
+        prefiller = open_prefiller(engine, folder, settings)
     except BaseException:
         engine.close()
         raise
-    return Model(folder, engine, tokenizer, chat_format)
+    return Model(folder, engine, tokenizer, chat_format, prefiller)
 
 
 class Model:
     """A loaded model, as `load` returns it. Close it, or use it in a `with`, to free its memory.
 
-    Every request starts from a fresh state and ends any unfinished stream. The `options` of the
+    A request depends on no earlier one, though it may reuse their work, and its first step ends
+    any unfinished stream. The `options` of the
     generating methods are `max_tokens`, `temperature`, `top_k`, `top_p`, `min_p`, `seed` and
     `stop`, which `colibri_py.decoding.Decoding` describes.
 
@@ -121,6 +135,7 @@ class Model:
         engine: Engine,
         tokenizer: Tokenizer | None,
         chat_format: ChatFormat | None,
+        prefiller: Prefiller | None = None,
     ) -> None:
         self.folder = folder
         self.vocab_size = engine.vocab_size
@@ -129,6 +144,7 @@ class Model:
         self.has_tokenizer = tokenizer is not None
         self.can_chat = chat_format is not None
         self._engine = SharedEngine(engine)
+        self._prefiller = prefiller or Prefiller(engine)
         self._tokenizer = tokenizer
         self._chat_format = chat_format
         self._stop_ids = engine.stop_ids.union(tokenizer.stop_ids if tokenizer else ())
@@ -149,6 +165,8 @@ class Model:
         tools: Sequence[JsonObject] | None = None,
         *,
         think: Think | None = None,
+        tool_choice: str | JsonObject | None = None,
+        response_format: JsonObject | None = None,
         **options: Unpack[DecodingOptions],
     ) -> Result:
         """Write the assistant's next turn.
@@ -157,8 +175,18 @@ class Model:
             messages: The conversation in OpenAI's shape, each with a "role" and "content".
             tools: The functions that the model may call, in OpenAI's shape.
             think: "off", "low", "high" or "max". By default, what the model's format chooses.
+            tool_choice: "auto", "none" or "required", as far as the model's format can say so.
+            response_format: In OpenAI's shape, likewise. The model is asked, not forced.
         """
-        return _run_to_end(self.stream_chat(messages, tools, think=think, **options))
+        stream = self.stream_chat(
+            messages,
+            tools,
+            think=think,
+            tool_choice=tool_choice,
+            response_format=response_format,
+            **options,
+        )
+        return _run_to_end(stream)
 
     def stream(
         self,
@@ -183,7 +211,7 @@ class Model:
             parser=PlainParser(self._tokenizer) if self._tokenizer else None,
             progress=progress,
         )
-        return Stream(self._engine, request)
+        return self._stream(request)
 
     def stream_chat(
         self,
@@ -191,6 +219,8 @@ class Model:
         tools: Sequence[JsonObject] | None = None,
         *,
         think: Think | None = None,
+        tool_choice: str | JsonObject | None = None,
+        response_format: JsonObject | None = None,
         progress: Progress | None = None,
         **options: Unpack[DecodingOptions],
     ) -> Stream:
@@ -199,7 +229,7 @@ class Model:
         self._need_tokenizer("a chat")
         if self._chat_format is None:
             raise InputError(f"{self.folder} has no chat format: it can only continue plain text")
-        chat = ChatRequest(messages, tools=tools, think=think)
+        chat = ChatRequest(messages, tools, think, tool_choice, response_format)
         prompt_ids = self._checked_ids(self._chat_format.render(chat))
         request = Request(
             prompt_ids=prompt_ids,
@@ -209,8 +239,9 @@ class Model:
             sampled_ids=self._sampled_ids,
             parser=self._chat_format.parser(chat, prompt_ids),
             progress=progress,
+            preamble=preamble_length(self._chat_format, chat, prompt_ids),
         )
-        return Stream(self._engine, request)
+        return self._stream(request)
 
     def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
         """The logits after each of `ids`, as `[len(ids), vocab]`, from a fresh state."""
@@ -222,12 +253,17 @@ class Model:
     def close(self) -> None:
         """Free the weights, caches and threads. Closing twice does no harm."""
         self._engine.close()
+        self._prefiller.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _stream(self, request: Request) -> Stream:
+        self._engine.check_open()
+        return Stream(self._engine, self._prefiller, request)
 
     def _need_tokenizer(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:

@@ -17,11 +17,12 @@ class Stats:
         generated_tokens: Tokens generated, the stop id included.
         ttft_s: Seconds to the first token.
         decode_s: Seconds spent on the tokens after the first.
-        prefill_tok_s: Prompt tokens per second.
+        prefill_tok_s: Prompt tokens per second, of those that were computed.
         decode_tok_s: Tokens per second after the first; `None` if there was only one.
         expert_hits: Experts that were in memory when needed.
         expert_misses: Experts that had to be read.
         disk_bytes: Bytes read from disk.
+        cached_tokens: Prompt tokens that were resumed from a snapshot, and not computed.
     """
 
     prompt_tokens: int
@@ -33,6 +34,7 @@ class Stats:
     expert_hits: int
     expert_misses: int
     disk_bytes: int
+    cached_tokens: int = 0
 
 
 @dataclass(frozen=True)

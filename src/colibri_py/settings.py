@@ -10,6 +10,7 @@ from colibri_py.errors import InputError
 BACKENDS = ("auto", "cpu", "metal", "cuda")
 PREFER_METAL = "prefer-metal"  # what K3_METAL=1 selects
 BITS = (4, 8, 16, 32)
+DEFAULT_STATE_SIZE = 20  # GB
 
 Folder = str | os.PathLike[str]
 
@@ -33,6 +34,9 @@ class Settings:
         vram: The most memory that the model may take on a GPU, in GB. By default what is free.
         dirs: More folders that hold other shards of the model, or copies of shards.
         cache_dir: Where quantized weights are kept for the next start.
+        reuse: Keep snapshots, so that a prompt resumes from what earlier ones began with.
+        state_dir: Where they are also kept for later starts.
+        state_size: The most that they may take there, in GB.
     """
 
     backend: str = "auto"
@@ -46,23 +50,27 @@ class Settings:
     vram: float | None = None
     dirs: Sequence[Folder] = ()
     cache_dir: Folder | None = None
+    reuse: bool = False
+    state_dir: Folder | None = None
+    state_size: float | None = None
 
     def __post_init__(self) -> None:
         check_choice("backend", self.backend, (*BACKENDS, PREFER_METAL))
         if self.bits is not None:
             check_choice("bits", self.bits, BITS)
-        if not isinstance(self.exact, bool):
-            raise InputError(f"exact must be True or False, got {self.exact!r}")
+        for name in ("exact", "reuse"):
+            if not isinstance(flag := getattr(self, name), bool):
+                raise InputError(f"{name} must be True or False, got {flag!r}")
         for name in ("bits", "threads", "chunk", "ctx"):
             if (count := getattr(self, name)) is not None:
                 check_integer(name, count, minimum=1)
-        for name in ("expert_cache", "ram", "vram"):
+        for name in ("expert_cache", "ram", "vram", "state_size"):
             if (size := getattr(self, name)) is not None:
                 check_number(name, size)
         if self.vram is not None and self.backend == "cpu":
             raise InputError("vram is a budget for a GPU, but the backend is cpu")
         if isinstance(self.dirs, str) or not isinstance(self.dirs, Sequence):
             raise InputError(f"dirs must be a list of folders, got {self.dirs!r}")
-        for folder in (*self.dirs, self.cache_dir or ""):
+        for folder in (*self.dirs, self.cache_dir or "", self.state_dir or ""):
             if not isinstance(folder, str | os.PathLike):
                 raise InputError(f"a folder must be a string or a path, got {folder!r}")

@@ -20,14 +20,14 @@ class SharedEngine:
     def new_turn(self) -> int:
         """Start a request, and so end the turn of the one before it."""
         with self._lock:
-            self._check_open()
+            self.check_open()
             self._newest_turn += 1
             return self._newest_turn
 
     @contextmanager
     def borrow(self, turn: int) -> Iterator[Engine]:
         with self._lock:
-            self._check_open()
+            self.check_open()
             if turn != self._newest_turn:
                 raise InputError(
                     "this request was overtaken by a newer one: a model serves one at a time"
@@ -41,6 +41,6 @@ class SharedEngine:
                 self._closed = True
                 self._engine.close()
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._closed:
             raise InputError("this model is closed: load it again to use it")

@@ -97,7 +97,7 @@ def test_stats_cover_one_request(monkeypatch):
     clock = iter([0, 2, 10, 10.25, 20, 20.25])
     monkeypatch.setattr("colibri_py.generation.perf_counter", clock.__next__)
     stats = model.generate([1] * 6, max_tokens=3).stats
-    assert astuple(stats) == (6, 3, 2, 0.5, 3, 4, 24, 3, 3000)
+    assert astuple(stats) == (6, 3, 2, 0.5, 3, 4, 24, 3, 3000, 0)
 
 
 @pytest.mark.parametrize(
@@ -126,12 +126,13 @@ def test_a_bad_request_is_refused_at_once_and_disturbs_no_stream(prompt, options
     assert running.result.ids == [5, 6]
 
 
-@pytest.mark.parametrize("request_name", ["stream", "generate", "logits"])
+@pytest.mark.parametrize("request_name", ["generate", "logits"])
 def test_an_overtaken_stream_raises(request_name):
     model = ids_model(ScriptedEngine([5, 6, ENGINE_STOP]))
     finished = model.stream([1], max_tokens=1)
     next(finished)
     unfinished = model.stream([1])
+    model.stream([3])  # which overtakes nothing until its first step
     next(unfinished)
     getattr(model, request_name)([2])
     with pytest.raises(InputError, match="overtaken"):

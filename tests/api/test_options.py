@@ -47,7 +47,8 @@ def test_a_bad_value_is_refused_by_name(owner, name, value):
 def test_load_takes_every_setting_with_its_default():
     parameters = inspect.signature(colibri_py.load).parameters
     for field in dataclasses.fields(Settings):
-        assert parameters[field.name].default == field.default
+        # An engine alone takes no snapshots, so it leaves no room for them unless asked.
+        assert parameters[field.name].default == (field.name == "reuse" or field.default)
 
 
 def test_the_typed_keywords_are_the_decoding_fields():

@@ -29,7 +29,8 @@ def gpu(monkeypatch):
 def test_the_reply_is_that_of_the_cpu(folder, gpu, caplog, expert_cache, share):
     with colibri_py.load(folder, backend="cpu", **EXACT) as model:
         expected = model.generate(prompt(10), **SAMPLED)
-    with colibri_py.load(folder, backend="cuda", expert_cache=expert_cache, **EXACT) as model:
+    options = {"expert_cache": expert_cache, "reuse": False, **EXACT}
+    with colibri_py.load(folder, backend="cuda", **options) as model:
         gpu.runs_left = plenty = 10**9
         model.generate(prompt(10), **SAMPLED)
         assert "on pretend cuda" in model.summary
@@ -42,6 +43,18 @@ def test_the_reply_is_that_of_the_cpu(folder, gpu, caplog, expert_cache, share):
         assert "on CPU" in model.summary
         assert model.summary.endswith("cuda failed: it fell off the bus")
     assert caplog.messages == ["cuda failed: it fell off the bus; carrying on with the CPU"]
+
+
+def test_snapshots_taken_on_the_gpu_serve_the_cpu(folder, gpu):
+    longer = prompt(10) + prompt(3)
+    expected = colibri_py.load(folder, backend="cpu", **EXACT).generate(longer, **SAMPLED)
+    with colibri_py.load(folder, backend="cuda", **EXACT) as model:
+        model.generate(prompt(10), **SAMPLED)
+        gpu.runs_left = 0
+        model.generate(prompt(7), **SAMPLED)
+        result = model.generate(longer, **SAMPLED)
+        assert "on CPU" in model.summary
+    assert (result.ids, result.stats.cached_tokens) == (expected.ids, 10)
 
 
 def test_no_row_of_logits_is_lost_or_repeated(folder, gpu):

@@ -50,3 +50,8 @@ class Loading:
         """The steps refer back to whatever gathered them, a cycle that would hold the memory."""
         self._reads.clear()
         self._writes.clear()
+
+
+def progress_within(progress: Progress, start: float, share: float) -> Progress:
+    """Reports the progress of a part as progress of the whole."""
+    return lambda fraction: progress(min(1.0, start + share * fraction))

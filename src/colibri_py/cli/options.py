@@ -11,7 +11,7 @@ from click.core import ParameterSource
 from colibri_py.cli.environment import EnvironmentOption, metal_is_requested
 from colibri_py.decoding import RAW_MAX_TOKENS, Decoding
 from colibri_py.errors import InputError
-from colibri_py.settings import BACKENDS, BITS, PREFER_METAL, Settings
+from colibri_py.settings import BACKENDS, BITS, DEFAULT_STATE_SIZE, PREFER_METAL, Settings
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
@@ -36,7 +36,8 @@ def _option_group(owner: type, argument: str, options: dict[str, dict[str, Any]]
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_group(**arguments: Any) -> None:
-            values = {field.name: arguments.pop(field.name) for field in dataclasses.fields(owner)}
+            names = {field.name for field in dataclasses.fields(owner)} & arguments.keys()
+            values = {name: arguments.pop(name) for name in names}
             command(**arguments, **{argument: owner(**values)})
 
         decorated: Command = with_group
@@ -57,59 +58,75 @@ def _backend_or_metal(ctx: click.Context, option: click.Parameter, value: str) -
     return PREFER_METAL if is_default and metal_is_requested() else value
 
 
-load_options = _option_group(
-    Settings,
-    "settings",
-    {
-        "--backend": {
-            "type": click.Choice(BACKENDS),
-            "default": Settings.backend,
-            "callback": _backend_or_metal,
-            "help": "Where to run. Without it, K3_METAL=1 tries Metal and then the CPU.",
-        },
-        "--bits": {
-            "type": click.Choice(BITS),
-            "help": "How to hold float weights. By default 8, or 4 if 8 would not fit in memory.",
-        },
-        "--exact": {
-            "is_flag": True,
-            "help": "Compute in float32, with the same bits for any threads, chunk and cache.",
-        },
-        "--threads": {"type": int, "metavar": "N", "help": "Compute threads."},
-        "--chunk": {
-            "type": int,
-            "metavar": "N",
-            "help": "The most prompt tokens that go through a layer at once.",
-        },
-        "--ctx": {"type": int, "metavar": "N", "help": "The most tokens in prompt and reply."},
-        "--expert-cache": {
-            "type": float,
-            "metavar": "GB",
-            "help": "Memory for routed experts; 0 holds a single one.",
-        },
-        "--ram": {
-            "type": float,
-            "metavar": "GB",
-            "help": "The most memory for the whole process. By default what is free.",
-        },
-        "--vram": {
-            "type": float,
-            "metavar": "GB",
-            "help": "The most memory to take on the GPU. By default what is free.",
-        },
-        "--dir dirs": {
-            "multiple": True,
-            "type": click.Path(exists=True, file_okay=False),
-            "metavar": "PATH",
-            "help": _DIRS_HELP,
-        },
-        "--cache-dir": {
-            "type": click.Path(),
-            "metavar": "PATH",
-            "help": "Where quantized weights are kept for the next start.",
-        },
+_LOAD_OPTIONS: dict[str, dict[str, Any]] = {
+    "--backend": {
+        "type": click.Choice(BACKENDS),
+        "default": Settings.backend,
+        "callback": _backend_or_metal,
+        "help": "Where to run. Without it, K3_METAL=1 tries Metal and then the CPU.",
     },
-)
+    "--bits": {
+        "type": click.Choice(BITS),
+        "help": "How to hold float weights. By default 8, or 4 if 8 would not fit in memory.",
+    },
+    "--exact": {
+        "is_flag": True,
+        "help": "Compute in float32, with the same bits for any threads, chunk and cache.",
+    },
+    "--threads": {"type": int, "metavar": "N", "help": "Compute threads."},
+    "--chunk": {
+        "type": int,
+        "metavar": "N",
+        "help": "The most prompt tokens that go through a layer at once.",
+    },
+    "--ctx": {"type": int, "metavar": "N", "help": "The most tokens in prompt and reply."},
+    "--expert-cache": {
+        "type": float,
+        "metavar": "GB",
+        "help": "Memory for routed experts; 0 holds a single one.",
+    },
+    "--ram": {
+        "type": float,
+        "metavar": "GB",
+        "help": "The most memory for the whole process. By default what is free.",
+    },
+    "--vram": {
+        "type": float,
+        "metavar": "GB",
+        "help": "The most memory to take on the GPU. By default what is free.",
+    },
+    "--dir dirs": {
+        "multiple": True,
+        "type": click.Path(exists=True, file_okay=False),
+        "metavar": "PATH",
+        "help": _DIRS_HELP,
+    },
+    "--cache-dir": {
+        "type": click.Path(),
+        "metavar": "PATH",
+        "help": "Where quantized weights are kept for the next start.",
+    },
+}
+_REUSE_OPTIONS: dict[str, dict[str, Any]] = {
+    "--reuse/--no-reuse": {
+        "default": True,
+        "help": "Resume a prompt from what earlier ones began with.",
+    },
+    "--state-dir": {
+        "type": click.Path(file_okay=False),
+        "metavar": "PATH",
+        "help": "Keep the snapshots for that here, across restarts.",
+    },
+    "--state-size": {
+        "type": float,
+        "metavar": "GB",
+        "help": f"The most that they may take there. By default {DEFAULT_STATE_SIZE}.",
+    },
+}
+
+load_options = _option_group(Settings, "settings", _LOAD_OPTIONS)
+# For the commands that generate.
+load_and_reuse_options = _option_group(Settings, "settings", _LOAD_OPTIONS | _REUSE_OPTIONS)
 
 decoding_options = _option_group(
     Decoding,

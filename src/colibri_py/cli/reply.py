@@ -43,7 +43,11 @@ def print_ids(stream: Stream) -> None:
 
 
 def speed_line(stats: Stats) -> str:
-    prompt = f"prompt: {_tokens(stats.prompt_tokens)} at {_rate(stats.prefill_tok_s)}"
+    prompt = f"prompt: {_tokens(stats.prompt_tokens)}"
+    if stats.cached_tokens:
+        prompt += f" ({stats.cached_tokens} cached)"
+    if stats.cached_tokens < stats.prompt_tokens:
+        prompt += f" at {_rate(stats.prefill_tok_s)}"
     reply = f"reply: {_tokens(stats.generated_tokens)}"
     if stats.decode_tok_s is not None:
         reply += f" at {_rate(stats.decode_tok_s)}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from colibri_py.cli.environment import is_from_environment, validation_variables
 from colibri_py.cli.options import (
     decoding_options,
     json_option,
-    load_options,
+    load_and_reuse_options,
     think_option,
     yes_option,
 )
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 @click.option("--system", metavar="TEXT", callback=check_text, help="The chat's system message.")
 @think_option
 @decoding_options
-@load_options
+@load_and_reuse_options
 @yes_option
 @json_option
 def run(
@@ -62,6 +62,8 @@ def run(
     and - reads it from stdin. The answer goes to stdout and all else to stderr.
     """
     prompt = read_prompt(click.get_current_context(), text, ids, raw)
+    if settings.state_dir is None:  # no later request would gain from a snapshot
+        settings = replace(settings, reuse=False)
     with _loaded(source, settings, yes) as model:
         with progress_bar("Reading the prompt") as progress:
             stream = _start(model, prompt, system, think, **asdict(decoding), progress=progress)

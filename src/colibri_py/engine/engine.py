@@ -2,17 +2,19 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from colibri_py._native import all_finite
-from colibri_py.checkpoint.loading import Progress
+from colibri_py.checkpoint.loading import Progress, progress_within
 from colibri_py.engine.forward import Floats, GraphMaker, Taps, Trace
 from colibri_py.engine.history import History, Tokens
 from colibri_py.engine.runner import Runner
 from colibri_py.errors import ComputeError, DeviceError, InputError
+from colibri_py.runtime.backend import Backend
+from colibri_py.runtime.state import State
 
 Observer = Callable[[int, Trace], None]
 Inputs = Callable[[int, int], Floats]
@@ -22,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 class Engine:
-    """Not for two threads at once. After any exception, `reset` before going on.
+    """Not for two threads at once. After any exception, `reset` or `restore` before going on.
 
     Args:
         name: What messages call the model.
@@ -31,6 +33,9 @@ class Engine:
     Attributes:
         summary: One line on what runs where.
         held_bytes: The weights and the expert cache.
+        snapshot_bytes: What the plan has left for snapshots.
+        can_rewind: The model has no recurrent state, so a shorter sequence needs no snapshot.
+        intact: The state is that of `ids`. If not, the caches' rows for them are still right.
         observer: Called for each chunk of `forward` with its first position and what `trace`
             would return, to which are added the first KDA step's arguments as they were before it.
         inputs: Given a position and a number of rows, the embeddings to use there.
@@ -54,6 +59,9 @@ class Engine:
         self.context = runner.plan.context
         self.bits = runner.plan.bits
         self.threads = threads
+        self.snapshot_bytes = runner.plan.snapshot_bytes
+        self.can_rewind = not runner.state.recurrent_tensors()
+        self.intact = True
         self.observer: Observer | None = None
         self.inputs: Inputs | None = None
         self._name = name
@@ -70,10 +78,36 @@ class Engine:
     def position(self) -> int:
         return self._history.length
 
+    @property
+    def ids(self) -> list[int]:
+        return self._history.ids()
+
     def reset(self) -> None:
         """Start a new sequence."""
-        self._history = History()
-        self._surviving(Runner.reset)
+        self.restore([], lambda backend, state: state.reset())
+
+    def inspect(self, read: Callable[[Backend, State], _T]) -> _T:
+        """`read` may be called again, if the GPU fails under it."""
+        return self._surviving(lambda runner: read(runner.backend, runner.state))
+
+    def restore(self, ids: Iterable[int], fill: Callable[[Backend, State], _T]) -> _T:
+        """Go on after `ids`, whose state `fill` writes as far as the present one differs."""
+        restored = History()
+        restored.append(Tokens([int(token) for token in ids], None))
+        self._history, self.intact = restored, False  # what the CPU replays if the GPU fails
+
+        def work(runner: Runner) -> _T:
+            result = fill(runner.backend, runner.state)
+            runner.state.position = restored.length
+            return result
+
+        try:
+            result = self._surviving(work)
+        except BaseException:
+            self._history = History()
+            raise
+        self.intact = True
+        return result
 
     def forward(
         self,
@@ -96,12 +130,13 @@ class Engine:
             done = self.position - start
             chunk = tokens.part(done, runner.plan.chunk)
             rows = len(chunk.ids)
-            report = progress and _within(progress, done / total, rows / total)
+            report = progress and progress_within(progress, done / total, rows / total)
             trace = runner.run(*chunk, rows if all_logits or self.observer else 1, taps, report)
             self._history.append(chunk)
             return trace
 
         results = []
+        self.intact = False
         while (position := self.position) < start + total:
             trace = self._surviving(next_chunk)
             if self.observer:
@@ -113,6 +148,7 @@ class Engine:
                 f"the logits after {self.position} tokens are not finite: "
                 f"the weights in {self._name} may be damaged"
             )
+        self.intact = True
         return logits
 
     def trace(self, ids: Sequence[int], *, embeddings: Floats | None = None) -> Trace:
@@ -141,6 +177,7 @@ class Engine:
 
     def _adopt(self, runner: Runner) -> None:
         self._runner = runner
+        self.chunk = runner.plan.chunk
         self.backend_name = runner.backend.name
         self.held_bytes = runner.plan.held_bytes + runner.plan.host.held_bytes
         place = f"{self.model_type} on {runner.backend.description}"
@@ -201,8 +238,3 @@ class Engine:
                     f"got {list(embeddings.shape)}"
                 )
         return Tokens(list(ids), embeddings)
-
-
-def _within(progress: Progress, start: float, share: float) -> Progress:
-    """Reports the progress of a part as progress of the whole."""
-    return lambda fraction: progress(min(1.0, start + share * fraction))

@@ -76,13 +76,23 @@ class ForwardPass:
         if self._embeddings is not None:
             assert embeddings is not None
             backend.write(self._embeddings, embeddings)
-        self._program.run(progress)
+        self._program.run(_once_done(progress, backend) if progress and len(ids) > 1 else progress)
         self._state.position += len(ids)
         trace = dict(self._constants)
         for name, tensor in self._taps.items():
             trace[name] = backend.read(tensor, np.int32 if name.endswith("_ids") else np.float32)
         trace["logits"] = backend.read(self._logits)
         return trace
+
+
+def _once_done(progress: Progress, backend: Backend) -> Progress:
+    """A GPU only queues its work, so a report and a chance to cancel would come far too early."""
+
+    def report(fraction: float) -> None:
+        backend.wait()
+        progress(fraction)
+
+    return report
 
 
 class _TappedGraph(Graph):

@@ -27,6 +27,9 @@ class History:
         self._steps.append(tokens)
         self.length += len(tokens.ids)
 
+    def ids(self) -> list[int]:
+        return [token for step in self._steps for token in step.ids]
+
     def chunks(self, size: int) -> Iterator[Tokens]:
         """Everything again, with decode steps joined, since a prefill is much faster."""
         for _, group in groupby(self._steps, key=lambda step: step.embeddings is None):

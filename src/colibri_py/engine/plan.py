@@ -24,6 +24,8 @@ _SPARED_SHARE = 0.1
 # experts: rows in a chunk, and slots for the experts that are computed and those on their way.
 _CARD_CHUNK = 512
 _CARD_SLOTS = 8
+_SNAPSHOT_SHARE = 0.1
+_SNAPSHOT_STATES = 8  # the most for snapshots, in states at the full context
 _GPU_TILE_ROWS = 2048  # a large GPU needs this many to fill its matrix units evenly
 
 
@@ -41,6 +43,7 @@ class Plan:
     trunk_buffers: int  # that those layers take turns in
     state_bytes: int
     scratch_bytes: int  # of a whole chunk
+    snapshot_bytes: int  # in the host's memory
     expert_bytes: int  # of all routed experts
     slot_bytes: int
     cache_slots: int | None  # None if all experts are resident
@@ -146,7 +149,16 @@ def make_plan(config: Config, store: WeightStore, settings: Settings, budget: Bu
         tile_rows = _largest_tile(needs, chunk, room)
     scratch = needs.scratch_bytes(chunk, tile_rows)
 
-    cache_bytes = spare - scratch if asked_cache is None else min(asked_cache, spare - scratch)
+    for_experts, for_host = spare - scratch, budget.host
+    snapshot_bytes = 0
+    if settings.reuse and budget.host:
+        beyond_trunk = max(0, budget.host - sum(trunk.streamed.values()))
+        snapshot_bytes = _snapshot_bytes(needs, beyond_trunk, asked_cache)
+        for_host -= snapshot_bytes
+    elif settings.reuse:
+        snapshot_bytes = _snapshot_bytes(needs, for_experts, asked_cache)
+        for_experts -= snapshot_bytes
+    cache_bytes = for_experts if asked_cache is None else min(asked_cache, for_experts)
     streamed = cache_bytes < needs.expert_bytes
     cache_slots = max(1, cache_bytes // needs.slot_bytes) if streamed else None
     asked_of_host = asked_cache if host_takes_cache else 0
@@ -161,10 +173,11 @@ def make_plan(config: Config, store: WeightStore, settings: Settings, budget: Bu
         trunk_buffers=trunk.buffers,
         state_bytes=needs.state_bytes,
         scratch_bytes=scratch,
+        snapshot_bytes=snapshot_bytes,
         expert_bytes=needs.expert_bytes,
         slot_bytes=needs.slot_bytes,
         cache_slots=cache_slots,
-        host=plan_host_tier(needs, trunk.streamed, cache_slots, asked_of_host, budget.host),
+        host=plan_host_tier(needs, trunk.streamed, cache_slots, asked_of_host, for_host),
     )
 
 
@@ -198,6 +211,16 @@ def _streamed_trunk(needs: Footprint, room: int) -> _Trunk:
 
     choices = [*(choice(resident, 2) for resident in reversed(range(len(layers)))), choice(0, 1)]
     return next((choice for choice in choices if choice.fixed_bytes <= room), choices[-1])
+
+
+def _snapshot_bytes(needs: Footprint, room: int, asked_cache: int | None) -> int:
+    """What the experts leave of `room`, or a share of it if they would take it all."""
+    left_over = room - max(
+        needs.slot_bytes, needs.expert_bytes if asked_cache is None else asked_cache
+    )
+    if left_over < 0 and asked_cache is None:
+        left_over = int((room - needs.slot_bytes) * _SNAPSHOT_SHARE)
+    return max(0, min(left_over, _SNAPSHOT_STATES * needs.state_bytes))
 
 
 def _largest_chunk(needs: Footprint, chunk: int, room: int) -> int:

@@ -15,6 +15,8 @@ from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.state import State
 
+# With more, a token takes so long on a CPU that a cancel should not have to wait for its end.
+_SLOW_TRUNK_BYTES = 10**9
 _DECODE = PassKind(rows=1, outputs=1)
 
 
@@ -37,8 +39,10 @@ class Runner:
         self.backend = backend
         self.plan = plan
         backend.tile_rows = plan.tile_rows
+        if backend.name == "cpu" and plan.trunk_bytes > _SLOW_TRUNK_BYTES:
+            backend.submits_each_layer = True
         self.remark = ""
-        self._state = State(backend, plan.context)
+        self.state = State(backend, plan.context)
         self._make_graph: GraphMaker = Graph
         self._prefill: ForwardPass | None = None  # the latest, as each holds a chunk's scratch
         loading = Loading()
@@ -63,9 +67,6 @@ class Runner:
         self._make_graph = make_graph
         self._single_row.clear()
         self._prefill = None
-
-    def reset(self) -> None:
-        self._state.reset()
 
     def run(
         self,
@@ -102,4 +103,4 @@ class Runner:
 
     def _record(self, kind: PassKind) -> ForwardPass:
         steps = self._placement.layer_steps()
-        return ForwardPass(self._network, self.backend, self._state, kind, self._make_graph, steps)
+        return ForwardPass(self._network, self.backend, self.state, kind, self._make_graph, steps)

@@ -1,10 +1,10 @@
 """What a sequence carries from one token to the next."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from colibri_py import _native
 from colibri_py.runtime.backend import Memory
-from colibri_py.runtime.tensor import Tensor
+from colibri_py.runtime.tensor import ELEMENT_BYTES, Tensor
 
 
 class State:
@@ -33,6 +33,21 @@ class State:
         if key not in self._caches:
             self._caches[key] = self._memory.tensor(heads * self.capacity, entry, sparse=True)
         return self._caches[key]
+
+    def recurrent_tensors(self) -> list[Tensor]:
+        return list(self._recurrent.values())
+
+    def cache_rows(self, begin: int, end: int) -> Iterator[Tensor]:
+        """Positions [begin, end) of each head of each cache."""
+        for cache in self._caches.values():
+            for first in range(0, cache.rows, self.capacity):
+                yield cache.row_range(first + begin, end - begin)
+
+    def bytes_between(self, begin: int, end: int) -> int:
+        """Of the recurrent state, and those positions of the caches."""
+        recurrent = sum(tensor.rows * tensor.cols for tensor in self._recurrent.values())
+        entries = sum(cache.rows // self.capacity * cache.cols for cache in self._caches.values())
+        return ELEMENT_BYTES * (recurrent + (end - begin) * entries)
 
     def reset(self) -> None:
         recording = _native.Recording()

@@ -87,7 +87,7 @@ class Inventory(FileStore):
             for matrix in run:
                 if isinstance(stored := matrix.source, StoredMatrix):
                     paths.update(extent.path for extent, _ in stored.planes(stored.layout))
-        return digest(sorted(map(_stamp, {self._config.path, *paths})))
+        return digest(sorted(map(file_stamp, {self._config.path, *paths})))
 
     def matrix_layout(self, parts: Sequence[Part], bits: int, precision: Precision) -> MatrixLayout:
         stack = [find_matrix(self._checkpoint, part) for part in parts]
@@ -140,7 +140,7 @@ def _held(part: Part, held: MatrixLayout, source: StoredMatrix | LazyFloats) -> 
     return HeldMatrix(part.own_tensor, layout, source)
 
 
-def _stamp(path: Path) -> tuple[str, int, int, int]:
+def file_stamp(path: Path) -> tuple[str, int, int, int]:
     """Tools that copy a file may keep its mtime, but none can keep its ctime."""
     try:
         status = path.stat()

@@ -1,12 +1,18 @@
 """A chat request, and what every chat format offers."""
 
+import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any, Literal, Protocol
 
+from colibri_py.errors import InputError
 from colibri_py.text.reply import ReplyParser
 
 Think = Literal["off", "low", "high", "max"]
+
+_SYSTEM_ROLES = ("system", "developer")
+_UNLIKELY_QUESTION = {"role": "user", "content": "\N{PILCROW SIGN}"}
 
 
 @dataclass(frozen=True)
@@ -32,3 +38,17 @@ class ChatFormat(Protocol):
 
     def parser(self, request: ChatRequest, prompt_ids: Sequence[int]) -> ReplyParser:
         """A parser for the reply to `request`, which was rendered as `prompt_ids`."""
+
+
+def preamble_length(
+    chat_format: ChatFormat, request: ChatRequest, prompt_ids: Sequence[int]
+) -> int:
+    """How many ids every chat with this system prompt and these tools starts with."""
+    system = list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, request.messages))
+    if not system and not request.tools:
+        return 0
+    try:
+        other = chat_format.render(replace(request, messages=[*system, _UNLIKELY_QUESTION]))
+    except InputError:  # a template may refuse any conversation that it likes
+        return 0
+    return sum(1 for _ in takewhile(bool, map(operator.eq, prompt_ids, other)))

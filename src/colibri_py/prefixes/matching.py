@@ -1,0 +1,26 @@
+"""How much of a prompt a saved sequence spares."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int32]
+
+
+def common_length(first: Ids, second: Ids) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if differing.size else length
+
+
+class Prompt(NamedTuple):
+    ids: Ids
+    can_rewind: bool  # the model has only caches, which hold every shorter sequence too
+
+    def spared_by(self, saved: Ids, *, has_logits: bool) -> int:
+        """The last token is computed again unless the logits that follow it were saved."""
+        common = common_length(saved, self.ids)
+        if common == len(saved) and (common < len(self.ids) or has_logits):
+            return common
+        return min(common, len(self.ids) - 1) if self.can_rewind else 0

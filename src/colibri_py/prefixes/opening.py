@@ -1,0 +1,40 @@
+"""From a model's settings to what takes in its prompts."""
+
+import hashlib
+from pathlib import Path
+
+from colibri_py.checkpoint.shards import shard_copies
+from colibri_py.engine import Engine
+from colibri_py.engine.budget import GB
+from colibri_py.errors import InputError
+from colibri_py.prefixes.folder import SnapshotFolder, make_folder
+from colibri_py.prefixes.reuse import Prefiller, ReusingPrefiller
+from colibri_py.settings import DEFAULT_STATE_SIZE, Settings
+from colibri_py.storage.inventory import file_stamp
+
+
+def prepare_state_dir(model: Path, settings: Settings) -> None:
+    """Refuses bad settings before the weights are loaded."""
+    if settings.state_dir is None:
+        if settings.state_size is not None:
+            raise InputError("state_size needs a state_dir")
+    elif not settings.reuse:
+        raise InputError("state_dir keeps snapshots, so reuse cannot be off")
+    else:
+        make_folder(Path(settings.state_dir).expanduser(), model)
+
+
+def open_prefiller(engine: Engine, model: Path, settings: Settings) -> Prefiller:
+    if not settings.reuse:
+        return Prefiller(engine)
+    if settings.state_dir is None:
+        return ReusingPrefiller(engine, None)
+    dirs = [Path(folder).expanduser() for folder in settings.dirs]
+    files = [model / "config.json", *(path for path, *_ in shard_copies(model, dirs))]
+    stamps = sorted(file_stamp(path.resolve()) for path in files)
+    identity = hashlib.sha256(ascii((stamps, engine.bits, settings.exact)).encode()).digest()
+    size = DEFAULT_STATE_SIZE if settings.state_size is None else settings.state_size
+    folder = Path(settings.state_dir).expanduser()
+    return ReusingPrefiller(
+        engine, SnapshotFolder(folder, identity, int(size * GB), engine.context)
+    )
