@@ -122,7 +122,8 @@ void select_rows(const IndexSelect& op, Index start, Index first, Index rows,
   workspace.pool.for_each(ceil_div(longest, kTaskKeys) * rows, [&](Index task, int) {
     const Index begin = task / rows * kTaskKeys;
     const std::span<uint> own = keys(task % rows);
-    arranged(task % rows).score(begin, std::min(begin + kTaskKeys, std::ssize(own)), own.data());
+    arranged(task % rows)
+        .score(begin, std::min<Index>(begin + kTaskKeys, std::ssize(own)), own.data());
   });
   workspace.pool.for_each(rows, [&](Index row, int thread) {
     const std::span chosen(op.out.row<std::int32_t>(first + row), op.out.cols);

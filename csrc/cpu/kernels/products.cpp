@@ -105,7 +105,7 @@ void prepare_bundle(const Plan& plan, Index bundle, std::uint8_t* prepared, Work
   const std::span<float* const> inputs = plan.product->inputs.subspan(first);
   std::uint8_t* target = prepared + plan.input_offset + first * plan.input_stride;
   if (plan.kernel->prepare_bundle != nullptr) {
-    const Index count = std::min(plan.kernel->bundle, std::ssize(inputs));
+    const Index count = std::min<Index>(plan.kernel->bundle, std::ssize(inputs));
     plan.kernel->prepare_bundle(inputs.first(count), layout, target);
   } else if (layout.format == Format::kLattice) {
     float* rotated = workspace.per_thread[thread].get<float>(layout.cols);
