@@ -1,0 +1,107 @@
+"""`colibri chat`: a conversation with a model that stays loaded."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+import colibri_py
+from colibri_py.cli.chat_commands import is_command, run_command
+from colibri_py.cli.chat_session import ChatSession
+from colibri_py.cli.environment import is_from_environment
+from colibri_py.cli.options import (
+    decoding_options,
+    load_and_reuse_options,
+    think_option,
+    yes_option,
+)
+from colibri_py.cli.prompt import check_text
+from colibri_py.cli.terminal import note, progress_bar
+from colibri_py.decoding import Decoding
+from colibri_py.errors import ColibriError, InputError
+from colibri_py.settings import Settings
+
+if TYPE_CHECKING:
+    from colibri_py.text.chat import Think
+
+
+@click.command()
+@click.argument("source", metavar="MODEL")
+@click.option("--system", metavar="TEXT", callback=check_text, help="The chat's system message.")
+@think_option
+@decoding_options
+@load_and_reuse_options
+@yes_option
+def chat(
+    source: str,
+    system: str | None,
+    think: Think | None,
+    decoding: Decoding,
+    settings: Settings,
+    yes: bool,
+) -> None:
+    """Talk with a model.
+
+    MODEL is a folder or a Hugging Face id. In the chat, /help lists the commands and keys. If stdin
+    is not a terminal, each of its lines is a turn.
+    """
+    with progress_bar("Loading") as progress:
+        model = colibri_py.load(source, **asdict(settings), yes=yes, progress=progress)
+    with model:
+        session = ChatSession(model, decoding, system)
+        try:
+            session.set_think(think)
+        except InputError:
+            if not is_from_environment(click.get_current_context(), "think"):
+                raise
+            session.set_think(None)  # A variable exported for one model must not break another.
+        note(model.summary)
+        if sys.stdin.isatty():
+            _talk_on_terminal(session)
+        else:
+            _talk_through_pipe(session)
+
+
+def _talk_on_terminal(session: ChatSession) -> None:
+    from colibri_py.cli.chat_editor import open_editor
+
+    editor = open_editor()
+    note("/help lists the commands. Ctrl-C ends an answer, and Ctrl-D the chat.")
+    while True:
+        try:
+            _take_turn(session, editor.prompt())
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return
+
+
+def _talk_through_pipe(session: ChatSession) -> None:
+    """Nobody may be watching, so Ctrl-C ends it all, and a failed turn shows in the exit status."""
+    failed = False
+    for line in sys.stdin.buffer:
+        text = line.decode(errors="surrogateescape").rstrip("\r\n")  # the turn refuses bad bytes
+        try:
+            failed |= not _take_turn(session, text)
+        except EOFError:
+            break
+        if session.was_interrupted:
+            raise KeyboardInterrupt
+    if failed:
+        click.get_current_context().exit(1)
+
+
+def _take_turn(session: ChatSession, text: str) -> bool:
+    """Returns whether it went well. Raises `EOFError` if the user leaves."""
+    try:
+        if is_command(text):
+            run_command(session, text)
+        elif text.strip():
+            session.answer(text)
+    except ColibriError as error:
+        click.echo(f"Error: {error}", err=True)
+        return False
+    return True
