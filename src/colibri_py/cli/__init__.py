@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from colibri_py.cli.bench import bench
+from colibri_py.cli.chat import chat
 from colibri_py.cli.check import check
 from colibri_py.cli.convert import convert
 from colibri_py.cli.plan import plan
@@ -51,7 +52,7 @@ def _discard_unwritten_output() -> None:
 
 @click.group(
     cls=_Commands,
-    commands=[run, plan, check, convert, bench, verify],
+    commands=[run, chat, plan, check, convert, bench, verify],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="colibri-py")
