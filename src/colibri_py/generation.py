@@ -69,6 +69,11 @@ class Stream(Iterator[Piece]):
         return self._ids.copy()
 
     @property
+    def stop_string(self) -> str | None:
+        """The stop string that ended the reply, if one did."""
+        return self._stop_strings.matched
+
+    @property
     def result(self) -> Result:
         """The whole reply, once the last piece has been taken."""
         if self._result is None and self._cancelled:

@@ -1,0 +1,86 @@
+"""Sending a reply while it is generated, for as long as its client stays."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from starlette.requests import HTTPConnection
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from colibri_py.result import Result
+from colibri_py.server.body import CLIENT_LEFT
+from colibri_py.server.errors import ApiError
+from colibri_py.server.reply import Reply
+from colibri_py.server.worker import Event, Job, Worker
+from colibri_py.text import Piece
+
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class Delivery(Response):
+    """Queues the reply's job when it is sent, so that no job outlives its connection."""
+
+    def __init__(self, reply: Reply, worker: Worker, keep_alive_s: float) -> None:
+        super().__init__()
+        self._reply = reply
+        self._worker = worker
+        self._keep_alive_s = keep_alive_s
+        self._job = Job(reply.stream, wants_pieces=reply.streamed)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            self._worker.submit(self._job)
+        except ApiError as error:
+            await error.response(HTTPConnection(scope))(scope, receive, send)
+            return
+        watcher = asyncio.create_task(self._cancel_when_client_leaves(receive))
+        try:
+            if self._reply.streamed:
+                events = StreamingResponse(
+                    self._events(), headers=_STREAM_HEADERS, media_type="text/event-stream"
+                )
+                await events.stream_response(send)
+            else:
+                response = await self._whole(HTTPConnection(scope))
+                await response(scope, receive, send)
+        finally:
+            watcher.cancel()
+            self._cancel()
+
+    async def _cancel_when_client_leaves(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._cancel()
+
+    def _cancel(self) -> None:
+        self._worker.cancel(self._job, ApiError(CLIENT_LEFT, "the client left"))
+
+    async def _whole(self, request: HTTPConnection) -> Response:
+        ending = await self._job.events.get()
+        if isinstance(ending, ApiError):
+            return ending.response(request)
+        assert isinstance(ending, Result)
+        return JSONResponse(self._reply.whole(ending))
+
+    async def _events(self) -> AsyncIterator[str]:
+        yield "".join(self._reply.opening())
+        while True:
+            match await self._next_event():
+                case None:
+                    yield self._reply.keep_alive()
+                case Piece() as piece:
+                    yield "".join(self._reply.piece(piece))
+                case Result() as result:
+                    yield "".join(self._reply.closing(result))
+                    return
+                case ApiError() as error:
+                    yield self._reply.failure(error)
+                    return
+
+    async def _next_event(self) -> Event | None:
+        await asyncio.sleep(0)  # With a backlog nothing else here yields to other connections.
+        try:
+            async with asyncio.timeout(self._keep_alive_s):
+                return await self._job.events.get()
+        except TimeoutError:
+            return None

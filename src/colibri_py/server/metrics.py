@@ -1,0 +1,63 @@
+"""What `/metrics` shows."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from colibri_py.result import Stats
+
+# The fields of `Stats` that add up, each with its metric's name and help.
+_TOTALS = {
+    "prompt_tokens": ("prompt_tokens", "Prompt tokens, cached or not"),
+    "cached_tokens": ("cached_tokens", "Prompt tokens resumed from a snapshot"),
+    "generated_tokens": ("generated_tokens", "Tokens generated"),
+    "decode_s": ("decode_seconds", "Time spent on tokens after the first"),
+    "expert_hits": ("expert_hits", "Experts that were in memory when needed"),
+    "expert_misses": ("expert_misses", "Experts that had to be read"),
+    "disk_bytes": ("disk_bytes", "Bytes read from disk"),
+}
+_WAIT_BUCKETS_S = (0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.responses = Counter(
+            "colibri_responses", "HTTP responses", ["status"], registry=registry
+        )
+        self.generations = Counter(
+            "colibri_generations", "Admitted requests that ended", ["outcome"], registry=registry
+        )
+        self.running = Gauge("colibri_running", "Requests being computed", registry=registry)
+        self.waiting = Gauge("colibri_waiting", "Requests in the queue", registry=registry)
+        self._first_token = Histogram(
+            "colibri_first_token_seconds",
+            "Time from leaving the queue to the first token",
+            buckets=_WAIT_BUCKETS_S,
+            registry=registry,
+        )
+        self._totals = {
+            field: Counter(f"colibri_{name}", description, registry=registry)
+            for field, (name, description) in _TOTALS.items()
+        }
+
+    def add(self, stats: Stats) -> None:
+        self._first_token.observe(stats.ttft_s)
+        for field, counter in self._totals.items():
+            counter.inc(getattr(stats, field))
+
+
+class CountResponses:
+    """ASGI middleware."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app = app
+        self._responses = metrics.responses
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def count_and_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._responses.labels(message["status"]).inc()
+            await send(message)
+
+        await self._app(scope, receive, count_and_send)

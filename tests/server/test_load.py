@@ -1,0 +1,57 @@
+"""Many clients at once."""
+
+import json
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+import psutil
+import pytest
+
+from tests.server.process import CHAT, ask, serving
+
+CLIENTS, REQUESTS, PROMPTS = 32, 1000, 16
+
+
+def body(number):
+    seed = number % PROMPTS
+    return ask(f"Question {seed}", seed=seed, max_tokens=4, reasoning_effort="none")
+
+
+def outcome_of(server, number, solo_answers):
+    with server.http.stream("POST", CHAT, json=body(number) | {"stream": True}) as response:
+        if response.status_code == 429:
+            time.sleep(0.2)  # Or refusals, being quick, would use up all the requests.
+            return "refused"
+        assert response.status_code == 200
+        lines = (line.removeprefix("data: ") for line in response.iter_lines() if line)
+        if number % 3 == 0:  # while it waits, or after its first token
+            list(islice(lines, 1 + number % 2))
+            return "left"
+        *chunks, last = lines
+    deltas = [json.loads(chunk)["choices"][0]["delta"] for chunk in chunks]
+    assert last == "[DONE]"
+    assert "".join(delta.get("content", "") for delta in deltas) == solo_answers[number % PROMPTS]
+    return "answered"
+
+
+@pytest.mark.slow
+def test_a_crowd_gets_the_solo_answers_in_flat_memory(tiny_k3):
+    # The context bounds the snapshots, which have then filled their share by the first reading.
+    with serving(tiny_k3, "--ctx", 128, "--max-queue", 24) as server:
+        replies = [server.http.post(CHAT, json=body(number)).json() for number in range(PROMPTS)]
+        solo_answers = [reply["choices"][0]["message"]["content"] for reply in replies]
+        assert len(set(solo_answers)) > PROMPTS // 2
+        outcomes, resident = Counter(), []
+        with ThreadPoolExecutor(CLIENTS) as clients:
+            for numbers in (range(REQUESTS // 4), range(REQUESTS // 4, REQUESTS)):
+                outcomes.update(clients.map(lambda n: outcome_of(server, n, solo_answers), numbers))
+                server.wait_for(running=0, waiting=0)
+                resident.append(psutil.Process(server.process.pid).memory_info().rss)
+        print(outcomes, resident)
+        assert outcomes.keys() == {"answered", "left", "refused"}
+        assert server.metric("generations_total", outcome="cancelled") > 0
+        assert server.metric("generations_total", outcome="error") == 0
+        # Room for a few of the allocator's 1 MB arenas, and less than 6 kB a request.
+        assert resident[1] - resident[0] < 4 * 10**6
