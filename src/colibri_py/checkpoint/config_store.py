@@ -7,13 +7,13 @@ from typing import NoReturn
 
 from colibri_py._native import Format, Matrix, MatrixLayout
 from colibri_py.checkpoint.config import Config
+from colibri_py.checkpoint.experts import ExpertGroup, ExpertParts
 from colibri_py.checkpoint.loading import Loading
 from colibri_py.checkpoint.matrices import Part, Precision, format_for_floats, stacked_layout
 from colibri_py.checkpoint.store import LazyFloats, WeightStore
 from colibri_py.checkpoint.upstream import FP8_BLOCK
 from colibri_py.errors import CheckpointError
-from colibri_py.experts.slots import Slot
-from colibri_py.experts.source import ExpertGroup, ExpertParts
+from colibri_py.runtime.slots import Slot
 
 _DTYPES = {"bfloat16": Format.BF16, "float16": Format.F16, "float32": Format.F32}
 

@@ -13,6 +13,7 @@ from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.container import CONFIG_KEY
 from colibri_py.checkpoint.decoding import decoded
 from colibri_py.checkpoint.drives import open_reader
+from colibri_py.checkpoint.experts import ExpertGroup, ExpertParts, ExpertSource
 from colibri_py.checkpoint.loading import Loading
 from colibri_py.checkpoint.lookup import find_matrix
 from colibri_py.checkpoint.matrices import (
@@ -28,7 +29,6 @@ from colibri_py.checkpoint.safetensors import StoredTensor
 from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.checkpoint.upstream import Numbered
 from colibri_py.errors import CheckpointError, InputError
-from colibri_py.experts.source import ExpertGroup, ExpertParts, ExpertSource
 from colibri_py.runtime.backend import Backend
 
 LazyFloats = Callable[[], NDArray[np.float32]]

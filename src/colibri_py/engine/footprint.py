@@ -3,13 +3,13 @@
 from collections import Counter
 
 from colibri_py.checkpoint.config import Config
+from colibri_py.checkpoint.experts import ExpertGroup, slot_size
 from colibri_py.checkpoint.loading import Loading
 from colibri_py.checkpoint.store import WeightStore
 from colibri_py.engine.forward import ForwardPass, PassKind
 from colibri_py.engine.trunk import padded
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.experts.resident import resident_size
-from colibri_py.experts.source import ExpertGroup, slot_size
 from colibri_py.models.families import family_of
 from colibri_py.models.weights import Room, Weights
 from colibri_py.runtime.backend import TILE_ROWS, Memory

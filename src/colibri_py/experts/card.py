@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from time import perf_counter
 
 from colibri_py._native import Buffer
+from colibri_py.checkpoint.experts import ExpertGroup
 from colibri_py.experts.cache import ExpertCache, Use
 from colibri_py.experts.cpu_share import CpuShare
-from colibri_py.experts.slots import Slot, allocate_slots, slabs_of
-from colibri_py.experts.source import ExpertGroup
 from colibri_py.experts.split import SplitPolicy
 from colibri_py.experts.workplace import Places, write_table
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.bus import upload_seconds
 from colibri_py.runtime.graph import Experts, ExpertSupply, LateExperts
+from colibri_py.runtime.slots import Slot, allocate_slots, slabs_of
 from colibri_py.runtime.tensor import Tensor
 
 

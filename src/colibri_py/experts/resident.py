@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from colibri_py.checkpoint.experts import ExpertGroup
 from colibri_py.checkpoint.loading import Loading
 from colibri_py.experts.cache import Use, by_last_use
-from colibri_py.experts.slots import Slot, allocate_slots, slabs_of
-from colibri_py.experts.source import ExpertGroup
 from colibri_py.experts.workplace import Workplace, write_table
 from colibri_py.runtime.backend import Backend, Memory, round_up
 from colibri_py.runtime.bus import PinnedMemory
 from colibri_py.runtime.graph import Experts, Forecast, LateExperts
+from colibri_py.runtime.slots import Slot, allocate_slots, slabs_of
 from colibri_py.runtime.tensor import Tensor
 
 _CACHE_LINE = 64

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from colibri_py._native import Reader
+from colibri_py.checkpoint.experts import StreamableGroup
 from colibri_py.experts.cache import ExpertCache, Use, by_last_use
 from colibri_py.experts.prefetch import PrefetchPolicy
-from colibri_py.experts.slots import Slot, slabs_of
-from colibri_py.experts.source import StreamableGroup
 from colibri_py.experts.workplace import Places, Workplace
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.graph import Experts, Forecast, LateExperts
+from colibri_py.runtime.slots import Slot, slabs_of
 from colibri_py.runtime.tensor import Tensor
 
 COUNTERS = ("expert_hits", "expert_misses", "prefetches", "prefetch_hits")

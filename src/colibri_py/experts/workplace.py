@@ -6,11 +6,11 @@ from typing import Protocol
 import numpy as np
 
 from colibri_py._native import Buffer
+from colibri_py.checkpoint.experts import ExpertGroup
 from colibri_py.experts.cache import Use
-from colibri_py.experts.slots import Slot
-from colibri_py.experts.source import ExpertGroup
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.graph import Experts, ExpertSupply, LateExperts
+from colibri_py.runtime.slots import Slot
 from colibri_py.runtime.tensor import Tensor
 
 Places = Mapping[int, Slot]  # by expert: where its first byte is

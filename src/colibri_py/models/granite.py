@@ -3,8 +3,8 @@
 from functools import partial
 
 from colibri_py.checkpoint.config import Config
+from colibri_py.checkpoint.experts import ExpertParts
 from colibri_py.checkpoint.matrices import Part
-from colibri_py.experts.source import ExpertParts
 from colibri_py.models.decoder import Decoder, Sublayers, layer_indices, layer_name, require_silu
 from colibri_py.models.gqa import Gqa
 from colibri_py.models.moe import Moe, RoutedExperts, softmax_router

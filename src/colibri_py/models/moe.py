@@ -6,8 +6,8 @@ from itertools import pairwise
 
 from colibri_py._native import Activation, Scoring
 from colibri_py.checkpoint.config import Config
+from colibri_py.checkpoint.experts import ExpertParts
 from colibri_py.checkpoint.matrices import Part, Precision
-from colibri_py.experts.source import ExpertParts
 from colibri_py.models.layers import GatedMlp
 from colibri_py.models.weights import Weights
 from colibri_py.runtime.graph import Experts, Graph, MoeBlock, Router

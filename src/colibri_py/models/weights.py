@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from colibri_py._native import Buffer, Format, Matrix, MatrixLayout
+from colibri_py.checkpoint.experts import ExpertGroup, ExpertParts
 from colibri_py.checkpoint.loading import Loading
 from colibri_py.checkpoint.matrices import Part, Precision, format_for_floats
 from colibri_py.checkpoint.store import LazyFloats, WeightStore
-from colibri_py.experts.source import ExpertGroup, ExpertParts
 from colibri_py.runtime.backend import Memory
 from colibri_py.runtime.graph import Experts
 from colibri_py.runtime.tensor import Tensor

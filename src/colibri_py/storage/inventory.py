@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from colibri_py._native import Matrix, MatrixLayout
 from colibri_py.checkpoint.config import Config
+from colibri_py.checkpoint.experts import ExpertGroup, ExpertParts
 from colibri_py.checkpoint.files import unreadable
 from colibri_py.checkpoint.loading import Loading
 from colibri_py.checkpoint.lookup import find_matrix
@@ -21,7 +22,6 @@ from colibri_py.checkpoint.safetensors import StoredTensor
 from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.checkpoint.store import FileStore, LazyFloats
 from colibri_py.errors import CheckpointError, InputError
-from colibri_py.experts.source import ExpertGroup, ExpertParts
 from colibri_py.models.families import family_of
 from colibri_py.models.weights import Room, Weights
 from colibri_py.runtime.backend import Memory

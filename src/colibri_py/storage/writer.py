@@ -13,8 +13,8 @@ from typing import BinaryIO
 
 from colibri_py._native import READ_ALIGNMENT
 from colibri_py.checkpoint.container import PADDING_SUFFIX, QUANTIZED_FORMATS, metadata_for
+from colibri_py.checkpoint.experts import PLANE_ALIGNMENT
 from colibri_py.checkpoint.safetensors import LENGTH_BYTES, StoredTensor
-from colibri_py.experts.source import PLANE_ALIGNMENT
 from colibri_py.runtime.backend import round_up
 from colibri_py.storage.inventory import HeldMatrix
 from colibri_py.storage.pieces import Piece, pieces_of

@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from colibri_py.checkpoint.experts import ExpertParts
 from colibri_py.checkpoint.loading import Progress
 from colibri_py.checkpoint.matrices import Part
 from colibri_py.errors import InputError
-from colibri_py.experts.source import ExpertParts
 from colibri_py.synthetic.shapes import Synthetic
 from colibri_py.synthetic.store import RandomExperts, RandomStore
 

@@ -25,12 +25,12 @@ from colibri_py._native import (
     Transfer,
 )
 from colibri_py.checkpoint.drives import open_reader
+from colibri_py.checkpoint.experts import ExpertGroup, ExpertParts, StreamableGroup
 from colibri_py.checkpoint.loading import Loading
 from colibri_py.checkpoint.matrices import Part, Precision, format_for_floats, stacked_layout
 from colibri_py.checkpoint.store import LazyFloats
-from colibri_py.experts.slots import Slot
-from colibri_py.experts.source import ExpertGroup, ExpertParts, StreamableGroup
 from colibri_py.runtime.backend import Backend, round_up
+from colibri_py.runtime.slots import Slot
 from colibri_py.synthetic.shapes import Synthetic
 
 _SEED = 0

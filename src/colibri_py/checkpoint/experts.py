@@ -17,8 +17,8 @@ from colibri_py.checkpoint.matrices import (
     same_format,
 )
 from colibri_py.errors import CheckpointError
-from colibri_py.experts.slots import Slot
 from colibri_py.runtime.backend import round_up
+from colibri_py.runtime.slots import Slot
 
 PLANE_ALIGNMENT = 16
 _LEAST_ALIGNMENT = 8  # of an expert's address: all that safetensors promises, and kernels assume
