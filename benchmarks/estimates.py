@@ -8,7 +8,7 @@ import click
 from colibri_py.checkpoint.config import Config
 from colibri_py.engine.budget import GB, card_budget, plannable_memory, size_text
 from colibri_py.engine.needs import needed_weights
-from colibri_py.engine.plan import make_plan
+from colibri_py.engine.planner import make_plan
 from colibri_py.errors import ColibriError
 from colibri_py.forecast.estimate import Bandwidths, estimate
 from colibri_py.forecast.sizes import token_work

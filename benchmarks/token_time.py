@@ -16,7 +16,8 @@ import click
 from benchmarks.drives import EXPERT_BYTES, bandwidth
 from colibri_py.checkpoint.shards import shard_files
 from colibri_py.engine import Engine, load_engine
-from colibri_py.runtime.graph import Graph, MoeBlock
+from colibri_py.runtime.graph import Graph
+from colibri_py.runtime.moe_block import MoeBlock
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.settings import Settings
 

@@ -10,7 +10,6 @@
 namespace colibri::gpu {
 
 inline constexpr std::size_t kMaxArgumentBytes = 256;
-inline constexpr std::size_t kMaxBindings = 15;
 
 struct Binding {
   std::shared_ptr<Buffer> buffer;  // from this device's `allocate`

@@ -60,7 +60,7 @@ def test_trace_and_stream_are_for_synthetic_models(tiny_granite):
 
 
 def test_the_default_context_grows_to_fit_the_depth(tiny_granite, monkeypatch):
-    monkeypatch.setattr("colibri_py.engine.plan.DEFAULT_CONTEXT", 32)
+    monkeypatch.setattr("colibri_py.engine.planner.DEFAULT_CONTEXT", 32)
     monkeypatch.setattr("colibri_py.cli.bench_speed.DEFAULT_CONTEXT", 32)
     options = [str(tiny_granite), *map(str, SMALL), "-r", "1", "--depth", "40"]
     assert "at a depth of 40" in CliRunner().invoke(bench, options).stdout

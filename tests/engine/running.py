@@ -43,6 +43,17 @@ def assert_close(actual, expected, name="logits"):
     assert errors.max() <= FLOAT32_BOUND, f"{name}, row {errors.argmax()}"
 
 
+def assert_golden_prompt(engine, case, expected):
+    """The logits over one of the golden data's prompts, and its greedy continuation."""
+    name, ids, greedy_ids = case["name"], case["ids"], case["greedy_ids"]
+    assert_close(engine.forward(ids, all_logits=True), expected[f"{name}.logits"])
+
+    engine.reset()
+    tokens, logits = greedy(engine, ids, len(greedy_ids))
+    assert tokens == greedy_ids
+    assert_close(logits, expected[f"{name}.greedy_logits"])
+
+
 def assert_traces_agree(actual, expected):
     assert actual.keys() == expected.keys()
     actual, expected = _routing_by_id(actual), _routing_by_id(expected)

@@ -11,7 +11,7 @@ from colibri_py.checkpoint.store import FileStore
 from colibri_py.engine import load_engine
 from colibri_py.engine.budget import Budget
 from colibri_py.engine.footprint import Footprint
-from colibri_py.engine.plan import make_plan
+from colibri_py.engine.planner import make_plan
 from colibri_py.errors import ComputeError, InputError
 from colibri_py.experts.split import SplitPolicy
 from colibri_py.runtime.backend import gpu_backend

@@ -8,7 +8,7 @@ from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.checkpoint.store import FileStore
 from colibri_py.engine.budget import Budget
 from colibri_py.engine.footprint import Footprint
-from colibri_py.engine.plan import DEFAULT_CHUNK, DEFAULT_CONTEXT, make_plan
+from colibri_py.engine.planner import DEFAULT_CHUNK, DEFAULT_CONTEXT, make_plan
 from colibri_py.errors import ComputeError, InputError
 from colibri_py.settings import Settings
 from tests.reference.weights import read_config

@@ -160,7 +160,9 @@ def test_the_guesses_are_the_next_routers_choice_for_this_layers_input(tiny_gran
 
 
 def test_a_resident_program_has_no_early_router(tiny_k3, monkeypatch):
-    monkeypatch.setattr(Graph, "forecast", lambda *_: pytest.fail("a forecast was recorded"))
+    monkeypatch.setattr(
+        Graph, "early_router", lambda *_: pytest.fail("an early router was recorded")
+    )
     load(tiny_k3).forward([7])
 
 

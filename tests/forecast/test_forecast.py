@@ -10,7 +10,7 @@ from colibri_py.checkpoint.store import FileStore
 from colibri_py.engine.budget import Budget
 from colibri_py.engine.host_tier import HostTier
 from colibri_py.engine.needs import needed_weights
-from colibri_py.engine.plan import make_plan
+from colibri_py.engine.planner import make_plan
 from colibri_py.forecast import bandwidth
 from colibri_py.forecast.estimate import Bandwidths, TokenWork, estimate, expected_hit_rate
 from colibri_py.forecast.sizes import prepared_bytes, token_work

@@ -10,7 +10,7 @@ from colibri_py.checkpoint.store import FileStore
 from colibri_py.engine.budget import Budget
 from colibri_py.engine.footprint import Footprint
 from colibri_py.engine.needs import needed_weights
-from colibri_py.engine.plan import make_plan
+from colibri_py.engine.planner import make_plan
 from colibri_py.forecast.sizes import token_work
 from colibri_py.settings import Settings
 

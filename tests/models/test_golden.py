@@ -5,7 +5,11 @@ import json
 import numpy as np
 import pytest
 
-from tests.engine.running import assert_close, assert_traces_agree, greedy, load
+from tests.engine.running import (
+    assert_golden_prompt,
+    assert_traces_agree,
+    load,
+)
 
 
 @pytest.fixture(scope="module")
@@ -28,14 +32,7 @@ def expected(folder):
 @pytest.mark.parametrize("expert_cache", [None, 0], ids=["resident", "streamed"])
 @pytest.mark.parametrize("name", ["one", "short", "long"])
 def test_logits_and_greedy_tokens(folder, prompts, expected, name, expert_cache):
-    engine = load(folder, expert_cache=expert_cache)
-    ids, greedy_ids = prompts[name]["ids"], prompts[name]["greedy_ids"]
-    assert_close(engine.forward(ids, all_logits=True), expected[f"{name}.logits"])
-
-    engine.reset()
-    tokens, logits = greedy(engine, ids, len(greedy_ids))
-    assert tokens == greedy_ids
-    assert_close(logits, expected[f"{name}.greedy_logits"])
+    assert_golden_prompt(load(folder, expert_cache=expert_cache), prompts[name], expected)
 
 
 def test_every_layer_and_its_routing(folder, prompts, expected):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from colibri_py.runtime.graph import Graph
-from tests.engine.running import assert_close, greedy, load
+from tests.engine.running import assert_golden_prompt, greedy, load
 from tests.reference.weights import read_safetensors
 
 GLM_BOUND = 1e-3  # on each logit, as the golden data's README asks
@@ -60,14 +60,7 @@ def k31(golden):
 @pytest.mark.parametrize("name", ["one", "short", "long"])
 def test_k31(k31, name, expert_cache):
     folder, prompts, expected = k31
-    engine = load(folder, expert_cache=expert_cache)
-    ids, greedy_ids = prompts[name]["ids"], prompts[name]["greedy_ids"]
-    assert_close(engine.forward(ids, all_logits=True), expected[f"{name}.logits"])
-
-    engine.reset()
-    tokens, logits = greedy(engine, ids, len(greedy_ids))
-    assert tokens == greedy_ids
-    assert_close(logits, expected[f"{name}.greedy_logits"])
+    assert_golden_prompt(load(folder, expert_cache=expert_cache), prompts[name], expected)
 
 
 def test_k31_selects_the_expected_positions(k31, monkeypatch):

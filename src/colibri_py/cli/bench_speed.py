@@ -11,7 +11,7 @@ from typing import Any
 from colibri_py.benchmark import Lengths, measurements, peak_rss_bytes
 from colibri_py.cli.terminal import note, progress_bar
 from colibri_py.engine import Engine, load_engine
-from colibri_py.engine.plan import DEFAULT_CONTEXT
+from colibri_py.engine.planner import DEFAULT_CONTEXT
 from colibri_py.profiling.limits import measure_limits
 from colibri_py.profiling.profile import Timings, time_operations, totals
 from colibri_py.settings import Settings

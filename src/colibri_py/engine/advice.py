@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from colibri_py.engine.budget import Budget
-from colibri_py.engine.plan import make_plan
+from colibri_py.engine.planner import make_plan
 from colibri_py.errors import ComputeError
 from colibri_py.settings import Settings
 from colibri_py.synthetic import Synthetic

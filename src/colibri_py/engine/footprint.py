@@ -13,7 +13,7 @@ from colibri_py.experts.resident import resident_size
 from colibri_py.models.families import family_of
 from colibri_py.models.weights import Room, Weights
 from colibri_py.runtime.backend import TILE_ROWS, Memory
-from colibri_py.runtime.graph import Experts
+from colibri_py.runtime.moe_block import Experts
 from colibri_py.runtime.state import State
 
 

@@ -11,7 +11,7 @@ from colibri_py.checkpoint.store import FileStore, WeightStore
 from colibri_py.engine.advice import what_would_fit
 from colibri_py.engine.budget import plannable_memory, within_free_memory
 from colibri_py.engine.engine import Engine, Inputs, Observer
-from colibri_py.engine.plan import make_plan
+from colibri_py.engine.planner import make_plan
 from colibri_py.engine.runner import Runner
 from colibri_py.engine.selection import refuse_small_card, start_on_best_backend
 from colibri_py.errors import ComputeError

@@ -12,7 +12,7 @@ from colibri_py.experts.workplace import InPlace, Workplace
 from colibri_py.models.weights import Room
 from colibri_py.runtime.backend import Backend, Memory, Step, cpu_backend
 from colibri_py.runtime.bus import PinnedMemory
-from colibri_py.runtime.graph import Experts
+from colibri_py.runtime.moe_block import Experts
 from colibri_py.runtime.slots import allocate_slots
 
 

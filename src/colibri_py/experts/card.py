@@ -13,7 +13,7 @@ from colibri_py.experts.split import SplitPolicy
 from colibri_py.experts.workplace import Places, write_table
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.bus import upload_seconds
-from colibri_py.runtime.graph import Experts, ExpertSupply, LateExperts
+from colibri_py.runtime.moe_block import Experts, ExpertSupply, LateExperts
 from colibri_py.runtime.slots import Slot, allocate_slots, slabs_of
 from colibri_py.runtime.tensor import Tensor
 

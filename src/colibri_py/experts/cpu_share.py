@@ -7,7 +7,7 @@ import numpy as np
 from colibri_py._native import Buffer, Recording
 from colibri_py.experts.workplace import Places, write_table
 from colibri_py.runtime.backend import Backend
-from colibri_py.runtime.graph import LateExperts
+from colibri_py.runtime.moe_block import LateExperts
 
 
 class CpuShare:

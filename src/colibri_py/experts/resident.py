@@ -11,7 +11,7 @@ from colibri_py.experts.cache import Use, by_last_use
 from colibri_py.experts.workplace import Workplace, write_table
 from colibri_py.runtime.backend import Backend, Memory, round_up
 from colibri_py.runtime.bus import PinnedMemory
-from colibri_py.runtime.graph import Experts, Forecast, LateExperts
+from colibri_py.runtime.moe_block import EarlyRouter, Experts, LateExperts
 from colibri_py.runtime.slots import Slot, allocate_slots, slabs_of
 from colibri_py.runtime.tensor import Tensor
 
@@ -54,7 +54,7 @@ class _HostSupply:
     layer: int
     slots: Sequence[Slot]
 
-    def request(self, ids: Tensor, forecast: Forecast | None) -> None:
+    def request(self, ids: Tensor, early_router: EarlyRouter | None) -> None:
         routed = by_last_use(self.backend.read(ids, np.int32))
         places = {expert: self.slots[expert] for expert in routed}
         self.card.begin(self.layer, Use.of_rows(ids.rows), places)

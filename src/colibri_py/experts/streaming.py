@@ -12,7 +12,7 @@ from colibri_py.experts.cache import ExpertCache, Use, by_last_use
 from colibri_py.experts.prefetch import PrefetchPolicy
 from colibri_py.experts.workplace import Places, Workplace
 from colibri_py.runtime.backend import Backend
-from colibri_py.runtime.graph import Experts, Forecast, LateExperts
+from colibri_py.runtime.moe_block import EarlyRouter, Experts, LateExperts
 from colibri_py.runtime.slots import Slot, slabs_of
 from colibri_py.runtime.tensor import Tensor
 
@@ -26,8 +26,8 @@ class _Supply:
     streamer: "ExpertStreamer"
     layer: int
 
-    def request(self, ids: Tensor, forecast: Forecast | None) -> None:
-        self.streamer.request(self.layer, ids, forecast)
+    def request(self, ids: Tensor, early_router: EarlyRouter | None) -> None:
+        self.streamer.request(self.layer, ids, early_router)
 
     def deliver(self, late: LateExperts) -> None:
         self.streamer.deliver(late)
@@ -81,11 +81,11 @@ class ExpertStreamer:
         """A right guess was read from disk all the same, so it is among the misses too."""
         return {**self._counts, **self._reader.counters()}
 
-    def request(self, layer: int, ids: Tensor, forecast: Forecast | None) -> None:
-        if forecast and self._prefetch.should_guess():
-            forecast.run()  # before the wait, so that a GPU needs no second one
+    def request(self, layer: int, ids: Tensor, early_router: EarlyRouter | None) -> None:
+        if early_router and self._prefetch.should_guess():
+            early_router.run()  # before the wait, so that a GPU needs no second one
         else:
-            forecast = None
+            early_router = None
         routed = self._backend.read(ids, np.int32)  # waits for the earlier layer's kernels too
         order = {expert: place for place, expert in enumerate(by_last_use(routed))}
         self._release_computed()
@@ -102,8 +102,8 @@ class ExpertStreamer:
         self._counts["expert_hits"] += hits
         self._counts["expert_misses"] += len(order) - hits
 
-        if forecast:
-            self._plan_guesses(self._backend.read(forecast.ids, np.int32)[0].tolist())
+        if early_router:
+            self._plan_guesses(self._backend.read(early_router.ids, np.int32)[0].tolist())
         self._start_reads()
         self._workplace.begin(layer, turn.use, self._hand_over(ready))
 

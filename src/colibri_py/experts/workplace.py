@@ -9,7 +9,7 @@ from colibri_py._native import Buffer
 from colibri_py.checkpoint.experts import ExpertGroup
 from colibri_py.experts.cache import Use
 from colibri_py.runtime.backend import Backend
-from colibri_py.runtime.graph import Experts, ExpertSupply, LateExperts
+from colibri_py.runtime.moe_block import Experts, ExpertSupply, LateExperts
 from colibri_py.runtime.slots import Slot
 from colibri_py.runtime.tensor import Tensor
 

@@ -9,7 +9,8 @@ from colibri_py.checkpoint.shards import Checkpoint, shard_copies
 from colibri_py.checkpoint.store import FileStore, WeightStore
 from colibri_py.engine.budget import GB, card_budget, plannable_memory
 from colibri_py.engine.needs import needed_weights
-from colibri_py.engine.plan import Plan, make_plan
+from colibri_py.engine.plan import Plan
+from colibri_py.engine.planner import make_plan
 from colibri_py.engine.selection import refuse_small_card, start_on_best_backend
 from colibri_py.errors import CheckpointError
 from colibri_py.forecast.bandwidth import bus_bandwidth, drive_speed, memory_bandwidth

@@ -10,7 +10,8 @@ from colibri_py.checkpoint.experts import ExpertParts
 from colibri_py.checkpoint.matrices import Part, Precision
 from colibri_py.models.layers import GatedMlp
 from colibri_py.models.weights import Weights
-from colibri_py.runtime.graph import Experts, Graph, MoeBlock, Router
+from colibri_py.runtime.graph import Graph
+from colibri_py.runtime.moe_block import Experts, MoeBlock, Router
 from colibri_py.runtime.tensor import Tensor
 
 
@@ -66,11 +67,11 @@ class RoutedExperts:
         routing = g.route(
             logits, top_k, scoring, bias=bias, normalize=self.normalize, scale=self.scale
         )
-        forecast = None
+        early_router = None
         if self.next_router and self.experts.supply and x.rows == 1:
             # A layer changes its input only a little, so the next router can already guess.
-            forecast = g.forecast(x, self.next_router)
-        return g.moe_block_begin(expert_input, routing, self.experts, self.activation, forecast)
+            early_router = g.early_router(x, self.next_router)
+        return g.moe_block_begin(expert_input, routing, self.experts, self.activation, early_router)
 
 
 @dataclass

@@ -12,7 +12,7 @@ from colibri_py.checkpoint.loading import Loading
 from colibri_py.checkpoint.matrices import Part, Precision, format_for_floats
 from colibri_py.checkpoint.store import LazyFloats, WeightStore
 from colibri_py.runtime.backend import Memory
-from colibri_py.runtime.graph import Experts
+from colibri_py.runtime.moe_block import Experts
 from colibri_py.runtime.tensor import Tensor
 
 _LAYER_NAME = re.compile(r"model\.layers\.(\d+)\.")

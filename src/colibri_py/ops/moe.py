@@ -12,7 +12,8 @@ from colibri_py.errors import InputError
 from colibri_py.ops.call import Call, Floats
 from colibri_py.ops.matrices import Weights, pack
 from colibri_py.runtime.backend import Backend
-from colibri_py.runtime.graph import SILU, Experts, MoeBlock, Routing, situ
+from colibri_py.runtime.graph import SILU, situ
+from colibri_py.runtime.moe_block import Experts, MoeBlock, Routing
 
 _SCORINGS = {"sigmoid": Scoring.SIGMOID, "softmax": Scoring.SOFTMAX}
 _MOST_EXPERTS = 1 << 20

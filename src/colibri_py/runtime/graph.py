@@ -1,16 +1,23 @@
 """The operations that models are written in. csrc/core/operations.h defines each one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from colibri_py import _native
-from colibri_py._native import Activation, ActivationKind, ExpertLayout, Matrix, Scoring
+from colibri_py._native import Activation, ActivationKind, Matrix, Scoring
 from colibri_py.runtime.backend import Memory, Step
+from colibri_py.runtime.moe_block import (
+    EarlyRouter,
+    Experts,
+    LateExperts,
+    MoeBlock,
+    Router,
+    Routing,
+)
 from colibri_py.runtime.program import Program
 from colibri_py.runtime.scratch import Scratch
 from colibri_py.runtime.tensor import Tensor
@@ -36,73 +43,6 @@ class KdaWeights(NamedTuple):
     norm_weight: Tensor  # [1, dim]
     log_floor: float
     epsilon: float
-
-
-class Routing(NamedTuple):
-    ids: Tensor  # [rows, top_k] int32
-    weights: Tensor  # [rows, top_k]
-
-
-class Router(NamedTuple):
-    """All that decides which experts a layer picks."""
-
-    matrix: Matrix
-    top_k: int
-    scoring: Scoring
-    bias: Tensor | None = None
-
-
-class Forecast(NamedTuple):
-    """The next layer's router on this layer's input. It runs only if the supply asks."""
-
-    run: Step
-    ids: Tensor  # [1, top_k] int32, best first
-
-
-class ExpertSupply(Protocol):
-    """Brings one layer's experts into memory, and writes their addresses into its table."""
-
-    def request(self, ids: Tensor, forecast: Forecast | None) -> None:
-        """Start on the missing experts, and list those that are in memory already."""
-
-    def deliver(self, late: "LateExperts") -> None:
-        """Have the missing experts computed as they arrive."""
-
-
-class Experts(NamedTuple):
-    """One layer's routed experts."""
-
-    layout: ExpertLayout
-    table: Tensor  # [1, 2 * experts]: each one's 64-bit address, or 0
-    storage: Sequence[_native.Buffer]  # what those addresses may point into
-    supply: ExpertSupply | None  # None if all are always in memory
-
-
-@dataclass(frozen=True)
-class MoeBlock:
-    """Routed experts under way. Holding `x` keeps it intact for those that arrive late."""
-
-    x: Tensor
-    routing: Routing
-    experts: Experts
-    activation: Activation
-    outputs: Tensor
-
-    def record(self, recording: _native.Recording) -> None:
-        layout, table, storage, _ = self.experts
-        recording.moe_block_begin(
-            self.x, self.routing.ids, table, storage, layout, self.activation, self.outputs
-        )
-
-    def unowned(self) -> "MoeBlock":
-        """As `Tensor.unowned`."""
-        routing = Routing(self.routing.ids.unowned(), self.routing.weights.unowned())
-        return replace(self, x=self.x.unowned(), routing=routing, outputs=self.outputs.unowned())
-
-
-class LateExperts(NamedTuple):
-    block: MoeBlock
-    compute: Step  # the experts that its table lists at the time
 
 
 class Graph:
@@ -324,14 +264,14 @@ class Graph:
         self.tap("expert_weights", routing.weights)
         return routing
 
-    def forecast(self, x: Tensor, router: Router) -> Forecast:
+    def early_router(self, x: Tensor, router: Router) -> EarlyRouter:
         """For the `moe_block_begin` that is recorded next."""
         logits = self.empty(x.rows, router.matrix.layout.rows)
         routing = Routing(self.empty(x.rows, router.top_k), self.empty(x.rows, router.top_k))
         early = _native.Recording()
         early.matmul(x, router.matrix, 1, logits)
         early.route(logits, router.bias, router.scoring, False, 1.0, *routing)
-        return Forecast(self._memory.compile(early), routing.ids.unowned())
+        return EarlyRouter(self._memory.compile(early), routing.ids.unowned())
 
     def moe_block_begin(
         self,
@@ -339,14 +279,14 @@ class Graph:
         routing: Routing,
         experts: Experts,
         activation: Activation,
-        forecast: Forecast | None = None,
+        early_router: EarlyRouter | None = None,
     ) -> MoeBlock:
         """Compute the experts that are in memory. The rest load until `moe_block_end`."""
         outputs = self.empty(x.rows * routing.ids.cols, experts.layout.down.rows)
         block = MoeBlock(x, routing, experts, activation, outputs)
         if supply := experts.supply:
             ids = routing.ids.unowned()
-            self._call_python(lambda: supply.request(ids, forecast))
+            self._call_python(lambda: supply.request(ids, early_router))
         block.record(self.recording)
         return block
 

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from colibri_py import _native
 from colibri_py._native import ExpertLayout, Format, Matrix, MatrixLayout, Scoring
 from colibri_py.runtime.backend import Backend, cpu_backend
-from colibri_py.runtime.graph import Experts, Graph, KdaWeights, rope_frequencies, situ
+from colibri_py.runtime.graph import Graph, KdaWeights, rope_frequencies, situ
+from colibri_py.runtime.moe_block import Experts
 from colibri_py.runtime.tensor import Tensor
 
 _WIDTH = 64

@@ -25,7 +25,7 @@ from colibri_py.errors import CheckpointError, InputError
 from colibri_py.models.families import family_of
 from colibri_py.models.weights import Room, Weights
 from colibri_py.runtime.backend import Memory
-from colibri_py.runtime.graph import Experts
+from colibri_py.runtime.moe_block import Experts
 
 
 class HeldMatrix(NamedTuple):

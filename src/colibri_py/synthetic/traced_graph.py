@@ -6,7 +6,8 @@ import numpy as np
 
 from colibri_py._native import Scoring
 from colibri_py.runtime.backend import Backend
-from colibri_py.runtime.graph import Graph, Routing
+from colibri_py.runtime.graph import Graph
+from colibri_py.runtime.moe_block import Routing
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.synthetic.trace import RoutingTrace
 

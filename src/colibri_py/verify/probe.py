@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from colibri_py._native import Scoring
 from colibri_py.runtime.backend import Backend
-from colibri_py.runtime.graph import Graph, Routing
+from colibri_py.runtime.graph import Graph
+from colibri_py.runtime.moe_block import Routing
 from colibri_py.runtime.tensor import Tensor
 
 Array = NDArray[Any]

@@ -1,0 +1,77 @@
+"""What a MoE block is recorded from, and how its experts are asked for while it runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+from colibri_py import _native
+from colibri_py._native import Activation, ExpertLayout, Matrix, Scoring
+from colibri_py.runtime.backend import Step
+from colibri_py.runtime.tensor import Tensor
+
+
+class Routing(NamedTuple):
+    ids: Tensor  # [rows, top_k] int32
+    weights: Tensor  # [rows, top_k]
+
+
+class Router(NamedTuple):
+    """All that decides which experts a layer picks."""
+
+    matrix: Matrix
+    top_k: int
+    scoring: Scoring
+    bias: Tensor | None = None
+
+
+class EarlyRouter(NamedTuple):
+    """The next layer's router on this layer's input. It runs only if the supply asks."""
+
+    run: Step
+    ids: Tensor  # [1, top_k] int32, best first
+
+
+class ExpertSupply(Protocol):
+    """Brings one layer's experts into memory, and writes their addresses into its table."""
+
+    def request(self, ids: Tensor, early_router: EarlyRouter | None) -> None:
+        """Start on the missing experts, and list those that are in memory already."""
+
+    def deliver(self, late: "LateExperts") -> None:
+        """Have the missing experts computed as they arrive."""
+
+
+class Experts(NamedTuple):
+    """One layer's routed experts."""
+
+    layout: ExpertLayout
+    table: Tensor  # [1, 2 * experts]: each one's 64-bit address, or 0
+    storage: Sequence[_native.Buffer]  # what those addresses may point into
+    supply: ExpertSupply | None  # None if all are always in memory
+
+
+@dataclass(frozen=True)
+class MoeBlock:
+    """Routed experts under way. Holding `x` keeps it intact for those that arrive late."""
+
+    x: Tensor
+    routing: Routing
+    experts: Experts
+    activation: Activation
+    outputs: Tensor
+
+    def record(self, recording: _native.Recording) -> None:
+        layout, table, storage, _ = self.experts
+        recording.moe_block_begin(
+            self.x, self.routing.ids, table, storage, layout, self.activation, self.outputs
+        )
+
+    def unowned(self) -> "MoeBlock":
+        """As `Tensor.unowned`."""
+        routing = Routing(self.routing.ids.unowned(), self.routing.weights.unowned())
+        return replace(self, x=self.x.unowned(), routing=routing, outputs=self.outputs.unowned())
+
+
+class LateExperts(NamedTuple):
+    block: MoeBlock
+    compute: Step  # the experts that its table lists at the time
