@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
-from click.core import ParameterSource
 
 from colibri_py.cli.bench_tables import quality_table, speed_table
+from colibri_py.cli.combinations import flag, is_given, refuse_given
 from colibri_py.cli.options import json_option, load_options, yes_option
 from colibri_py.cli.terminal import progress_bar
 from colibri_py.errors import InputError
@@ -29,6 +29,7 @@ _NEEDS: dict[str, list[tuple[str, ...]]] = {
 _EXCLUDES = {
     "quality": ("synthetic", "prompt_tokens", "tokens", "depth", "repeats", "profile"),
     "profile": ("trace",),
+    "synthetic": ("dirs", "yes"),
 }
 
 
@@ -104,7 +105,7 @@ def bench(
     sizes = {name: count for name, count in [("layers", layers), ("experts", experts)] if count}
     if (source is None) == (synthetic is None):
         raise click.UsageError("give either MODEL or --synthetic")
-    _check_combination(click.get_current_context())
+    _check_combination()
     model = _model(source, sizes, settings, yes)
     if quality and isinstance(model, Path):
         report = quality_report(model, settings, quality, windows)
@@ -120,22 +121,18 @@ def bench(
     click.echo(json.dumps(report) if as_json else speed_table(report))
 
 
-def _check_combination(ctx: click.Context) -> None:
-    def given(name: str) -> bool:
-        return ctx.get_parameter_source(name) is not ParameterSource.DEFAULT
-
-    def flag(name: str) -> str:
-        return "--" + name.replace("_", "-")
-
+def _check_combination() -> None:
     for needed, groups in _NEEDS.items():
         for group in groups:
-            if any(map(given, group)) and not given(needed):
+            if any(map(is_given, group)) and not is_given(needed):
                 verb = "need" if len(group) > 1 else "needs"
                 raise click.UsageError(f"{' and '.join(map(flag, group))} {verb} {flag(needed)}")
     for name, others in _EXCLUDES.items():
         for other in others:
-            if given(name) and given(other):
+            if is_given(name) and is_given(other):
                 raise click.UsageError(f"{flag(name)} does not go with {flag(other)}")
+    if is_given("synthetic") and not is_given("stream"):
+        refuse_given(["cache_dir"], "needs --stream, since a synthetic model writes nothing else")
 
 
 def _model(

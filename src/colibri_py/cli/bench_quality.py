@@ -5,6 +5,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import click
+
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.container import CONFIG_KEY
 from colibri_py.cli.terminal import note, progress_bar
@@ -20,10 +22,10 @@ def quality_report(
     model: Path, settings: Settings, text: Path, most_windows: int
 ) -> dict[str, Any]:
     """One model is in memory at a time."""
-    windows = _windows(model, text, most_windows)
     settings = replace(settings, ctx=settings.ctx or WINDOW)
     if settings.ctx is not None and settings.ctx < WINDOW:
-        raise InputError(f"ctx is {settings.ctx}, but --quality needs {WINDOW}")
+        raise click.UsageError(f"--ctx is {settings.ctx}, but --quality needs {WINDOW}")
+    windows = _windows(model, text, most_windows)
     folder = cache_folder(settings.cache_dir)  # the system's temporary folder may be in RAM
     if folder.resolve().is_relative_to(model.resolve()):
         raise InputError(f"{folder} is inside the model's folder: give another --cache-dir")

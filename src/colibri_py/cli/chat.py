@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 import colibri_py
+from colibri_py.cli.chat_check import check_chat
 from colibri_py.cli.chat_commands import is_command, run_command
 from colibri_py.cli.chat_session import ChatSession
 from colibri_py.cli.environment import is_from_environment
@@ -48,6 +49,7 @@ def chat(
     MODEL is a folder or a Hugging Face id. In the chat, /help lists the commands and keys. If stdin
     is not a terminal, each of its lines is a turn.
     """
+    check_chat(source, settings, yes, think)
     with progress_bar("Loading") as progress:
         model = colibri_py.load(source, **asdict(settings), yes=yes, progress=progress)
     with model:

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
+from colibri_py.cli.combinations import as_usage_error
 from colibri_py.cli.environment import EnvironmentOption, metal_is_requested
 from colibri_py.decoding import RAW_MAX_TOKENS, Decoding
 from colibri_py.errors import InputError
@@ -16,7 +18,23 @@ from colibri_py.settings import BACKENDS, BITS, DEFAULT_STATE_SIZE, PREFER_METAL
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
 
-_DIRS_HELP = "A folder with other shards, or copies of shards. May be repeated."
+
+class _Path(click.Path):
+    """Expands ~, which a shell leaves alone in --dir=~/k3, and refuses an empty path."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not value:
+            self.fail("the path is empty", param, ctx)
+        expanded = os.path.expanduser(value)  # noqa: PTH111  # Path raises for an unknown ~user
+        return super().convert(expanded, param, ctx)
+
+
+_DIRS: dict[str, Any] = {
+    "multiple": True,
+    "type": _Path(exists=True, file_okay=False),
+    "metavar": "PATH",
+    "help": "A folder with other shards, or copies of shards. May be repeated.",
+}
 
 
 def _option_group(owner: type, argument: str, options: dict[str, dict[str, Any]]) -> Decorator:
@@ -38,7 +56,11 @@ def _option_group(owner: type, argument: str, options: dict[str, dict[str, Any]]
         def with_group(**arguments: Any) -> None:
             names = {field.name for field in dataclasses.fields(owner)} & arguments.keys()
             values = {name: arguments.pop(name) for name in names}
-            command(**arguments, **{argument: owner(**values)})
+            with as_usage_error():  # each is good alone, so two of them clash
+                group = owner(**values)
+            if isinstance(group, Settings):
+                _check_reuse(group)
+            command(**arguments, **{argument: group})
 
         decorated: Command = with_group
         for declarations, attributes in reversed(options.items()):
@@ -51,6 +73,13 @@ def _option_group(owner: type, argument: str, options: dict[str, dict[str, Any]]
         return decorated
 
     return decorate
+
+
+def _check_reuse(settings: Settings) -> None:
+    if settings.state_size is not None and settings.state_dir is None:
+        raise click.UsageError("--state-size needs --state-dir")
+    if settings.state_dir is not None and not settings.reuse:
+        raise click.UsageError("--state-dir keeps snapshots, so it does not go with --no-reuse")
 
 
 def _backend_or_metal(ctx: click.Context, option: click.Parameter, value: str) -> str:
@@ -95,14 +124,9 @@ _LOAD_OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "GB",
         "help": "The most memory to take on the GPU. By default what is free.",
     },
-    "--dir dirs": {
-        "multiple": True,
-        "type": click.Path(exists=True, file_okay=False),
-        "metavar": "PATH",
-        "help": _DIRS_HELP,
-    },
+    "--dir dirs": _DIRS,
     "--cache-dir": {
-        "type": click.Path(),
+        "type": _Path(),
         "metavar": "PATH",
         "help": "Where quantized weights are kept for the next start.",
     },
@@ -113,7 +137,7 @@ _REUSE_OPTIONS: dict[str, dict[str, Any]] = {
         "help": "Resume a prompt from what earlier ones began with.",
     },
     "--state-dir": {
-        "type": click.Path(file_okay=False),
+        "type": _Path(file_okay=False),
         "metavar": "PATH",
         "help": "Keep the snapshots for that here, across restarts.",
     },
@@ -175,15 +199,7 @@ think_option = click.option(
 )
 
 # For the commands that read shards without loading a model.
-dirs_option = click.option(
-    "--dir",
-    "dirs",
-    cls=EnvironmentOption,
-    multiple=True,
-    type=click.Path(),
-    metavar="PATH",
-    help=_DIRS_HELP,
-)
+dirs_option = click.option("--dir", "dirs", cls=EnvironmentOption, **_DIRS)
 
 yes_option = click.option("-y", "--yes", is_flag=True, help="Download above 20 GB without asking.")
 

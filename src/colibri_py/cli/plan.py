@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from colibri_py.cli.combinations import refuse_given
 from colibri_py.cli.options import json_option, load_options
 from colibri_py.settings import Settings
 
@@ -24,6 +25,7 @@ def plan(source: str, settings: Settings, as_json: bool) -> None:
     from colibri_py.checkpoint.locate import locate_config
     from colibri_py.forecast.report import forecast
 
+    refuse_given(["cache_dir"], "has no effect on a plan, which prepares no weights")
     report = forecast(locate_config(source), settings)
     click.echo(json.dumps(report) if as_json else _as_text(source, report))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import colibri_py
+from colibri_py.cli.chat_check import check_chat
+from colibri_py.cli.combinations import as_usage_error, refuse_given
 from colibri_py.cli.environment import is_from_environment, validation_variables
 from colibri_py.cli.options import (
     decoding_options,
@@ -63,7 +65,11 @@ def run(
     """
     prompt = read_prompt(click.get_current_context(), text, ids, raw)
     if settings.state_dir is None:  # no later request would gain from a snapshot
+        if settings.reuse:
+            refuse_given(["reuse"], "needs --state-dir, since run makes only one request")
         settings = replace(settings, reuse=False)
+    if prompt.is_chat:
+        check_chat(source, settings, yes, think)
     with _loaded(source, settings, yes) as model:
         with progress_bar("Reading the prompt") as progress:
             stream = _start(model, prompt, system, think, **asdict(decoding), progress=progress)
@@ -85,7 +91,11 @@ def run(
 def _loaded(source: str, settings: Settings, yes: bool) -> Iterator[Model]:
     from colibri_py.verify.variables import validation_hooks
 
-    with validation_hooks(source, validation_variables()) as hooks:
+    with ExitStack() as cleanup:
+        with as_usage_error():
+            hooks = cleanup.enter_context(validation_hooks(source, validation_variables()))
+        if any(hooks.values()):  # they must see every position
+            refuse_given(["state_dir"], "does not go with K3_VALIDATE_LAYER, K3_DEBUG_OUT or K3_X0")
         with progress_bar("Loading") as progress:
             model = colibri_py.load(source, **asdict(settings), yes=yes, progress=progress, **hooks)
         with model:

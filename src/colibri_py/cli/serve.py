@@ -1,5 +1,6 @@
 """`colibri serve`: OpenAI's and Anthropic's APIs over HTTP."""
 
+import math
 import signal
 import sys
 from dataclasses import asdict
@@ -10,6 +11,7 @@ from typing import Any
 import click
 
 import colibri_py
+from colibri_py.cli.combinations import as_usage_error, is_given, refuse_given
 from colibri_py.cli.options import load_and_reuse_options, yes_option
 from colibri_py.cli.terminal import note, progress_bar
 from colibri_py.server.options import ServerOptions
@@ -83,7 +85,9 @@ def serve(source: str, settings: Settings, yes: bool, **server_options: Any) -> 
     from colibri_py.server import listening
 
     options = ServerOptions(**server_options)
-    listening.check_exposure(options)
+    _check_options(options)
+    with as_usage_error():
+        listening.check_exposure(options)
     _require_extra()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
@@ -100,6 +104,15 @@ def serve(source: str, settings: Settings, yes: bool, **server_options: Any) -> 
             note(model.summary)
             note(f"Serving {served.name} at {listening.url_of(listener)}")
             run_server(served, listener, options)
+
+
+def _check_options(options: ServerOptions) -> None:
+    if is_given("api_key"):
+        refuse_given(["allow_no_key"], "does not go with --api-key")
+    if options.model_id == "":
+        raise click.UsageError("--model-id is empty")
+    if not math.isfinite(options.keep_alive):
+        raise click.UsageError("--keep-alive must be a finite number of seconds")
 
 
 def _require_extra() -> None:

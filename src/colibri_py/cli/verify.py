@@ -1,9 +1,11 @@
 """`colibri verify`: whether a backend computes what the CPU does."""
 
 import json
+from dataclasses import fields
 
 import click
 
+from colibri_py.cli.combinations import refuse_given
 from colibri_py.cli.options import json_option, load_options, yes_option
 from colibri_py.cli.terminal import progress_bar
 from colibri_py.settings import PREFER_METAL, Settings
@@ -33,6 +35,8 @@ def verify(
     elif settings.backend not in ("auto", "metal", PREFER_METAL):
         raise click.UsageError(f"--compile-only is for Metal, not --backend {settings.backend}")
     else:
+        loading = [field.name for field in fields(Settings) if field.name != "backend"]
+        refuse_given([*loading, "yes"], "does not go with --compile-only, which runs nothing")
         _compile(as_json)
 
 
@@ -42,7 +46,11 @@ def _compare(source: str | None, settings: Settings, yes: bool, as_json: bool) -
     from colibri_py.verify.sides import choose_sides
     from colibri_py.verify.suite import run_checks
 
+    if source is None:
+        refuse_given(["dirs", "cache_dir", "yes"], "needs a MODEL")
     sides = choose_sides(settings)
+    if sides.name == "cpu":
+        refuse_given(["vram"], "is a budget for a GPU, but there is none to verify")
     folder = None if source is None else locate(source, settings.dirs, yes=yes)
     with progress_bar("Comparing") as progress:
         found = run_checks(folder, settings, sides, progress)

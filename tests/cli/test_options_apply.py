@@ -1,0 +1,141 @@
+"""An option takes effect, or is refused with status 2 before any weight is loaded."""
+
+import json
+import shlex
+
+import pytest
+from click.testing import CliRunner
+
+import colibri_py
+from colibri_py.cli import main
+from colibri_py.verify.sides import Sides
+from tests.support.tiny_families import write_glm, write_kimi_linear, write_olmoe
+
+LOADING = ["run model hi", "chat model", "serve model", "plan model", "bench model", "verify model"]
+GENERATING = LOADING[:3]
+QUICK = "--backend cpu --bits 32 --exact --threads 1"
+
+
+def invoke(line, **options):
+    return CliRunner().invoke(main, shlex.split(line), catch_exceptions=False, **options)
+
+
+def assert_refused(line, cause, **options):
+    result = invoke(line, **options)
+    assert result.exit_code == 2, result.output
+    assert cause in result.stderr
+
+
+def succeed(line, **options):
+    result = invoke(line, **options)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+@pytest.fixture
+def no_loading(monkeypatch):
+    monkeypatch.setattr(colibri_py, "load", lambda *_, **__: pytest.fail("the model was loaded"))
+
+
+@pytest.mark.parametrize("command", LOADING)
+def test_vram_needs_a_gpu(command):
+    assert_refused(f"{command} --backend cpu --vram 1", "vram is a budget for a GPU")
+    assert_refused(f"{command} --cache-dir ''", "the path is empty")
+
+
+@pytest.mark.parametrize("command", GENERATING)
+def test_the_options_of_reuse_must_agree(command):
+    assert_refused(f"{command} --state-size 1", "--state-size needs --state-dir")
+    assert_refused(f"{command} --state-dir states --no-reuse", "does not go with --no-reuse")
+    assert_refused(f"{command} --state-dir ''", "the path is empty")
+
+
+@pytest.mark.parametrize("command", [*LOADING, "check model", "convert model out"])
+def test_a_missing_dir_is_the_same_error_everywhere(command, tmp_path):
+    absent = tmp_path / "absent"
+    assert_refused(f"{command} --dir=~/absent", str(absent), env={"HOME": str(tmp_path)})
+    assert_refused(command, "environment variable K3_DIRS", env={"K3_DIRS": str(absent)})
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("run model hi --reuse", "--reuse needs --state-dir"),
+        ("plan model --cache-dir .", "--cache-dir has no effect"),
+        ("serve model --api-key k --allow-no-key", "does not go with --api-key"),
+        ("serve model --model-id ''", "--model-id is empty"),
+        ("serve model --keep-alive nan", "--keep-alive must be"),
+        ("bench model --experts 16", "need --synthetic"),
+        ("bench model --windows 2", "--windows needs --quality"),
+        ("bench model --quality TEXT -p 8", "does not go with --prompt-tokens"),
+        ("bench model --quality TEXT -n 8", "does not go with --tokens"),
+        ("bench model --quality TEXT -r 1", "does not go with --repeats"),
+        ("bench model --quality TEXT --profile", "does not go with --profile"),
+        ("bench . --quality TEXT --ctx 100", "--quality needs 512"),
+        ("bench --synthetic kimi-k3 --quality TEXT", "does not go with --synthetic"),
+        ("bench --synthetic kimi-k3 --trace --profile", "does not go with --trace"),
+        ("bench --synthetic kimi-k3 --dir .", "does not go with --dir"),
+        ("bench --synthetic kimi-k3 -y", "does not go with --yes"),
+        ("bench --synthetic kimi-k3 --cache-dir .", "--cache-dir needs --stream"),
+        ("verify --dir .", "--dir needs a MODEL"),
+        ("verify --cache-dir .", "--cache-dir needs a MODEL"),
+        ("verify --compile-only --exact", "--exact does not go with --compile-only"),
+        ("verify --compile-only --bits 4", "--bits does not go with --compile-only"),
+    ],
+)
+def test_an_option_that_would_do_nothing_is_refused(line, cause):
+    assert_refused(line.replace("TEXT", shlex.quote(__file__)), cause)
+
+
+def test_verify_refuses_vram_if_it_finds_no_gpu(monkeypatch):
+    monkeypatch.setattr("colibri_py.verify.sides.choose_sides", lambda _: Sides("cpu"))
+    assert_refused("verify --vram 1", "none to verify")
+
+
+def test_a_variable_that_does_not_apply_is_let_pass(monkeypatch, tmp_path):
+    monkeypatch.setattr("colibri_py._native.compile_metal_kernels", list)
+    succeed("verify --compile-only", env={"K3_BITS": "4", "K3_DIRS": str(tmp_path)})
+
+
+def test_validation_variables_are_checked_like_options(tmp_path):
+    assert_refused("run model hi", "must be an integer", env={"K3_VALIDATE_LAYER": "first"})
+    dump = {"K3_DEBUG_OUT": str(tmp_path / "dump")}
+    assert_refused(f"run model hi --state-dir {tmp_path}", "--state-dir does not go", env=dump)
+
+
+@pytest.mark.parametrize("write", [write_glm, write_olmoe, write_kimi_linear, None])
+def test_a_level_that_the_family_lacks_is_refused(write, tiny_granite, tmp_path, no_loading):
+    folder = write(tmp_path) if write else tiny_granite
+    assert_refused(f"run {folder} hi --think low", "'--think'")
+    assert_refused(f"chat {folder} --think low", "'--think'")
+
+
+def test_a_model_that_cannot_chat_is_not_loaded_for_one(bare_k3, no_loading):
+    for line in f"chat {bare_k3}", f"run {bare_k3} hi --system terse":
+        result = invoke(line)
+        assert result.exit_code == 1 and "a chat needs a tokenizer" in result.stderr
+
+
+@pytest.mark.parametrize("command", ["run {} hi", "run {} hi --raw", "chat {}"])
+def test_each_sampling_option_changes_the_reply(command, tiny_granite):
+    def reply(options):
+        line = f"{command.format(tiny_granite)} {QUICK} -n 12 --temp 50 --seed 1 {options}"
+        return succeed(line, input="hi\n").stdout
+
+    sampled, greedy = reply(""), reply("--temp 0")
+    assert sampled == reply("") != reply("--seed 2")
+    assert sampled != greedy
+    for only_the_likeliest in "--top-k 1", "--top-p 0", "--min-p 1":
+        assert reply(only_the_likeliest) == greedy
+    assert len(reply("-n 2")) < len(sampled)
+    letter = next(character for character in sampled if character.isalnum())
+    assert letter not in reply(f"--stop {letter}")
+
+
+def test_run_reuses_what_is_in_its_state_dir(tiny_granite, tmp_path):
+    def cached_tokens(options):
+        line = f"run {tiny_granite} hello {QUICK} -n 1 --json {options}"
+        return json.loads(succeed(line).stdout)["stats"]["cached_tokens"]
+
+    assert cached_tokens("--no-reuse") == cached_tokens(f"--state-dir {tmp_path}") == 0
+    assert cached_tokens(f"--state-dir {tmp_path} --reuse") > 0
