@@ -2,12 +2,14 @@
 
 import json
 import shlex
+from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
 
 import colibri_py
 from colibri_py.cli import main
+from colibri_py.settings import Settings
 from colibri_py.verify.sides import Sides
 from tests.support.tiny_families import write_glm, write_kimi_linear, write_olmoe
 
@@ -37,9 +39,29 @@ def no_loading(monkeypatch):
     monkeypatch.setattr(colibri_py, "load", lambda *_, **__: pytest.fail("the model was loaded"))
 
 
+@pytest.mark.parametrize("command", [line for line in LOADING if "serve" not in line])
+def test_the_loading_options_reach_the_plan(command, tiny_granite, monkeypatch):
+    planned = []
+
+    def stop_at_the_plan(config, store, settings, budget):
+        planned.append(settings)
+        raise colibri_py.InputError("far enough")
+
+    for module in "engine.loader", "forecast.report":
+        monkeypatch.setattr(f"colibri_py.{module}.make_plan", stop_at_the_plan)
+    line = f"{command.replace('model', str(tiny_granite))} {QUICK} --chunk 3 --expert-cache 0.5"
+    assert "far enough" in invoke(f"{line} --ram 9", env={"K3_MAXT": "40"}).stderr
+    expected = Settings("cpu", 32, True, threads=1, chunk=3, ctx=40, expert_cache=0.5, ram=9)
+    assert [replace(settings, reuse=False) for settings in planned] == [expected]
+
+
 @pytest.mark.parametrize("command", LOADING)
 def test_vram_needs_a_gpu(command):
     assert_refused(f"{command} --backend cpu --vram 1", "vram is a budget for a GPU")
+
+
+@pytest.mark.parametrize("command", LOADING)
+def test_an_empty_path_is_not_taken_for_the_default(command):
     assert_refused(f"{command} --cache-dir ''", "the path is empty")
 
 
