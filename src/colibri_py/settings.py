@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from colibri_py.checks import check_choice, check_integer, check_number
 from colibri_py.errors import InputError
@@ -13,6 +14,16 @@ BITS = (4, 8, 16, 32)
 DEFAULT_STATE_SIZE = 20  # GB
 
 Folder = str | os.PathLike[str]
+
+
+def expand_folder(folder: Folder) -> Path:
+    """The path with `~` resolved."""
+    if "\0" in str(folder):
+        raise InputError(f"a folder's name cannot hold a null character, got {folder!r}")
+    try:
+        return Path(folder).expanduser()
+    except RuntimeError:
+        raise InputError(f"{folder} is in a home folder that does not exist") from None
 
 
 @dataclass(frozen=True)
@@ -74,3 +85,4 @@ class Settings:
         for folder in (*self.dirs, self.cache_dir or "", self.state_dir or ""):
             if not isinstance(folder, str | os.PathLike):
                 raise InputError(f"a folder must be a string or a path, got {folder!r}")
+            expand_folder(folder)

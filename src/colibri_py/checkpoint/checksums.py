@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
-from colibri_py.checkpoint.files import unreadable
+from colibri_py.checkpoint.files import read_file, unreadable
+from colibri_py.errors import CheckpointError
 
 SHA256 = re.compile(r"[0-9a-f]{64}")
 _PIECE_BYTES = 4 << 20
@@ -27,8 +28,8 @@ def recorded_sha256(path: Path) -> str | None:
             return target.name
     metadata = path.parent / ".cache" / "huggingface" / "download" / f"{path.name}.metadata"
     try:
-        _commit, etag, *_ = metadata.read_text(encoding="ascii").split()
-    except (OSError, ValueError):
+        _commit, etag, *_ = read_file(metadata).decode("ascii").split()
+    except (CheckpointError, ValueError):
         return None
     return etag if SHA256.fullmatch(etag) else None
 

@@ -20,6 +20,15 @@ class _Default(Enum):
 
 REQUIRED: Final = _Default.REQUIRED
 
+MOST_SIZE: Final = 2**22  # of a size in the config, and of a matrix's rows or columns
+_MOST_LIST_ITEMS = 4096
+# Planning takes time for each layer and expert. A context costs nothing until it is used.
+_MOST_BY_KEY = {
+    "num_hidden_layers": 512,
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 8192),
+    "max_position_embeddings": 2**31 - 1,
+}
+
 
 class Config:
     """A model's settings. A key is looked up in `text_config`, then at the top level.
@@ -60,7 +69,11 @@ class Config:
         def accepts(value: Any) -> bool:
             return _is_integer(value) and value >= minimum
 
-        return int(self._get(key, default, accepts, f"an integer of at least {minimum}"))
+        size = int(self._get(key, default, accepts, f"an integer of at least {minimum}"))
+        most = _MOST_BY_KEY.get(key, MOST_SIZE)
+        if size > most and self.has(key):
+            raise self.refuse(key, f"the limit is {most:,}")
+        return size
 
     def number(self, key: str, default: float | _Default = REQUIRED) -> float:
         return float(self._get(key, default, _is_finite, "a finite number"))
@@ -86,7 +99,9 @@ class Config:
         """An error, for the caller to raise, that names the file, the key and its value."""
         shown = "missing"
         if self.has(key):
-            shown = textwrap.shorten(json.dumps(self._find(key)), width=200, placeholder=" ...")
+            shown = textwrap.shorten(
+                json.dumps(self._find(key))[:1000], width=200, placeholder=" ..."
+            )
         return CheckpointError(f"{self.path}: {self._prefix}{key} is {shown}: {reason}")
 
     def _find(self, key: str) -> Any:
@@ -96,6 +111,8 @@ class Config:
         value = self._find(key)
         if value is None and default is not REQUIRED:
             return default
+        if isinstance(value, list) and len(value) > _MOST_LIST_ITEMS:
+            raise self.refuse(key, f"the limit is {_MOST_LIST_ITEMS:,} items")
         if not accepts(value):
             raise self.refuse(key, f"need {kind}")
         return value
@@ -133,7 +150,7 @@ def _is_text_list(value: Any) -> bool:
 
 
 def _is_token_ids(value: Any) -> bool:
-    return all(_is_integer(item) and item >= 0 for item in _as_list(value))
+    return all(_is_integer(item) and 0 <= item < 2**31 for item in _as_list(value))
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from colibri_py._native import Format, MatrixLayout
+from colibri_py.checkpoint.files import parse_json
 from colibri_py.errors import CheckpointError
 
 VERSION = 1
@@ -48,7 +49,7 @@ def recorded_matrices(path: Path, metadata: object) -> dict[str, MatrixLayout] |
     _check_version(path, metadata[_VERSION_KEY])
     matrices: dict[str, MatrixLayout] = {}
     try:
-        for record in json.loads(metadata[_MATRICES_KEY]):
+        for record in parse_json(path, metadata[_MATRICES_KEY]):
             matrices |= dict.fromkeys(record["tensors"], _layout_of(path, record))
     except (KeyError, TypeError, ValueError, RecursionError):
         raise CheckpointError(f"{path} is damaged: its {_MATRICES_KEY} cannot be read") from None

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from colibri_py.checkpoint import foreign
-from colibri_py.checkpoint.files import read_json
+from colibri_py.checkpoint.files import read_file, read_json
 from colibri_py.checkpoint.hub import talking_to_hub
 from colibri_py.checkpoint.shards import INDEX_FILE, is_needed_shard, shard_files
 from colibri_py.errors import CheckpointError
-from colibri_py.settings import Folder
+from colibri_py.settings import Folder, expand_folder
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _VOCABULARY_FILES = ("tokenizer.json", "tiktoken.model")
@@ -70,7 +70,7 @@ def _absent_shards(folder: Path, dirs: Sequence[Folder]) -> list[str] | None:
 
 
 def _absent(names: Sequence[str], folder: Path, dirs: Sequence[Folder]) -> list[str]:
-    folders = [folder, *(Path(other).expanduser() for other in dirs)]
+    folders = [folder, *(expand_folder(other) for other in dirs)]
     return [name for name in names if not any((place / name).exists() for place in folders)]
 
 
@@ -81,7 +81,10 @@ def _as_folder(model: Folder) -> Path | None:
         raise CheckpointError("the model's name is empty: give a folder or a Hugging Face id")
     try:
         path = Path(name).expanduser()
+        if path.name == "config.json" and path.is_file():
+            path = path.parent
         if path.is_dir():
+            path = _snapshot_within(path)
             foreign.refuse_gguf_folder(path)
             return path
         if name.lower().endswith((".gguf", "-gguf")):
@@ -93,6 +96,20 @@ def _as_folder(model: Folder) -> Path | None:
     if not _HUB_ID.fullmatch(name):
         raise CheckpointError(f"{name} is neither a folder nor a Hugging Face id (owner/name)")
     return None
+
+
+def _snapshot_within(folder: Path) -> Path:
+    """For the cache's "models--owner--name", its current revision; any other folder as it is."""
+    snapshots = folder / "snapshots"
+    if (folder / "config.json").exists() or not snapshots.is_dir():
+        return folder
+    revisions = {config.parent.name for config in snapshots.glob("*/config.json")}
+    if (main := folder / "refs" / "main").exists():
+        current = read_file(main).decode(errors="replace").strip()
+        revisions = revisions & {current} or revisions
+    if len(revisions) > 1:
+        raise CheckpointError(f"{snapshots} holds several revisions: give the folder of one")
+    return snapshots / revisions.pop() if revisions else folder
 
 
 def _cached(hub_id: str) -> Path | None:

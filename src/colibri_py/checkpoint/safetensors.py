@@ -3,20 +3,25 @@
 The safetensors library does not reveal offsets, and streaming experts from disk needs them.
 """
 
-import json
 import math
 import os
+import reprlib
+from collections.abc import Iterable
+from itertools import pairwise
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from colibri_py._native import MatrixLayout
 from colibri_py.checkpoint.container import PADDING_SUFFIX, recorded_matrices
-from colibri_py.checkpoint.files import unreadable
+from colibri_py.checkpoint.files import lfs_pointer, open_regular, parse_json, unreadable
 from colibri_py.checkpoint.upstream import Stamps, add_stamps
 from colibri_py.errors import CheckpointError
 
 LENGTH_BYTES = 8  # the file opens with the header's length, a little-endian u64
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_MOST_DIMENSIONS = 16
+_MOST_COUNT = 2**62  # so that sizes and offsets fit signed 64-bit integers
 _ITEM_BYTES = {
     **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
     **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
@@ -48,7 +53,7 @@ def read_header(path: Path, stamps: Stamps | None = None) -> dict[str, StoredTen
     """
     text, file_bytes = _read_header_bytes(path)
     try:
-        entries = json.loads(text)
+        entries = parse_json(path, text)
     except (ValueError, RecursionError):
         entries = None
     if not isinstance(entries, dict):
@@ -63,7 +68,15 @@ def read_header(path: Path, stamps: Stamps | None = None) -> dict[str, StoredTen
     needed = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
     if file_bytes < needed:
         raise _incomplete(path, file_bytes, f"{needed:,}")
+    _refuse_overlaps(tensors.values())
     return tensors if matrices is None else _as_recorded(path, tensors, matrices)
+
+
+def _refuse_overlaps(tensors: Iterable[StoredTensor]) -> None:
+    in_order = sorted(filter(attrgetter("nbytes"), tensors), key=attrgetter("offset"))
+    for first, second in pairwise(in_order):
+        if first.offset + first.nbytes > second.offset:
+            raise CheckpointError(f"{first.path}: tensors {first.name} and {second.name} overlap")
 
 
 def _as_recorded(
@@ -84,13 +97,13 @@ def _as_recorded(
 def _read_header_bytes(path: Path) -> tuple[bytes, int]:
     """The header's JSON, and the length of the whole file."""
     try:
-        with path.open("rb") as file:
+        with open_regular(path) as file:
             file_bytes = os.fstat(file.fileno()).st_size
             if file_bytes < LENGTH_BYTES:
                 raise _incomplete(path, file_bytes, f"at least {LENGTH_BYTES}")
             opening = file.read(LENGTH_BYTES)
             if opening == b"version ":
-                raise CheckpointError(f"{path} is a Git LFS pointer: run `git lfs pull` there")
+                raise lfs_pointer(path)
             length = int.from_bytes(opening, "little")
             if length > _MAX_HEADER_BYTES:
                 raise CheckpointError(f"{path} is not a safetensors file")
@@ -105,11 +118,14 @@ def _parse(name: str, entry: Any, path: Path, data_start: int) -> StoredTensor:
     try:
         dtype, shape = str(entry["dtype"]), tuple(entry["shape"])
         begin, end = entry["data_offsets"]
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, RecursionError):
         raise CheckpointError(f"{path}: tensor {name} lacks a dtype, shape or offsets") from None
+    if len(shape) > _MOST_DIMENSIONS:
+        raise CheckpointError(f"{path}: tensor {name} has more than {_MOST_DIMENSIONS} dimensions")
     for count in (begin, end, *shape):
-        if type(count) is not int or count < 0:
-            raise CheckpointError(f"{path}: tensor {name} has {count!r} as a size or offset")
+        if type(count) is not int or not 0 <= count <= _MOST_COUNT:
+            shown = reprlib.repr(count)
+            raise CheckpointError(f"{path}: tensor {name} has {shown} as a size or offset")
     if dtype not in _ITEM_BYTES:
         raise CheckpointError(f"{path}: tensor {name} has the unknown dtype {dtype}")
     nbytes = math.prod(shape) * _ITEM_BYTES[dtype]

@@ -13,13 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_py.checkpoint.copies import check_copy, find_copies
-from colibri_py.checkpoint.files import read_json, unreadable
+from colibri_py.checkpoint.files import read_json_table, unreadable
 from colibri_py.checkpoint.safetensors import StoredTensor, read_header
 from colibri_py.checkpoint.upstream import Numbered, Stamps
 from colibri_py.errors import CheckpointError
 
 INDEX_FILE = "model.safetensors.index.json"
 
+_MOST_SHARDS = 10_000
 _TEXT_PREFIX = "language_model."
 _VISION_PREFIXES = ("vision_tower.", "mm_projector.")
 _VISION_SHARDS = 2  # a release with a vision tower ends with a shard for each of those prefixes
@@ -158,8 +159,10 @@ def shard_files(folder: Path) -> list[Path]:
         return sorted(path for path in folder.glob(_SHARD_PATTERN) if is_needed_shard(path.name))
     weight_map = _read_index(folder)
     files = {file for name, file in weight_map.items() if not name.startswith(_VISION_PREFIXES)}
+    if len(files) > _MOST_SHARDS:
+        raise CheckpointError(f"{folder / INDEX_FILE} lists more than {_MOST_SHARDS:,} shards")
     for file in files:
-        if "/" in file or "\0" in file or not file.endswith(".safetensors"):
+        if "/" in file or not file.isprintable() or not file.endswith(".safetensors"):
             raise CheckpointError(
                 f"{folder / INDEX_FILE} lists {file!r}, which is not a safetensors file beside it"
             )
@@ -174,7 +177,7 @@ def is_needed_shard(name: str) -> bool:
 
 def _read_index(folder: Path) -> dict[str, str]:
     path = folder / INDEX_FILE
-    weight_map = read_json(path).get("weight_map")
+    weight_map = read_json_table(path).get("weight_map")
     if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) != {str}:
         raise CheckpointError(f"{path} has no weight_map from tensor names to files")
     return weight_map
@@ -184,6 +187,11 @@ def _series(names: Iterable[str], spare: int) -> list[str]:
     """All the "model-N-of-M.safetensors" that these imply, not counting the last `spare`."""
     matches = filter(None, map(_NUMBERED_SHARD.fullmatch, names))
     series = {(match["stem"], len(match["number"]), match["total"]) for match in matches}
+    if sum(int(total) for _, _, total in series) > _MOST_SHARDS:
+        stem, _, total = max(series, key=lambda entry: int(entry[2]))
+        raise CheckpointError(
+            f"the names {stem}-*-of-{total}.safetensors imply more than {_MOST_SHARDS:,} shards"
+        )
     return [
         f"{stem}-{number:0{digits}}-of-{total}.safetensors"
         for stem, digits, total in sorted(series)

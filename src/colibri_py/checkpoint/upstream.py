@@ -1,10 +1,10 @@
 """The formats in the containers of upstream colibri, which follow from sizes and from stamps."""
 
-import json
 from enum import IntEnum
 from math import ceil
 from pathlib import Path
 
+from colibri_py.checkpoint.files import parse_json
 from colibri_py.errors import CheckpointError
 
 SCALES_SUFFIX = ".qs"
@@ -44,7 +44,7 @@ def add_stamps(stamps: Stamps, path: Path, metadata: object) -> None:
     if not isinstance(metadata, dict) or _STAMP_KEY not in metadata:
         return
     try:
-        stated = json.loads(metadata[_STAMP_KEY]).items()
+        stated = parse_json(path, metadata[_STAMP_KEY]).items()
     except (AttributeError, TypeError, ValueError, RecursionError):
         raise CheckpointError(f"{path} is damaged: its {_STAMP_KEY} cannot be read") from None
     for name, stamp in stated:

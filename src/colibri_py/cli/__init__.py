@@ -14,6 +14,7 @@ from colibri_py.cli.convert import convert
 from colibri_py.cli.plan import plan
 from colibri_py.cli.run import run
 from colibri_py.cli.serve import serve
+from colibri_py.cli.terminal import prefer_utf8, printable, showing_warnings
 from colibri_py.cli.verify import verify
 from colibri_py.errors import ColibriError
 
@@ -24,8 +25,10 @@ class _Commands(click.Group):
     """Turns what can go wrong in any command into an exit status and at most one message."""
 
     def invoke(self, ctx: click.Context) -> Any:
+        prefer_utf8()
         try:
-            return super().invoke(ctx)
+            with showing_warnings():
+                return super().invoke(ctx)
         except KeyboardInterrupt:
             ctx.exit(_SIGNAL_EXIT_BASE + signal.SIGINT)
         except BrokenPipeError:
@@ -33,13 +36,13 @@ class _Commands(click.Group):
             ctx.exit(_SIGNAL_EXIT_BASE + signal.SIGPIPE)
         except OSError as error:
             _discard_unwritten_output()
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(printable(str(error))) from error
         except MemoryError as error:
             raise click.ClickException(
                 "out of memory: try a lower --bits, --expert-cache, --ctx or --chunk"
             ) from error
         except ColibriError as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(printable(str(error))) from error
 
 
 def _discard_unwritten_output() -> None:

@@ -7,8 +7,9 @@ from pathlib import Path
 import click
 
 from colibri_py.cli.options import dirs_option
-from colibri_py.cli.terminal import progress_bar
+from colibri_py.cli.terminal import progress_bar, show
 from colibri_py.errors import CheckpointError
+from colibri_py.settings import expand_folder
 
 
 @click.command()
@@ -26,14 +27,14 @@ def check(source: str, deep: bool, dirs: Sequence[str]) -> None:
 
     gc.disable()  # it would go through a large model's tensors again and again, for nothing
     folder = locate_offline(source)
-    problems, files = _inspect(folder, [Path(other).expanduser() for other in dirs])
+    problems, files = _inspect(folder, [expand_folder(other) for other in dirs])
     if deep:
         problems += _compare_checksums(files)
     if problems:
-        click.echo("\n".join([*problems, f"FAILED: {folder} is incomplete or damaged"]))
+        show("\n".join([*problems, f"FAILED: {folder} is incomplete or damaged"]))
         click.get_current_context().exit(1)
     size = size_text(sum(file.stat().st_size for file in files))
-    click.echo(f"PASSED: {folder} has every tensor that it needs, in {size} of shards")
+    show(f"PASSED: {folder} has every tensor that it needs, in {size} of shards")
 
 
 def _inspect(folder: Path, dirs: Sequence[Path]) -> tuple[list[str], list[Path]]:
@@ -65,5 +66,5 @@ def _compare_checksums(files: Sequence[Path]) -> list[str]:
     with progress_bar("Comparing checksums") as progress:
         problems = compare_checksums(expected, default_threads(), progress)
     matched, unknown = len(expected) - len(problems), len(files) - len(expected)
-    click.echo(f"checksums: {matched} match, {len(problems)} do not, {unknown} unknown")
+    show(f"checksums: {matched} match, {len(problems)} do not, {unknown} unknown")
     return problems

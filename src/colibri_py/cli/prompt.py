@@ -1,5 +1,6 @@
 """Working out from the command line what the model is asked."""
 
+import codecs
 import re
 import sys
 from dataclasses import dataclass
@@ -44,20 +45,25 @@ def read_prompt(ctx: click.Context, text: str | None, ids: str | None, raw: bool
 
 
 def check_text(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
-    """Refuse an argument with undecodable bytes, which Python hands over as lone surrogates."""
+    """Read as UTF-8 the bytes that the locale cannot decode, which arrive as lone surrogates."""
     try:
-        (text or "").encode()
-    except UnicodeEncodeError as error:
+        return text and text.encode(errors="surrogateescape").decode()
+    except UnicodeError as error:
         raise click.BadParameter("it is not valid UTF-8") from error
-    return text
 
 
 def _read_stdin() -> str:
+    if sys.stdin is None:
+        raise click.UsageError("stdin is closed")
+    content = sys.stdin.buffer.read()
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "UTF-16" if is_utf16 else "UTF-8"
     try:
-        text = sys.stdin.buffer.read().decode()
+        text = content.decode(encoding).removeprefix("\N{BYTE ORDER MARK}")
     except UnicodeDecodeError as error:
-        raise click.UsageError(f"stdin is not valid UTF-8 at byte {error.start}") from error
-    return text.removesuffix("\n")  # `echo` and editors add one that is not meant as text.
+        raise click.UsageError(f"stdin is not valid {encoding} at byte {error.start}") from error
+    # `echo` and editors add a line end that is not meant as text.
+    return text.removesuffix("\r\n" if text.endswith("\r\n") else "\n")
 
 
 def _parse_ids(text: str) -> list[int]:

@@ -27,6 +27,10 @@ class Gqa:
         self._heads = heads = config.size("num_attention_heads")
         self._kv_heads = kv_heads = config.size("num_key_value_heads", heads)
         self._dim = dim = config.size("head_dim", width // heads)
+        if heads % kv_heads:
+            raise config.refuse("num_key_value_heads", f"it must divide the {heads} query heads")
+        if dim == 0:
+            raise config.refuse("num_attention_heads", f"hidden_size is only {width}")
         self._scale = dim**-0.5 if scale is None else scale
         self._limit = config.number("clip_qkv") if config.has("clip_qkv") else None
         self._query = weights.matrix(Part(f"{name}.q_proj", heads * dim, width))

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from colibri_py._native import Buffer, Format, Matrix, MatrixLayout
+from colibri_py.checkpoint.config import MOST_SIZE
 from colibri_py.checkpoint.experts import ExpertGroup, ExpertParts
 from colibri_py.checkpoint.loading import Loading
 from colibri_py.checkpoint.matrices import Part, Precision, format_for_floats
 from colibri_py.checkpoint.store import LazyFloats, WeightStore
+from colibri_py.errors import CheckpointError
 from colibri_py.runtime.backend import Memory
 from colibri_py.runtime.moe_block import Experts
 from colibri_py.runtime.tensor import Tensor
@@ -65,6 +67,7 @@ class Weights:
 
     def matrix(self, *parts: Part, precision: Precision = Precision.ORDINARY) -> Matrix:
         """The parts' rows stacked, so that matrices with one input take one product."""
+        self._check_shape(sum(part.rows for part in parts), parts[0].cols)
         packed = self._store.matrix_layout(parts, self._bits, precision)
         layer = _LAYER_NAME.match(parts[0].name)
         # Routers and their like stay in memory: they are small, and may be run a layer early.
@@ -82,12 +85,14 @@ class Weights:
 
     def derived_matrix(self, part: Part, values: LazyFloats, precision: Precision) -> Matrix:
         """A matrix that is computed from stored floats. Containers keep it under `part`'s name."""
+        self._check_shape(part.rows, part.cols)
         matrix_format = format_for_floats(Format.F32, part.cols, self._bits, precision)
         matrix = self._allocate(matrix_format, part.rows, part.cols)
         self._store.fill_derived(part, values, matrix, self._loading)
         return matrix
 
     def tensor(self, rows: int, cols: int, values: Callable[[], NDArray[Any]]) -> Tensor:
+        self._check_shape(rows, cols)
         tensor = self._memory.lasting_tensor(rows, cols)
         self._loading.write(lambda backend: backend.write(tensor, values()))
         return tensor
@@ -109,6 +114,14 @@ class Weights:
 
     def experts(self, count: int, parts: Callable[[int], ExpertParts]) -> Experts:
         return self._place_experts(self._store.experts(count, parts, self._bits))
+
+    def _check_shape(self, rows: int, cols: int) -> None:
+        """Sizes within their limits can still multiply to more than the kernels can count."""
+        if max(rows, cols) > MOST_SIZE:
+            raise CheckpointError(
+                f"the config.json of {self._store.name} implies a matrix of {rows:,} by {cols:,}, "
+                f"but the limit for each is {MOST_SIZE:,}"
+            )
 
     def _allocate(self, matrix_format: Format, rows: int, cols: int) -> Matrix:
         packed = MatrixLayout.packed(matrix_format, rows, cols)

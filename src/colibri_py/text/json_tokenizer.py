@@ -10,7 +10,8 @@ from typing import Any
 
 import tokenizers
 
-from colibri_py.checkpoint.files import read_json
+from colibri_py.checkpoint.config import MOST_SIZE
+from colibri_py.checkpoint.files import read_json_table
 from colibri_py.errors import CheckpointError
 from colibri_py.text.tokenizer import require_unicode
 from colibri_py.text.tokenizer_config import TokenizerConfig
@@ -20,11 +21,13 @@ class JsonTokenizer:
     """The `Tokenizer` of a byte-level or SentencePiece-style `tokenizer.json`."""
 
     def __init__(self, path: Path, config: TokenizerConfig) -> None:
-        description = read_json(path)
+        description = read_json_table(path)
         self._with_control = _build(description, path)
         self._spelling_to_bytes = _choose_decoder(description.get("decoder"), path)
         self._added = self._with_control.get_added_tokens_decoder()
         self.vocab_size: int = max(self._with_control.get_vocab().values(), default=0) + 1
+        if self.vocab_size > MOST_SIZE:
+            raise CheckpointError(f"{path} has a token id of {MOST_SIZE:,} or more")
         self.control_ids = {
             added.content: token for token, added in self._added.items() if added.special
         }
@@ -79,7 +82,8 @@ def _build(description: dict[str, Any], path: Path) -> tokenizers.Tokenizer:
     try:
         # Markers such as <think> are often not flagged as special, yet they are structure. The
         # runs of whitespace that some vocabularies add are only text.
-        for added in description.get("added_tokens", []):
+        description["added_tokens"] = description.get("added_tokens") or []
+        for added in description["added_tokens"]:
             added["special"] = added["special"] or not added["content"].isspace()
         whole_texts = description | {"truncation": None, "padding": None}
         return tokenizers.Tokenizer.from_str(json.dumps(whole_texts))

@@ -1,5 +1,6 @@
 """Runs a checkpoint's Jinja chat template in a sandbox, in the dialect that transformers set."""
 
+import io
 import json
 from collections.abc import Iterator
 from datetime import datetime
@@ -12,11 +13,18 @@ import jinja2.meta
 from jinja2.lexer import Token, TokenStream
 from jinja2.nodes import Node
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.text.control_marks import ControlMarks
+from colibri_py.text.template_sandbox import (
+    BoundedEnvironment,
+    allowance,
+    charge,
+    check_size,
+    check_width,
+)
 
+_MOST_SOURCE_CHARACTERS = 200_000
 _ROLE_LOOKAHEAD = 4  # the lexer's tokens in `+ message['role'`
 
 
@@ -27,17 +35,24 @@ class Template:
         self.source = source
         self._path = path
         self._marks = marks
+        if len(source) > _MOST_SOURCE_CHARACTERS:
+            raise CheckpointError(
+                f"{path}: the chat template has more than {_MOST_SOURCE_CHARACTERS:,} characters"
+            )
         environment = _make_environment(marks)
         try:
-            self.variables = jinja2.meta.find_undeclared_variables(environment.parse(source))
-            self._compiled = environment.from_string(source)
-        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+            tree = environment.with_charges(environment.parse(source))
+            with allowance():  # compiling evaluates what is constant
+                self.variables = jinja2.meta.find_undeclared_variables(tree)
+                self._compiled = environment.from_string(tree)
+        except (jinja2.TemplateError, SyntaxError, RecursionError, ValueError) as error:
             cause = marks.unmark(str(error))
             raise CheckpointError(f"{path}: the chat template is not valid: {cause}") from None
 
     def render(self, variables: dict[str, Any]) -> str:
         try:
-            return self._compiled.render(variables)
+            with allowance():
+                return _joined(self._compiled.generate(variables))
         except InputError as error:
             cause = self._marks.unmark(str(error))
             raise InputError(f"the chat template in {self._path} refuses this: {cause}") from None
@@ -56,12 +71,12 @@ class _GenerationTag(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _make_environment(marks: ControlMarks) -> jinja2.Environment:
+def _make_environment(marks: ControlMarks) -> BoundedEnvironment:
     class MarkLiterals(jinja2.ext.Extension):
         def filter_stream(self, stream: TokenStream) -> Iterator[Token]:
             return _mark_literals(list(stream), marks)
 
-    environment = ImmutableSandboxedEnvironment(
+    environment = BoundedEnvironment(
         trim_blocks=True,
         lstrip_blocks=True,
         extensions=[jinja2.ext.loopcontrols, _GenerationTag, MarkLiterals],
@@ -87,7 +102,17 @@ def _mark_literals(tokens: list[Token], marks: ControlMarks) -> Iterator[Token]:
 
 def _tojson(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
     """Unlike Jinja's own filter, this keeps the order of keys and does not escape HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    check_width(layout.get("indent"))
+    return _joined(json.JSONEncoder(ensure_ascii=ensure_ascii, **layout).iterencode(value))
+
+
+def _joined(pieces: Iterator[str]) -> str:
+    text = io.StringIO(newline="")
+    for piece in pieces:
+        check_size(text.tell() + len(piece))
+        text.write(piece)
+    charge(joined := text.getvalue())
+    return joined
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -95,4 +120,5 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _strftime_now(pattern: str) -> str:
+    check_width(pattern)
     return datetime.now().strftime(pattern)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from colibri_py.checkpoint.files import read_file
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.text.chat import ChatRequest, Think
 from colibri_py.text.control_marks import ControlMarks
@@ -133,8 +134,8 @@ def load_template_format(
         source = _configured_template(config)
         return None if source is None else TemplateFormat(source, config.path, config, tokenizer)
     try:
-        source = path.read_text(encoding="utf-8")
-    except (OSError, UnicodeDecodeError) as error:
+        source = read_file(path).decode()
+    except UnicodeDecodeError as error:
         raise CheckpointError(f"cannot read {path}: {error}") from None
     return TemplateFormat(source, path, config, tokenizer)
 

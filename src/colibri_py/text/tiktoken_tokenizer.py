@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tiktoken
 
-from colibri_py.checkpoint.files import unreadable
+from colibri_py.checkpoint.files import read_file
 from colibri_py.errors import CheckpointError
 from colibri_py.text.tokenizer import require_unicode
 from colibri_py.text.tokenizer_config import TokenizerConfig, token_spelling
@@ -71,10 +71,7 @@ class TiktokenTokenizer:
 
 def _read_ranks(path: Path) -> dict[bytes, int]:
     # tiktoken's own reader may leave a cached copy of the file, and goes on serving that copy.
-    try:
-        lines = path.read_bytes().rstrip().splitlines()
-    except OSError as error:
-        raise unreadable(path, error) from None
+    lines = read_file(path).rstrip().splitlines()
 
     ranks = {}
     for number, line in enumerate(lines, start=1):
@@ -102,7 +99,7 @@ def _name_control_tokens(ids: range, config: TokenizerConfig, vocabulary: Path) 
         )
     spellings = {token: f"<|reserved_token_{token}|>" for token in ids}
     for key, entry in named.items():
-        if not key.isdecimal() or int(key) not in ids:
+        if not re.fullmatch(r"\d{1,9}", key) or int(key) not in ids:
             raise CheckpointError(
                 f"{config.path} names the control token {key}, but those of {vocabulary} are "
                 f"{ids[0]} to {ids[-1]}: one of the files is incomplete or from another model"
