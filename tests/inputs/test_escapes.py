@@ -26,7 +26,7 @@ class Terminal(io.StringIO):
 
 
 def test_a_reply_is_spelled_out_on_a_terminal_and_exact_in_a_pipe(monkeypatch, capsys):
-    call = ToolCall(id="1", name=HOSTILE, arguments=HOSTILE)
+    call = ToolCall(name=HOSTILE, arguments=HOSTILE)
     pieces = [Piece(reasoning=HOSTILE), *(Piece(text=letter) for letter in HOSTILE + "\t\r\n")]
     pieces.append(Piece(tool_calls=(call,)))
     print_pieces(pieces)

@@ -85,6 +85,11 @@ def test_too_many_shards(folder):
     assert "more than 10,000 shards" in refusal(folder)
 
 
+def test_a_token_that_is_not_unicode(folder):
+    edit_json(folder / "tokenizer_config.json", eos_token="\ud800")
+    assert "eos_token must spell a token" in refusal(folder)
+
+
 def test_an_absurd_token_id(folder):
     description = json.loads((folder / "tokenizer.json").read_text())
     description["model"]["vocab"]["absurd"] = 2**31
@@ -105,7 +110,7 @@ def test_absurd_sizes_in_a_config_alone(tmp_path, family):
         {"vocab_size": 2**64},
         {"hidden_size": 2**31},
         {"max_position_embeddings": 2**64},
-        {"num_attention_heads": 2**22, "head_dim": 2**22},
+        {"num_attention_heads": 2**22, "num_key_value_heads": 1, "head_dim": 2**22},
     ]
     for case in cases:
         changed = config | {"text_config": level | case}

@@ -69,15 +69,14 @@ def test_spaces_accents_and_home_in_every_folder(folder, tmp_path, monkeypatch):
     (tmp_path / "où [2]").mkdir()
     (folder / "model.safetensors").rename(tmp_path / "où [2]" / "model.safetensors")
     folder.rename(tmp_path / "mon modèle")
-    options = "--dir", "~/où [2]", "--cache-dir", "~/prêt 1", "--state-dir", "~/état 1"
+    options = "--dir", "où [2]", "--cache-dir", "~/prêt 1", "--state-dir", "~/état 1"
     assert answer("~/mon modèle/config.json", "--bits", 8, *options) == expected
+    assert invoke("check", "~/mon modèle", "--dir", "~/où [2]").exit_code == 0
     assert (tmp_path / "état 1").is_dir()
     assert not (tmp_path / "~").exists()
 
 
-@pytest.mark.parametrize(
-    "words", ["check --dir", "plan --dir", "run Hi --cache-dir", "run Hi --state-dir"]
-)
+@pytest.mark.parametrize("words", ["check --dir", "run Hi --cache-dir", "run Hi --state-dir"])
 def test_the_home_of_nobody(folder, words):
     command, *options = words.split()
     assert "~no-such-user/x is in" in invoke(command, folder, *options, "~no-such-user/x").stderr
@@ -113,3 +112,13 @@ def test_an_ascii_locale(folder, tmp_path):
 def test_a_git_lfs_pointer_is_called_one(folder, name):
     (folder / name).write_text(LFS_POINTER)
     assert f"{name} is a Git LFS pointer" in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"],
+)
+def test_a_link_whose_blob_is_gone_is_not_passed_over(folder, name):
+    (folder / name).unlink(missing_ok=True)
+    (folder / name).symlink_to("../../blobs/gone")
+    assert f"{name} is missing" in refusal(folder)

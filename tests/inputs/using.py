@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from colibri_py.cli import main
 
-QUICK = ("--backend", "cpu", "--bits", 32, "--threads", 1, "--ctx", 256, "--temp", 0, "-n", 3)
+QUICK = ("--backend", "cpu", "--bits", 32, "--threads", 1, "--ctx", 512, "--temp", 0, "-n", 3)
 
 
 def invoke(*arguments, stdin=None):

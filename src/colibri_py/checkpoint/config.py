@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Final, Self
 
 from colibri_py.checkpoint.container import check_usable
-from colibri_py.checkpoint.files import read_json
+from colibri_py.checkpoint.files import is_present, read_json
 from colibri_py.checkpoint.foreign import refuse_foreign_config, refuse_gguf_folder
 from colibri_py.errors import CheckpointError
 
@@ -123,7 +123,7 @@ def stop_ids(folder: Path) -> frozenset[int]:
     config = Config.read(folder)
     sources = [Config(config.path, [level]) for level in config._levels]
     generation = folder / "generation_config.json"
-    if generation.exists():
+    if is_present(generation):
         sources.append(Config(generation, [read_json(generation)]))
 
     ids: set[int] = set()

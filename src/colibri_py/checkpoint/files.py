@@ -27,6 +27,11 @@ def lfs_pointer(path: Path) -> CheckpointError:
     return CheckpointError(f"{path} is a Git LFS pointer: run `git lfs pull` there")
 
 
+def is_present(path: Path) -> bool:
+    """For an optional file. A broken link counts, as going on without it would change answers."""
+    return path.is_symlink() or path.exists()
+
+
 def open_regular(path: Path) -> BinaryIO:
     """Opening a FIFO would wait for ever, and a device may never end."""
     if not stat.S_ISREG(path.stat().st_mode):

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from colibri_py.checkpoint.files import is_present
 from colibri_py.text.chat import ChatFormat
 from colibri_py.text.tokenizer import Tokenizer
 from colibri_py.text.tokenizer_config import TokenizerConfig
@@ -10,11 +11,11 @@ from colibri_py.text.xtml_format import XtmlFormat
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:
     """Load `tiktoken.model` or else `tokenizer.json`; None if the folder has neither."""
-    if (path := folder / "tiktoken.model").exists():
+    if is_present(path := folder / "tiktoken.model"):
         from colibri_py.text.tiktoken_tokenizer import TiktokenTokenizer
 
         return TiktokenTokenizer(path, TokenizerConfig(folder))
-    if (path := folder / "tokenizer.json").exists():
+    if is_present(path := folder / "tokenizer.json"):
         from colibri_py.text.json_tokenizer import JsonTokenizer
 
         return JsonTokenizer(path, TokenizerConfig(folder))

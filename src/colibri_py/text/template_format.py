@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from colibri_py.checkpoint.files import read_file
+from colibri_py.checkpoint.files import is_present, read_file
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.text.chat import ChatRequest, Think
 from colibri_py.text.control_marks import ControlMarks
@@ -130,7 +130,7 @@ def load_template_format(
 ) -> TemplateFormat | None:
     """Use `chat_template.jinja`, or else the config's template; None if there is neither."""
     path = folder / TEMPLATE_FILE
-    if not path.exists():
+    if not is_present(path):
         source = _configured_template(config)
         return None if source is None else TemplateFormat(source, config.path, config, tokenizer)
     try:

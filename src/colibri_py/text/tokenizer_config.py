@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from colibri_py.checkpoint.files import read_json
+from colibri_py.checkpoint.files import is_present, read_json
 from colibri_py.errors import CheckpointError
+from colibri_py.text.json_text import is_writable
 
 _TOKEN_KEYS = ("bos_token", "eos_token", "pad_token", "unk_token")
 
@@ -14,12 +15,12 @@ class TokenizerConfig:
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / "tokenizer_config.json"
-        self.settings = read_json(self.path) if self.path.exists() else {}
+        self.settings = read_json(self.path) if is_present(self.path) else {}
         self.named_tokens: dict[str, str] = {}  # such as "eos_token": "[EOS]"
         self._sources: dict[str, Path] = {}
 
         token_map = folder / "special_tokens_map.json"
-        if token_map.exists():
+        if is_present(token_map):
             for key, entry in read_json(token_map).items():
                 self._name_token(key, entry, token_map)
         for key, entry in self.settings.items():
@@ -46,6 +47,6 @@ class TokenizerConfig:
 def token_spelling(entry: object, where: str) -> str:
     """A token is given either as its spelling or as an object with the spelling as `content`."""
     spelling = entry.get("content") if isinstance(entry, dict) else entry
-    if not isinstance(spelling, str) or not spelling:
+    if not isinstance(spelling, str) or not spelling or not is_writable(spelling):
         raise CheckpointError(f"{where} must spell a token, got {entry!r}")
     return spelling
