@@ -86,9 +86,10 @@ def test_the_types_are_shipped(installed):
 @pytest.mark.parametrize(
     ("line", "completion"),
     [
-        ("colibri con", "convert"),
-        ("colibri run --exa", "--exact"),
-        ("colibri run --think o", "off"),
+        ("colibri con", "plain,convert"),
+        ("colibri run mod", "file,mod"),
+        ("colibri run --exa", "plain,--exact"),
+        ("colibri run --think o", "plain,off"),
     ],
 )
 def test_the_shell_can_complete(installed, line, completion):
@@ -98,4 +99,4 @@ def test_the_shell_can_complete(installed, line, completion):
         COMP_WORDS=line,
         COMP_CWORD=str(line.count(" ")),
     )
-    assert offered.split() == [f"plain,{completion}"]
+    assert offered.split() == [completion]

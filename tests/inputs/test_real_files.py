@@ -69,7 +69,7 @@ def test_spaces_accents_and_home_in_every_folder(folder, tmp_path, monkeypatch):
     (tmp_path / "où [2]").mkdir()
     (folder / "model.safetensors").rename(tmp_path / "où [2]" / "model.safetensors")
     folder.rename(tmp_path / "mon modèle")
-    options = "--dir", "où [2]", "--cache-dir", "~/prêt 1", "--state-dir", "~/état 1"
+    options = "--dir", "~/où [2]", "--cache-dir", "~/prêt 1", "--state-dir", "~/état 1"
     assert answer("~/mon modèle/config.json", "--bits", 8, *options) == expected
     assert invoke("check", "~/mon modèle", "--dir", "~/où [2]").exit_code == 0
     assert (tmp_path / "état 1").is_dir()

@@ -11,8 +11,8 @@ import click
 
 from colibri_py.cli.bench_tables import quality_table, speed_table
 from colibri_py.cli.combinations import flag, is_given, refuse_given
-from colibri_py.cli.options import json_option, load_options, yes_option
-from colibri_py.cli.terminal import progress_bar
+from colibri_py.cli.options import json_option, load_options, model_argument, yes_option
+from colibri_py.cli.terminal import progress_bar, show
 from colibri_py.errors import InputError
 from colibri_py.settings import Settings
 
@@ -34,7 +34,7 @@ _EXCLUDES = {
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("source", metavar="[MODEL]", required=False)
+@model_argument(required=False)
 @click.option(
     "--synthetic",
     type=click.Choice(["kimi-k3"]),
@@ -109,7 +109,7 @@ def bench(
     model = _model(source, sizes, settings, yes)
     if quality and isinstance(model, Path):
         report = quality_report(model, settings, quality, windows)
-        click.echo(json.dumps(report) if as_json else quality_table(report))
+        show(json.dumps(report) if as_json else quality_table(report))
         return
     with ExitStack() as cleanup:
         if stream and isinstance(model, Synthetic):
@@ -118,7 +118,7 @@ def bench(
                 model = cleanup.enter_context(with_expert_file(model, folder, progress))
         lengths = Lengths(prompt_tokens, tokens, depth)
         report = speed_report(model, settings, lengths, repeats, trace=trace, profile=profile)
-    click.echo(json.dumps(report) if as_json else speed_table(report))
+    show(json.dumps(report) if as_json else speed_table(report))
 
 
 def _check_combination() -> None:

@@ -16,11 +16,12 @@ from colibri_py.cli.environment import is_from_environment
 from colibri_py.cli.options import (
     decoding_options,
     load_and_reuse_options,
+    model_argument,
     think_option,
     yes_option,
 )
 from colibri_py.cli.prompt import check_text
-from colibri_py.cli.terminal import note, progress_bar
+from colibri_py.cli.terminal import note, printable, progress_bar
 from colibri_py.decoding import Decoding
 from colibri_py.errors import ColibriError, InputError
 from colibri_py.settings import Settings
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("source", metavar="MODEL")
+@model_argument()
 @click.option("--system", metavar="TEXT", callback=check_text, help="The chat's system message.")
 @think_option
 @decoding_options
@@ -104,6 +105,6 @@ def _take_turn(session: ChatSession, text: str) -> bool:
         elif text.strip():
             session.answer(text)
     except ColibriError as error:
-        click.echo(f"Error: {error}", err=True)
+        click.echo(printable(f"Error: {error}"), err=True)
         return False
     return True

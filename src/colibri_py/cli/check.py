@@ -6,14 +6,14 @@ from pathlib import Path
 
 import click
 
-from colibri_py.cli.options import dirs_option
+from colibri_py.cli.options import dirs_option, model_argument
 from colibri_py.cli.terminal import progress_bar, show
 from colibri_py.errors import CheckpointError
 from colibri_py.settings import expand_folder
 
 
 @click.command()
-@click.argument("source", metavar="MODEL")
+@model_argument()
 @click.option("--deep", is_flag=True, help="Read every shard, and compare its SHA-256 if known.")
 @dirs_option
 def check(source: str, deep: bool, dirs: Sequence[str]) -> None:

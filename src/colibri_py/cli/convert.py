@@ -5,13 +5,13 @@ from pathlib import Path
 import click
 
 from colibri_py.cli.environment import EnvironmentOption
-from colibri_py.cli.options import dirs_option, yes_option
+from colibri_py.cli.options import dirs_option, model_argument, yes_option
 from colibri_py.cli.terminal import note, progress_bar
 from colibri_py.settings import BITS, Settings
 
 
 @click.command()
-@click.argument("source", metavar="MODEL")
+@model_argument()
 @click.argument("out", type=click.Path(file_okay=False))
 @click.option(
     "--bits",

@@ -191,6 +191,17 @@ decoding_options = _option_group(
     },
 )
 
+
+def model_argument(*, required: bool = True) -> Callable[[Command], Command]:
+    """Any text, since it may be a Hugging Face id, but the shell offers paths for it."""
+    return click.argument(
+        "source",
+        metavar="MODEL" if required else "[MODEL]",
+        required=required,
+        shell_complete=click.Path().shell_complete,
+    )
+
+
 think_option = click.option(
     "--think",
     cls=EnvironmentOption,

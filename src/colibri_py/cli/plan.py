@@ -6,14 +6,15 @@ from typing import Any
 import click
 
 from colibri_py.cli.combinations import refuse_given
-from colibri_py.cli.options import json_option, load_options
+from colibri_py.cli.options import json_option, load_options, model_argument
+from colibri_py.cli.terminal import show
 from colibri_py.settings import Settings
 
 _Row = tuple[str, str, str]  # a label, a figure and a remark
 
 
 @click.command()
-@click.argument("source", metavar="MODEL")
+@model_argument()
 @load_options
 @json_option
 def plan(source: str, settings: Settings, as_json: bool) -> None:
@@ -27,7 +28,7 @@ def plan(source: str, settings: Settings, as_json: bool) -> None:
 
     refuse_given(["cache_dir"], "has no effect on a plan, which prepares no weights")
     report = forecast(locate_config(source), settings)
-    click.echo(json.dumps(report) if as_json else _as_text(source, report))
+    show(json.dumps(report) if as_json else _as_text(source, report))
 
 
 def _as_text(source: str, report: dict[str, Any]) -> str:

@@ -19,6 +19,7 @@ from colibri_py.cli.options import (
     decoding_options,
     json_option,
     load_and_reuse_options,
+    model_argument,
     think_option,
     yes_option,
 )
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("source", metavar="MODEL")
+@model_argument()
 @click.argument("text", metavar="[PROMPT | -]", required=False, callback=check_text)
 @click.option("--chat", is_flag=True, help="Insist that PROMPT is a chat turn.", expose_value=False)
 @click.option("--raw", is_flag=True, help="Continue PROMPT as plain text.")

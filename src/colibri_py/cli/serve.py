@@ -12,7 +12,7 @@ import click
 
 import colibri_py
 from colibri_py.cli.combinations import as_usage_error, is_given, refuse_given
-from colibri_py.cli.options import load_and_reuse_options, yes_option
+from colibri_py.cli.options import load_and_reuse_options, model_argument, yes_option
 from colibri_py.cli.terminal import note, progress_bar
 from colibri_py.server.options import ServerOptions
 from colibri_py.settings import Settings
@@ -28,7 +28,7 @@ def _check_key(ctx: click.Context, option: click.Parameter, key: str | None) -> 
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("source", metavar="MODEL")
+@model_argument()
 @click.option("--host", default=ServerOptions.host, help="The address to listen on.")
 @click.option(
     "--port",

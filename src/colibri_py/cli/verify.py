@@ -6,13 +6,13 @@ from dataclasses import fields
 import click
 
 from colibri_py.cli.combinations import refuse_given
-from colibri_py.cli.options import json_option, load_options, yes_option
-from colibri_py.cli.terminal import progress_bar
+from colibri_py.cli.options import json_option, load_options, model_argument, yes_option
+from colibri_py.cli.terminal import progress_bar, show
 from colibri_py.settings import PREFER_METAL, Settings
 
 
 @click.command()
-@click.argument("source", metavar="[MODEL]", required=False)
+@model_argument(required=False)
 @click.option(
     "--compile-only", is_flag=True, help="Only compile the Metal kernels, on any Metal device."
 )
@@ -54,7 +54,7 @@ def _compare(source: str | None, settings: Settings, yes: bool, as_json: bool) -
     folder = None if source is None else locate(source, settings.dirs, yes=yes)
     with progress_bar("Comparing") as progress:
         found = run_checks(folder, settings, sides, progress)
-    click.echo(json.dumps(report.as_json(found)) if as_json else report.as_text(found))
+    show(json.dumps(report.as_json(found)) if as_json else report.as_text(found))
     if not found.passed:
         click.get_current_context().exit(1)
 

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from colibri_py._native import Format, MatrixLayout
 from colibri_py.checkpoint import container
 from colibri_py.checkpoint.config import Config
-from colibri_py.checkpoint.files import read_json, unreadable
+from colibri_py.checkpoint.files import MOST_TABLE_BYTES, read_file, read_json
 from colibri_py.checkpoint.loading import Progress
 from colibri_py.checkpoint.matrices import FLOAT_FORMATS, StoredMatrix
 from colibri_py.checkpoint.shards import Checkpoint
@@ -136,10 +136,7 @@ class Conversion:
     def _copy_small_files(self, out: Path) -> None:
         for source in (self._model / name for name in _COPIED_FILES):
             if source.is_file():
-                try:
-                    content = source.read_bytes()
-                except OSError as error:
-                    raise unreadable(source, error) from None
+                content = read_file(source, MOST_TABLE_BYTES)
                 with replacing(out / source.name) as file:
                     file.write(content)
 
