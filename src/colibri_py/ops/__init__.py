@@ -6,6 +6,7 @@ Each function runs on `backend`, by default the CPU in exact arithmetic.
 
 from colibri_py._native import Format, instruction_sets
 from colibri_py.ops.attention import attention, index_select, kv_clear, kv_write, rope
+from colibri_py.ops.backends import cpu_backend, gpu_backend
 from colibri_py.ops.kda import kda_conv_silu, kda_l2_norm, kda_state, kda_step
 from colibri_py.ops.matrices import Weights, dequantize, embed, matmul, quantize, rotate
 from colibri_py.ops.moe import Expert, PendingMoe, moe_block_begin, moe_block_end, route
@@ -19,7 +20,7 @@ from colibri_py.ops.rowwise import (
     silu_gate,
     situ_gate,
 )
-from colibri_py.runtime.backend import Backend, cpu_backend, gpu_backend
+from colibri_py.runtime.backend import Backend
 
 __all__ = [
     "Backend",

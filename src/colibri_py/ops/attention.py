@@ -5,11 +5,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from colibri_py.checks import check_integer
 from colibri_py.ops.call import Call, Floats, checked_array
+from colibri_py.ops.guards import operation
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.graph import rope_frequencies
 from colibri_py.runtime.tensor import Tensor
 
 
+@operation
 def rope(
     x: ArrayLike,
     position: int = 0,
@@ -32,6 +34,7 @@ def rope(
     return call.result(out, *x.shape)
 
 
+@operation
 def kv_write(
     cache: ArrayLike,
     first: ArrayLike,
@@ -57,6 +60,7 @@ def kv_write(
     return call.result(entries, *cache.shape)
 
 
+@operation
 def kv_clear(cache: ArrayLike, begin: int, end: int, *, backend: Backend | None = None) -> Floats:
     """The cache with positions [begin, end) zeroed."""
     call = Call("kv_clear", backend)
@@ -68,6 +72,7 @@ def kv_clear(cache: ArrayLike, begin: int, end: int, *, backend: Backend | None 
     return call.result(entries, *cache.shape)
 
 
+@operation
 def index_select(
     q: ArrayLike,
     head_weights: ArrayLike,
@@ -95,6 +100,7 @@ def index_select(
     return call.result(out, rows, top_k, dtype=np.int32)
 
 
+@operation
 def attention(
     q: ArrayLike,
     cache: ArrayLike,

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from colibri_py.checks import check_integer
 from colibri_py.errors import InputError
-from colibri_py.runtime.backend import Backend, cpu_backend
+from colibri_py.ops.backends import cpu_backend, is_inherited
+from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.tensor import Tensor
 
@@ -28,7 +29,7 @@ def as_array(operation: str, name: str, values: ArrayLike) -> NDArray[Any]:
 def checked_array(
     operation: str, name: str, values: ArrayLike, shape: Shape | None, dtype: DTypeLike = np.float32
 ) -> NDArray[Any]:
-    """A contiguous array that is not empty. Without a `shape`, it has at least one axis."""
+    """Contiguous, aligned and not empty. Without a `shape`, it has at least one axis."""
     array = as_array(operation, name, values)
     if not np.can_cast(array.dtype, dtype, "same_kind"):
         raise InputError(f"[{operation}] need {name} of {np.dtype(dtype)}, got {array.dtype}")
@@ -39,7 +40,7 @@ def checked_array(
     if not fits or not array.size:
         wanted = ", ".join("n" if length is None else str(length) for length in shape)
         raise InputError(f"[{operation}] need {name} of shape [{wanted}], got {list(array.shape)}")
-    return np.ascontiguousarray(array, dtype)
+    return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
 
 
 class Call:
@@ -51,12 +52,16 @@ class Call:
         self.require(position < _LAST_POSITION, f"a position below 2^30, got {position}")
         self.require(isinstance(backend, Backend | None), f"a Backend, got {backend!r}")
         self.backend = backend or cpu_backend(exact=True)
+        self.require_own_backend()
         self.start = self.upload(np.array([position], np.int32))
         self.g = Graph(self.backend, self.start)
 
     def require(self, condition: bool | np.bool_, needed: str) -> None:
         if not condition:
             raise InputError(f"[{self.operation}] need {needed}")
+
+    def require_own_backend(self) -> None:
+        self.require(not is_inherited(self.backend), "a backend that was made after the fork")
 
     def floats(self, name: str, values: ArrayLike, *shape: int | None) -> Floats:
         return checked_array(self.operation, name, values, shape)

@@ -4,10 +4,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from colibri_py.ops.call import Call, Floats
+from colibri_py.ops.guards import operation
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.graph import KdaWeights
 
 
+@operation
 def kda_conv_silu(
     x: ArrayLike, window: ArrayLike, taps: ArrayLike, *, backend: Backend | None = None
 ) -> tuple[Floats, Floats]:
@@ -25,6 +27,7 @@ def kda_conv_silu(
     return call.result(out, out.rows, out.cols), call.result(history, history.rows, history.cols)
 
 
+@operation
 def kda_l2_norm(
     q: ArrayLike, k: ArrayLike, *, backend: Backend | None = None
 ) -> tuple[Floats, Floats]:
@@ -38,6 +41,7 @@ def kda_l2_norm(
     return call.result(queries, *q.shape), call.result(keys, *q.shape)
 
 
+@operation
 def kda_state(
     state: ArrayLike,
     q: ArrayLike,
@@ -66,6 +70,7 @@ def kda_state(
     return call.result(out, *shape), call.result(matrices, heads, dim, dim)
 
 
+@operation
 def kda_step(
     state: ArrayLike,
     window: ArrayLike,

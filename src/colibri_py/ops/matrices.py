@@ -1,5 +1,6 @@
 """Weights in every format, and products with them."""
 
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from colibri_py._native import Format, Matrix, MatrixLayout
 from colibri_py.checks import check_integer
 from colibri_py.errors import InputError
 from colibri_py.ops.call import Call, Floats, as_array, checked_array
+from colibri_py.ops.guards import checked, operation
 from colibri_py.ops.narrow_formats import NarrowFormat, encode, widen
 from colibri_py.runtime.backend import Backend
 
@@ -42,6 +44,7 @@ class Weights:
         group: Columns for one scale, in format 4.
     """
 
+    @checked
     def __init__(
         self,
         format: Format | int,
@@ -93,6 +96,7 @@ def pack(weights: Weights | ArrayLike) -> tuple[MatrixLayout, NDArray[np.uint8]]
     return layout, packed
 
 
+@checked
 def quantize(values: ArrayLike, format: Format | int, *, group: int = 64) -> Weights:
     """Encode a matrix [rows, cols] in format 0 to 6, Q8 or Q4. Format 6 rotates it first."""
     values = checked_array("quantize", "values", values, (None, None))
@@ -115,6 +119,7 @@ def quantize(values: ArrayLike, format: Format | int, *, group: int = 64) -> Wei
     return Weights(format, codes.reshape(rows, -1), scales, cols=cols, group=group)
 
 
+@checked
 def dequantize(weights: Weights) -> Floats:
     """The values that the codes stand for. Those of format 6 are in its rotated space."""
     layout, packed = pack(weights)
@@ -123,6 +128,7 @@ def dequantize(weights: Weights) -> Floats:
     return values
 
 
+@checked
 def rotate(x: ArrayLike) -> Floats:
     """Format 6's orthogonal map of the last axis."""
     rotated: Floats = checked_array("rotate", "x", x, None).copy()
@@ -130,6 +136,7 @@ def rotate(x: ArrayLike) -> Floats:
     return rotated
 
 
+@operation
 def matmul(
     x: ArrayLike, weights: Weights | ArrayLike, *, heads: int = 1, backend: Backend | None = None
 ) -> Floats:
@@ -147,6 +154,7 @@ def matmul(
     return call.result(out, *x.shape[:-1], out.cols)
 
 
+@operation
 def embed(table: Weights | ArrayLike, ids: ArrayLike, *, backend: Backend | None = None) -> Floats:
     """The table's rows for ids [rows]."""
     call = Call("embed", backend)
@@ -166,7 +174,7 @@ def upload_matrix(call: Call, weights: Weights | ArrayLike) -> Matrix:
 def _checked_format(format: Format | int) -> Format | NarrowFormat:
     formats: list[Format | NarrowFormat] = [*Format, *NarrowFormat]
     for known in formats:
-        if known == format:
+        if isinstance(format, Format | Integral) and known == format:
             return known
     names = ", ".join(f"{known.value} ({known.name})" for known in sorted(formats))
     raise InputError(f"[weights] need one of the formats {names}, got {format!r}")

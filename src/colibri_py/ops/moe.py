@@ -10,6 +10,7 @@ from colibri_py._native import Activation, Buffer, ExpertLayout, MatrixLayout, S
 from colibri_py.checks import check_choice, check_integer
 from colibri_py.errors import InputError
 from colibri_py.ops.call import Call, Floats
+from colibri_py.ops.guards import as_number, operation
 from colibri_py.ops.matrices import Weights, pack
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.graph import SILU, situ
@@ -27,6 +28,7 @@ class Expert(NamedTuple):
     down: Weights | ArrayLike
 
 
+@operation
 def route(
     logits: ArrayLike,
     top_k: int,
@@ -44,6 +46,7 @@ def route(
     lower id.
     """
     call = Call("route", backend)
+    call.require(isinstance(scoring, str), f"scoring as a string, got {type(scoring).__name__}")
     check_choice("scoring", scoring, tuple(_SCORINGS))
     check_integer("top_k", top_k, minimum=1)
     scores = call.tensor("logits", logits, None, None)
@@ -75,6 +78,7 @@ class PendingMoe:
     def _compute(self, experts: Mapping[int, Expert]) -> None:
         """Start on those of the experts that are routed to and not yet computed."""
         call = self._call
+        call.require_own_backend()
         call.require(isinstance(experts, Mapping), "experts as a mapping from id to Expert")
         packed = {id_: _pack(experts[id_]) for id_ in self._missing if id_ in experts}
         if not packed:
@@ -104,6 +108,7 @@ class PendingMoe:
         return self._call.result(out, out.rows, out.cols)
 
 
+@operation
 def moe_block_begin(
     x: ArrayLike,
     ids: ArrayLike,
@@ -117,19 +122,29 @@ def moe_block_begin(
 
     The activation is SwiGLU, or SiTU-GLU with the given caps on gate and up.
     """
-    activation = situ(*situ_caps) if situ_caps else SILU
-    pending = PendingMoe(Call("moe_block", backend), x, ids, weights, activation)
+    pending = PendingMoe(Call("moe_block", backend), x, ids, weights, _activation(situ_caps))
     pending._compute(experts)
     return pending
 
 
+@operation
 def moe_block_end(pending: PendingMoe, experts: Mapping[int, Expert] | None = None) -> Floats:
     """Compute the experts that were missing, and return each row's weighted sum.
 
     The result does not depend on which experts came when.
     """
-    pending._compute(experts or {})
+    if not isinstance(pending, PendingMoe):
+        raise InputError("[moe_block] need what moe_block_begin returned")
+    pending._compute({} if experts is None else experts)
     return pending._finish()
+
+
+def _activation(situ_caps: tuple[float, float] | None) -> Activation:
+    if situ_caps is None:
+        return SILU
+    if not isinstance(situ_caps, tuple | list) or len(situ_caps) != 2:
+        raise InputError("[moe_block] need situ_caps as two numbers")
+    return situ(*(as_number("each of situ_caps", cap) for cap in situ_caps))
 
 
 def _pack(expert: Expert) -> tuple[ExpertLayout, NDArray[np.uint8]]:

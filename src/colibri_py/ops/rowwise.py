@@ -5,10 +5,12 @@ from numpy.typing import ArrayLike
 
 from colibri_py._native import Activation
 from colibri_py.ops.call import Call, Floats
+from colibri_py.ops.guards import operation
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.graph import SIGMOID, SILU, situ
 
 
+@operation
 def add(x: ArrayLike, y: ArrayLike, *, backend: Backend | None = None) -> Floats:
     """x + y, of one shape."""
     call = Call("add", backend)
@@ -16,6 +18,7 @@ def add(x: ArrayLike, y: ArrayLike, *, backend: Backend | None = None) -> Floats
     return call.result(call.g.add(call.upload(x), call.tensor("y", y, *x.shape)), *x.shape)
 
 
+@operation
 def rms_norm(
     x: ArrayLike, weight: ArrayLike, eps: float = 1e-5, *, backend: Backend | None = None
 ) -> Floats:
@@ -26,6 +29,7 @@ def rms_norm(
     return call.result(out, *x.shape)
 
 
+@operation
 def layer_norm(
     x: ArrayLike,
     weight: ArrayLike,
@@ -44,6 +48,7 @@ def layer_norm(
     return call.result(call.g.layer_norm(call.upload(x), scale, offset, eps), *x.shape)
 
 
+@operation
 def clamp(x: ArrayLike, limit: float, *, backend: Backend | None = None) -> Floats:
     """x, limited to [-limit, limit]."""
     call = Call("clamp", backend)
@@ -51,16 +56,19 @@ def clamp(x: ArrayLike, limit: float, *, backend: Backend | None = None) -> Floa
     return call.result(call.g.clamp(call.upload(x), limit), *x.shape)
 
 
+@operation
 def silu_gate(gate: ArrayLike, up: ArrayLike, *, backend: Backend | None = None) -> Floats:
     """silu(gate) * up."""
     return _gate(Call("silu_gate", backend), gate, up, SILU)
 
 
+@operation
 def sigmoid_gate(gate: ArrayLike, up: ArrayLike, *, backend: Backend | None = None) -> Floats:
     """sigmoid(gate) * up."""
     return _gate(Call("sigmoid_gate", backend), gate, up, SIGMOID)
 
 
+@operation
 def situ_gate(
     gate: ArrayLike,
     up: ArrayLike,
@@ -79,6 +87,7 @@ def _gate(call: Call, gate: ArrayLike, up: ArrayLike, activation: Activation) ->
     return call.result(out, *gate.shape)
 
 
+@operation
 def attn_res_mix(
     vectors: ArrayLike,
     norm_weight: ArrayLike,
