@@ -1,0 +1,73 @@
+"""Files as version 1 wrote them. Users have such files, so the ones beside this never change.
+
+A container is frozen as its config and its shard's header. Its weights are filled in here.
+"""
+
+import hashlib
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from colibri_py.runtime.backend import cpu_backend
+from tests.engine.running import assert_close, load
+from tests.storage.running import join_file
+from tests.support.snapshots import restore, small_state
+
+HERE = Path(__file__).parent
+SCALE_GROUP = 32
+
+
+def noise(name, count):
+    """Bytes that no release of NumPy changes."""
+    return np.frombuffer(hashlib.shake_128(name.encode()).digest(count), np.uint8)
+
+
+def tensor_bytes(name, entry, record):
+    begin, end = entry["data_offsets"]
+    if record:  # codes, and then scales of a size that keeps the logits tame
+        steps = noise(name + ".scales", math.prod(record["shape"]) // SCALE_GROUP) % 3
+        scales = {
+            "Q4": ((steps + 1) / 2**7).astype("<f2"),
+            "Q8": ((steps + 1) / 2**11).astype("<f2"),
+            "MXFP4": steps + 121,
+        }[record["format"]]
+        return noise(name, end - begin - scales.nbytes).tobytes() + scales.tobytes()
+    values = (noise(name, math.prod(entry["shape"])).astype("<f4") - 128) / 256
+    stored = {"F32": values, "BF16": values.view("<u2")[1::2], "U8": np.zeros(end - begin, "u1")}
+    return stored[entry["dtype"]].tobytes()
+
+
+def thaw(frozen, folder):
+    (folder / "config.json").write_text(json.dumps(frozen["config"]))
+    header = frozen["header"]
+    records = json.loads(header["__metadata__"]["colibri.matrices"])
+    record_of = {name: record for record in records for name in record["tensors"]}
+    entries = {name: entry for name, entry in header.items() if name != "__metadata__"}
+    data = bytearray(max(entry["data_offsets"][1] for entry in entries.values()))
+    for name, entry in entries.items():
+        data[slice(*entry["data_offsets"])] = tensor_bytes(name, entry, record_of.get(name))
+    join_file(folder / frozen["shard"], header, data)
+
+
+def first_logits(folder):
+    return load(folder, bits=None).forward([1, 2, 3])[:, :8]
+
+
+@pytest.mark.parametrize("family", ["granite", "k3"])
+def test_a_container_still_gives_its_logits(tmp_path, family):
+    frozen = json.loads((HERE / f"container_{family}.json").read_text())
+    thaw(frozen, tmp_path)
+    assert_close(first_logits(tmp_path), np.array(frozen["logits"]))
+
+
+def test_a_state_file_still_opens():
+    backend = cpu_backend(threads=1)
+    state, (recurrent, cache) = small_state(backend)
+    ids, logits = restore(HERE / "state.bin", backend, state)
+    assert (ids, logits.tolist()) == ([7, 70000], [[0.5, -2.0, 3.0]])
+    assert backend.read(recurrent).tolist() == [[1, 2], [3, 4]]
+    heads = backend.read(cache).reshape(2, -1, 3)
+    assert heads[:, :2].tolist() == [[[1, 2, 3], [4, 5, 6]], [[13, 14, 15], [16, 17, 18]]]
