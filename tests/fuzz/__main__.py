@@ -48,6 +48,7 @@ def main():
         f"-timeout={SECONDS_FOR_ONE_INPUT}",
         f"-rss_limit_mb={MOST_MEGABYTES}",
         f"-max_len={LONGEST_INPUT}",
+        "-len_control=100",  # short inputs first, which a custom mutator turns off
         f"-artifact_prefix={folder}/",
     ]
     atheris.Setup([sys.argv[0], *flags, str(corpus)], target.survive, custom_mutator=mutate)
