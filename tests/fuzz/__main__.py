@@ -1,7 +1,17 @@
-"""Fuzz one parser with atheris: `python -m tests.fuzz TARGET --seconds 600`.
+r"""Fuzz one parser with atheris: `python -m tests.fuzz TARGET --seconds 600`.
 
 The corpus and failing inputs stay in `--folder`. Once a failure is mended, copy its input to
 tests/fuzz/failures/TARGET/, where the everyday tests replay it.
+
+With a sanitized build, libFuzzer must be loaded before gcc's libasan, or it sees no coverage:
+
+    site=$(python -c "import atheris; print(atheris.path())")
+    g++ -shared -o build/libfuzzer.so -Wl,--whole-archive $site/libclang_rt.fuzzer_no_main.a \
+      -Wl,--no-whole-archive
+    runtimes="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
+    LD_PRELOAD="build/libfuzzer.so $(ls $site/atheris/custom_mutator*.so) $runtimes" \
+      ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:verify_asan_link_order=0 \
+      PYTHONPATH=build/sanitized python -m tests.fuzz TARGET
 """
 
 import argparse
@@ -29,7 +39,9 @@ def mutate(data, longest, seed):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
+    parser = argparse.ArgumentParser(
+        "python -m tests.fuzz", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("target", choices=TARGETS)
     parser.add_argument("--seconds", type=int, default=600)
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "colibri-fuzz"))
