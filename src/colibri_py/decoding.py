@@ -1,8 +1,8 @@
 """The options of one request: how tokens are chosen, and when to stop."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self, TypedDict
 
 from colibri_py.checks import check_integer, check_number
 from colibri_py.errors import InputError
@@ -59,6 +59,15 @@ class Decoding:
             isinstance(text, str) and text for text in self.stop_strings
         ):
             raise InputError(f"stop must be non-empty text or a list of such, got {self.stop!r}")
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        """From a caller's keyword arguments."""
+        known = [field.name for field in fields(cls)]
+        for name in options:
+            if name not in known:
+                raise InputError(f"there is no option {name!r}: the options are {', '.join(known)}")
+        return cls(**options)
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

@@ -89,17 +89,24 @@ class Stream(Iterator[Piece]):
     def __next__(self) -> Piece:
         if self._result is not None or self._cancelled:
             raise StopIteration
+        return self._engine.alone(self._next_piece)
+
+    def _next_piece(self) -> Piece:
+        if self._result is not None or self._cancelled:  # while this thread waited
+            raise StopIteration
         self._turn = self._turn or self._engine.new_turn()
-        with self._engine.borrow(self._turn) as engine:
-            if self._failed:
-                raise InputError("this stream failed or was interrupted: make a new request")
-            try:
-                return self._step(engine)
-            except _Cancelled:
-                raise StopIteration from None
-            except BaseException:
-                self._failed = True  # The engine may have been left in the middle of a token.
-                raise
+        return self._engine.step(self._turn, self._guarded_step)
+
+    def _guarded_step(self, engine: Engine) -> Piece:
+        if self._failed:
+            raise InputError("this stream failed or was interrupted: make a new request")
+        self._failed = True  # An exception may leave the engine in the middle of a token.
+        try:
+            piece = self._step(engine)
+        except _Cancelled:
+            raise StopIteration from None
+        self._failed = False
+        return piece
 
     def _step(self, engine: Engine) -> Piece:
         started = perf_counter()
@@ -133,6 +140,7 @@ class Stream(Iterator[Piece]):
         self._check_cancelled(fraction)
 
     def _check_cancelled(self, fraction: float) -> None:
+        self._engine.check_open()
         if self._cancelled and fraction < 1:  # a pass that is complete is worth keeping
             raise _Cancelled
 

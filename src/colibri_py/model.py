@@ -1,7 +1,8 @@
 """The Python API: `load` a model, then continue text or chat with it."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set, Sized
+from itertools import islice
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, Unpack
@@ -82,6 +83,12 @@ def load(
         CheckpointError: The model's files are missing, damaged or of an unknown kind.
         DeviceError: The GPU that `backend` names cannot start.
     """
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"model must be a folder or a Hugging Face id, got {model!r}")
+    for name, flag in ("reuse", reuse), ("yes", yes):
+        if not isinstance(flag, bool):
+            raise InputError(f"{name} must be True or False, got {flag!r}")
+    _check_progress(progress)
     settings = Settings(
         backend=backend,
         bits=bits,
@@ -117,7 +124,8 @@ class Model:
     """A loaded model, as `load` returns it. Close it, or use it in a `with`, to free its memory.
 
     A request depends on no earlier one, though it may reuse their work, and its first step ends
-    any unfinished stream. The `options` of the
+    any unfinished stream. Calls from several threads wait for each other. After a fork, only the
+    parent can use the model. The `options` of the
     generating methods are `max_tokens`, `temperature`, `top_k`, `top_p`, `min_p`, `seed` and
     `stop`, which `colibri_py.decoding.Decoding` describes.
 
@@ -143,8 +151,8 @@ class Model:
         self._summary: Callable[[], str] = lambda: engine.summary
         self.has_tokenizer = tokenizer is not None
         self.can_chat = chat_format is not None
-        self._engine = SharedEngine(engine)
         self._prefiller = prefiller or Prefiller(engine)
+        self._engine = SharedEngine(engine, self._prefiller.close)
         self._tokenizer = tokenizer
         self._chat_format = chat_format
         self._stop_ids = engine.stop_ids.union(tokenizer.stop_ids if tokenizer else ())
@@ -157,7 +165,7 @@ class Model:
 
     def generate(self, prompt: str | Iterable[int], **options: Unpack[DecodingOptions]) -> Result:
         """Continue plain text, or token ids taken exactly as given."""
-        return _run_to_end(self.stream(prompt, **options))
+        return self._run_to_end(self.stream(prompt, **options))
 
     def chat(
         self,
@@ -186,7 +194,7 @@ class Model:
             response_format=response_format,
             **options,
         )
-        return _run_to_end(stream)
+        return self._run_to_end(stream)
 
     def stream(
         self,
@@ -196,7 +204,7 @@ class Model:
         **options: Unpack[DecodingOptions],
     ) -> Stream:
         """`generate`, piece by piece. `progress` gets the fraction of the prompt processed."""
-        decoding = Decoding(**options)
+        decoding = Decoding.of(options)
         if isinstance(prompt, str):
             prompt = self._need_tokenizer("a text prompt").encode_prompt(prompt)
         if decoding.stop_strings:
@@ -225,7 +233,7 @@ class Model:
         **options: Unpack[DecodingOptions],
     ) -> Stream:
         """`chat`, piece by piece. `progress` gets the fraction of the prompt processed."""
-        decoding = Decoding(**options)
+        decoding = Decoding.of(options)
         self._need_tokenizer("a chat")
         if self._chat_format is None:
             raise InputError(f"{self.folder} has no chat format: it can only continue plain text")
@@ -246,14 +254,17 @@ class Model:
     def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
         """The logits after each of `ids`, as `[len(ids), vocab]`, from a fresh state."""
         checked = self._checked_ids(ids)
-        with self._engine.borrow(self._engine.new_turn()) as engine:
+        shared = self._engine
+
+        def compute(engine: Engine) -> NDArray[np.float32]:
             engine.reset()
-            return engine.forward(checked, all_logits=True)
+            return engine.forward(checked, all_logits=True, progress=lambda _: shared.check_open())
+
+        return shared.alone(lambda: shared.step(shared.new_turn(), compute))
 
     def close(self) -> None:
-        """Free the weights, caches and threads. Closing twice does no harm."""
+        """Free the weights, caches and threads, ending any request. Closing twice does no harm."""
         self._engine.close()
-        self._prefiller.close()
 
     def __enter__(self) -> Self:
         return self
@@ -262,8 +273,13 @@ class Model:
         self.close()
 
     def _stream(self, request: Request) -> Stream:
+        _check_progress(request.progress)
         self._engine.check_open()
         return Stream(self._engine, self._prefiller, request)
+
+    def _run_to_end(self, stream: Stream) -> Result:
+        self._engine.alone(lambda: list(stream))
+        return stream.result
 
     def _need_tokenizer(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -273,14 +289,17 @@ class Model:
         return self._tokenizer
 
     def _checked_ids(self, ids: Iterable[int]) -> list[int]:
-        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        is_scalar = not isinstance(ids, Iterable) or getattr(ids, "ndim", None) == 0
+        if is_scalar or isinstance(ids, str | bytes | bytearray | Set | Mapping):
             raise InputError(f"expected a sequence of token ids, got {type(ids).__name__}")
-        checked = [_checked_id(token, self.vocab_size) for token in ids]
+        # An iterator may never end.
+        checked = [_checked_id(token, self.vocab_size) for token in islice(ids, self.context + 1)]
         if not checked:
             raise InputError("the prompt is empty")
         if len(checked) > self.context:
+            count = len(ids) if isinstance(ids, Sized) else f"at least {len(checked)}"
             raise InputError(
-                f"the prompt has {len(checked)} tokens, more than the context of {self.context}"
+                f"the prompt has {count} tokens, more than the context of {self.context}"
             )
         return checked
 
@@ -300,7 +319,6 @@ def _checked_id(token: object, vocab_size: int) -> int:
     return int(token)
 
 
-def _run_to_end(stream: Stream) -> Result:
-    for _ in stream:
-        pass
-    return stream.result
+def _check_progress(progress: object) -> None:
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress must be a function, got {progress!r}")

@@ -8,7 +8,7 @@ import pytest
 
 from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.engine import load_engine
-from colibri_py.errors import ComputeError, InputError
+from colibri_py.errors import CheckpointError, InputError
 from colibri_py.settings import Settings
 from tests.engine.running import assert_same_bits, load, prompt
 from tests.support.tiny_models import write_granite
@@ -42,7 +42,7 @@ def test_a_nan_in_the_weights_is_reported(folder, tmp_path, exact):
     with tensor.path.open("r+b") as file:
         file.seek(tensor.offset)
         file.write(b"\xc0\x7f")  # NaN in BF16
-    with pytest.raises(ComputeError, match="not finite"):
+    with pytest.raises(CheckpointError, match=r"layers\.1\.input_layernorm.* not finite"):
         load(tmp_path, bits=8, exact=exact).forward(prompt(5))
 
 

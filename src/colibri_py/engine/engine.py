@@ -9,7 +9,7 @@ import numpy as np
 
 from colibri_py._native import all_finite
 from colibri_py.checkpoint.loading import Progress, progress_within
-from colibri_py.engine.forward import Floats, GraphMaker, Taps, Trace
+from colibri_py.engine.forward import Floats, GraphMaker, NotFiniteError, Taps, Trace
 from colibri_py.engine.history import History, Tokens
 from colibri_py.engine.runner import Runner
 from colibri_py.errors import ComputeError, DeviceError, InputError
@@ -94,7 +94,6 @@ class Engine:
         """Go on after `ids`, whose state `fill` writes as far as the present one differs."""
         restored = History()
         restored.append(Tokens([int(token) for token in ids], None))
-        self._history, self.intact = restored, False  # what the CPU replays if the GPU fails
 
         def work(runner: Runner) -> _T:
             result = fill(runner.backend, runner.state)
@@ -102,6 +101,7 @@ class Engine:
             return result
 
         try:
+            self._history, self.intact = restored, False  # what the CPU replays if the GPU fails
             result = self._surviving(work)
         except BaseException:
             self._history = History()
@@ -144,8 +144,10 @@ class Engine:
             results.append(trace["logits"] if all_logits else trace["logits"][-1:])
         logits = np.concatenate(results) if all_logits else results[-1]
         if not all_finite(logits):
+            spoiled, self._history = self._history, History()  # so that nothing resumes from it
             raise ComputeError(
-                f"the logits after {self.position} tokens are not finite: "
+                f"the logits after {spoiled.length} tokens are not finite, "
+                f"starting in {self._first_not_finite(spoiled)}: "
                 f"the weights in {self._name} may be damaged"
             )
         self.intact = True
@@ -174,6 +176,20 @@ class Engine:
         if self._runner is not None:
             self._runner.close()
         self._runner = self._load_on_cpu = None
+
+    def _first_not_finite(self, history: History) -> str:
+        """Takes the sequence in again, so that a healthy pass need not look at its layers."""
+
+        def replay(runner: Runner) -> None:
+            runner.state.reset()
+            for chunk in history.chunks(runner.plan.chunk):
+                runner.run(*chunk, taps=Taps.UNTIL_NOT_FINITE)
+
+        try:
+            self._surviving(replay)
+        except NotFiniteError as place:
+            return str(place)
+        return "the output head, or in a layer that a second try found sound"
 
     def _adopt(self, runner: Runner) -> None:
         self._runner = runner
@@ -206,10 +222,14 @@ class Engine:
             raise InputError("this engine is closed")
         runner = self._load_on_cpu()
         runner.remark = self._failure
-        self._load_on_cpu = None
+        # Until the state has caught up, it must not pass for that of the history.
+        history, self._history = self._history, History()
+        intact, self.intact = self.intact, False
         self._adopt(runner)
-        for chunk in self._history.chunks(runner.plan.chunk):
+        self._load_on_cpu = None
+        for chunk in history.chunks(runner.plan.chunk):
             runner.run(*chunk)
+        self._history, self.intact = history, intact
         return runner
 
     def _checked(self, ids: Sequence[int], embeddings: Floats | None) -> Tokens:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_py._native import Matrix
+from colibri_py._native import Matrix, all_finite
 from colibri_py.checkpoint.loading import Progress
+from colibri_py.errors import ComputeError
 from colibri_py.models.families import Network
 from colibri_py.runtime.backend import Backend, Memory, Step
 from colibri_py.runtime.graph import Graph, KdaWeights
@@ -19,6 +21,8 @@ Floats = NDArray[np.float32]
 Trace = dict[str, NDArray[Any]]
 GraphMaker = Callable[..., Graph]  # takes what `Graph` takes
 
+_WATCHED_TAPS = {"att": "the attention", "mlp": "the experts or MLP"}
+
 
 class Taps(Enum):
     """Which intermediate results a pass keeps."""
@@ -26,6 +30,11 @@ class Taps(Enum):
     NONE = auto()
     LAYERS = auto()
     LAYERS_AND_KDA = auto()  # also all that the first KDA step reads, as "layer.N.kda.NAME"
+    UNTIL_NOT_FINITE = auto()  # none, but the first that is not finite raises NotFiniteError
+
+
+class NotFiniteError(ComputeError):
+    """Its message is the place, such as "the attention of layer 3"."""
 
 
 class PassKind(NamedTuple):
@@ -55,6 +64,9 @@ class ForwardPass:
         start, ids = self._inputs.row_range(0, 1), self._inputs.row_range(1, kind.rows)
         if kind.taps is Taps.NONE and not kind.given_embeddings:
             g = make_graph(memory, start, pause_between_layers=kind.rows > 1)
+        elif kind.taps is Taps.UNTIL_NOT_FINITE:
+            assert isinstance(memory, Backend)
+            g = _WatchedGraph(memory, start, kind)
         else:
             g = _TappedGraph(memory, start, kind)
         g.layer_steps = layer_steps or {}
@@ -124,3 +136,23 @@ class _TappedGraph(Graph):
             self.copy(value, self.tap(name, self.like(value)))
         else:
             self.constants[self._tap_prefix + name] = np.array(value, np.float32)
+
+
+class _WatchedGraph(_TappedGraph):
+    """Looks at each sublayer's result as soon as it is there, so a whole chunk still fits."""
+
+    def __init__(self, backend: Backend, start: Tensor, kind: PassKind) -> None:
+        super().__init__(backend, start, kind)
+        self._backend = backend
+
+    def tap(self, name: str, tensor: Tensor) -> Tensor:
+        if name in _WATCHED_TAPS:
+            layer = self._tap_prefix.replace(".", " ").strip()
+            place = f"{_WATCHED_TAPS[name]} of {layer}"
+            self._call_python(partial(_require_finite, self._backend, tensor.unowned(), place))
+        return tensor
+
+
+def _require_finite(backend: Backend, tensor: Tensor, place: str) -> None:
+    if not all_finite(backend.read(tensor)):
+        raise NotFiniteError(place)

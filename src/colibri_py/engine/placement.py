@@ -1,5 +1,6 @@
 """Puts each weight where the plan says, and keeps what moves weights while the model runs."""
 
+from colibri_py._native import Buffer
 from colibri_py.checkpoint.experts import ExpertGroup, ExpertSource, StreamableGroup
 from colibri_py.checkpoint.loading import Loading
 from colibri_py.checkpoint.store import WeightStore
@@ -57,6 +58,9 @@ class Placement:
         if self._trunk and layer in self._trunk:
             return self._trunk.place(layer, size, self._loading)
         return Room(*self._backend.lasting(size), self._loading)
+
+    def is_streamed(self, buffer: Buffer) -> bool:
+        return self._trunk is not None and self._trunk.owns(buffer)
 
     def layer_steps(self) -> dict[int, Step]:
         return self._trunk.layer_steps() if self._trunk else {}

@@ -6,11 +6,11 @@ from contextlib import closing
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.loading import Loading, Progress
 from colibri_py.checkpoint.store import WeightStore
+from colibri_py.engine.checked_weights import CheckedWeights
 from colibri_py.engine.forward import Floats, ForwardPass, GraphMaker, PassKind, Taps, Trace
 from colibri_py.engine.placement import Placement
 from colibri_py.engine.plan import Plan
 from colibri_py.models.families import family_of
-from colibri_py.models.weights import Weights
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.state import State
@@ -45,10 +45,11 @@ class Runner:
         self.state = State(backend, plan.context)
         self._make_graph: GraphMaker = Graph
         self._prefill: ForwardPass | None = None  # the latest, as each holds a chunk's scratch
+        self._half_done = False
         loading = Loading()
         self._placement = placement = Placement(store, backend, plan, threads, loading)
         with closing(loading):
-            weights = Weights(
+            weights = CheckedWeights(
                 store,
                 plan.bits,
                 backend,
@@ -57,8 +58,10 @@ class Runner:
                 placement.place_in_layer,
             )
             self._network = family_of(config)(config, weights)
+            self._layer_steps = weights.checking_on_arrival(backend, placement.layer_steps())
             self._single_row = {_DECODE: self._record(_DECODE)}
             loading.run(backend, threads, progress)
+        weights.check_resident(backend, placement.is_streamed)
         self.caveats = weights.caveats
         self.vocab_size = self._network.vocabulary.size
         self.hidden_size = self._network.vocabulary.embedding.layout.cols
@@ -78,11 +81,17 @@ class Runner:
     ) -> Trace:
         """Take in one chunk."""
         kind = PassKind(len(ids), outputs, taps, embeddings is not None)
+        if self._half_done:  # a second Ctrl-C cut the clearing up short
+            self._placement.abandon()
+        self._half_done = True
         try:
-            return self._pass_for(kind).run(self.backend, ids, embeddings, progress)
+            trace = self._pass_for(kind).run(self.backend, ids, embeddings, progress)
         except BaseException:
             self._placement.abandon()
+            self._half_done = False
             raise
+        self._half_done = False
+        return trace
 
     def streaming_counters(self) -> dict[str, int]:
         return self._placement.counters()
@@ -102,5 +111,5 @@ class Runner:
         return self._prefill
 
     def _record(self, kind: PassKind) -> ForwardPass:
-        steps = self._placement.layer_steps()
+        steps = self._layer_steps
         return ForwardPass(self._network, self.backend, self.state, kind, self._make_graph, steps)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from itertools import count
 
-from colibri_py._native import Reader, Transfer
+from colibri_py._native import Buffer, Reader, Transfer
 from colibri_py.checkpoint.loading import Loading
 from colibri_py.models.weights import Room
 from colibri_py.runtime.backend import Backend, Step, round_up
@@ -66,6 +66,9 @@ class TrunkStreamer:
 
     def __contains__(self, layer: int) -> bool:
         return layer in self._order
+
+    def owns(self, buffer: Buffer) -> bool:
+        return any(buffer is own for own in self._buffers)
 
     def place(self, layer: int, size: int, loading: Loading) -> Room:
         """Room for one of a layer's matrices. `loading` fills it if it is filled only once."""

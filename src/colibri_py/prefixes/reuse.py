@@ -87,7 +87,8 @@ class ReusingPrefiller(Prefiller):
         with suppress(MemoryError):  # a snapshot only saves time
             self._engine.inspect(partial(self._memory.add, ids=ids, logits=logits))
         if self._folder and on_disk:
-            self._engine.inspect(partial(self._folder.add, ids=ids, logits=logits))
+            with suppress(MemoryError):
+                self._engine.inspect(partial(self._folder.add, ids=ids, logits=logits))
 
     def _resume(self, prompt: Prompt) -> Floats | None:
         """Leaves the engine at the longest known beginning. If that is all, returns its logits."""

@@ -1,0 +1,35 @@
+"""What the tests of faults share."""
+
+import colibri_py
+from colibri_py.checkpoint.config import Config
+from colibri_py.checkpoint.shards import Checkpoint
+from colibri_py.checkpoint.store import FileStore
+from colibri_py.engine.budget import Budget
+from colibri_py.engine.footprint import Footprint
+from tests.engine.running import prompt
+
+PROMPT = prompt(9)
+CONTEXT = 32
+
+
+def load(folder, **settings):
+    defaults = {"backend": "cpu", "bits": 32, "exact": True, "threads": 1, "ctx": CONTEXT}
+    return colibri_py.load(folder, **defaults | settings)
+
+
+def answer(model, ids=PROMPT):
+    """A sampled reply, which resumes from any snapshot, and the bytes of fresh logits."""
+    reply = model.generate(ids, max_tokens=4, temperature=1, seed=0)
+    return reply.ids, model.logits(ids).tobytes()
+
+
+def right_answer(folder, ids=PROMPT, **settings):
+    with load(folder, **settings) as model:
+        return answer(model, ids)
+
+
+def stream_the_trunk(monkeypatch, folder, bits):
+    """Leave later loads so little memory that most layers stay on disk."""
+    needs = Footprint(Config.read(folder), FileStore(Checkpoint(folder)), bits, CONTEXT)
+    room = Budget(int(0.75 * needs.fixed_bytes))
+    monkeypatch.setattr("colibri_py.engine.loader.plannable_memory", lambda *_: room)

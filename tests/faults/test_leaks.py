@@ -1,0 +1,60 @@
+"""Long use leaves no memory, threads or descriptors behind."""
+
+import gc
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.faults.asking import PROMPT, load
+from tests.support.tiny_models import write_k3
+
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("expert_cache", [None, 0])]
+
+# The allocators' slack: 100 bytes a token, or 10 kB a load, would pass it.
+SLACK_BYTES = 2_000_000
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_k3(tmp_path_factory.mktemp("small"), layers=2)
+
+
+def usage():
+    gc.collect()
+    time.sleep(0.1)  # the kernel may list a joined thread for a moment longer
+    process = psutil.Process()
+    return process.memory_info().rss, process.num_threads(), process.num_fds()
+
+
+def assert_leaks_nothing(work, times):
+    for _ in range(times // 5):
+        work()
+    memory, threads, descriptors = usage()
+    for _ in range(times):
+        work()
+    after = usage()
+    assert after[0] - memory < SLACK_BYTES
+    assert after[1] <= threads and after[2] <= descriptors
+
+
+def test_20_000_tokens(folder, expert_cache):
+    rng = np.random.default_rng(0)
+    # Without snapshots, which are meant to fill the room that they are given.
+    with load(folder, exact=False, ctx=128, expert_cache=expert_cache, reuse=False) as model:
+
+        def generate_100():
+            left = 100
+            while left:
+                left -= len(model.generate(rng.integers(300, size=5), max_tokens=left).ids)
+
+        assert_leaks_nothing(generate_100, 200)
+
+
+def test_200_loads(folder, expert_cache):
+    def use_once():
+        with load(folder, bits=8, threads=2, expert_cache=expert_cache) as model:
+            model.generate(PROMPT, max_tokens=2)
+
+    assert_leaks_nothing(use_once, 200)

@@ -1,0 +1,151 @@
+"""After an interruption, or a want of memory or disk, the next try is right."""
+
+import errno
+import itertools
+import os
+import sys
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from colibri_py.engine.placement import Placement
+from colibri_py.engine.runner import Runner
+from colibri_py.errors import CheckpointError, ComputeError, DeviceError
+from colibri_py.runtime.backend import Backend
+from tests.engine.pretend_gpu import PretendGpu
+from tests.faults.asking import PROMPT, answer, load, right_answer
+
+_BOOKKEEPING = ("engine.py", "runner.py", "generation.py", "reuse.py", "memory.py", "history.py")
+
+
+@pytest.fixture(params=["tiny_k3", "tiny_granite"])
+def folder(request):
+    return request.getfixturevalue(request.param)
+
+
+@contextmanager
+def failing(owner, name, error, after=0):
+    """The function raises once, after so many calls. Yields a list that then holds the error."""
+    function, calls, raised = getattr(owner, name), itertools.count(), []
+
+    def flaky(*arguments, **options):
+        if next(calls) == after:
+            raised.append(error)
+            raise error
+        return function(*arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, flaky)
+        yield raised
+
+
+def interrupted_at_call(number, work):
+    """Whether `work` got as far as that call into the bookkeeping, where Ctrl-C then came."""
+    calls = itertools.count()
+
+    def trace(frame, event, argument):
+        if frame.f_code.co_filename.endswith(_BOOKKEEPING) and frame.f_code.co_name[0] != "<":
+            if next(calls) == number:
+                raise KeyboardInterrupt
+
+    sys.settrace(trace)
+    try:
+        work()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+@pytest.mark.slow
+def test_ctrl_c_anywhere_in_a_request(folder):
+    expected = right_answer(folder)
+    for number in itertools.count():
+        with load(folder, chunk=4) as model:
+            model.generate([*PROMPT[:5], 1], max_tokens=1)
+            if not interrupted_at_call(number, lambda: model.generate(PROMPT, max_tokens=2)):
+                break
+            assert answer(model) == expected, number
+    assert number > 50
+
+
+def test_a_second_ctrl_c_while_clearing_up(tiny_k3):
+    with load(tiny_k3, expert_cache=0) as model:
+        with (
+            failing(Backend, "write", KeyboardInterrupt(), after=3),
+            failing(Placement, "abandon", KeyboardInterrupt()) as raised,
+            pytest.raises(KeyboardInterrupt),
+        ):
+            answer(model)
+        assert raised
+        assert answer(model) == right_answer(tiny_k3)
+
+
+def test_ctrl_c_while_the_cpu_takes_over_from_a_gpu(folder, monkeypatch):
+    expected = right_answer(folder)
+    gpu = PretendGpu()
+    monkeypatch.setattr(
+        "colibri_py.engine.loader.start_on_best_backend", lambda settings, start: start(gpu)
+    )
+    with load(folder, reuse=True) as model:
+        stream = model.stream(PROMPT)
+        next(stream)
+        with (
+            failing(Runner, "run", KeyboardInterrupt(), after=1),
+            failing(gpu, "write", DeviceError("out of memory")),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            next(stream)
+        longer = [*PROMPT, 5, 6]
+        monkeypatch.undo()
+        assert answer(model, longer) == right_answer(folder, longer)
+        assert answer(model) == expected
+
+
+@pytest.mark.parametrize("bits", [8, 16], ids=["preparing", "loading"])
+def test_ctrl_c_during_a_start(tiny_granite, tmp_path, bits):
+    def late_interrupt(fraction):
+        if fraction > 0:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        load(tiny_granite, bits=bits, cache_dir=tmp_path, progress=late_interrupt)
+    assert not list(tmp_path.rglob("*.safetensors*"))
+    rerun = right_answer(tiny_granite, bits=bits, cache_dir=tmp_path)
+    assert rerun == right_answer(tiny_granite, bits=bits)
+
+
+@pytest.mark.parametrize(
+    ("name", "error"), [("_allocate", ComputeError("out of memory")), ("read", MemoryError())]
+)
+def test_memory_runs_out_during_a_request(folder, tmp_path, name, error):
+    expected = right_answer(folder)
+    for after in range(0, 20, 3):
+        with load(folder, state_dir=tmp_path / str(after)) as model:
+            with failing(Backend, name, error, after) as raised, suppress(type(error)):
+                assert answer(model) == expected
+            assert raised or after
+            assert answer(model) == expected
+
+
+def test_the_disk_fills_while_preparing(tiny_granite, tmp_path, caplog):
+    expected = right_answer(tiny_granite, bits=8)
+    with failing(os, "pwrite", OSError(errno.ENOSPC, "No space left on device"), after=5):
+        assert right_answer(tiny_granite, bits=8, cache_dir=tmp_path) == expected
+    assert "No space left" in caplog.text
+    assert not list(tmp_path.rglob("*.safetensors*"))
+    assert right_answer(tiny_granite, bits=8, cache_dir=tmp_path) == expected
+
+
+def test_a_prepared_file_cut_short_in_mid_run(tiny_granite, tmp_path):
+    settings = {"bits": 8, "cache_dir": tmp_path, "expert_cache": 0}
+    with load(tiny_granite, **settings) as model:
+        expected = answer(model)
+        (prepared,) = tmp_path.rglob("*.safetensors")
+        content = prepared.read_bytes()
+        os.truncate(prepared, 4096)
+        with pytest.raises(CheckpointError, match=prepared.name):
+            answer(model, PROMPT[::-1])
+        prepared.write_bytes(content)
+        assert answer(model) == expected
