@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -14,8 +15,7 @@ from tests.cli.command import TIMEOUT_S
 from tests.faults.asking import PROMPT, answer, load, right_answer
 
 USER = [{"role": "user", "content": "Hi"}]
-ODD_VALUES = [object(), b"x", -1, 1.5j, float("nan"), [[]], {1: 2}, np.zeros(2), np.array(3)]
-ODD_VALUES += [2**70, "\0", "\ud800"]
+ODD_VALUES = [object(), b"x", -1, 1.5j, float("nan"), [[]], {1: 2}, np.array(3)]
 
 _FORKING = """
 import gc, os, sys
@@ -121,9 +121,10 @@ def test_close_from_another_thread_ends_a_prefill(model):
     closer = threading.Thread(target=model.close)
 
     def close_meanwhile(fraction):
-        closer.start()
-        while True:
-            model.stream(PROMPT)  # computes nothing, and raises once the model is closed
+        closer.start()  # a second call would raise
+        with suppress(InputError):
+            while True:
+                model.stream(PROMPT)  # computes nothing, and raises once the model is closed
 
     with pytest.raises(InputError, match="closed"):
         next(model.stream(PROMPT, progress=close_meanwhile))

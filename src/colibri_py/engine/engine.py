@@ -189,6 +189,8 @@ class Engine:
             self._surviving(replay)
         except NotFiniteError as place:
             return str(place)
+        finally:
+            self._surviving(Runner.forget_streamed)
         return "the output head, or in a layer that a second try found sound"
 
     def _adopt(self, runner: Runner) -> None:

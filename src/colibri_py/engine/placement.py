@@ -71,6 +71,13 @@ class Placement:
             if mover:
                 mover.abandon()
 
+    def forget(self) -> None:
+        """Have everything that is streamed read again."""
+        self.abandon()
+        for mover in self._streamer, self._workplace:
+            if mover:
+                mover.forget()
+
     def counters(self) -> dict[str, int]:
         counters = dict.fromkeys((*COUNTERS, "disk_bytes"), 0) | self._workplace.counters()
         if self._streamer:

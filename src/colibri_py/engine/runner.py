@@ -93,6 +93,11 @@ class Runner:
         self._half_done = False
         return trace
 
+    def forget_streamed(self) -> None:
+        """A read may have brought bad bytes, or the file may get mended."""
+        self.backend.wait()
+        self._placement.forget()
+
     def streaming_counters(self) -> dict[str, int]:
         return self._placement.counters()
 

@@ -89,6 +89,9 @@ class Card:
         self._turn = _Turn()
         self._uploader.join()  # so that the next wait covers the copies under way
 
+    def forget(self) -> None:
+        self._cache = ExpertCache(len(self._slots))
+
     def counters(self) -> dict[str, int]:
         return dict(self._counts)
 

@@ -125,6 +125,10 @@ class ExpertStreamer:
         self._reading.clear()
         self._turn = _Turn()
 
+    def forget(self) -> None:
+        """After `abandon`: empty the cache."""
+        self._cache = ExpertCache(len(self._slots))
+
     def _plan_guesses(self, ranked: list[int]) -> None:
         turn = self._turn
         turn.guesses = {

@@ -39,6 +39,9 @@ class Workplace(Protocol):
     def abandon(self) -> None:
         """Give up a layer that an error or Ctrl-C left half done."""
 
+    def forget(self) -> None:
+        """After `abandon`: drop any copies of experts."""
+
     def counters(self) -> dict[str, int]: ...
 
 
@@ -67,6 +70,9 @@ class InPlace:
             late.compute()
 
     def abandon(self) -> None:
+        pass
+
+    def forget(self) -> None:
         pass
 
     def counters(self) -> dict[str, int]:
