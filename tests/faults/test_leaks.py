@@ -18,7 +18,7 @@ SLACK_BYTES = 2_000_000
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_k3(tmp_path_factory.mktemp("small"), layers=2)
+    return write_k3(tmp_path_factory.mktemp("small"), layers=2, num_experts_per_token=2)
 
 
 def usage():
@@ -29,7 +29,7 @@ def usage():
 
 
 def assert_leaks_nothing(work, times):
-    for _ in range(times // 5):
+    for _ in range(times // 10):
         work()
     memory, threads, descriptors = usage()
     for _ in range(times):

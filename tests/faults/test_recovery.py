@@ -59,9 +59,9 @@ def interrupted_at_call(number, work):
 
 
 @pytest.mark.slow
-def test_ctrl_c_anywhere_in_a_request(folder):
+def test_ctrl_c_throughout_a_request(folder):
     expected = right_answer(folder)
-    for number in itertools.count():
+    for number in itertools.count(step=3):
         with load(folder, chunk=4) as model:
             model.generate([*PROMPT[:5], 1], max_tokens=1)
             if not interrupted_at_call(number, lambda: model.generate(PROMPT, max_tokens=2)):

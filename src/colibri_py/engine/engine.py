@@ -167,7 +167,7 @@ class Engine:
     def counters(self) -> dict[str, int]:
         """Running totals of the present backend, and of experts where they are streamed."""
         totals = Counter(self._earlier_counters)
-        totals.update(self._surviving(lambda runner: runner.backend.counters()))
+        totals.update(self._surviving(Runner.backend_counters))
         totals.update(self._surviving(Runner.streaming_counters))
         return dict(totals)
 

@@ -62,6 +62,7 @@ class Runner:
             self._single_row = {_DECODE: self._record(_DECODE)}
             loading.run(backend, threads, progress)
         weights.check_resident(backend, placement.is_streamed)
+        self._counted_in_loading = backend.counters()
         self.caveats = weights.caveats
         self.vocab_size = self._network.vocabulary.size
         self.hidden_size = self._network.vocabulary.embedding.layout.cols
@@ -97,6 +98,11 @@ class Runner:
         """A read may have brought bad bytes, or the file may get mended."""
         self.backend.wait()
         self._placement.forget()
+
+    def backend_counters(self) -> dict[str, int]:
+        """Since loading, whose checks run kernels too."""
+        before = self._counted_in_loading
+        return {name: n - before.get(name, 0) for name, n in self.backend.counters().items()}
 
     def streaming_counters(self) -> dict[str, int]:
         return self._placement.counters()
