@@ -125,9 +125,9 @@ class Model:
 
     A request depends on no earlier one, though it may reuse their work, and its first step ends
     any unfinished stream. Calls from several threads wait for each other. After a fork, only the
-    parent can use the model. The `options` of the
-    generating methods are `max_tokens`, `temperature`, `top_k`, `top_p`, `min_p`, `seed` and
-    `stop`, which `colibri_py.decoding.Decoding` describes.
+    parent can use the model. The `options` of the generating methods are `max_tokens`,
+    `temperature`, `top_k`, `top_p`, `min_p`, `seed` and `stop`, which
+    `colibri_py.decoding.Decoding` describes.
 
     Attributes:
         folder: Where the model's files are.

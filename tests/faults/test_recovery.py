@@ -44,9 +44,10 @@ def interrupted_at_call(number, work):
     calls = itertools.count()
 
     def trace(frame, event, argument):
-        if frame.f_code.co_filename.endswith(_BOOKKEEPING) and frame.f_code.co_name[0] != "<":
-            if next(calls) == number:
-                raise KeyboardInterrupt
+        code = frame.f_code
+        is_function = code.co_filename.endswith(_BOOKKEEPING) and code.co_name.isidentifier()
+        if is_function and next(calls) == number:
+            raise KeyboardInterrupt
 
     sys.settrace(trace)
     try:
