@@ -3,6 +3,8 @@
 import errno
 import itertools
 import os
+import signal
+import subprocess
 import sys
 from contextlib import contextmanager, suppress
 
@@ -10,12 +12,25 @@ import pytest
 
 from colibri_py.engine.placement import Placement
 from colibri_py.engine.runner import Runner
-from colibri_py.errors import CheckpointError, ComputeError, DeviceError
+from colibri_py.errors import CheckpointError, ComputeError, DeviceError, InputError
+from colibri_py.prefixes import file as snapshot_file
 from colibri_py.runtime.backend import Backend
+from colibri_py.settings import Settings
+from colibri_py.storage.convert import Conversion
+from tests.cli.command import TIMEOUT_S
 from tests.engine.pretend_gpu import PretendGpu
 from tests.faults.asking import PROMPT, answer, load, right_answer
 
 _BOOKKEEPING = ("engine.py", "runner.py", "generation.py", "reuse.py", "memory.py", "history.py")
+_KILLED_WHILE_SAVING = """
+import os, pathlib, signal, sys
+from tests.faults.asking import answer, load
+
+model = load(sys.argv[1], state_dir=sys.argv[2])
+pathlib.Path.replace = lambda source, target: os.kill(os.getpid(), signal.SIGKILL)
+answer(model)
+"""
+DISK_FULL = OSError(errno.ENOSPC, "No space left on device")
 
 
 @pytest.fixture(params=["tiny_k3", "tiny_granite"])
@@ -132,7 +147,7 @@ def test_memory_runs_out_during_a_request(folder, tmp_path, name, error):
 
 def test_the_disk_fills_while_preparing(tiny_granite, tmp_path, caplog):
     expected = right_answer(tiny_granite, bits=8)
-    with failing(os, "pwrite", OSError(errno.ENOSPC, "No space left on device"), after=5):
+    with failing(os, "pwrite", DISK_FULL, after=5):
         assert right_answer(tiny_granite, bits=8, cache_dir=tmp_path) == expected
     assert "No space left" in caplog.text
     assert not list(tmp_path.rglob("*.safetensors*"))
@@ -150,3 +165,35 @@ def test_a_prepared_file_cut_short_in_mid_run(tiny_granite, tmp_path):
             answer(model, PROMPT[::-1])
         prepared.write_bytes(content)
         assert answer(model) == expected
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"), [(DISK_FULL, InputError), (KeyboardInterrupt(), KeyboardInterrupt)]
+)
+def test_a_conversion_that_was_stopped_is_refused_and_then_finished(
+    tiny_granite, tmp_path, error, raised
+):
+    conversion = Conversion(tiny_granite, Settings(bits=8, threads=1))
+    with failing(os, "pwrite", error, after=5), pytest.raises(raised):
+        conversion.write(tmp_path, lambda fraction: None)
+    with pytest.raises(CheckpointError, match="convert"):
+        load(tmp_path, bits=8)
+    conversion.write(tmp_path, lambda fraction: None)
+    assert right_answer(tmp_path, bits=8) == right_answer(tiny_granite, bits=8)
+
+
+def test_the_disk_fills_while_a_snapshot_is_saved(tiny_k3, tmp_path, caplog):
+    expected = right_answer(tiny_k3)
+    with failing(snapshot_file, "write", DISK_FULL):
+        assert right_answer(tiny_k3, state_dir=tmp_path) == expected
+    assert "No space left" in caplog.text
+    assert not list(tmp_path.glob("*partial"))
+    assert right_answer(tiny_k3, state_dir=tmp_path) == expected
+
+
+def test_a_kill_while_a_snapshot_is_saved(tiny_k3, tmp_path, request):
+    command = [sys.executable, "-c", _KILLED_WHILE_SAVING, tiny_k3, tmp_path]
+    process = subprocess.run(command, cwd=request.config.rootpath, timeout=TIMEOUT_S)
+    assert process.returncode == -signal.SIGKILL
+    assert list(tmp_path.glob("*partial"))
+    assert right_answer(tiny_k3, state_dir=tmp_path) == right_answer(tiny_k3)
