@@ -54,7 +54,9 @@ inline float cb_tanh(float x) {
 
 inline float cb_situ(float gate, float up, float gate_cap, float up_cap) {
   float capped_gate = gate_cap * cb_tanh(gate / gate_cap);
-  float capped_up = up_cap * cb_tanh(up / up_cap);
+  // An infinity comes only from a damaged weight, which the caps must not hide.
+  float nan_unless_finite = fma(gate, 0.0f, up * 0.0f);
+  float capped_up = fma(up_cap, cb_tanh(up / up_cap), nan_unless_finite);
   return capped_gate * cb_sigmoid(gate) * capped_up;
 }
 

@@ -64,6 +64,12 @@ def test_gates_pass_nan_on(gate, backend):
     assert np.isnan(actual).tolist() == [True, True, False] * 7
 
 
+def test_the_caps_of_situ_hide_no_infinity(backend):
+    gate, up = [np.inf, -np.inf, 1, 3e38] * 5, [1, 1, np.inf, 3e38] * 5
+    actual = ops.situ_gate(gate, up, backend=backend)
+    assert np.isnan(actual).tolist() == [True, True, True, False] * 5
+
+
 @pytest.mark.parametrize(("count", "width"), [(2, 1), (3, 73), (9, 512), (128, 40), (4, 7168)])
 def test_attn_res_mix(rng, count, width, backend):
     vectors, norm_weight = normal(rng, count, 3, width), normal(rng, width)
