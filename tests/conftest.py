@@ -3,12 +3,17 @@
 import os
 from pathlib import Path
 
+import hypothesis
 import pytest
 
 from colibri_py.checkpoint.locate import locate
 from tests.support.tiny_models import write_granite, write_k3
 
 GRANITE_ID = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+# The same examples on every run, however busy the machine is.
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)

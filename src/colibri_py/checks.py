@@ -1,7 +1,7 @@
 """Checks of the values that callers pass. Each raises an `InputError` that names the value."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from numbers import Integral, Real
 
 from colibri_py.errors import InputError
@@ -23,5 +23,5 @@ def check_number(name: str, value: object, maximum: float = math.inf) -> None:
 
 
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
-    if value not in choices:
+    if not isinstance(value, Hashable) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(map(str, choices))}, got {value!r}")

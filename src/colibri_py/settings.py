@@ -11,6 +11,7 @@ from colibri_py.errors import InputError
 BACKENDS = ("auto", "cpu", "metal", "cuda")
 PREFER_METAL = "prefer-metal"  # what K3_METAL=1 selects
 BITS = (4, 8, 16, 32)
+MOST_THREADS = 4096
 DEFAULT_STATE_SIZE = 20  # GB
 
 Folder = str | os.PathLike[str]
@@ -18,8 +19,8 @@ Folder = str | os.PathLike[str]
 
 def expand_folder(folder: Folder) -> Path:
     """The path with `~` resolved."""
-    if "\0" in str(folder):
-        raise InputError(f"a folder's name cannot hold a null character, got {folder!r}")
+    if not _is_path(folder):
+        raise InputError(f"a folder must be a string or a path, got {folder!r}")
     try:
         return Path(folder).expanduser()
     except RuntimeError:
@@ -75,6 +76,8 @@ class Settings:
         for name in ("bits", "threads", "chunk", "ctx"):
             if (count := getattr(self, name)) is not None:
                 check_integer(name, count, minimum=1)
+        if self.threads is not None and self.threads > MOST_THREADS:
+            raise InputError(f"threads must be at most {MOST_THREADS}, got {self.threads}")
         for name in ("expert_cache", "ram", "vram", "state_size"):
             if (size := getattr(self, name)) is not None:
                 check_number(name, size)
@@ -82,7 +85,13 @@ class Settings:
             raise InputError("vram is a budget for a GPU, but the backend is cpu")
         if isinstance(self.dirs, str) or not isinstance(self.dirs, Sequence):
             raise InputError(f"dirs must be a list of folders, got {self.dirs!r}")
-        for folder in (*self.dirs, self.cache_dir or "", self.state_dir or ""):
-            if not isinstance(folder, str | os.PathLike):
-                raise InputError(f"a folder must be a string or a path, got {folder!r}")
+        optional = [folder for folder in (self.cache_dir, self.state_dir) if folder is not None]
+        for folder in (*self.dirs, *optional):
             expand_folder(folder)
+
+
+def _is_path(value: object) -> bool:
+    try:
+        return isinstance(value, str | os.PathLike) and b"\0" not in os.fsencode(value)
+    except UnicodeEncodeError:
+        return False

@@ -79,7 +79,9 @@ def test_spaces_accents_and_home_in_every_folder(folder, tmp_path, monkeypatch):
 @pytest.mark.parametrize("words", ["check --dir", "run Hi --cache-dir", "run Hi --state-dir"])
 def test_the_home_of_nobody(folder, words):
     command, *options = words.split()
-    assert "~no-such-user/x is in" in invoke(command, folder, *options, "~no-such-user/x").stderr
+    message = invoke(command, folder, *options, "~no-such-user/x").stderr
+    assert "~no-such-user/x" in message
+    assert "does not exist" in message
 
 
 def test_stray_files_in_a_read_only_folder(folder, clean):

@@ -1,13 +1,11 @@
 """`colibri convert`: a model as a standalone container."""
 
-from pathlib import Path
-
 import click
 
 from colibri_py.cli.environment import EnvironmentOption
 from colibri_py.cli.options import dirs_option, model_argument, yes_option
 from colibri_py.cli.terminal import note, progress_bar
-from colibri_py.settings import BITS, Settings
+from colibri_py.settings import BITS, Settings, expand_folder
 
 
 @click.command()
@@ -48,5 +46,5 @@ def convert(
     settings = Settings(bits=bits, threads=threads, dirs=dirs)
     conversion = Conversion(locate(source, dirs, yes=yes), settings, expert_format)
     with progress_bar("Converting") as progress:
-        conversion.write(Path(out).expanduser(), progress)
+        conversion.write(expand_folder(out), progress)
     note(f"{out} holds {size_text(conversion.size)} at {conversion.bits} bits")

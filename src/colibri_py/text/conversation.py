@@ -61,7 +61,7 @@ def read_conversation(request: ChatRequest) -> Conversation:
         messages=[_read_message(entry, f"messages[{i}]") for i, entry in enumerate(messages)],
         tools=_read_tools(_plain_data(request.tools, "tools"), "tools"),
         think=request.think,
-        tool_choice=_one_of(request.tool_choice or "auto", _TOOL_CHOICES, "tool_choice"),
+        tool_choice=_one_of(_or_auto(request.tool_choice), _TOOL_CHOICES, "tool_choice"),
         response_type=response_type,
         response_schema=response_schema,
     )
@@ -160,6 +160,10 @@ def _mapping_to_dict(value: object) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"it holds a value of type {_kind(value)}")
     return dict(value)
+
+
+def _or_auto(choice: object) -> object:
+    return "auto" if choice is None else choice
 
 
 def _one_of(value: object, choices: tuple[str, ...], where: str) -> str:
