@@ -13,7 +13,7 @@ from colibri_py.checkpoint.safetensors import LENGTH_BYTES, read_header
 from colibri_py.cli.chat_file import read_chat, write_chat
 from colibri_py.engine.budget import plannable_memory
 from colibri_py.engine.needs import needed_weights
-from colibri_py.engine.plan import make_plan
+from colibri_py.engine.planner import make_plan
 from colibri_py.forecast.sizes import prepared_bytes, token_work
 from colibri_py.models.families import family_of
 from colibri_py.prefixes.file import UnusableError
