@@ -22,6 +22,11 @@ def check_number(name: str, value: object, maximum: float = math.inf) -> None:
     raise InputError(f"{name} must be {wanted}, got {value!r}")
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be True or False, got {value!r}")
+
+
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if not isinstance(value, Hashable) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(map(str, choices))}, got {value!r}")

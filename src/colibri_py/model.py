@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_py.checkpoint.locate import locate
+from colibri_py.checks import check_flag
 from colibri_py.decoding import RAW_MAX_TOKENS, Decoding, DecodingOptions
 from colibri_py.engine import Engine, load_engine
 from colibri_py.engine.engine import Inputs, Observer
@@ -85,9 +86,8 @@ def load(
     """
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"model must be a folder or a Hugging Face id, got {model!r}")
-    for name, flag in ("reuse", reuse), ("yes", yes):
-        if not isinstance(flag, bool):
-            raise InputError(f"{name} must be True or False, got {flag!r}")
+    check_flag("reuse", reuse)
+    check_flag("yes", yes)
     _check_progress(progress)
     settings = Settings(
         backend=backend,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from colibri_py.checks import check_choice, check_integer, check_number
+from colibri_py.checks import check_choice, check_flag, check_integer, check_number
 from colibri_py.errors import InputError
 
 BACKENDS = ("auto", "cpu", "metal", "cuda")
@@ -70,9 +70,8 @@ class Settings:
         check_choice("backend", self.backend, (*BACKENDS, PREFER_METAL))
         if self.bits is not None:
             check_choice("bits", self.bits, BITS)
-        for name in ("exact", "reuse"):
-            if not isinstance(flag := getattr(self, name), bool):
-                raise InputError(f"{name} must be True or False, got {flag!r}")
+        check_flag("exact", self.exact)
+        check_flag("reuse", self.reuse)
         for name in ("bits", "threads", "chunk", "ctx"):
             if (count := getattr(self, name)) is not None:
                 check_integer(name, count, minimum=1)
@@ -88,6 +87,11 @@ class Settings:
         optional = [folder for folder in (self.cache_dir, self.state_dir) if folder is not None]
         for folder in (*self.dirs, *optional):
             expand_folder(folder)
+
+    @property
+    def shard_folders(self) -> list[Path]:
+        """`dirs`, with `~` resolved."""
+        return [expand_folder(folder) for folder in self.dirs]
 
 
 def _is_path(value: object) -> bool:

@@ -1,6 +1,5 @@
 """Taking turns at an engine, which holds the state of one sequence only."""
 
-import ctypes
 import os
 import threading
 import weakref
@@ -9,6 +8,7 @@ from typing import TypeVar
 
 from colibri_py.engine import Engine
 from colibri_py.errors import InputError
+from colibri_py.runtime.forks import never_free
 
 _T = TypeVar("_T")
 
@@ -80,9 +80,9 @@ class SharedEngine:
             raise InputError("this model is closed: load it again to use it")
 
     def disown(self) -> None:
-        """Never free the engine, even at exit: that would join threads that only the parent has."""
+        """In a forked child: refuse every request, and leave the engine to the parent."""
         self._inherited = True
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._engine))
+        never_free(self._engine)
 
 
 def _disown_all() -> None:

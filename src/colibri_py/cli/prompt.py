@@ -6,7 +6,8 @@ import sys
 from dataclasses import dataclass
 
 import click
-from click.core import ParameterSource
+
+from colibri_py.cli.combinations import is_given
 
 _CHAT_OPTIONS = ("chat", "system", "think")
 
@@ -17,13 +18,9 @@ class Prompt:
     is_chat: bool | None  # None leaves it to whether the model has a chat format
 
 
-def read_prompt(ctx: click.Context, text: str | None, ids: str | None, raw: bool) -> Prompt:
+def read_prompt(text: str | None, ids: str | None, raw: bool) -> Prompt:
     """Take the prompt from PROMPT, stdin or `--ids`, refusing options that do not go with it."""
-    chat_options = [
-        name
-        for name in _CHAT_OPTIONS
-        if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE
-    ]
+    chat_options = [name for name in _CHAT_OPTIONS if is_given(name)]
     if chat_options and (raw or ids is not None):
         plain_option = "--raw" if raw else "--ids"
         raise click.UsageError(

@@ -64,7 +64,7 @@ def run(
     MODEL is a folder or a Hugging Face id. PROMPT is a chat turn if the model has a chat format,
     and - reads it from stdin. The answer goes to stdout and all else to stderr.
     """
-    prompt = read_prompt(click.get_current_context(), text, ids, raw)
+    prompt = read_prompt(text, ids, raw)
     if settings.state_dir is None:  # no later request would gain from a snapshot
         if settings.reuse:
             refuse_given(["reuse"], "needs --state-dir, since run makes only one request")

@@ -99,6 +99,6 @@ def _open(
         return model.config(), RandomStore(model), frozenset(), None
     config = Config.read(model)
     family_of(config)  # an unknown family is a better message than any about its files
-    checkpoint = Checkpoint(model, [Path(folder).expanduser() for folder in settings.dirs])
+    checkpoint = Checkpoint(model, settings.shard_folders)
     prepared = PreparedWeights(config, checkpoint, settings.cache_dir)
     return config, FileStore(checkpoint), stop_ids(model), prepared

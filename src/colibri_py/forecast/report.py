@@ -51,7 +51,7 @@ def forecast(folder: Path, settings: Settings) -> dict[str, Any]:
     """What `colibri plan --json` prints. `folder` needs to hold only config.json."""
     config = Config.read(folder)
     family_of(config)
-    dirs = [Path(other).expanduser() for other in settings.dirs]
+    dirs = settings.shard_folders
     shards, files = _open(folder, dirs)
     asked = needed_weights(config, files)
     store = files or asked

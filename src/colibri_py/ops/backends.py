@@ -1,12 +1,12 @@
 """The backends that operations run on. Each belongs to the process that made it."""
 
-import ctypes
 import os
 from weakref import WeakSet
 
 from colibri_py.ops.guards import operation
 from colibri_py.runtime import backend as runtime
 from colibri_py.runtime.backend import Backend
+from colibri_py.runtime.forks import never_free
 
 _made: WeakSet[Backend] = WeakSet()
 _inherited: set[Backend] = set()
@@ -35,9 +35,8 @@ def is_inherited(backend: Backend) -> bool:
 
 
 def _abandon_after_fork() -> None:
-    """Freeing a backend waits for its threads, which a child lacks. So not even exit frees it."""
     for backend in _made:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
+        never_free(backend)
         _inherited.add(backend)
 
 

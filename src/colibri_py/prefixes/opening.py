@@ -9,7 +9,7 @@ from colibri_py.engine.budget import GB
 from colibri_py.errors import InputError
 from colibri_py.prefixes.folder import SnapshotFolder, make_folder
 from colibri_py.prefixes.reuse import Prefiller, ReusingPrefiller
-from colibri_py.settings import DEFAULT_STATE_SIZE, Settings
+from colibri_py.settings import DEFAULT_STATE_SIZE, Settings, expand_folder
 from colibri_py.storage.inventory import file_stamp
 
 
@@ -21,7 +21,7 @@ def prepare_state_dir(model: Path, settings: Settings) -> None:
     elif not settings.reuse:
         raise InputError("state_dir keeps snapshots, so reuse cannot be off")
     else:
-        make_folder(Path(settings.state_dir).expanduser(), model)
+        make_folder(expand_folder(settings.state_dir), model)
 
 
 def open_prefiller(engine: Engine, model: Path, settings: Settings) -> Prefiller:
@@ -29,12 +29,12 @@ def open_prefiller(engine: Engine, model: Path, settings: Settings) -> Prefiller
         return Prefiller(engine)
     if settings.state_dir is None:
         return ReusingPrefiller(engine, None)
-    dirs = [Path(folder).expanduser() for folder in settings.dirs]
-    files = [model / "config.json", *(path for path, *_ in shard_copies(model, dirs))]
+    shards = shard_copies(model, settings.shard_folders)
+    files = [model / "config.json", *(path for path, *_ in shards)]
     stamps = sorted(file_stamp(path.resolve()) for path in files)
     identity = hashlib.sha256(ascii((stamps, engine.bits, settings.exact)).encode()).digest()
     size = DEFAULT_STATE_SIZE if settings.state_size is None else settings.state_size
-    folder = Path(settings.state_dir).expanduser()
+    folder = expand_folder(settings.state_dir)
     return ReusingPrefiller(
         engine, SnapshotFolder(folder, identity, int(size * GB), engine.context)
     )

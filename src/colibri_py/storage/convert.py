@@ -62,7 +62,7 @@ class Conversion:
         config = Config.read(model)
         family_of(config)
         self._model = model
-        self._dirs = [Path(folder).expanduser() for folder in settings.dirs]
+        self._dirs = settings.shard_folders
         self._threads = settings.threads or default_threads()
         self.bits = converted_bits(config, settings.bits) or settings.bits or _DEFAULT_BITS
         inventory = Inventory(config, Checkpoint(model, self._dirs), self.bits)

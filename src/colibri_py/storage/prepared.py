@@ -13,7 +13,7 @@ from colibri_py.checkpoint.loading import Progress
 from colibri_py.checkpoint.safetensors import read_header
 from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.checkpoint.store import FileStore
-from colibri_py.settings import Folder
+from colibri_py.settings import Folder, expand_folder
 from colibri_py.storage.inventory import HeldMatrix, Inventory, digest
 from colibri_py.storage.pieces import QUANTIZER_VERSION
 from colibri_py.storage.writer import PARTIAL_SUFFIX, ContainerFile, require_space
@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 def cache_folder(chosen: Folder | None) -> Path:
     folder = chosen or os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("colibri")
-    return Path(folder).expanduser()
+    return expand_folder(folder)
 
 
 class PreparedWeights:
