@@ -14,7 +14,7 @@ LLAMA_DECODE = {"Q8_0": (30, 35), "Q4_0": (50, 48), "Q4_K_M": (52, 55)}  # at -f
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path, tiny_granite, monkeypatch):
     """Compare on Granite at 4 bits, given each round's decode speed and peak memory for colibri."""
     for name in ("llama-bench", *(f"granite-{kind}.gguf" for kind in LLAMA_DECODE)):
         (tmp_path / name).touch()
@@ -40,7 +40,7 @@ def run(tmp_path, monkeypatch):
             return subprocess.CompletedProcess(command, 0, json.dumps(output), "")
 
         monkeypatch.setattr(subprocess, "run", engine)
-        folders = [f"--{option}={tmp_path}" for option in ("llama", "gguf", "granite")]
+        folders = [f"--llama={tmp_path}", f"--gguf={tmp_path}", f"--granite={tiny_granite}"]
         options = ["--workload=granite", "--bits=4", "--threads=3", f"--rounds={len(rounds)}"]
         return CliRunner().invoke(compare.main, folders + options), turns
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pexpect
 
 import colibri_py
+from colibri_py.cli.terminal import printable
 from tests.cli.command import EXACT, TIMEOUT_S, assert_fails, colibri, command_line
 from tests.cli.test_chat_file import CHAT, VERSION_1
 
@@ -78,7 +79,7 @@ def test_a_conversation_with_editing_and_commands(tiny_k3, tmp_path):
     assert f"prompt: {len(expected.prompt_ids)} tokens (" in second
     assert "Reading the prompt" in first
     dimmed = "".join(re.findall(r"\x1b\[2m(.*?)\x1b\[0m", second, re.DOTALL))
-    assert expected.reasoning in dimmed.replace("\r\n", "\n")
+    assert printable(expected.reasoning) in dimmed.replace("\r\n", "\n")
 
 
 def test_history_is_private_and_outlives_the_chat(tiny_granite, tmp_path):

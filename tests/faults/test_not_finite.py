@@ -83,10 +83,13 @@ def test_an_infinity_that_a_gate_would_cap_in_a_streamed_layer(tmp_path, monkeyp
     stream_the_trunk(monkeypatch, folder, 16)
     refused_late = 0
     for tensor in tensors(folder, "shared_experts.gate_proj"):
-        with spoiled([tensor], np.inf), pytest.raises(CheckpointError, match="gate_proj"):
-            with load(folder, bits=16) as model:
-                refused_late += 1
-                answer(model)
+        with (
+            spoiled([tensor], np.inf),
+            pytest.raises(CheckpointError, match="gate_proj"),
+            load(folder, bits=16) as model,
+        ):
+            refused_late += 1
+            answer(model)
     assert refused_late
 
 
@@ -94,7 +97,9 @@ def test_a_failed_sequence_is_not_resumed(tmp_path):
     folder = write_granite(tmp_path / "model")
     expected = right_answer(folder, bits=16)
     with load(folder, bits=16, expert_cache=0, state_dir=tmp_path / "state") as model:
-        with spoiled(tensors(folder, "layers.0.", "output_linear"), np.nan):
-            with pytest.raises(ComputeError, match="layer 0:"):
-                answer(model, PROMPT * 2)
+        with (
+            spoiled(tensors(folder, "layers.0.", "output_linear"), np.nan),
+            pytest.raises(ComputeError, match="layer 0:"),
+        ):
+            answer(model, PROMPT * 2)
         assert answer(model) == expected
