@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import colibri_py
+from colibri_py.prefixes.file import read_header
 from colibri_py.runtime.backend import cpu_backend
 from tests.engine.running import assert_close, load
 from tests.storage.running import join_file
@@ -18,6 +20,11 @@ from tests.support.snapshots import restore, small_state
 
 HERE = Path(__file__).parent
 SCALE_GROUP = 32
+# Sums of a saved state under four patterns of weights. They change if its tensors change places.
+STATE_SUMS = {
+    "granite": [1.096846, 2.133156, -1.508348, 0.362964],
+    "k3": [5.611616, 0.830453, -3.461801, 1.386008],
+}
 
 
 def noise(name, count):
@@ -71,3 +78,17 @@ def test_a_state_file_still_opens():
     assert backend.read(recurrent).tolist() == [[1, 2], [3, 4]]
     heads = backend.read(cache).reshape(2, -1, 3)
     assert heads[:, :2].tolist() == [[[1, 2, 3], [4, 5, 6]], [[13, 14, 15], [16, 17, 18]]]
+
+
+@pytest.mark.parametrize("family", STATE_SUMS)
+def test_a_state_file_holds_a_model_in_the_same_order(tmp_path, family):
+    folder, state_dir = tmp_path / "model", tmp_path / "state"
+    folder.mkdir()
+    thaw(json.loads((HERE / f"container_{family}.json").read_text()), folder)
+    with colibri_py.load(folder, backend="cpu", exact=True, state_dir=state_dir) as model:
+        model.generate([1, 2, 3], max_tokens=1)
+    (path,) = state_dir.iterdir()
+    content = path.read_bytes()[: -hashlib.sha256().digest_size]
+    state = np.frombuffer(content[-read_header(path).state_bytes :], "<f4")
+    patterns = noise("patterns", 4 * state.size).reshape(4, -1) / 255 - 0.5
+    assert_close(patterns @ state, np.array(STATE_SUMS[family]))

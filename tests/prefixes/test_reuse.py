@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import colibri_py
 from colibri_py.engine import Engine
 from colibri_py.errors import InputError
-from colibri_py.prefixes import reuse
+from colibri_py.prefixes import opening, reuse
 from colibri_py.prefixes.matching import common_length
 from colibri_py.sampling import Sampler
 from tests.engine.running import assert_same_bits, prompt
@@ -170,6 +170,13 @@ def test_other_weights_or_settings_do_not_resume(ask, tiny_k3, tmp_path, caplog)
     assert ask(load(folder, state_dir=state), FIRST)[0].stats.cached_tokens == 0
 
 
+def test_weights_of_another_quantizer_do_not_resume(ask, tiny_k3, tmp_path, monkeypatch):
+    ask(load(tiny_k3, state_dir=tmp_path, bits=8), FIRST)
+    assert ask(load(tiny_k3, state_dir=tmp_path, bits=8), FIRST)[0].stats.cached_tokens
+    monkeypatch.setattr(opening, "QUANTIZER_VERSION", opening.QUANTIZER_VERSION + 1)
+    assert ask(load(tiny_k3, state_dir=tmp_path, bits=8), FIRST)[0].stats.cached_tokens == 0
+
+
 def test_the_folder_stays_within_its_size_and_keeps_other_files(ask, tiny_k3, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     model = load(tiny_k3, state_dir=tmp_path, state_size=0.0004)
@@ -189,7 +196,7 @@ def test_a_folder_that_cannot_be_written_costs_only_a_warning(ask, tiny_k3, tmp_
         load(tiny_k3, state_dir=tiny_k3 / "state")
 
 
-@settings(max_examples=15, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=15, suppress_health_check=list(HealthCheck))
 @given(
     prompts=st.lists(st.lists(st.integers(1, 2), min_size=1, max_size=6), min_size=2, max_size=8),
     room=st.sampled_from([0, 60_000, 200_000, 10**9]),

@@ -11,6 +11,7 @@ from colibri_py.prefixes.folder import SnapshotFolder, make_folder
 from colibri_py.prefixes.reuse import Prefiller, ReusingPrefiller
 from colibri_py.settings import DEFAULT_STATE_SIZE, Settings, expand_folder
 from colibri_py.storage.inventory import file_stamp
+from colibri_py.storage.pieces import QUANTIZER_VERSION
 
 
 def prepare_state_dir(model: Path, settings: Settings) -> None:
@@ -32,7 +33,8 @@ def open_prefiller(engine: Engine, model: Path, settings: Settings) -> Prefiller
     shards = shard_copies(model, settings.shard_folders)
     files = [model / "config.json", *(path for path, *_ in shards)]
     stamps = sorted(file_stamp(path.resolve()) for path in files)
-    identity = hashlib.sha256(ascii((stamps, engine.bits, settings.exact)).encode()).digest()
+    origin = stamps, engine.bits, QUANTIZER_VERSION, settings.exact
+    identity = hashlib.sha256(ascii(origin).encode()).digest()
     size = DEFAULT_STATE_SIZE if settings.state_size is None else settings.state_size
     folder = expand_folder(settings.state_dir)
     return ReusingPrefiller(
