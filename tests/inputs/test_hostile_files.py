@@ -97,6 +97,30 @@ def test_an_absurd_token_id(folder):
     assert "tokenizer.json has a token id of" in refusal(folder)
 
 
+def replacing(pattern, content, times=1):
+    step = {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
+    return {"normalizer": {"type": "Sequence", "normalizers": [step] * times}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        (replacing("H", "H" * 9, times=9), "more than 64 times as long"),
+        (replacing("H", "", times=1000), "more than 10,000 characters"),
+        (replacing("", "x"), "index out of bounds"),
+        (replacing(r"(H|i|)(.|.?|.*){40}\1(?<!.)", ""), "retry-limit"),
+        ({"normalizer": {"type": "Precompiled", "precompiled_charsmap": "AAAA"}}, "Precompiled"),
+        ({"model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "absent"}}, "Missing"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_tokenizer_that_explodes_or_fails(folder, changes, cause):
+    edit_json(folder / "tokenizer.json", **changes)
+    message = refusal(folder)
+    assert "tokenizer.json is not a valid tokenizer" in message
+    assert cause in message
+
+
 @pytest.mark.parametrize("family", WRITERS)
 def test_absurd_sizes_in_a_config_alone(tmp_path, family):
     config = json.loads((WRITERS[family](tmp_path / "model") / "config.json").read_text())

@@ -15,6 +15,7 @@ from colibri_py.checkpoint.files import read_json_table
 from colibri_py.errors import CheckpointError
 from colibri_py.text.tokenizer import require_unicode
 from colibri_py.text.tokenizer_config import TokenizerConfig
+from colibri_py.text.tokenizer_guards import blaming_tokenizer, check_stages
 
 
 class JsonTokenizer:
@@ -22,7 +23,9 @@ class JsonTokenizer:
 
     def __init__(self, path: Path, config: TokenizerConfig) -> None:
         description = read_json_table(path)
-        self._with_control = _build(description, path)
+        self._path = path
+        with blaming_tokenizer(path):
+            self._with_control = _build(description)
         self._spelling_to_bytes = _choose_decoder(description.get("decoder"), path)
         self._added = self._with_control.get_added_tokens_decoder()
         self.vocab_size: int = max(self._with_control.get_vocab().values(), default=0) + 1
@@ -36,10 +39,12 @@ class JsonTokenizer:
 
     def encode(self, text: str, *, allow_control: bool) -> list[int]:
         require_unicode(text)
+        with blaming_tokenizer(self._path):
+            tokenizer = self._with_control if allow_control else self._without_control
+            encoding = tokenizer.encode(text, add_special_tokens=False)
         if allow_control:
-            return list(self._with_control.encode(text, add_special_tokens=False).ids)
+            return list(encoding.ids)
 
-        encoding = self._without_control.encode(text, add_special_tokens=False)
         ids: list[int] = []
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if self.is_control(token) and end - start > 1:
@@ -71,24 +76,23 @@ class JsonTokenizer:
 
     def _find_prompt_start(self, config: TokenizerConfig) -> list[int]:
         """What the post-processor puts before a text, or else the BOS that the config asks for."""
-        probe = self._with_control.encode("a")
+        with blaming_tokenizer(self._path):
+            probe = self._with_control.encode("a")
         leading = len(list(takewhile(bool, probe.special_tokens_mask)))
         if not leading and config.settings.get("add_bos_token"):
             return config.ids_named("bos_token", self._with_control.token_to_id)
         return list(probe.ids[:leading])
 
 
-def _build(description: dict[str, Any], path: Path) -> tokenizers.Tokenizer:
-    try:
-        # Markers such as <think> are often not flagged as special, yet they are structure. The
-        # runs of whitespace that some vocabularies add are only text.
-        description["added_tokens"] = description.get("added_tokens") or []
-        for added in description["added_tokens"]:
-            added["special"] = added["special"] or not added["content"].isspace()
-        whole_texts = description | {"truncation": None, "padding": None}
-        return tokenizers.Tokenizer.from_str(json.dumps(whole_texts))
-    except Exception as error:  # the library raises nothing more specific
-        raise CheckpointError(f"{path} is not a valid tokenizer: {error}") from None
+def _build(description: dict[str, Any]) -> tokenizers.Tokenizer:
+    check_stages(description)
+    # Markers such as <think> are often not flagged as special, yet they are structure. The runs
+    # of whitespace that some vocabularies add are only text.
+    description["added_tokens"] = description.get("added_tokens") or []
+    for added in description["added_tokens"]:
+        added["special"] = added["special"] or not added["content"].isspace()
+    whole_texts = description | {"truncation": None, "padding": None}
+    return tokenizers.Tokenizer.from_str(json.dumps(whole_texts))
 
 
 def _choose_decoder(decoder: dict[str, Any] | None, path: Path) -> Callable[[str], bytes]:
