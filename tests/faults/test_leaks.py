@@ -1,5 +1,6 @@
 """Long use leaves no memory, threads or descriptors behind."""
 
+import ctypes
 import gc
 import time
 
@@ -23,6 +24,8 @@ def folder(tmp_path_factory):
 
 def usage():
     gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # glibc keeps megabytes of freed pages, more or fewer from one moment to the next
     time.sleep(0.1)  # the kernel may list a joined thread for a moment longer
     process = psutil.Process()
     return process.memory_info().rss, process.num_threads(), process.num_fds()
