@@ -100,6 +100,16 @@ def test_stdin_with_a_byte_order_mark(tiny_granite, clean, encoding):
     assert answer(tiny_granite, prompt="-", stdin="\ufeffHé\r\n".encode(encoding)) == clean
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_piped_chat_with_a_byte_order_mark(tiny_granite, encoding):
+    lines = "/reset\nHé\n\N{GURMUKHI LETTER UU}?\n"  # in UTF-16, that letter is two newline bytes
+    plain = invoke("chat", tiny_granite, *QUICK, stdin=lines.encode())
+    marked = "\ufeff" + lines.replace("\n", "\r\n")
+    result = invoke("chat", tiny_granite, *QUICK, stdin=marked.encode(encoding))
+    assert (result.exit_code, result.stdout) == (0, plain.stdout)
+    assert result.stderr.count("reply: ") == 2
+
+
 def test_an_ascii_locale(folder, tmp_path):
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     folder = folder.rename(tmp_path / "modèle")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -21,6 +20,7 @@ from colibri_py.cli.options import (
     yes_option,
 )
 from colibri_py.cli.prompt import check_text
+from colibri_py.cli.stdin import open_stdin, stdin_lines
 from colibri_py.cli.terminal import note, printable, progress_bar
 from colibri_py.decoding import Decoding
 from colibri_py.errors import ColibriError, InputError
@@ -50,6 +50,7 @@ def chat(
     MODEL is a folder or a Hugging Face id. In the chat, /help lists the commands and keys. If stdin
     is not a terminal, each of its lines is a turn.
     """
+    on_terminal = open_stdin().isatty()
     check_chat(source, settings, yes, think)
     with progress_bar("Loading") as progress:
         model = colibri_py.load(source, **asdict(settings), yes=yes, progress=progress)
@@ -62,7 +63,7 @@ def chat(
                 raise
             session.set_think(None)  # A variable exported for one model must not break another.
         note(model.summary)
-        if sys.stdin.isatty():
+        if on_terminal:
             _talk_on_terminal(session)
         else:
             _talk_through_pipe(session)
@@ -85,8 +86,7 @@ def _talk_on_terminal(session: ChatSession) -> None:
 def _talk_through_pipe(session: ChatSession) -> None:
     """Nobody may be watching, so Ctrl-C ends it all, and a failed turn shows in the exit status."""
     failed = False
-    for line in sys.stdin.buffer:
-        text = line.decode(errors="surrogateescape").rstrip("\r\n")  # the turn refuses bad bytes
+    for text in stdin_lines():
         try:
             failed |= not _take_turn(session, text)
         except EOFError:

@@ -1,13 +1,12 @@
 """Working out from the command line what the model is asked."""
 
-import codecs
 import re
-import sys
 from dataclasses import dataclass
 
 import click
 
 from colibri_py.cli.combinations import is_given
+from colibri_py.cli.stdin import read_stdin
 
 _CHAT_OPTIONS = ("chat", "system", "think")
 
@@ -33,7 +32,7 @@ def read_prompt(text: str | None, ids: str | None, raw: bool) -> Prompt:
     if text is None:
         raise click.UsageError("give a PROMPT, - to read it from stdin, or --ids")
     if text == "-":
-        text = _read_stdin()
+        text = read_stdin()
     if not text:
         raise click.UsageError("the prompt is empty")
     if raw:
@@ -47,20 +46,6 @@ def check_text(ctx: click.Context, parameter: click.Parameter, text: str | None)
         return text and text.encode(errors="surrogateescape").decode()
     except UnicodeError as error:
         raise click.BadParameter("it is not valid UTF-8") from error
-
-
-def _read_stdin() -> str:
-    if sys.stdin is None:
-        raise click.UsageError("stdin is closed")
-    content = sys.stdin.buffer.read()
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "UTF-16" if is_utf16 else "UTF-8"
-    try:
-        text = content.decode(encoding).removeprefix("\N{BYTE ORDER MARK}")
-    except UnicodeDecodeError as error:
-        raise click.UsageError(f"stdin is not valid {encoding} at byte {error.start}") from error
-    # `echo` and editors add a line end that is not meant as text.
-    return text.removesuffix("\r\n" if text.endswith("\r\n") else "\n")
 
 
 def _parse_ids(text: str) -> list[int]:
