@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from numbers import Integral, Real
 
 from colibri_py.errors import InputError
@@ -15,10 +16,10 @@ def check_integer(name: str, value: object, minimum: int) -> None:
 def check_number(name: str, value: object, maximum: float = math.inf) -> None:
     """Require a finite number from 0 to `maximum`."""
     if isinstance(value, Real) and not isinstance(value, bool):
-        number = float(value)
-        if math.isfinite(number) and 0 <= number <= maximum:
-            return
-    wanted = "a finite number of at least 0" if maximum == math.inf else f"from 0 to {maximum:g}"
+        with suppress(OverflowError):  # an integer beyond all floats
+            if math.isfinite(value) and 0 <= float(value) <= maximum:
+                return
+    wanted = "a finite number of at least 0" if maximum == math.inf else f"from 0 to {maximum:,.0f}"
     raise InputError(f"{name} must be {wanted}, got {value!r}")
 
 

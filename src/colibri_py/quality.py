@@ -39,7 +39,7 @@ class Quality:
 def text_windows(path: Path, tokenizer: Tokenizer, most: int) -> list[list[int]]:
     """The file's first whole windows, each starting as a prompt of this model does."""
     try:
-        text = path.read_text(encoding="utf-8")
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}") from None
     except UnicodeDecodeError:

@@ -11,7 +11,8 @@ from colibri_py.errors import InputError
 BACKENDS = ("auto", "cpu", "metal", "cuda")
 PREFER_METAL = "prefer-metal"  # what K3_METAL=1 selects
 BITS = (4, 8, 16, 32)
-MOST_THREADS = 4096
+MOST_THREADS = 1024  # as the CPU backend has it
+MOST_GIGABYTES = 1e9  # so that a count of bytes fits 64 bits
 DEFAULT_STATE_SIZE = 20  # GB
 
 Folder = str | os.PathLike[str]
@@ -79,7 +80,7 @@ class Settings:
             raise InputError(f"threads must be at most {MOST_THREADS}, got {self.threads}")
         for name in ("expert_cache", "ram", "vram", "state_size"):
             if (size := getattr(self, name)) is not None:
-                check_number(name, size)
+                check_number(name, size, MOST_GIGABYTES)
         if self.vram is not None and self.backend == "cpu":
             raise InputError("vram is a budget for a GPU, but the backend is cpu")
         if isinstance(self.dirs, str) or not isinstance(self.dirs, Sequence):

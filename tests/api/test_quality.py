@@ -41,6 +41,6 @@ class CountingTokenizer:
 
 def test_windows_are_whole_and_open_as_a_prompt_does(tmp_path):
     path = tmp_path / "text"
-    path.write_text("x" * (2 * WINDOW + 100))
+    path.write_text("x" * (3 * WINDOW - 2), "utf-8-sig")  # the mark would complete a third
     windows = text_windows(path, CountingTokenizer(), most=9)
     assert windows == [list(range(WINDOW)), [0, *range(WINDOW + 1, 2 * WINDOW)]]

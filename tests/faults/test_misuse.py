@@ -16,7 +16,7 @@ from tests.faults.asking import PROMPT, answer, load, right_answer
 
 USER = [{"role": "user", "content": "Hi"}]
 ODD_VALUES = [object(), b"x", -1, 1.5j, float("nan"), [[]], {1: 2}, np.zeros(2), np.array(3)]
-ODD_VALUES += [2**70, "\0", "\ud800"]
+ODD_VALUES += [2**70, 10**400, 1e300, "\0", "\ud800"]
 
 _FORKING = """
 import gc, os, sys
