@@ -9,6 +9,9 @@ from click.testing import CliRunner
 
 from colibri_py import _native
 from colibri_py.cli import main
+from colibri_py.engine import load_engine
+from colibri_py.runtime.backend import gpu_backend
+from colibri_py.settings import Settings
 from tests.cli.command import EXACT, as_json, assert_fails, colibri, succeed
 from tests.support.backends import WHY_MISSING, each_gpu, needs_gpu, needs_standin
 
@@ -64,12 +67,20 @@ def test_compile_only_compiles_every_kernel():
     assert set(as_json("verify", "--compile-only")["kernels_compiled"]) == kernels_in_the_source()
 
 
+def fault_after_loading(folder, command_buffers):
+    """Loading submits work too, and a backend that fails there has not started."""
+    backend = gpu_backend("metal", exact=True)
+    load_engine(folder, Settings(bits=32, exact=True, ctx=512), backend=backend).close()
+    loading = backend.counters()["command_buffers"]
+    return {"COLIBRI_STANDIN_FAIL_AFTER": str(loading + command_buffers)}
+
+
 @needs_standin
 @pytest.mark.parametrize("cache", [(), ("--expert-cache", 0)], ids=["resident", "streamed"])
 @pytest.mark.parametrize("command_buffers", [3, 60], ids=["early", "late"])
 def test_a_gpu_fault_ends_with_the_text_of_the_cpu(tiny_k3, cache, command_buffers):
     arguments = "run", tiny_k3, *COMPARISONS["hello"], *GREEDY, *cache
-    fault = {"COLIBRI_STANDIN_FAIL_AFTER": str(command_buffers)}
+    fault = fault_after_loading(tiny_k3, command_buffers)
     process = succeed(*arguments, "--backend", "metal", env=fault)
 
     assert process.stdout == succeed(*arguments, "--backend", "cpu").stdout != ""
@@ -78,7 +89,7 @@ def test_a_gpu_fault_ends_with_the_text_of_the_cpu(tiny_k3, cache, command_buffe
 
 @needs_standin
 def test_a_gpu_fault_fails_verify(tiny_k3):
-    fault = {"COLIBRI_STANDIN_FAIL_AFTER": "20"}
+    fault = fault_after_loading(tiny_k3, 20)
     process = colibri("verify", tiny_k3, "--backend", "metal", env=fault)
     assert process.returncode == 1
     assert process.stdout.splitlines()[-1].startswith("FAILED")
