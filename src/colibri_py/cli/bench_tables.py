@@ -42,7 +42,7 @@ def speed_table(report: Report) -> str:
 
 
 def quality_table(report: Report) -> str:
-    title = "{scored_tokens} tokens scored in {windows} windows, against the unquantized model"
+    title = "{scored_tokens} tokens scored against the unquantized model"
     figures = {
         "perplexity": "{perplexity:,.3f}",
         "unquantized perplexity": "{reference_perplexity:,.3f}",
