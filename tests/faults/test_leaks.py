@@ -2,7 +2,9 @@
 
 import ctypes
 import gc
+import statistics
 import time
+from itertools import pairwise
 
 import numpy as np
 import psutil
@@ -11,10 +13,12 @@ import pytest
 from tests.faults.asking import PROMPT, load
 from tests.support.tiny_models import write_k3
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("expert_cache", [None, 0])]
+pytestmark = pytest.mark.slow
+held_and_streamed = pytest.mark.parametrize("expert_cache", [None, 0])
 
-# The allocators' slack: 100 bytes a token, or 10 kB a load, would pass it.
+# The allocators' slack: 100 bytes a token, or 10 kB a load, would exceed it.
 SLACK_BYTES = 2_000_000
+STRETCHES = 5
 
 
 @pytest.fixture(scope="module")
@@ -32,16 +36,28 @@ def usage():
 
 
 def assert_leaks_nothing(work, times):
-    for _ in range(times // 10):
-        work()
-    memory, threads, descriptors = usage()
-    for _ in range(times):
-        work()
-    after = usage()
-    assert after[0] - memory < SLACK_BYTES
-    assert after[1] <= threads and after[2] <= descriptors
+    """A leak shows in every stretch. A table of Python's that grows once shows in only one."""
+
+    def usage_after(repeats):
+        for _ in range(repeats):
+            work()
+        return usage()
+
+    warm = usage_after(times // 10)
+    later = [usage_after(times // STRETCHES) for _ in range(STRETCHES)]
+    memory, threads, descriptors = zip(warm, *later, strict=True)
+    growth = statistics.median(after - before for before, after in pairwise(memory))
+    assert growth * STRETCHES < SLACK_BYTES, "memory leaks"
+    assert threads[-1] <= threads[0] and descriptors[-1] <= descriptors[0]
 
 
+def test_a_planted_leak_is_found():
+    kept = []
+    with pytest.raises(AssertionError, match="memory leaks"):
+        assert_leaks_nothing(lambda: kept.append(b"x" * 20_000), 200)
+
+
+@held_and_streamed
 def test_20_000_tokens(folder, expert_cache):
     rng = np.random.default_rng(0)
     # Without snapshots, which are meant to fill the room that they are given.
@@ -55,6 +71,7 @@ def test_20_000_tokens(folder, expert_cache):
         assert_leaks_nothing(generate_100, 200)
 
 
+@held_and_streamed
 def test_200_loads(folder, expert_cache):
     def use_once():
         with load(folder, bits=8, threads=2, expert_cache=expert_cache) as model:
