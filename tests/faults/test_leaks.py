@@ -36,7 +36,7 @@ def usage():
 
 
 def assert_leaks_nothing(work, times):
-    """A leak shows in every stretch. A table of Python's that grows once shows in only one."""
+    """A steady leak shows in every stretch, and memory that is taken once in only one."""
 
     def usage_after(repeats):
         for _ in range(repeats):
