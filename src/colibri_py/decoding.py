@@ -21,6 +21,7 @@ class DecodingOptions(TypedDict, total=False):
     min_p: float
     seed: int | None
     stop: str | Sequence[str] | None
+    owner: str
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Decoding:
         min_p: Drop tokens less likely than this fraction of the likeliest; 0 keeps all.
         seed: Makes sampling repeatable. By default every request draws a fresh one.
         stop: Text, or several texts, that end the answer and are left out of it.
+        owner: Whose request this is. It reuses only what the same owner's requests computed.
     """
 
     max_tokens: int | None = None
@@ -45,6 +47,7 @@ class Decoding:
     min_p: float = 0.0
     seed: int | None = None
     stop: str | Sequence[str] | None = None
+    owner: str = ""
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -55,6 +58,8 @@ class Decoding:
         check_number("min_p", self.min_p, maximum=1)
         if self.seed is not None:
             check_integer("seed", self.seed, minimum=0)
+        if not isinstance(self.owner, str):
+            raise InputError(f"owner must be text, got {self.owner!r}")
         if not isinstance(self.stop, Sequence | None) or not all(
             isinstance(text, str) and text for text in self.stop_strings
         ):

@@ -13,6 +13,28 @@ class InputError(ColibriError, ValueError):
     """A prompt, setting or array cannot be used as given."""
 
 
+class ContextError(InputError):
+    """A prompt leaves no room for a reply.
+
+    Attributes:
+        tokens: The prompt's length or, unless `is_exact`, the least that it can be.
+    """
+
+    def __init__(self, tokens: int, context: int, is_exact: bool = True) -> None:
+        super().__init__(tokens, context, is_exact)
+        self.tokens = tokens
+        self.context = context
+        self.is_exact = is_exact
+
+    def __str__(self) -> str:
+        if self.tokens == self.context and self.is_exact:
+            return (
+                f"the prompt fills the context of {self.context} tokens, leaving none for a reply"
+            )
+        count = self.tokens if self.is_exact else f"at least {self.tokens}"
+        return f"the prompt has {count} tokens, more than the context of {self.context}"
+
+
 class ComputeError(ColibriError):
     """The computation failed: memory ran out, a device broke down, or a result is not finite."""
 

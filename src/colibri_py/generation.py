@@ -129,8 +129,9 @@ class Stream(Iterator[Piece]):
             logits = engine.forward(self._ids[-1:], progress=self._check_cancelled)
         else:
             self._counters_before = dict(engine.counters())
+            request = self._request
             logits, self._cached_tokens = self._prefiller.prefill(
-                self._request.prompt_ids, self._request.preamble, self._report_progress
+                request.prompt_ids, request.preamble, request.decoding, self._report_progress
             )
         return self._sampler.sample(logits[-1, : self._request.sampled_ids])
 

@@ -10,12 +10,13 @@ from typing import Any, Self, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
+from colibri_py.checkpoint.generation_config import model_sampling
 from colibri_py.checkpoint.locate import locate
 from colibri_py.checks import check_flag
 from colibri_py.decoding import RAW_MAX_TOKENS, Decoding, DecodingOptions
 from colibri_py.engine import Engine, load_engine
 from colibri_py.engine.engine import Inputs, Observer
-from colibri_py.errors import InputError
+from colibri_py.errors import ContextError, InputError
 from colibri_py.generation import Progress, Request, Stream
 from colibri_py.prefixes.opening import open_prefiller, prepare_state_dir
 from colibri_py.prefixes.reuse import Prefiller
@@ -107,6 +108,7 @@ def load(
     )
     folder = locate(model, dirs, yes=yes)
     prepare_state_dir(folder, settings)
+    sampling = model_sampling(folder)
     tokenizer = load_tokenizer(folder)  # First, since the weights can take minutes.
     engine = load_engine(
         folder, settings, progress, fall_back=True, observer=_observer, inputs=_inputs
@@ -117,7 +119,7 @@ def load(
     except BaseException:
         engine.close()
         raise
-    return Model(folder, engine, tokenizer, chat_format, prefiller)
+    return Model(folder, engine, tokenizer, chat_format, prefiller, sampling)
 
 
 class Model:
@@ -126,8 +128,8 @@ class Model:
     A request depends on no earlier one, though it may reuse their work, and its first step ends
     any unfinished stream. Calls from several threads wait for each other. After a fork, only the
     parent can use the model. The `options` of the generating methods are `max_tokens`,
-    `temperature`, `top_k`, `top_p`, `min_p`, `seed` and `stop`, which
-    `colibri_py.decoding.Decoding` describes.
+    `temperature`, `top_k`, `top_p`, `min_p`, `seed`, `stop` and `owner`, which
+    `colibri_py.decoding.Decoding` describes. Sampling defaults to the model's own, if it has any.
 
     Attributes:
         folder: Where the model's files are.
@@ -144,6 +146,7 @@ class Model:
         tokenizer: Tokenizer | None,
         chat_format: ChatFormat | None,
         prefiller: Prefiller | None = None,
+        sampling: DecodingOptions | None = None,
     ) -> None:
         self.folder = folder
         self.vocab_size = engine.vocab_size
@@ -153,6 +156,7 @@ class Model:
         self.can_chat = chat_format is not None
         self._prefiller = prefiller or Prefiller(engine)
         self._engine = SharedEngine(engine, self._prefiller.close)
+        self._sampling = sampling or {}
         self._tokenizer = tokenizer
         self._chat_format = chat_format
         self._stop_ids = engine.stop_ids.union(tokenizer.stop_ids if tokenizer else ())
@@ -204,7 +208,7 @@ class Model:
         **options: Unpack[DecodingOptions],
     ) -> Stream:
         """`generate`, piece by piece. `progress` gets the fraction of the prompt processed."""
-        decoding = Decoding.of(options)
+        decoding = Decoding.of({**self._sampling, **options})
         if isinstance(prompt, str):
             prompt = self._need_tokenizer("a text prompt").encode_prompt(prompt)
         if decoding.stop_strings:
@@ -233,7 +237,7 @@ class Model:
         **options: Unpack[DecodingOptions],
     ) -> Stream:
         """`chat`, piece by piece. `progress` gets the fraction of the prompt processed."""
-        decoding = Decoding.of(options)
+        decoding = Decoding.of({**self._sampling, **options})
         self._need_tokenizer("a chat")
         if self._chat_format is None:
             raise InputError(f"{self.folder} has no chat format: it can only continue plain text")
@@ -297,17 +301,14 @@ class Model:
         if not checked:
             raise InputError("the prompt is empty")
         if len(checked) > self.context:
-            count = len(ids) if isinstance(ids, Sized) else f"at least {len(checked)}"
-            raise InputError(
-                f"the prompt has {count} tokens, more than the context of {self.context}"
-            )
+            if isinstance(ids, Sized):
+                raise ContextError(len(ids), self.context)
+            raise ContextError(len(checked), self.context, is_exact=False)
         return checked
 
     def _room_after(self, prompt_ids: list[int]) -> int:
         if len(prompt_ids) == self.context:
-            raise InputError(
-                f"the prompt fills the context of {self.context} tokens, leaving none for a reply"
-            )
+            raise ContextError(len(prompt_ids), self.context)
         return self.context - len(prompt_ids)
 
 

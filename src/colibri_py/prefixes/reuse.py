@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from colibri_py.checkpoint.loading import Progress, progress_within
+from colibri_py.decoding import Decoding
 from colibri_py.engine import Engine
 from colibri_py.engine.forward import Floats
 from colibri_py.prefixes.file import UnusableError
@@ -32,7 +33,9 @@ class Prefiller:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
-    def prefill(self, ids: Sequence[int], preamble: int, progress: Progress) -> Prefilled:
+    def prefill(
+        self, ids: Sequence[int], preamble: int, decoding: Decoding, progress: Progress
+    ) -> Prefilled:
         """The first `preamble` ids are likely to start other prompts too."""
         self._engine.reset()
         return Prefilled(self._engine.forward(ids, progress=progress), 0)
@@ -51,7 +54,9 @@ class ReusingPrefiller(Prefiller):
         self._folder = folder
         self._reply_is_open = False
 
-    def prefill(self, ids: Sequence[int], preamble: int, progress: Progress) -> Prefilled:
+    def prefill(
+        self, ids: Sequence[int], preamble: int, decoding: Decoding, progress: Progress
+    ) -> Prefilled:
         engine = self._engine
         self.end_reply()  # of a stream that was left unfinished
         logits = self._resume(Prompt(np.array(ids, np.int32), engine.can_rewind))

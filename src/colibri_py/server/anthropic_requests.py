@@ -36,6 +36,10 @@ def read_message(body: Json, model: ServedModel) -> MessageReply:
     )
 
 
+def count_message_tokens(body: Json, model: ServedModel) -> int:
+    return len(read_message(body, model).stream.prompt_ids)
+
+
 def _messages(body: Json) -> list[Json]:
     turns = objects(body, "messages")
     if not turns:

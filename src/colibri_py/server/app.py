@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from datetime import UTC, datetime
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
-from colibri_py.server.anthropic_requests import read_message
+from colibri_py.server.anthropic_requests import count_message_tokens, read_message
 from colibri_py.server.body import Json, parse_body, read_body
 from colibri_py.server.delivery import Delivery
 from colibri_py.server.errors import ApiError, as_api_error
@@ -20,7 +21,8 @@ from colibri_py.server.reply import Reply
 from colibri_py.server.served_model import ServedModel
 from colibri_py.server.worker import Worker
 
-Reader = Callable[[Json, ServedModel], Reply]
+_T = TypeVar("_T")
+Reader = Callable[[Json, ServedModel], _T]
 
 
 def create_app(
@@ -49,13 +51,13 @@ def create_app(
 def _add_generating_routes(
     app: FastAPI, model: ServedModel, worker: Worker, options: ServerOptions
 ) -> None:
-    def prepare(body: bytearray, reader: Reader) -> Reply:
+    def prepare(body: bytearray, reader: Reader[_T]) -> _T:
         try:
             return reader(parse_body(body), model)
         except Exception as error:
             raise as_api_error(error) from None
 
-    async def answer(request: Request, reader: Reader) -> Response:
+    async def answer(request: Request, reader: Reader[Reply]) -> Response:
         body = await read_body(request, options.max_body)
         worker.check_room()  # Spares tokenizing what would be turned away.
         reply = await run_in_threadpool(prepare, body, reader)
@@ -76,8 +78,7 @@ def _add_generating_routes(
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Json:
         body = await read_body(request, options.max_body)
-        reply = await run_in_threadpool(prepare, body, read_message)
-        return {"input_tokens": len(reply.stream.prompt_ids)}
+        return {"input_tokens": await run_in_threadpool(prepare, body, count_message_tokens)}
 
 
 def _add_describing_routes(app: FastAPI, model: ServedModel, metrics: Metrics) -> None:

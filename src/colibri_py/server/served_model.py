@@ -1,7 +1,8 @@
 """The loaded model as both APIs see it."""
 
+import copy
 import time
-from typing import cast, get_args
+from typing import Self, cast, get_args
 
 from colibri_py.decoding import DecodingOptions
 from colibri_py.errors import InputError
@@ -32,10 +33,17 @@ class ServedModel:
         self.context = model.context
         self.loaded_at = int(time.time())
         self._model = model
+        self._owner = ""
         self._think_levels = {think for think in get_args(Think) if self._can_think(think)}
 
+    def for_owner(self, owner: str) -> Self:
+        """The same model, for a client who shares no snapshot with those of another owner."""
+        view = copy.copy(self)
+        view._owner = owner
+        return view
+
     def complete(self, prompt: str | list[int], options: DecodingOptions) -> Stream:
-        return self._model.stream(prompt, **options)
+        return self._model.stream(prompt, **(options | {"owner": self._owner}))
 
     def chat(self, chat: ChatRequest, options: DecodingOptions) -> Stream:
         return self._model.stream_chat(
@@ -44,7 +52,7 @@ class ServedModel:
             think=self._nearest_level(chat.think),
             tool_choice=chat.tool_choice,
             response_format=chat.response_format,
-            **options,
+            **(options | {"owner": self._owner}),
         )
 
     def _nearest_level(self, think: Think | None) -> Think | None:

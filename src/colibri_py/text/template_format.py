@@ -59,7 +59,9 @@ class TemplateFormat:
         return ids
 
     def parser(self, request: ChatRequest, prompt_ids: Sequence[int]) -> ReplyParser:
-        return TemplateParser(self._tokenizer, prompt_ids, read_conversation(request).tools)
+        conversation = read_conversation(request)
+        may_call = conversation.tool_choice != "none"
+        return TemplateParser(self._tokenizer, prompt_ids, conversation.tools, may_call=may_call)
 
     def _refuse_constraints(self, conversation: Conversation) -> None:
         if conversation.tool_choice == "required":

@@ -19,8 +19,14 @@ class TemplateParser:
     """The `ReplyParser` of template formats. Markup that it cannot read is spelled out."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], tools: Sequence[Mapping[str, Any]]
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        tools: Sequence[Mapping[str, Any]],
+        *,
+        may_call: bool = True,
     ) -> None:
+        self._may_call = may_call
         self._tokenizer = tokenizer
         self._tools = tools
         self._detokenizer = Detokenizer(tokenizer)

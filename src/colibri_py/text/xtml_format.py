@@ -81,7 +81,8 @@ class XtmlFormat:
         return writer.ids
 
     def parser(self, request: ChatRequest, prompt_ids: Sequence[int]) -> ReplyParser:
-        return XtmlParser(self._tokenizer, _first_channel(request))
+        may_call = request.tool_choice != "none"
+        return XtmlParser(self._tokenizer, _first_channel(request), may_call=may_call)
 
 
 def _first_channel(request: ChatRequest) -> str:

@@ -22,7 +22,8 @@ class _Element:
 class XtmlParser:
     """The `ReplyParser` of a reply that starts inside `channel`. An unfinished call is dropped."""
 
-    def __init__(self, tokenizer: Tokenizer, channel: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, channel: str, *, may_call: bool = True) -> None:
+        self._may_call = may_call
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer)
         self._marks = {tokenizer.control_ids[mark]: mark for mark in (OPEN, CLOSE, SEP)}
