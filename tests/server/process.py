@@ -53,11 +53,13 @@ class Server:
 
 
 @contextmanager
-def serving(folder, *options, module="colibri_py"):
-    arguments = map(str, ["serve", folder, "--port", 0, *EXACT, *options])
+def serving_defaults(folder, *options, module="colibri_py", **popen_options):
+    """With no option but the port and those given."""
+    arguments = map(str, ["serve", folder, "--port", 0, *options])
     with tempfile.NamedTemporaryFile() as log:
         command = [sys.executable, "-m", module, *arguments]
-        process = subprocess.Popen(command, stderr=log, cwd=Path(__file__).parents[2])
+        root = Path(__file__).parents[2]
+        process = subprocess.Popen(command, stderr=log, cwd=root, **popen_options)
         try:
             server = Server(process, Path(log.name))
             with server.http:
@@ -68,5 +70,9 @@ def serving(folder, *options, module="colibri_py"):
             process.wait()
 
 
-def serving_puppet(*options):
-    return serving("puppet", *options, module="tests.server.puppet")
+def serving(folder, *options):
+    return serving_defaults(folder, *EXACT, *options)
+
+
+def serving_puppet(*options, **popen_options):
+    return serving_defaults("puppet", *options, module="tests.server.puppet", **popen_options)
