@@ -50,6 +50,7 @@ class Stream(Iterator[Piece]):
         self._pieces: list[Piece] = []
         self._step_seconds: list[float] = []
         self._counters_before: dict[str, int] = {}
+        self._counters: dict[str, int] = {}  # after the latest step
         self._result: Result | None = None
         self._failed = False
         self._engine = engine
@@ -82,6 +83,14 @@ class Stream(Iterator[Piece]):
             raise InputError("this stream has no result yet: iterate to its end first")
         return self._result
 
+    @property
+    def stats_so_far(self) -> Stats | None:
+        """What the request has cost, though it be cancelled or failed. None before its first step.
+
+        One that was cancelled inside its prompt counts no tokens, and has had no first token.
+        """
+        return self._stats() if self._step_seconds else None
+
     def cancel(self) -> None:
         """End the iteration, from any thread. A step that is under way stops within a layer."""
         self._cancelled = True
@@ -101,28 +110,33 @@ class Stream(Iterator[Piece]):
         if self._failed:
             raise InputError("this stream failed or was interrupted: make a new request")
         self._failed = True  # An exception may leave the engine in the middle of a token.
+        started = perf_counter()
         try:
-            piece = self._step(engine)
+            piece = self._step(engine, started)
         except _Cancelled:
+            self._count_step(engine, started)
             raise StopIteration from None
         self._failed = False
         return piece
 
-    def _step(self, engine: Engine) -> Piece:
-        started = perf_counter()
+    def _step(self, engine: Engine, started: float) -> Piece:
         token = self._next_token(engine)
         self._ids.append(token)
         at_stop_id = token in self._request.stop_ids
         at_end = at_stop_id or len(self._ids) == self._request.max_tokens
         piece = self._read(None if at_stop_id else token, at_end)
         self._pieces.append(piece)
-        self._step_seconds.append(perf_counter() - started)
+        self._count_step(engine, started)
 
         if at_stop_id or self._stop_strings.matched:
-            self._finish(engine, "stop")
+            self._finish("stop")
         elif at_end:
-            self._finish(engine, "length")
+            self._finish("length")
         return piece
+
+    def _count_step(self, engine: Engine, started: float) -> None:
+        self._counters = engine.counters()
+        self._step_seconds.append(perf_counter() - started)
 
     def _next_token(self, engine: Engine) -> int:
         if self._ids:
@@ -160,7 +174,7 @@ class Stream(Iterator[Piece]):
             text += self._stop_strings.finish()
         return Piece(text, piece.reasoning, piece.tool_calls)
 
-    def _finish(self, engine: Engine, reason: FinishReason) -> None:
+    def _finish(self, reason: FinishReason) -> None:
         self._prefiller.end_reply()
         reply = _joined(self._pieces)
         self._result = Result(
@@ -170,15 +184,16 @@ class Stream(Iterator[Piece]):
             reasoning=reply.reasoning,
             tool_calls=list(reply.tool_calls),
             finish_reason="tool_calls" if reply.tool_calls else reason,
-            stats=self._stats(engine.counters()),
+            stats=self._stats(),
         )
 
-    def _stats(self, counters: dict[str, int]) -> Stats:
-        prompt_tokens = len(self._request.prompt_ids)
+    def _stats(self) -> Stats:
+        prompt_tokens = len(self._request.prompt_ids) if self._ids else 0
         ttft_s, *decode_steps = self._step_seconds
         decode_s = sum(decode_steps, 0.0)
         spent = {
-            name: total - self._counters_before.get(name, 0) for name, total in counters.items()
+            name: total - self._counters_before.get(name, 0)
+            for name, total in self._counters.items()
         }
         return Stats(
             prompt_tokens=prompt_tokens,
@@ -186,7 +201,7 @@ class Stream(Iterator[Piece]):
             ttft_s=ttft_s,
             decode_s=decode_s,
             prefill_tok_s=(prompt_tokens - self._cached_tokens) / ttft_s,
-            decode_tok_s=len(decode_steps) / decode_s if decode_steps else None,
+            decode_tok_s=(len(self._ids) - 1) / decode_s if len(self._ids) > 1 else None,
             expert_hits=spent["expert_hits"],
             expert_misses=spent["expert_misses"],
             disk_bytes=spent["disk_bytes"],

@@ -100,6 +100,17 @@ def test_stats_cover_one_request(monkeypatch):
     assert astuple(stats) == (6, 3, 2, 0.5, 3, 4, 24, 3, 3000, 0)
 
 
+def test_an_unfinished_request_tells_its_own_cost():
+    model = ids_model(ScriptedEngine([5, 6, ComputeError("not finite")]))
+    stream = model.stream([1] * 4)
+    assert stream.stats_so_far is None
+    with pytest.raises(ComputeError):
+        list(stream)
+    model.generate([1], max_tokens=1)
+    stats = stream.stats_so_far
+    assert (stats.prompt_tokens, stats.generated_tokens, stats.disk_bytes) == (4, 2, 2000)
+
+
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
