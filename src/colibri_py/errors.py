@@ -18,15 +18,20 @@ class ContextError(InputError):
 
     Attributes:
         tokens: The prompt's length or, unless `is_exact`, the least that it can be.
+        reason: Why the context cannot be made larger, or empty.
     """
 
-    def __init__(self, tokens: int, context: int, is_exact: bool = True) -> None:
-        super().__init__(tokens, context, is_exact)
+    def __init__(self, tokens: int, context: int, is_exact: bool = True, reason: str = "") -> None:
+        super().__init__(tokens, context, is_exact, reason)
         self.tokens = tokens
         self.context = context
         self.is_exact = is_exact
+        self.reason = reason
 
     def __str__(self) -> str:
+        return f"{self._excess()}: {self.reason}" if self.reason else self._excess()
+
+    def _excess(self) -> str:
         if self.tokens == self.context and self.is_exact:
             return (
                 f"the prompt fills the context of {self.context} tokens, leaving none for a reply"

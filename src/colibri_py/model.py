@@ -151,6 +151,7 @@ class Model:
         self.folder = folder
         self.vocab_size = engine.vocab_size
         self.context = engine.context
+        self._context_reason = engine.context_reason
         self._summary: Callable[[], str] = lambda: engine.summary
         self.has_tokenizer = tokenizer is not None
         self.can_chat = chat_format is not None
@@ -302,13 +303,16 @@ class Model:
             raise InputError("the prompt is empty")
         if len(checked) > self.context:
             if isinstance(ids, Sized):
-                raise ContextError(len(ids), self.context)
-            raise ContextError(len(checked), self.context, is_exact=False)
+                raise self._too_long(len(ids))
+            raise self._too_long(len(checked), is_exact=False)
         return checked
+
+    def _too_long(self, tokens: int, is_exact: bool = True) -> ContextError:
+        return ContextError(tokens, self.context, is_exact, self._context_reason)
 
     def _room_after(self, prompt_ids: list[int]) -> int:
         if len(prompt_ids) == self.context:
-            raise ContextError(len(prompt_ids), self.context)
+            raise self._too_long(len(prompt_ids))
         return self.context - len(prompt_ids)
 
 

@@ -21,6 +21,7 @@ class ScriptedEngine:
 
     def __init__(self, script, context=1000):
         self.context = context
+        self.context_reason = ""
         self.calls = []
         self.times_closed = 0
         self._script = script

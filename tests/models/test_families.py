@@ -5,15 +5,16 @@ import functools
 import numpy as np
 import pytest
 
+import colibri_py
 from colibri_py.engine import load_engine
-from colibri_py.errors import CheckpointError
+from colibri_py.errors import CheckpointError, ContextError, InputError
 from colibri_py.models.families import FAMILIES
 from colibri_py.runtime.backend import TILE_ROWS
 from colibri_py.settings import Settings
 from tests.cli.command import as_json, succeed
-from tests.engine.running import assert_same_bits, load, prefill_then_decode, prompt
+from tests.engine.running import assert_close, assert_same_bits, load, prefill_then_decode, prompt
 from tests.support.backends import GPU_NAMES, needs_gpu
-from tests.support.tiny_families import INDEX_TOP_K, WRITERS, write_glm
+from tests.support.tiny_families import INDEX_TOP_K, WRITERS, write_glm, write_k31
 
 BACKENDS = ["cpu", *(pytest.param(name, marks=needs_gpu(name)) for name in GPU_NAMES)]
 IDS, DECODED = prompt(140), 24  # decoding crosses into attention's second block
@@ -61,16 +62,21 @@ def test_the_commands_take_it(folder, tmp_path):
     assert as_json("verify", folder, "--exact", *cpu)["passed"]
 
 
-def test_a_glm_without_its_indexer_says_so_once_past_its_top_k(tmp_path, caplog):
-    dense = load(write_glm(tmp_path / "dense", indexer=False))
-    sparse = load(write_glm(tmp_path / "sparse"))
-    ids = prompt(INDEX_TOP_K)
-    assert_same_bits(dense.forward(ids), sparse.forward(ids))
-    assert not caplog.messages
-    for _ in range(2):
-        assert not np.array_equal(dense.forward([1]), sparse.forward([1]))
-    assert len(caplog.messages) == 1
-    assert "has no indexer" in caplog.text and f"past {INDEX_TOP_K} tokens" in caplog.text
+@pytest.mark.parametrize("write", [write_glm, write_k31])
+def test_without_its_indexer_a_model_stops_where_attention_would_differ(tmp_path, write):
+    folder = write(tmp_path / "dense", indexer=False)
+    why = f"lack the indexer's weights.* up to {INDEX_TOP_K} tokens"
+    with colibri_py.load(folder) as dense, colibri_py.load(write(tmp_path / "sparse")) as sparse:
+        assert dense.context == INDEX_TOP_K < sparse.context
+        assert_close(dense.logits(IDS[:INDEX_TOP_K]), sparse.logits(IDS[:INDEX_TOP_K]))
+        assert len(dense.generate(IDS[: INDEX_TOP_K - 2], temperature=0, max_tokens=9).ids) == 2
+        for length in INDEX_TOP_K, INDEX_TOP_K + 1:
+            with pytest.raises(ContextError, match=why):
+                dense.generate(IDS[:length])
+    with pytest.raises(InputError, match=f"ctx is {INDEX_TOP_K + 1}, but .*{why}"):
+        colibri_py.load(folder, ctx=INDEX_TOP_K + 1)
+    with colibri_py.load(folder, ctx=5) as short, pytest.raises(ContextError, match=r"of 5$"):
+        short.generate(IDS[:6])
 
 
 @pytest.mark.parametrize(

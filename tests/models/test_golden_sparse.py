@@ -19,12 +19,13 @@ def prompts_of(folder):
     return json.loads((folder / "expected.json").read_text(encoding="utf-8"))["prompts"]
 
 
-def assert_every_position(engine, folder, suffix):
+def assert_every_position(engine, folder):
     expected, _ = read_safetensors(folder / "expected.tensors")
     for number, case in enumerate(prompts_of(folder)):
         engine.reset()
-        logits = engine.forward(case["ids"] + case["greedy"][:-1], all_logits=True)
-        np.testing.assert_allclose(logits, expected[f"p{number}.{suffix}"], rtol=0, atol=GLM_BOUND)
+        ids = (case["ids"] + case["greedy"][:-1])[: engine.context]
+        logits, right = engine.forward(ids, all_logits=True), expected[f"p{number}.logits"]
+        np.testing.assert_allclose(logits, right[: len(ids)], rtol=0, atol=GLM_BOUND)
 
 
 @each_cache
@@ -38,15 +39,17 @@ def test_glm(golden, name, expert_cache, caplog):
         assert tokens == case["greedy"]
         np.testing.assert_allclose(logits[0], case["last_logits"], rtol=0, atol=GLM_BOUND)
     if "/" not in name:
-        assert_every_position(engine, folder, "logits")
+        assert_every_position(engine, folder)
     assert engine.counters()["sparse_attention"] > 0
     assert not caplog.messages
 
 
-def test_a_container_without_its_indexer_attends_densely(golden, tmp_path):
+def test_a_container_without_its_indexer_is_right_as_far_as_it_goes(golden, tmp_path):
     source = golden / "glm-tiny-container"
     folder = shutil.copytree(source, tmp_path / "model", ignore=shutil.ignore_patterns("out-idx-*"))
-    assert_every_position(load(folder), source, "logits_no_indexer")
+    engine = load(folder, ctx=None)
+    assert engine.context == json.loads((source / "config.json").read_text())["index_topk"]
+    assert_every_position(engine, source)
 
 
 @pytest.fixture(scope="module")

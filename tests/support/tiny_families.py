@@ -124,20 +124,22 @@ def write_kimi_linear(folder):
     return _write_decoder(folder, KIMI_LINEAR, layer)
 
 
-def write_k31(folder):
+def write_k31(folder, *, indexer=True):
     """A Kimi K3 with one more shard, which holds the indexers of its two MLA layers."""
     dsa = {"dsa_layers": [4, 5], "index_num_heads": 12, "index_head_dim": 32}
     write_k3(folder, dsa_config=dsa | {"index_topk": INDEX_TOP_K})
-    indexer = _indexer(12, 32, K3_SETTINGS["hidden_size"], K3_SETTINGS["q_lora_rank"])
+    config = json.loads((folder / "config.json").read_text())
+    write_json(folder / "config.json", config | {"model_type": "kimi_k31"})
+    if not indexer:
+        return folder
+    tensors = _indexer(12, 32, K3_SETTINGS["hidden_size"], K3_SETTINGS["q_lora_rank"])
     recipes = {}
     for index in 3, 4:
-        recipes |= prefixed(f"language_model.model.layers.{index}.self_attn.indexer", indexer)
+        recipes |= prefixed(f"language_model.model.layers.{index}.self_attn.indexer", tensors)
     write_safetensors(folder / "indexers.safetensors", recipes, seed=0)
     index = json.loads((folder / "model.safetensors.index.json").read_text())
     index["weight_map"] |= dict.fromkeys(recipes, "indexers.safetensors")
     write_json(folder / "model.safetensors.index.json", index)
-    config = json.loads((folder / "config.json").read_text())
-    write_json(folder / "config.json", config | {"model_type": "kimi_k31"})
     return folder
 
 

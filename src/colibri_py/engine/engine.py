@@ -12,7 +12,7 @@ from colibri_py.checkpoint.loading import Progress, progress_within
 from colibri_py.engine.forward import Floats, GraphMaker, NotFiniteError, Taps, Trace
 from colibri_py.engine.history import History, Tokens
 from colibri_py.engine.runner import Runner
-from colibri_py.errors import ComputeError, DeviceError, InputError
+from colibri_py.errors import ComputeError, ContextError, DeviceError, InputError
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.state import State
 
@@ -57,6 +57,7 @@ class Engine:
         self.hidden_size = runner.hidden_size
         self.stop_ids = stop_ids
         self.context = runner.plan.context
+        self.context_reason = runner.plan.context_reason
         self.bits = runner.plan.bits
         self.threads = threads
         self.snapshot_bytes = runner.plan.snapshot_bytes
@@ -65,7 +66,6 @@ class Engine:
         self.observer: Observer | None = None
         self.inputs: Inputs | None = None
         self._name = name
-        self._caveats = dict(runner.caveats)  # those not yet given
         self._arithmetic = "exact" if exact else "fast"
         self._load_on_cpu = load_on_cpu
         self._failure = ""
@@ -244,12 +244,7 @@ class Engine:
                     f"token id {token} is out of range: ids run from 0 to {self.vocab_size - 1}"
                 )
         if self.position + len(ids) > self.context:
-            raise InputError(
-                f"{self.position + len(ids)} tokens are more than the context of {self.context}"
-            )
-        for limit in [limit for limit in self._caveats if self.position + len(ids) > limit]:
-            what = self._caveats.pop(limit)
-            _log.warning("%s %s: past %d tokens, that is an approximation", self._name, what, limit)
+            raise ContextError(self.position + len(ids), self.context, reason=self.context_reason)
         if embeddings is None and self.inputs:
             embeddings = self.inputs(self.position, len(ids))
         if embeddings is not None:

@@ -14,6 +14,7 @@ class Plan:
     bits: int
     bits_reason: str  # empty if the user chose them
     context: int
+    context_reason: str  # why no larger one can be had, if the config does not show it
     chunk: int
     tile_rows: int
     trunk_bytes: int

@@ -1,6 +1,7 @@
 """How a model is fitted into memory: the trunk first, then the prefill chunk and the experts."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from colibri_py.checkpoint.config import Config
@@ -11,6 +12,7 @@ from colibri_py.engine.host_tier import plan_host_tier
 from colibri_py.engine.plan import Plan
 from colibri_py.engine.trunk import buffer_sizes
 from colibri_py.errors import ComputeError, InputError
+from colibri_py.models.families import dense_limit
 from colibri_py.runtime.backend import TILE_ROWS
 from colibri_py.settings import Settings
 
@@ -39,7 +41,7 @@ class _Trunk(NamedTuple):
 
 def make_plan(config: Config, store: WeightStore, settings: Settings, budget: Budget) -> Plan:
     """`budget` is what `plannable_memory` gives. The plan never takes more."""
-    context = _context(config, settings)
+    context, context_reason = choose_context(config, store.has, settings.ctx)
     available = budget.own
     needs, bits_reason = _choose_bits(config, store, settings, context, budget)
     asked_cache = _asked_cache(store, settings, needs.expert_bytes)
@@ -90,6 +92,7 @@ def make_plan(config: Config, store: WeightStore, settings: Settings, budget: Bu
         bits=needs.bits,
         bits_reason=bits_reason,
         context=context,
+        context_reason=context_reason,
         chunk=chunk,
         tile_rows=tile_rows,
         trunk_bytes=needs.trunk_bytes,
@@ -201,8 +204,20 @@ def _asked_cache(store: WeightStore, settings: Settings, expert_bytes: int) -> i
     return asked
 
 
-def _context(config: Config, settings: Settings) -> int:
-    limit = config.size("max_position_embeddings", settings.ctx or DEFAULT_CONTEXT)
-    if settings.ctx is not None and settings.ctx > limit:
-        raise InputError(f"ctx is {settings.ctx}, but {config.path} allows at most {limit}")
-    return settings.ctx or min(limit, DEFAULT_CONTEXT)
+def choose_context(
+    config: Config, has_tensor: Callable[[str], bool], asked: int | None
+) -> tuple[int, str]:
+    """The context, and the reason for it if it is all that a model without its indexer allows."""
+    limit = config.size("max_position_embeddings", asked or DEFAULT_CONTEXT)
+    dense = dense_limit(config, has_tensor)
+    if dense is not None and dense <= min(limit, asked or DEFAULT_CONTEXT):
+        reason = (
+            "the model's files lack the indexer's weights, "
+            f"without which its attention is right only up to {dense} tokens"
+        )
+        if asked is not None and asked > dense:
+            raise InputError(f"ctx is {asked}, but {reason}")
+        return dense, reason
+    if asked is not None and asked > limit:
+        raise InputError(f"ctx is {asked}, but {config.path} allows at most {limit}")
+    return asked or min(limit, DEFAULT_CONTEXT), ""

@@ -63,7 +63,6 @@ class Runner:
             loading.run(backend, threads, progress)
         weights.check_resident(backend, placement.is_streamed)
         self._counted_in_loading = backend.counters()
-        self.caveats = weights.caveats
         self.vocab_size = self._network.vocabulary.size
         self.hidden_size = self._network.vocabulary.embedding.layout.cols
 

@@ -7,6 +7,7 @@ from colibri_py.checkpoint.config import Config
 from colibri_py.errors import CheckpointError
 from colibri_py.models.glm import Glm
 from colibri_py.models.granite import GraniteMoe
+from colibri_py.models.indexer import has_indexers
 from colibri_py.models.kimi_k3 import KimiK3
 from colibri_py.models.kimi_k31 import KimiK31
 from colibri_py.models.kimi_linear import KimiLinear
@@ -44,3 +45,11 @@ def family_of(config: Config) -> Family:
             f"{config.path}: unknown model type {model_type!r}; colibri runs {', '.join(FAMILIES)}"
         )
     return FAMILIES[model_type]
+
+
+def dense_limit(config: Config, has_tensor: Callable[[str], bool]) -> int | None:
+    """For a model that needs an indexer and has none, the most tokens that it computes rightly."""
+    family = family_of(config)
+    if family not in (Glm, KimiK31) or has_indexers(config, has_tensor):
+        return None
+    return (config if family is Glm else config.section("dsa_config")).size("index_topk")

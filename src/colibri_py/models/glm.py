@@ -7,7 +7,14 @@ from collections.abc import Iterator
 
 from colibri_py.checkpoint.config import Config
 from colibri_py.models.decoder import Decoder, Mlp, layer_indices, layer_name, require_silu
-from colibri_py.models.indexer import Indexer, IndexerShape, Selection, SharedSelection
+from colibri_py.models.indexer import (
+    Indexer,
+    IndexerShape,
+    Selection,
+    SharedSelection,
+    has_indexers,
+    indexer_name,
+)
 from colibri_py.models.layers import GatedMlp, Rope
 from colibri_py.models.mla import Mla
 from colibri_py.models.moe import Moe, RoutedExperts, separate_experts, sigmoid_router
@@ -38,15 +45,14 @@ def _selections(config: Config, weights: Weights, rope: Rope) -> Iterator[Select
     heads, dim, top_k = map(config.size, ("index_n_heads", "index_head_dim", "index_topk"))
     shape = IndexerShape(heads, dim, top_k, _KEY_EPSILON)
     selecting = _selecting_layers(config)
-    names = [f"{layer_name(index)}.self_attn.indexer" for index in layer_indices(config)]
-    present = any(weights.has(f"{name}.wk.weight") for name in names)
-    if not present:
-        weights.warn_beyond(shape.top_k, "has no indexer, so it attends to every earlier token")
-    for name, selects in zip(names, selecting, strict=True):
+    present = has_indexers(config, weights.has)
+    for index, selects in enumerate(selecting):
         if not present:
             yield None
+        elif selects:
+            yield Indexer(config, weights, indexer_name(index), shape, rope)
         else:
-            yield Indexer(config, weights, name, shape, rope) if selects else SharedSelection(shape)
+            yield SharedSelection(shape)
 
 
 def _mlp(config: Config, weights: Weights, index: int) -> Mlp:

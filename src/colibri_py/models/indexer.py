@@ -1,10 +1,12 @@
 """DeepSeek Sparse Attention's indexer, which picks the positions that each query attends to."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from colibri_py._native import Matrix
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.matrices import Part, Precision
+from colibri_py.models.decoder import layer_indices, layer_name
 from colibri_py.models.layers import Rope
 from colibri_py.models.weights import Weights
 from colibri_py.runtime.graph import Graph
@@ -17,6 +19,15 @@ class IndexerShape(NamedTuple):
     dim: int
     top_k: int
     epsilon: float  # of the keys' norm
+
+
+def indexer_name(index: int) -> str:
+    return f"{layer_name(index)}.self_attn.indexer"
+
+
+def has_indexers(config: Config, has_tensor: Callable[[str], bool]) -> bool:
+    """Some conversions leave them all out. Up to `top_k` tokens they would select everything."""
+    return any(has_tensor(f"{indexer_name(index)}.wk.weight") for index in layer_indices(config))
 
 
 class Selection(Protocol):

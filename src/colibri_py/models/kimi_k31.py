@@ -1,8 +1,8 @@
 """Kimi K3.1: Kimi K3 with an indexer on each MLA layer."""
 
 from colibri_py.checkpoint.config import Config
-from colibri_py.models.decoder import layer_indices, layer_name
-from colibri_py.models.indexer import Indexer, IndexerShape
+from colibri_py.models.decoder import layer_indices
+from colibri_py.models.indexer import Indexer, IndexerShape, has_indexers, indexer_name
 from colibri_py.models.kimi_k3 import KimiK3
 from colibri_py.models.kimi_linear import is_kda_layer
 from colibri_py.models.weights import Weights
@@ -26,8 +26,8 @@ class KimiK31(KimiK3):
         mla_layers = [index for index in layer_indices(config) if not is_kda_layer(config, index)]
         if not {index + 1 for index in mla_layers} <= set(dsa.integers("dsa_layers")):
             raise dsa.refuse("dsa_layers", "every MLA layer must have an indexer")
+        selecting = mla_layers if has_indexers(config, weights.has) else []
         indexers = {
-            index: Indexer(config, weights, f"{layer_name(index)}.self_attn.indexer", shape)
-            for index in mla_layers
+            index: Indexer(config, weights, indexer_name(index), shape) for index in selecting
         }
         super().__init__(config, weights, indexers)

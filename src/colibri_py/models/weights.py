@@ -55,15 +55,10 @@ class Weights:
         self._loading = loading
         self._place_experts = place_experts
         self._place_in_layer = place_in_layer
-        self.caveats: dict[int, str] = {}
 
     def has(self, name: str) -> bool:
         """For a tensor that a checkpoint may leave out."""
         return self._store.has(name)
-
-    def warn_beyond(self, tokens: int, what: str) -> None:
-        """`what` follows the model's name, and is why longer sequences are approximate."""
-        self.caveats[tokens] = what
 
     def matrix(self, *parts: Part, precision: Precision = Precision.ORDINARY) -> Matrix:
         """The parts' rows stacked, so that matrices with one input take one product."""
