@@ -116,7 +116,9 @@ def test_a_missing_indexer_stays_missing_and_prediction_shards_are_ignored(golde
     (model / "out-mtp-00000.safetensors").write_bytes(b"cut short")
     Conversion(model, Settings(bits=8)).write(out, lambda done: None)
     assert not FileStore(Checkpoint(out)).has("model.layers.0.self_attn.indexer.wk.weight")
-    assert_same_bits(logits(out, bits=8), logits(model, bits=8))
+    converted, original = (load(folder, bits=8, ctx=None) for folder in (out, model))
+    ids = IDS[: original.context]
+    assert_same_bits(converted.forward(ids), original.forward(ids))
 
 
 def stored(folder, shape, code_bytes, scale_count, stamp=None):
