@@ -22,7 +22,7 @@ from colibri_py.cli.options import (
 from colibri_py.cli.prompt import check_text
 from colibri_py.cli.stdin import open_stdin, stdin_lines
 from colibri_py.cli.terminal import note, printable, progress_bar
-from colibri_py.decoding import Decoding
+from colibri_py.decoding import DecodingOptions
 from colibri_py.errors import ColibriError, InputError
 from colibri_py.settings import Settings
 
@@ -33,6 +33,13 @@ if TYPE_CHECKING:
 @click.command()
 @model_argument()
 @click.option("--system", metavar="TEXT", callback=check_text, help="The chat's system message.")
+@click.option(
+    "--history/--no-history",
+    default=True,
+    envvar="COLIBRI_HISTORY",
+    show_envvar=True,
+    help="Keep typed lines on disk, for Up and Ctrl-R in later chats. On by default.",
+)
 @think_option
 @decoding_options
 @load_and_reuse_options
@@ -40,8 +47,9 @@ if TYPE_CHECKING:
 def chat(
     source: str,
     system: str | None,
+    history: bool,
     think: Think | None,
-    decoding: Decoding,
+    decoding: DecodingOptions,
     settings: Settings,
     yes: bool,
 ) -> None:
@@ -64,15 +72,15 @@ def chat(
             session.set_think(None)  # A variable exported for one model must not break another.
         note(model.summary)
         if on_terminal:
-            _talk_on_terminal(session)
+            _talk_on_terminal(session, history)
         else:
             _talk_through_pipe(session)
 
 
-def _talk_on_terminal(session: ChatSession) -> None:
+def _talk_on_terminal(session: ChatSession, keeps_history: bool) -> None:
     from colibri_py.cli.chat_editor import open_editor
 
-    editor = open_editor()
+    editor = open_editor(keeps_history)
     note("/help lists the commands. Ctrl-C ends an answer, and Ctrl-D the chat.")
     while True:
         try:

@@ -17,7 +17,7 @@ class _History(FileHistory):
             super().store_string(string)
 
 
-def open_editor() -> PromptSession[str]:
+def open_editor(keeps_history: bool) -> PromptSession[str]:
     """Enter sends. Alt-Enter starts a new line, as does a line break in pasted text."""
     keys = KeyBindings()
 
@@ -29,7 +29,7 @@ def open_editor() -> PromptSession[str]:
         ">>> ",
         prompt_continuation="... ",
         key_bindings=keys,
-        history=_open_history(),
+        history=_open_history() if keeps_history else InMemoryHistory(),
         output=create_output(always_prefer_tty=True),  # stdout may be a file of the answers
     )
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from colibri_py.cli.chat_file import Message
 from colibri_py.cli.reply import print_pieces, speed_line
 from colibri_py.cli.terminal import note, progress_bar
-from colibri_py.decoding import Decoding
+from colibri_py.decoding import DecodingOptions
 from colibri_py.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 class ChatSession:
     """A question joins `messages` only together with its reply, so the roles always alternate."""
 
-    def __init__(self, model: Model, decoding: Decoding, system: str | None) -> None:
+    def __init__(self, model: Model, decoding: DecodingOptions, system: str | None) -> None:
         self.model = model
         self.messages: list[Message] = []
         if system is not None:
@@ -66,7 +65,7 @@ class ChatSession:
             self._report(stream.result)
 
     def _start(self, question: Message, **options: Any) -> Stream:
-        options |= asdict(self._decoding)
+        options |= self._decoding
         try:
             return self.model.stream_chat([*self.messages, question], think=self.think, **options)
         except InputError as error:

@@ -37,8 +37,10 @@ _DIRS: dict[str, Any] = {
 }
 
 
-def _option_group(owner: type, argument: str, options: dict[str, dict[str, Any]]) -> Decorator:
-    """A decorator that adds `options` to a command and passes them to it as one `owner`.
+def _option_group(
+    owner: type, argument: str, options: dict[str, dict[str, Any]], gather: Callable[..., object]
+) -> Decorator:
+    """A decorator that adds `options` to a command and passes it what `gather` makes of them.
 
     `options` maps an option's declarations, separated by spaces, to its attributes.
     """
@@ -56,11 +58,8 @@ def _option_group(owner: type, argument: str, options: dict[str, dict[str, Any]]
         def with_group(**arguments: Any) -> None:
             names = {field.name for field in dataclasses.fields(owner)} & arguments.keys()
             values = {name: arguments.pop(name) for name in names}
-            with as_usage_error():  # each is good alone, so two of them clash
-                group = owner(**values)
-            if isinstance(group, Settings):
-                _check_reuse(group)
-            command(**arguments, **{argument: group})
+            given = {name: value for name, value in values.items() if value is not None}
+            command(**arguments, **{argument: gather(**given)})
 
         decorated: Command = with_group
         for declarations, attributes in reversed(options.items()):
@@ -75,11 +74,14 @@ def _option_group(owner: type, argument: str, options: dict[str, dict[str, Any]]
     return decorate
 
 
-def _check_reuse(settings: Settings) -> None:
+def _settings(**given: Any) -> Settings:
+    with as_usage_error():  # each is good alone, so two of them clash
+        settings = Settings(**given)
     if settings.state_size is not None and settings.state_dir is None:
         raise click.UsageError("--state-size needs --state-dir")
     if settings.state_dir is not None and not settings.reuse:
         raise click.UsageError("--state-dir keeps snapshots, so it does not go with --no-reuse")
+    return settings
 
 
 def _backend_or_metal(ctx: click.Context, option: click.Parameter, value: str) -> str:
@@ -96,7 +98,7 @@ _LOAD_OPTIONS: dict[str, dict[str, Any]] = {
     },
     "--bits": {
         "type": click.Choice(BITS),
-        "help": "How to hold float weights. By default 8, or 4 if 8 would not fit in memory.",
+        "help": "How to hold float weights. By default 8, or 4 if this machine is too small for 8.",
     },
     "--exact": {
         "is_flag": True,
@@ -148,10 +150,18 @@ _REUSE_OPTIONS: dict[str, dict[str, Any]] = {
     },
 }
 
-load_options = _option_group(Settings, "settings", _LOAD_OPTIONS)
+load_options = _option_group(Settings, "settings", _LOAD_OPTIONS, _settings)
 # For the commands that generate.
-load_and_reuse_options = _option_group(Settings, "settings", _LOAD_OPTIONS | _REUSE_OPTIONS)
+load_and_reuse_options = _option_group(
+    Settings, "settings", _LOAD_OPTIONS | _REUSE_OPTIONS, _settings
+)
 
+
+def _unless_the_model_says(text: str, name: str) -> str:
+    return f"{text} By default the model's own, or else {getattr(Decoding, name):g}."
+
+
+# Only the options that are given are passed on, so that the model's defaults fill the others.
 decoding_options = _option_group(
     Decoding,
     "decoding",
@@ -163,24 +173,30 @@ decoding_options = _option_group(
             f"and plain text gets {RAW_MAX_TOKENS}.",
         },
         "--temp temperature": {
-            "default": Decoding.temperature,
+            "type": float,
             "metavar": "T",
-            "help": "Sampling temperature; 0 always takes the likeliest token.",
+            "help": _unless_the_model_says(
+                "Sampling temperature; 0 always takes the likeliest token.", "temperature"
+            ),
         },
         "--top-k": {
-            "default": Decoding.top_k,
+            "type": int,
             "metavar": "K",
-            "help": "Keep the K likeliest tokens; 0 keeps all.",
+            "help": _unless_the_model_says("Keep the K likeliest tokens; 0 keeps all.", "top_k"),
         },
         "--top-p": {
-            "default": Decoding.top_p,
+            "type": float,
             "metavar": "P",
-            "help": "Keep the fewest tokens whose probabilities add up to P.",
+            "help": _unless_the_model_says(
+                "Keep the fewest tokens whose probabilities add up to P.", "top_p"
+            ),
         },
         "--min-p": {
-            "default": Decoding.min_p,
+            "type": float,
             "metavar": "P",
-            "help": "Drop tokens less than P times as likely as the likeliest.",
+            "help": _unless_the_model_says(
+                "Drop tokens less than P times as likely as the likeliest.", "min_p"
+            ),
         },
         "--seed": {"type": int, "metavar": "S", "help": "Make sampling repeatable."},
         "--stop": {
@@ -189,6 +205,7 @@ decoding_options = _option_group(
             "help": "End the answer before this text. May be repeated.",
         },
     },
+    dict,
 )
 
 

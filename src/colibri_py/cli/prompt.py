@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import click
 
 from colibri_py.cli.combinations import is_given
-from colibri_py.cli.stdin import read_stdin
+from colibri_py.cli.stdin import read_piped, read_stdin
 
 _CHAT_OPTIONS = ("chat", "system", "think")
 
@@ -15,6 +15,7 @@ _CHAT_OPTIONS = ("chat", "system", "think")
 class Prompt:
     content: str | list[int]
     is_chat: bool | None  # None leaves it to whether the model has a chat format
+    stdin_is_open: bool = False  # more text may yet come, too late
 
 
 def read_prompt(text: str | None, ids: str | None, raw: bool) -> Prompt:
@@ -29,15 +30,18 @@ def read_prompt(text: str | None, ids: str | None, raw: bool) -> Prompt:
         if text is not None:
             raise click.UsageError("give either PROMPT or --ids, not both")
         return Prompt(_parse_ids(ids), is_chat=False)
-    if text is None:
-        raise click.UsageError("give a PROMPT, - to read it from stdin, or --ids")
+    stdin_is_open = False
     if text == "-":
-        text = read_stdin()
-    if not text:
+        content = read_stdin()
+    else:
+        piped, stdin_is_open = read_piped()
+        if text is None and not piped:
+            raise click.UsageError("give a PROMPT, - to read it from stdin, or --ids")
+        content = "\n\n".join(filter(None, (text, piped)))
+    if not content:
         raise click.UsageError("the prompt is empty")
-    if raw:
-        return Prompt(text, is_chat=False)
-    return Prompt(text, is_chat=True if chat_options else None)
+    is_chat = False if raw else True if chat_options else None
+    return Prompt(content, is_chat, stdin_is_open)
 
 
 def check_text(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:

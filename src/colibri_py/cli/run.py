@@ -25,8 +25,9 @@ from colibri_py.cli.options import (
 )
 from colibri_py.cli.prompt import Prompt, check_text, read_prompt
 from colibri_py.cli.reply import print_ids, print_pieces, speed_line
+from colibri_py.cli.stdin import refuse_late_text
 from colibri_py.cli.terminal import note, progress_bar
-from colibri_py.decoding import Decoding
+from colibri_py.decoding import DecodingOptions
 from colibri_py.errors import InputError
 from colibri_py.settings import Settings
 
@@ -54,15 +55,16 @@ def run(
     ids: str | None,
     system: str | None,
     think: Think | None,
-    decoding: Decoding,
+    decoding: DecodingOptions,
     settings: Settings,
     yes: bool,
     as_json: bool,
 ) -> None:
     """Answer a prompt.
 
-    MODEL is a folder or a Hugging Face id. PROMPT is a chat turn if the model has a chat format,
-    and - reads it from stdin. The answer goes to stdout and all else to stderr.
+    MODEL is a folder or a Hugging Face id. PROMPT is a chat turn if the model has a chat format.
+    Text that is piped in follows it, and - waits for such text however long it takes. The answer
+    goes to stdout and all else to stderr.
     """
     prompt = read_prompt(text, ids, raw)
     if settings.state_dir is None:  # no later request would gain from a snapshot
@@ -73,7 +75,7 @@ def run(
         check_chat(source, settings, yes, think)
     with _loaded(source, settings, yes) as model:
         with progress_bar("Reading the prompt") as progress:
-            stream = _start(model, prompt, system, think, **asdict(decoding), progress=progress)
+            stream = _start(model, prompt, system, think, **decoding, progress=progress)
             note(model.summary)
             progress(0)
             first_piece = next(stream)
@@ -86,6 +88,8 @@ def run(
         else:
             print_ids(stream)
         note(speed_line(stream.result.stats))
+    if prompt.stdin_is_open:
+        refuse_late_text()
 
 
 @contextmanager

@@ -1,14 +1,28 @@
 """Text from stdin: UTF-8, or UTF-16 with a byte order mark, as Windows saves it."""
 
 import codecs
+import io
+import os
+import select
 import sys
 from collections.abc import Iterator
-from itertools import chain
-from typing import BinaryIO
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import click
 
+from colibri_py.cli.terminal import note
+
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_MOST_BYTES = 100_000_000  # far beyond any context
+_PIECE_BYTES = 1 << 20
+_PATIENCE_S = 3  # with a stdin that may only have been left open by whoever started us
+
+
+class Piped(NamedTuple):
+    text: str  # less the line end that `echo` and editors add
+    is_open: bool  # it fell silent without ending
 
 
 def open_stdin() -> BinaryIO:
@@ -18,26 +32,75 @@ def open_stdin() -> BinaryIO:
 
 
 def read_stdin() -> str:
-    """All of it, less the line end that `echo` and editors add."""
-    text = _decoded(open_stdin().read())
-    return text.removesuffix("\r\n" if text.endswith("\r\n") else "\n")
+    """All of it, however long that takes."""
+    return _read(patience_s=None).text
+
+
+def read_piped() -> Piped:
+    """What a file or a pipe brings unasked. A terminal or a closed stdin brings nothing."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return Piped("", is_open=False)
+    return _read(_PATIENCE_S)
+
+
+def refuse_late_text() -> None:
+    """For the end of a command that went on while stdin was open."""
+    if _is_ready(0) and _next_piece():
+        raise click.ClickException(
+            f"text came on stdin after {_PATIENCE_S} s of silence, and the answer was made "
+            "without it: give - as the prompt to wait for all of it"
+        )
 
 
 def stdin_lines() -> Iterator[str]:
-    """Without their ends. UTF-8 comes as it arrives, and its bad bytes as lone surrogates."""
-    stdin = open_stdin()
-    first = stdin.readline()
-    if first.startswith(_UTF16_MARKS):  # in which a newline's byte need not end a line
-        for text in _decoded(first + stdin.read()).split("\n"):
-            yield text.rstrip("\r")
-        return
-    for line in chain([first.removeprefix(codecs.BOM_UTF8)], stdin):
-        yield line.decode(errors="surrogateescape").rstrip("\r\n")
+    """Without their ends, as they arrive. Bytes that are not UTF-8 come as lone surrogates."""
+    stdin = io.BufferedReader(open_stdin())  # type: ignore[type-var]
+    for line in io.TextIOWrapper(stdin, _codec(stdin.peek(2)), "surrogateescape", newline="\n"):
+        yield line.rstrip("\r\n")
 
 
-def _decoded(content: bytes) -> str:
-    encoding = "UTF-16" if content.startswith(_UTF16_MARKS) else "UTF-8"
+def _read(patience_s: float | None) -> Piped:
+    content, is_open = bytearray(), False
+    while len(content) <= _MOST_BYTES:
+        if is_open := not _is_ready(patience_s) and not _is_fed_by_a_pipeline():
+            note(f"stdin is open but silent for {patience_s} s, so going on; </dev/null skips this")
+            break
+        if not (piece := _next_piece()):
+            break
+        content += piece
+    else:
+        raise click.UsageError(f"stdin holds more than {_MOST_BYTES // 10**6} MB")
     try:
-        return content.decode(encoding).removeprefix("\N{BYTE ORDER MARK}")
+        text = content.decode(_codec(content))
     except UnicodeDecodeError as error:
-        raise click.UsageError(f"stdin is not valid {encoding} at byte {error.start}") from error
+        name = error.encoding.upper()
+        raise click.UsageError(f"stdin is not valid {name} at byte {error.start}") from error
+    return Piped(text.removesuffix("\r\n" if text.endswith("\r\n") else "\n"), is_open)
+
+
+def _codec(start: bytes | bytearray) -> str:
+    return "utf-16" if start.startswith(_UTF16_MARKS) else "utf-8-sig"
+
+
+def _next_piece() -> bytes:
+    return open_stdin().read1(_PIECE_BYTES)  # type: ignore[attr-defined, no-any-return]
+
+
+def _is_ready(patience_s: float | None) -> bool:
+    try:
+        return bool(select.select([open_stdin()], [], [], patience_s)[0])
+    except io.UnsupportedOperation:  # a program has put text of its own in stdin's place
+        return True
+
+
+def _is_fed_by_a_pipeline() -> bool:
+    """Whether stdin is the output of a command that the same shell started. Only Linux tells."""
+    import psutil
+
+    stdin = os.fstat(open_stdin().fileno())
+    for sibling in psutil.Process(os.getppid() or os.getpid()).children():
+        with suppress(OSError):
+            output = Path(f"/proc/{sibling.pid}/fd/1").stat()
+            if sibling.pid != os.getpid() and os.path.samestat(stdin, output):
+                return True
+    return False
