@@ -1,30 +1,31 @@
 """Files as version 1 wrote them. Users have such files, so the ones beside this never change.
 
 A container is frozen as its config and its shard's header. Its weights are filled in here.
+Each state file holds one of those containers after SAVED_IDS, with its files' times taken as 0.
 """
 
 import hashlib
 import json
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import colibri_py
-from colibri_py.prefixes.file import read_header
+from colibri_py.prefixes import opening
 from colibri_py.runtime.backend import cpu_backend
-from tests.engine.running import assert_close, load
+from colibri_py.sampling import Sampler
+from tests.engine.running import assert_close, assert_same_bits, load
 from tests.storage.running import join_file
 from tests.support.snapshots import restore, small_state
 
 HERE = Path(__file__).parent
 SCALE_GROUP = 32
-# Sums of a saved state under four patterns of weights. They change if its tensors change places.
-STATE_SUMS = {
-    "granite": [1.096846, 2.133156, -1.508348, 0.362964],
-    "k3": [5.611616, 0.830453, -3.461801, 1.386008],
-}
+# Between them they have every kind of state: grouped and latent caches, KDA's, and an indexer's.
+FAMILIES = ("granite", "k3", "glm", "k31")
+SAVED_IDS = list(range(1, 15))  # more than an indexer selects
 
 
 def noise(name, count):
@@ -63,7 +64,7 @@ def first_logits(folder):
     return load(folder, bits=None).forward([1, 2, 3])[:, :8]
 
 
-@pytest.mark.parametrize("family", ["granite", "k3"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_container_still_gives_its_logits(tmp_path, family):
     frozen = json.loads((HERE / f"container_{family}.json").read_text())
     thaw(frozen, tmp_path)
@@ -80,15 +81,25 @@ def test_a_state_file_still_opens():
     assert heads[:, :2].tolist() == [[[1, 2, 3], [4, 5, 6]], [[13, 14, 15], [16, 17, 18]]]
 
 
-@pytest.mark.parametrize("family", STATE_SUMS)
-def test_a_state_file_holds_a_model_in_the_same_order(tmp_path, family):
+@pytest.mark.parametrize("arithmetic", ["exact", "fast"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_resumes_from_its_state_file(tmp_path, monkeypatch, family, arithmetic):
     folder, state_dir = tmp_path / "model", tmp_path / "state"
-    folder.mkdir()
+    for made in folder, state_dir:
+        made.mkdir()
     thaw(json.loads((HERE / f"container_{family}.json").read_text()), folder)
-    with colibri_py.load(folder, backend="cpu", exact=True, state_dir=state_dir) as model:
-        model.generate([1, 2, 3], max_tokens=1)
-    (path,) = state_dir.iterdir()
-    content = path.read_bytes()[: -hashlib.sha256().digest_size]
-    state = np.frombuffer(content[-read_header(path).state_bytes :], "<f4")
-    patterns = noise("patterns", 4 * state.size).reshape(4, -1) / 255 - 0.5
-    assert_close(patterns @ state, np.array(STATE_SUMS[family]))
+    shutil.copy(HERE / f"{family}_{arithmetic}.colibri-state", state_dir)
+    monkeypatch.setattr(opening, "file_stamp", lambda path: (path.name, 0, 0, 0))
+    drawn_from = []
+    monkeypatch.setattr(Sampler, "sample", lambda _, logits, *rest: drawn_from.append(logits) or 0)
+    ids, exact = [*SAVED_IDS, 20], arithmetic == "exact"
+    with colibri_py.load(folder, backend="cpu", exact=exact, state_dir=state_dir) as model:
+        assert model.generate(ids, max_tokens=1).stats.cached_tokens == len(SAVED_IDS)
+        cold, of_other_text = (
+            model.logits(ids)[-1],
+            model.logits([*SAVED_IDS[:-3], 7, 8, 9, 20])[-1],
+        )
+    if exact:
+        assert_same_bits(drawn_from[0], cold)
+    else:  # another processor rounds differently, but by far less than a few other tokens matter
+        assert np.linalg.norm(drawn_from[0] - cold) < np.linalg.norm(of_other_text - cold) / 4
