@@ -64,7 +64,7 @@ class RequestBody(Target):
         ]
 
     def read(self, data):
-        body = parse_body(bytearray(data))
+        body = parse_body(bytearray(data), self._models[0].context)
         replies = []
         for model in self._models:
             for reader in (read_chat, read_completion, read_message):

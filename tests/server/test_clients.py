@@ -202,7 +202,7 @@ def test_max_tokens_is_clamped(generated):
         pytest.param(MESSAGES, b'{"a":' * 200 + b"1" + b"}" * 200, "nested", id="deep"),
         (MESSAGES, ask([{"type": "image", "source": {}}]), "images"),
         (MESSAGES, ask("Hi", tools=[{"type": "web_search_20250305"}]), "web_search"),
-        (MESSAGES, ask("x y" * CONTEXT), "context"),
+        (MESSAGES, ask("x y" * CONTEXT), "too long"),
         (MESSAGES, {"messages": [{"role": "assistant", "content": "I"}]}, "continuing"),
         ("/v1/completions", {"prompt": ["a", "b"]}, "several"),
         ("/v1/completions", {"prompt": "a", "logprobs": 0}, "logprobs"),

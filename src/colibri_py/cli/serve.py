@@ -3,6 +3,7 @@
 import math
 import signal
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,20 +12,25 @@ from typing import Any
 import click
 
 import colibri_py
-from colibri_py.cli.combinations import as_usage_error, is_given, refuse_given
+from colibri_py.cli.combinations import as_usage_error, flag, is_given, refuse_given
 from colibri_py.cli.options import load_and_reuse_options, model_argument, yes_option
 from colibri_py.cli.terminal import note, progress_bar
 from colibri_py.server.options import ServerOptions
-from colibri_py.settings import Settings
+from colibri_py.settings import Settings, expand_folder
 
 _EXTRA_MODULES = ("fastapi", "uvicorn", "prometheus_client")
 
 
-def _check_key(ctx: click.Context, option: click.Parameter, key: str | None) -> str | None:
-    # An empty one is likely an unset shell variable, and must not turn the check off.
-    if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
-        raise click.BadParameter("a key must be printable ASCII, not empty, with no outer spaces")
-    return key
+class _Key(click.types.StringParamType):
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        # An empty one is likely an unset shell variable, and must not turn the check off.
+        if not (value and value.isascii() and value.isprintable() and value == value.strip()):
+            self.fail("a key must be printable ASCII, not empty, with no outer spaces", param, ctx)
+        return value
+
+    def split_envvar_value(self, rv: str) -> Sequence[str]:
+        """The variable is one key. Split at its spaces, each word would let a client in."""
+        return [rv]
 
 
 @click.command(context_settings={"show_default": True})
@@ -39,11 +45,13 @@ def _check_key(ctx: click.Context, option: click.Parameter, key: str | None) -> 
 )
 @click.option(
     "--api-key",
+    "api_keys",
+    type=_Key(),
+    multiple=True,
     envvar="COLI_API_KEY",
     show_envvar=True,
-    callback=_check_key,
     metavar="KEY",
-    help="The key that clients must send.",
+    help="A key that clients must send. Repeat it to keep several users apart.",
 )
 @click.option("--allow-no-key", is_flag=True, help="Serve other machines without a key.")
 @click.option(
@@ -75,6 +83,13 @@ def _check_key(ctx: click.Context, option: click.Parameter, key: str | None) -> 
     metavar="SECONDS",
     help="The longest silence in a stream.",
 )
+@click.option(
+    "--client-timeout",
+    type=click.FloatRange(min=0.01),
+    default=ServerOptions.client_timeout,
+    metavar="SECONDS",
+    help="The longest wait for a client to send its request, or to read on.",
+)
 @load_and_reuse_options
 @yes_option
 def serve(source: str, settings: Settings, yes: bool, **server_options: Any) -> None:
@@ -91,6 +106,7 @@ def serve(source: str, settings: Settings, yes: bool, **server_options: Any) -> 
     _require_extra()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
+    from colibri_py.server.paths import PathHider
     from colibri_py.server.running import run_server
     from colibri_py.server.served_model import ServedModel
 
@@ -103,16 +119,17 @@ def serve(source: str, settings: Settings, yes: bool, **server_options: Any) -> 
             listener.listen()
             note(model.summary)
             note(f"Serving {served.name} at {listening.url_of(listener)}")
-            run_server(served, listener, options)
+            run_server(served, listener, options, PathHider(model.folder, _folders(settings)))
 
 
 def _check_options(options: ServerOptions) -> None:
-    if is_given("api_key"):
+    if is_given("api_keys"):
         refuse_given(["allow_no_key"], "does not go with --api-key")
     if options.model_id == "":
         raise click.UsageError("--model-id is empty")
-    if not math.isfinite(options.keep_alive):
-        raise click.UsageError("--keep-alive must be a finite number of seconds")
+    for name in ("keep_alive", "client_timeout"):
+        if not math.isfinite(getattr(options, name)):
+            raise click.UsageError(f"{flag(name)} must be a finite number of seconds")
 
 
 def _require_extra() -> None:
@@ -124,4 +141,16 @@ def _require_extra() -> None:
 
 
 def _model_name(source: str) -> str:
-    return Path(source).resolve().name if Path(source).is_dir() else source
+    """A Hugging Face id as it is, but of a path only the folder's name."""
+    path = expand_folder(source)
+    if not path.exists():
+        return source
+    return (path if path.is_dir() else path.parent).resolve().name
+
+
+def _folders(settings: Settings) -> list[Path]:
+    """Those beside the model's that an error may name."""
+    from colibri_py.storage.prepared import cache_folder
+
+    state = [] if settings.state_dir is None else [expand_folder(settings.state_dir)]
+    return [*settings.shard_folders, cache_folder(settings.cache_dir), *state]

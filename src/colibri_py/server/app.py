@@ -1,22 +1,24 @@
 """The routes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
 
 from colibri_py.server.anthropic_requests import count_message_tokens, read_message
-from colibri_py.server.body import Json, parse_body, read_body
+from colibri_py.server.body import Json, parse_body
 from colibri_py.server.delivery import Delivery
 from colibri_py.server.errors import ApiError, as_api_error
-from colibri_py.server.guards import Guards
+from colibri_py.server.guards import Guards, owner_of, owners_of_keys
+from colibri_py.server.intake import Intake
 from colibri_py.server.metrics import CountResponses, Metrics
 from colibri_py.server.openai_requests import read_chat, read_completion
 from colibri_py.server.options import ServerOptions
+from colibri_py.server.paths import PathHider
 from colibri_py.server.reply import Reply
 from colibri_py.server.served_model import ServedModel
 from colibri_py.server.worker import Worker
@@ -26,10 +28,14 @@ Reader = Callable[[Json, ServedModel], _T]
 
 
 def create_app(
-    model: ServedModel, worker: Worker, metrics: Metrics, options: ServerOptions
+    model: ServedModel, worker: Worker, options: ServerOptions, paths: PathHider
 ) -> FastAPI:
+    owners = set(owners_of_keys(options.api_keys).values()) or {""}
+    metrics = {owner: Metrics(is_only_owner=len(owners) == 1) for owner in owners}
+    for each in metrics.values():
+        worker.report_to(each)
     app = FastAPI(openapi_url=None)
-    _add_generating_routes(app, model, worker, options)
+    _add_generating_routes(app, model, worker, metrics, options, paths)
     _add_describing_routes(app, model, metrics)
     app.add_middleware(Guards, options)
     app.add_middleware(CountResponses, metrics)
@@ -49,19 +55,36 @@ def create_app(
 
 
 def _add_generating_routes(
-    app: FastAPI, model: ServedModel, worker: Worker, options: ServerOptions
+    app: FastAPI,
+    model: ServedModel,
+    worker: Worker,
+    metrics: Mapping[str, Metrics],
+    options: ServerOptions,
+    paths: PathHider,
 ) -> None:
-    def prepare(body: bytearray, reader: Reader[_T]) -> _T:
-        try:
-            return reader(parse_body(body), model)
-        except Exception as error:
-            raise as_api_error(error) from None
+    intake = Intake(options)
+
+    async def read(request: Request, reader: Reader[_T], *, for_queue: bool) -> _T | ApiError:
+        owners_model = model.for_owner(owner_of(request.scope))
+
+        def prepare(body: bytearray) -> _T | ApiError:
+            if for_queue:
+                worker.check_room()  # It may have filled while the body came.
+            try:
+                return reader(parse_body(body, model.context), owners_model)
+            except Exception as error:
+                # Raised, it would keep the frames of the error, and all that they have parsed.
+                return as_api_error(error, paths).with_traceback(None)
+
+        if for_queue:
+            worker.check_room()  # Spares holding what would be turned away.
+        return await intake.take(request, prepare)
 
     async def answer(request: Request, reader: Reader[Reply]) -> Response:
-        body = await read_body(request, options.max_body)
-        worker.check_room()  # Spares tokenizing what would be turned away.
-        reply = await run_in_threadpool(prepare, body, reader)
-        return Delivery(reply, worker, options.keep_alive)
+        reply = await read(request, reader, for_queue=True)
+        if isinstance(reply, ApiError):
+            return reply.response(request)
+        return Delivery(reply, worker, metrics[owner_of(request.scope)], options.keep_alive)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
@@ -76,12 +99,16 @@ def _add_generating_routes(
         return await answer(request, read_message)
 
     @app.post("/v1/messages/count_tokens")
-    async def count_tokens(request: Request) -> Json:
-        body = await read_body(request, options.max_body)
-        return {"input_tokens": await run_in_threadpool(prepare, body, count_message_tokens)}
+    async def count_tokens(request: Request) -> Response:
+        count = await read(request, count_message_tokens, for_queue=False)
+        if isinstance(count, ApiError):
+            return count.response(request)
+        return JSONResponse({"input_tokens": count})
 
 
-def _add_describing_routes(app: FastAPI, model: ServedModel, metrics: Metrics) -> None:
+def _add_describing_routes(
+    app: FastAPI, model: ServedModel, metrics: Mapping[str, Metrics]
+) -> None:
     description = _describe(model)
 
     @app.api_route("/", methods=["GET", "HEAD"])
@@ -90,8 +117,9 @@ def _add_describing_routes(app: FastAPI, model: ServedModel, metrics: Metrics) -
         return {"status": "ok"}
 
     @app.get("/metrics")
-    async def show_metrics() -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    async def show_metrics(request: Request) -> Response:
+        registry = metrics[owner_of(request.scope)].registry
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
     async def list_models() -> Json:
@@ -114,4 +142,6 @@ def _describe(model: ServedModel) -> Json:
         "display_name": model.name,
         "created_at": datetime.fromtimestamp(model.loaded_at, UTC).isoformat(),
         "max_input_tokens": model.context,
+        "context_length": model.context,
+        "max_model_len": model.context,
     }

@@ -1,44 +1,30 @@
-"""Reading a request's body, within limits, and the fields in it."""
+"""Parsing a request's body, within limits, and the fields in it."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
 
-from starlette.requests import ClientDisconnect, Request
-
-from colibri_py.errors import InputError
+from colibri_py.errors import ContextError, InputError
 from colibri_py.server.errors import ApiError
-from colibri_py.server.options import MEGABYTE
 
 Json = dict[str, Any]
 T = TypeVar("T")
 
-CLIENT_LEFT = 499  # nginx's status for it. Only the metrics see it.
+# Beside a context's worth of token ids. Three bytes of JSON can make a value of a hundred.
+_MAX_VALUES = 250_000
+_PROMPT_OF_IDS = re.compile(rb'"prompt"\s*+:\s*+\[[\[\s]*+[\d,\s]*+\]')
 _MAX_DEPTH = 100  # far above any schema, and far below Python's limit on recursion
 _MAX_DIGITS = 100  # so that every integer converts to a float
 _TYPE_NAMES = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
 
 
-async def read_body(request: Request, max_megabytes: int) -> bytearray:
-    limit = max_megabytes * MEGABYTE
-    too_large = f"the body is larger than the limit of {max_megabytes} MB"
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise ApiError(413, too_large)
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise ApiError(413, too_large)
-    except ClientDisconnect:
-        raise ApiError(CLIENT_LEFT, "the client left") from None
-    return body
-
-
-def parse_body(body: bytearray) -> Json:
+def parse_body(body: bytearray, context: int) -> Json:
+    _check_values(body, context)
     too_deep = f"the body is nested more than {_MAX_DEPTH} levels deep"
     try:
-        value = json.loads(body, parse_constant=_refuse_constant, parse_int=_parse_integer)
+        text = body.decode("utf-8-sig", "surrogatepass")
+        value = json.loads(text, parse_constant=_refuse_constant, parse_int=_parse_integer)
     except RecursionError:
         raise InputError(too_deep) from None
     except ValueError as error:
@@ -76,6 +62,31 @@ def refuse_unsupported(fields: Json, harmless_values: Mapping[str, tuple[object,
     for name, harmless in harmless_values.items():
         if fields.get(name) is not None and fields[name] not in harmless:
             raise InputError(f"{name} is not supported: leave it out")
+
+
+def _check_values(body: bytearray, context: int) -> None:
+    """Refuse a body of too many values before any is made."""
+    most = _MAX_VALUES + context
+    if not _has_more_values(body, most):
+        return
+    ids = _PROMPT_OF_IDS.search(body)
+    least_tokens = body.count(b",", *ids.span()) + 1 if ids else body.count(b'"role"')
+    if least_tokens > context:
+        raise ContextError(least_tokens, context, is_exact=ids is not None)
+    raise ApiError(413, f"the body holds more than {most} JSON keys and values")
+
+
+def _has_more_values(body: bytearray, most: int) -> bool:
+    def openings(text: bytes | bytearray) -> int:
+        """One of these marks comes before each key and each value."""
+        return sum(map(text.count, b"[{,:"))
+
+    if openings(body) <= most:
+        return False
+    unescaped = bytes(body).replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 2 * most:
+        return True
+    return openings(b"".join(unescaped.split(b'"')[::2])) > most  # what is outside strings
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -8,8 +8,8 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from colibri_py.result import Result
-from colibri_py.server.body import CLIENT_LEFT
-from colibri_py.server.errors import ApiError
+from colibri_py.server.errors import ApiError, client_left
+from colibri_py.server.metrics import Metrics
 from colibri_py.server.reply import Reply
 from colibri_py.server.worker import Event, Job, Worker
 from colibri_py.text import Piece
@@ -20,12 +20,12 @@ _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 class Delivery(Response):
     """Queues the reply's job when it is sent, so that no job outlives its connection."""
 
-    def __init__(self, reply: Reply, worker: Worker, keep_alive_s: float) -> None:
+    def __init__(self, reply: Reply, worker: Worker, metrics: Metrics, keep_alive_s: float) -> None:
         super().__init__()
         self._reply = reply
         self._worker = worker
         self._keep_alive_s = keep_alive_s
-        self._job = Job(reply.stream, wants_pieces=reply.streamed)
+        self._job = Job(reply.stream, metrics, wants_pieces=reply.streamed)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -53,7 +53,7 @@ class Delivery(Response):
         self._cancel()
 
     def _cancel(self) -> None:
-        self._worker.cancel(self._job, ApiError(CLIENT_LEFT, "the client left"))
+        self._worker.cancel(self._job, client_left())
 
     async def _whole(self, request: HTTPConnection) -> Response:
         ending = await self._job.events.get()

@@ -7,7 +7,8 @@ from typing import Any
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
 
-from colibri_py.errors import ColibriError, InputError
+from colibri_py.errors import ColibriError, ContextError, InputError
+from colibri_py.server.paths import PathHider
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +21,13 @@ _TYPE_OF_STATUS = {
     500: "api_error",
     503: "overloaded_error",
 }
-_HEADERS_OF_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS_OF_STATUS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
+_CLIENT_LEFT = 499  # nginx's status for it. Only the metrics see it.
+_MOST_CHARACTERS = 2000  # A message may quote a value as large as the body.
 
 
 class ApiError(Exception):
@@ -45,17 +52,58 @@ class ApiError(Exception):
         return Response(content, self.status, headers, media_type="application/json")
 
 
-def as_api_error(error: Exception) -> ApiError:
-    """Blame the client or the server. The server's own failures are logged."""
+class _ContextFull(ApiError):
+    """In each API's own words, by which agents know to shorten the conversation."""
+
+    def __init__(self, error: ContextError, paths: PathHider) -> None:
+        super().__init__(400, paths.hide(str(error)))
+        self._tokens, self._context, self._is_exact = error.tokens, error.context, error.is_exact
+        self._reason = f" ({paths.hide(error.reason)})" if error.reason else ""
+
+    def for_openai(self) -> dict[str, Any]:
+        count = self._tokens if self._is_exact else f"at least {self._tokens}"
+        message = (
+            f"This model's maximum context length is {self._context} tokens. However, your "
+            f"messages resulted in {count} tokens, which leaves no room for a reply{self._reason}."
+        )
+        fields = {"message": message, "code": "context_length_exceeded"}
+        return {"error": super().for_openai()["error"] | fields}
+
+    def for_anthropic(self) -> dict[str, Any]:
+        # Clients subtract the two numbers, so a prompt that fills the context is one too long.
+        most = min(self._context, self._tokens - 1)
+        message = f"prompt is too long: {self._tokens} tokens > {most} maximum"
+        if not self._is_exact:
+            message += " (it has at least that many: the rest was not counted)"
+        return {"type": "error", "error": {"type": self._type, "message": message + self._reason}}
+
+
+def client_left() -> ApiError:
+    return ApiError(_CLIENT_LEFT, "the client left")
+
+
+def as_api_error(error: Exception, paths: PathHider) -> ApiError:
+    """Blame the client or the server. What the client is not told is logged."""
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, InputError):
-        return ApiError(400, str(error))
-    if isinstance(error, ColibriError):
-        logger.error("A request failed: %s", error)
-        return ApiError(500, str(error))
-    logger.error("A request failed", exc_info=error)
-    return ApiError(500, f"the server failed with {type(error).__name__}: see its log")
+    if isinstance(error, ContextError):
+        return _ContextFull(error, paths)
+    if not isinstance(error, ColibriError):
+        logger.error("A request failed", exc_info=error)
+        return ApiError(500, f"the server failed with {type(error).__name__}: see its log")
+    message = str(error)
+    told = paths.hide(message)
+    if not isinstance(error, InputError):
+        logger.error("A request failed: %s", message)
+        return ApiError(500, _shortened(told))
+    if told != message:
+        logger.warning("A request was refused: %s", _shortened(message))
+    return ApiError(400, _shortened(told))
+
+
+def _shortened(message: str) -> str:
+    half = _MOST_CHARACTERS // 2
+    return message if len(message) <= _MOST_CHARACTERS else f"{message[:half]}...{message[-half:]}"
 
 
 def _is_anthropic(request: HTTPConnection) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+from collections.abc import Mapping, Sequence
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -13,6 +14,18 @@ from colibri_py.server.listening import is_loopback, parse_address
 from colibri_py.server.options import ServerOptions
 
 _PATHS_WITHOUT_KEY = ("/", "/health")
+_OWNER = "colibri.owner"  # in a request's scope
+
+
+def owners_of_keys(keys: Sequence[str]) -> dict[bytes, str]:
+    """The owner for each key's digest. A lone key's is "", as on a server that has no key."""
+    digests = {_digest(key.encode()) for key in keys}
+    return {digest: digest.hex() if len(digests) > 1 else "" for digest in digests}
+
+
+def owner_of(scope: Scope) -> str:
+    """Whose request this is, once the guards have passed it."""
+    return str(scope.get(_OWNER, ""))
 
 
 class Guards:
@@ -23,16 +36,16 @@ class Guards:
         self._is_exposed = not is_loopback(options.host)
         names = (options.host, *options.allowed_hosts)
         self._names = {_host_name(f"//{name}") for name in names} - {""}
-        self._key_digest = _digest(options.api_key.encode()) if options.api_key else None
+        self._owners = owners_of_keys(options.api_keys)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = HTTPConnection(scope)
         try:
             self._check_host(request.headers.get("host", ""))
-            if self._key_digest is None:
+            if not self._owners:
                 self._check_origin(request.headers.get("origin"))
             elif scope["path"] not in _PATHS_WITHOUT_KEY:
-                _check_key(request.headers, self._key_digest)
+                scope[_OWNER] = _authenticate(request.headers, self._owners)
         except ApiError as error:
             await error.response(request)(scope, receive, send)
         else:
@@ -53,13 +66,15 @@ class Guards:
         return is_loopback(name) or name in self._names
 
 
-def _check_key(headers: Headers, expected: bytes) -> None:
+def _authenticate(headers: Headers, owners: Mapping[bytes, str]) -> str:
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    offered = (headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else "")
-    # Digests have one length, so the time tells nothing about the key's either.
-    matches = [hmac.compare_digest(_digest(key.encode("latin-1")), expected) for key in offered]
-    if not any(matches):
-        raise ApiError(401, "the API key is missing or wrong")
+    for key in token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""):
+        # Digests have one length, so the time tells nothing about the key's either.
+        offered = _digest(key.encode("latin-1"))
+        for digest, owner in owners.items():
+            if hmac.compare_digest(offered, digest):
+                return owner
+    raise ApiError(401, "the API key is missing or wrong")
 
 
 def _digest(key: bytes) -> bytes:

@@ -20,7 +20,7 @@ def is_loopback(host: str) -> bool:
 
 
 def check_exposure(options: ServerOptions) -> None:
-    if not (is_loopback(options.host) or options.api_key or options.allow_no_key):
+    if not (is_loopback(options.host) or options.api_keys or options.allow_no_key):
         raise InputError(
             f"other machines could use the model at {options.host!r}: "
             "set --api-key, or pass --allow-no-key if that is what you want"

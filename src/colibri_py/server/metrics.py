@@ -1,9 +1,12 @@
 """What `/metrics` shows."""
 
+from collections.abc import Mapping
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from colibri_py.result import Stats
+from colibri_py.server.guards import owner_of
 
 # The fields of `Stats` that add up, each with its metric's name and help.
 _TOTALS = {
@@ -11,17 +14,23 @@ _TOTALS = {
     "cached_tokens": ("cached_tokens", "Prompt tokens resumed from a snapshot"),
     "generated_tokens": ("generated_tokens", "Tokens generated"),
     "decode_s": ("decode_seconds", "Time spent on tokens after the first"),
+}
+# All owners share the cache of experts, so these depend on what the others have sent.
+_SHARED_TOTALS = {
     "expert_hits": ("expert_hits", "Experts that were in memory when needed"),
     "expert_misses": ("expert_misses", "Experts that had to be read"),
-    "disk_bytes": ("disk_bytes", "Bytes read from disk"),
+    "disk_bytes": ("disk_bytes", "Bytes of weights read from disk"),
 }
 _WAIT_BUCKETS_S = (0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
 
 
 class Metrics:
-    def __init__(self) -> None:
+    """The figures of one owner. Those of the whole process are shown only if there is no other."""
+
+    def __init__(self, *, is_only_owner: bool) -> None:
         self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
+        if is_only_owner:
+            ProcessCollector(registry=registry)
         self.responses = Counter(
             "colibri_responses", "HTTP responses", ["status"], registry=registry
         )
@@ -36,28 +45,31 @@ class Metrics:
             buckets=_WAIT_BUCKETS_S,
             registry=registry,
         )
+        totals = _TOTALS | _SHARED_TOTALS if is_only_owner else _TOTALS
         self._totals = {
             field: Counter(f"colibri_{name}", description, registry=registry)
-            for field, (name, description) in _TOTALS.items()
+            for field, (name, description) in totals.items()
         }
 
     def add(self, stats: Stats) -> None:
-        self._first_token.observe(stats.ttft_s)
+        if stats.generated_tokens:
+            self._first_token.observe(stats.ttft_s)
         for field, counter in self._totals.items():
             counter.inc(getattr(stats, field))
 
 
 class CountResponses:
-    """ASGI middleware."""
+    """ASGI middleware. Among several owners, a request without a key counts for none."""
 
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, metrics: Mapping[str, Metrics]) -> None:
         self._app = app
-        self._responses = metrics.responses
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def count_and_send(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                self._responses.labels(message["status"]).inc()
+            is_start = message["type"] == "http.response.start"
+            if is_start and (metrics := self._metrics.get(owner_of(scope))):
+                metrics.responses.labels(message["status"]).inc()
             await send(message)
 
         await self._app(scope, receive, count_and_send)

@@ -12,10 +12,11 @@ class ServerOptions:
 
     host: str = "127.0.0.1"
     port: int = 8000
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: Sequence[str] = field(default=(), repr=False)
     allow_no_key: bool = False
     allowed_hosts: Sequence[str] = ()
     model_id: str | None = None
     max_queue: int = 8
     max_body: int = 16  # MB
     keep_alive: float = 10.0  # seconds
+    client_timeout: float = 20.0  # seconds

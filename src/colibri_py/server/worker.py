@@ -8,6 +8,7 @@ from colibri_py.generation import Stream
 from colibri_py.result import Result
 from colibri_py.server.errors import ApiError, as_api_error
 from colibri_py.server.metrics import Metrics
+from colibri_py.server.paths import PathHider
 from colibri_py.text import Piece
 
 Event = Piece | Result | ApiError
@@ -19,8 +20,9 @@ class Job:
     The events are buffered, so a client that reads slowly holds up nobody.
     """
 
-    def __init__(self, stream: Stream, *, wants_pieces: bool) -> None:
+    def __init__(self, stream: Stream, metrics: Metrics, *, wants_pieces: bool) -> None:
         self.stream = stream
+        self.metrics = metrics
         self.wants_pieces = wants_pieces
         self.events: asyncio.Queue[Event] = asyncio.Queue()
         self.is_cancelled = False
@@ -33,15 +35,23 @@ class Job:
 class Worker:
     """Runs jobs in the order of arrival, with at most `max_queue` behind the one that runs."""
 
-    def __init__(self, max_queue: int, metrics: Metrics) -> None:
+    def __init__(self, max_queue: int, paths: PathHider) -> None:
         self._max_queue = max_queue
-        self._metrics = metrics
+        self._paths = paths
         self._jobs: deque[Job] = deque()  # the first has the model
         self._changed = threading.Condition()
         self._is_stopping = False
         self._thread = threading.Thread(target=self._work, name="colibri-worker", daemon=True)
-        metrics.running.set_function(lambda: min(len(self._jobs), 1))
-        metrics.waiting.set_function(lambda: max(len(self._jobs) - 1, 0))
+
+    def report_to(self, metrics: Metrics) -> None:
+        """Have `metrics` show how many of its own jobs run and wait."""
+
+        def count(places: slice) -> int:
+            with self._changed:
+                return sum(job.metrics is metrics for job in list(self._jobs)[places])
+
+        metrics.running.set_function(lambda: count(slice(1)))
+        metrics.waiting.set_function(lambda: count(slice(1, None)))
 
     def start(self) -> None:
         self._thread.start()
@@ -67,7 +77,7 @@ class Worker:
             job.stream.cancel()
             if job is not self._jobs[0]:
                 self._jobs.remove(job)
-            self._metrics.generations.labels("cancelled").inc()
+            job.metrics.generations.labels("cancelled").inc()
             job.post(reason)
 
     def stop(self) -> None:
@@ -82,11 +92,14 @@ class Worker:
     def _work(self) -> None:
         while job := self._next_job():
             ending = self._run(job)
+            if stats := job.stream.stats_so_far:  # The work was done, however the reply ended.
+                job.metrics.add(stats)
             with self._changed:
                 # The place is free before the client hears, so its next request finds room.
                 self._jobs.popleft()
                 if ending and not job.is_cancelled:
-                    self._count(ending)
+                    outcome = ending.finish_reason if isinstance(ending, Result) else "error"
+                    job.metrics.generations.labels(outcome).inc()
                     job.post(ending)
 
     def _next_job(self) -> Job | None:
@@ -102,13 +115,7 @@ class Worker:
                         job.post(piece)
             return None if job.is_cancelled else job.stream.result
         except Exception as error:
-            return as_api_error(error)
-
-    def _count(self, ending: Result | ApiError) -> None:
-        if isinstance(ending, Result):
-            self._metrics.add(ending.stats)
-        outcome = ending.finish_reason if isinstance(ending, Result) else "error"
-        self._metrics.generations.labels(outcome).inc()
+            return as_api_error(error, self._paths)
 
 
 def _shutting_down() -> ApiError:
