@@ -18,7 +18,8 @@ struct TokenFilters {
 
 bool all_finite(std::span<const float> logits);
 
-// For finite logits and a positive temperature. The first-ranked token is always kept.
+// For a positive temperature, and logits that are finite but for those of forbidden tokens, which
+// are minus infinity. The first-ranked token is always kept.
 Index draw_token(std::span<const float> logits, double temperature, const TokenFilters& filters,
                  std::uint64_t seed);
 

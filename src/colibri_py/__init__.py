@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     from colibri_py.generation import Stream
     from colibri_py.model import Model, load
     from colibri_py.result import Result, Stats
-    from colibri_py.text import Piece, ToolCall
+    from colibri_py.text import CallFragment, Piece, ToolCall
 
 __all__ = [
+    "CallFragment",
     "CheckpointError",
     "ColibriError",
     "ComputeError",
@@ -33,6 +34,7 @@ __all__ = [
 
 # Imported on first use, so that `colibri --help` does not wait for NumPy or the native module.
 _MODULE_OF = {
+    "CallFragment": "text",
     "Model": "model",
     "Piece": "text",
     "Result": "result",

@@ -1,7 +1,7 @@
 """The generation loop, which serves every model and every kind of request."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 
 from colibri_py.decoding import Decoding
@@ -12,6 +12,8 @@ from colibri_py.result import FinishReason, Result, Stats
 from colibri_py.sampling import Sampler
 from colibri_py.shared_engine import SharedEngine
 from colibri_py.text import Piece, ReplyParser, StopStrings
+from colibri_py.text.reply import joined
+from colibri_py.text.turn_parser import TurnParser
 
 Progress = Callable[[float], None]
 
@@ -44,6 +46,8 @@ class Stream(Iterator[Piece]):
 
     def __init__(self, engine: SharedEngine, prefiller: Prefiller, request: Request) -> None:
         self._request = request
+        self._chat_parser = request.parser if isinstance(request.parser, TurnParser) else None
+        self._single_call = False
         self._sampler = Sampler(request.decoding)
         self._stop_strings = StopStrings(request.decoding.stop_strings)
         self._ids: list[int] = []
@@ -91,6 +95,10 @@ class Stream(Iterator[Piece]):
         """
         return self._stats() if self._step_seconds else None
 
+    def end_at_first_call(self) -> None:
+        """Have the first complete tool call end the turn, for a caller who takes one at a time."""
+        self._single_call = True
+
     def cancel(self) -> None:
         """End the iteration, from any thread. A step that is under way stops within a layer."""
         self._cancelled = True
@@ -124,11 +132,15 @@ class Stream(Iterator[Piece]):
         self._ids.append(token)
         at_stop_id = token in self._request.stop_ids
         at_end = at_stop_id or len(self._ids) == self._request.max_tokens
-        piece = self._read(None if at_stop_id else token, at_end)
+        piece = self._parse(token, at_stop_id, at_end)
+        at_only_call = self._single_call and bool(piece.tool_calls)
+        if at_only_call:
+            piece = _up_to_first_call(piece)
+        piece = self._up_to_stop_string(piece, at_end or at_only_call)
         self._pieces.append(piece)
         self._count_step(engine, started)
 
-        if at_stop_id or self._stop_strings.matched:
+        if at_stop_id or at_only_call or self.stop_string:
             self._finish("stop")
         elif at_end:
             self._finish("length")
@@ -147,7 +159,8 @@ class Stream(Iterator[Piece]):
             logits, self._cached_tokens = self._prefiller.prefill(
                 request.prompt_ids, request.preamble, request.decoding, self._report_progress
             )
-        return self._sampler.sample(logits[-1, : self._request.sampled_ids])
+        forbidden = self._chat_parser.forbidden_ids() if self._chat_parser else ()
+        return self._sampler.sample(logits[-1, : self._request.sampled_ids], forbidden)
 
     def _report_progress(self, fraction: float) -> None:
         if self._request.progress:
@@ -159,31 +172,41 @@ class Stream(Iterator[Piece]):
         if self._cancelled and fraction < 1:  # a pass that is complete is worth keeping
             raise _Cancelled
 
-    def _read(self, token: int | None, at_end: bool) -> Piece:
+    def _parse(self, token: int, at_stop_id: bool, at_end: bool) -> Piece:
         """What `token` adds to the reply and, at the end, all that was held back."""
         parser = self._request.parser
         if parser is None:
             return Piece()
-        piece = Piece() if token is None else parser.push(token)
-        if at_end:
-            piece = _joined([piece, parser.finish()])
+        if at_stop_id:
+            return self._chat_parser.end_turn() if self._chat_parser else parser.finish()
+        piece = parser.push(token)
+        return joined([piece, parser.finish()]) if at_end else piece
+
+    def _up_to_stop_string(self, piece: Piece, at_end: bool) -> Piece:
+        """Stop strings are looked for in the answer: not inside a call, nor across one."""
         if not self._request.decoding.stop:
             return piece
-        text = self._stop_strings.push(piece.text)
-        if at_end and not self._stop_strings.matched:
+        text = self._stop_strings.push(piece.text.removesuffix(piece.cut_call))
+        if self.stop_string:
+            return replace(piece, text=text, cut_call="")
+        if at_end or piece.call_fragments:
             text += self._stop_strings.finish()
-        return Piece(text, piece.reasoning, piece.tool_calls)
+        return replace(piece, text=text + piece.cut_call)
 
     def _finish(self, reason: FinishReason) -> None:
         self._prefiller.end_reply()
-        reply = _joined(self._pieces)
+        reply = joined(self._pieces)
+        if reason == "stop" and reply.tool_calls and not self.stop_string:
+            reason = "tool_calls"
+        if self._chat_parser and self._chat_parser.reasoning_was_the_answer:
+            reply = replace(reply, reasoning="")
         self._result = Result(
             prompt_ids=self._request.prompt_ids,
             ids=self.ids,
             text=reply.text,
             reasoning=reply.reasoning,
             tool_calls=list(reply.tool_calls),
-            finish_reason="tool_calls" if reply.tool_calls else reason,
+            finish_reason=reason,
             stats=self._stats(),
         )
 
@@ -209,9 +232,7 @@ class Stream(Iterator[Piece]):
         )
 
 
-def _joined(pieces: list[Piece]) -> Piece:
-    return Piece(
-        text="".join(piece.text for piece in pieces),
-        reasoning="".join(piece.reasoning for piece in pieces),
-        tool_calls=tuple(call for piece in pieces for call in piece.tool_calls),
-    )
+def _up_to_first_call(piece: Piece) -> Piece:
+    lasts = (place for place, part in enumerate(piece.call_fragments, start=1) if part.is_last)
+    fragments = piece.call_fragments[: next(lasts, 0)]
+    return replace(piece, tool_calls=piece.tool_calls[:1], call_fragments=fragments)

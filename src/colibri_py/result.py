@@ -47,8 +47,8 @@ class Result:
         text: The answer. Empty if the model has no tokenizer.
         reasoning: What the model thought before it answered a chat.
         tool_calls: The calls that the model completed.
-        finish_reason: "tool_calls" if there are any, else "stop" after a stop id or stop string,
-            else "length".
+        finish_reason: "length" at the limit of tokens, "tool_calls" if the model ended its turn
+            after a call, and "stop" after any other stop id or a stop string.
         stats: Counts and timings.
     """
 

@@ -1,5 +1,7 @@
 """Choosing the next token from a row of logits, without sorting the vocabulary."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,8 +18,11 @@ class Sampler:
         self._decoding = decoding
         self._seeds = np.random.PCG64(decoding.seed)
 
-    def sample(self, logits: Floats) -> int:
-        """Choose an id from finite logits `[vocab]`."""
+    def sample(self, logits: Floats, forbidden: Sequence[int] = ()) -> int:
+        """Choose an id that is not `forbidden` from finite logits `[vocab]`."""
+        if forbidden:
+            logits = logits.copy()
+            logits[[token for token in forbidden if token < logits.size]] = -np.inf
         decoding = self._decoding
         if decoding.temperature == 0 or decoding.top_k == 1 or decoding.top_p == 0:
             return int(logits.argmax())

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from colibri_py import Model, Piece, ToolCall
+from colibri_py import CallFragment, Model, Piece, ToolCall
 
 ENGINE_STOP, TOKENIZER_STOP, CHAT_STOP, END_OF_THOUGHT, CALL = range(128, 133)
 VOCAB_SIZE = 133
@@ -77,13 +77,16 @@ class AsciiParser:
     def __init__(self):
         self._thinking = True
         self._held = ""
+        self._calls = 0
 
     def push(self, token):
         if token == END_OF_THOUGHT:
             self._thinking = False
             return Piece()
         if token == CALL:
-            return Piece(tool_calls=(TOOL_CALL,))
+            fragment = CallFragment(self._calls, TOOL_CALL.name, TOOL_CALL.arguments, is_last=True)
+            self._calls += 1
+            return Piece(tool_calls=(TOOL_CALL,), call_fragments=(fragment,))
         self._held += chr(token)
         return Piece() if chr(token) == "~" else self.finish()
 

@@ -1,10 +1,11 @@
 """Fuzz targets for what a model writes. No reply is refused, and each can be sent as UTF-8."""
 
-from colibri_py.text.json_text import parse_object
+from colibri_py.text.json_text import parse_usable_object
+from colibri_py.text.reply import joined
 from colibri_py.text.template_parser import TemplateParser
 from colibri_py.text.xtml_parser import XtmlParser
 from tests.fuzz.target import Target
-from tests.support.marked_bytes import TEMPLATE_MARKS, XTML_MARKS, MarkedBytes, whole_reply
+from tests.support.marked_bytes import TEMPLATE_MARKS, XTML_MARKS, MarkedBytes
 
 PARAMETERS = {
     "properties": {"a": {"type": "string"}, "b": {"$ref": "#/$defs/B"}},
@@ -18,7 +19,13 @@ def _seeds(tokenizer, *replies):
 
 
 def _checked_reply(parser, ids):
-    reply = whole_reply(parser, ids)
+    reply = joined([*map(parser.push, ids), parser.end_turn() if len(ids) % 2 else parser.finish()])
+    parts = reply.call_fragments
+    assert [call.arguments for call in reply.tool_calls] == [
+        "".join(part.arguments for part in parts if part.index == last.index)
+        for last in parts
+        if last.is_last
+    ]
     (reply.text + reply.reasoning).encode()
     for call in reply.tool_calls:
         (call.name + call.arguments).encode()
@@ -57,4 +64,4 @@ class TemplateReply(Target):
 
     def read(self, data):
         for call in _checked_reply(TemplateParser(self.tokenizer, [], TOOLS), data).tool_calls:
-            assert parse_object(call.arguments) is not None
+            assert parse_usable_object(call.arguments) is not None

@@ -2,11 +2,13 @@
 
 import json
 
+import jiter  # as the official clients parse fragments
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibri_py.text.reply import Piece, PlainParser
+from colibri_py.text.reply import Piece, PlainParser, joined
 from colibri_py.text.template_parser import TemplateParser
+from colibri_py.text.tokenizer import decode
 from colibri_py.text.xtml import XtmlWriter
 from colibri_py.text.xtml_parser import XtmlParser
 from tests.properties.seeded import seeded
@@ -103,3 +105,20 @@ def test_a_tagged_reply_is_read_as_it_was_written(reasoning, text, calls):
     reply = whole_reply(TemplateParser(TAGS, [], []), ids)
     assert (reply.reasoning, reply.text) == (reasoning.lstrip("\n"), text.lstrip("\n"))
     assert parsed_calls(reply) == calls
+
+
+@seeded
+@given(
+    ids=soups(TAGS, "f", '{"name": "f", "arguments": {"a": "' + "x" * 40, '"}', "}", "[", "1", ","),
+    opening=st.sampled_from(["<tool_call>", "<tool_call>f<arg_key>a</arg_key><arg_value>"]),
+)
+def test_a_call_is_always_the_start_of_an_object_and_what_is_no_call_is_text(ids, opening):
+    ids = [*TAGS.encode("So" + opening, allow_control=True), *ids]
+    parser = TemplateParser(TAGS, [], [])
+    reply = joined([*map(parser.push, ids), parser.end_turn()])
+    written = {}
+    for part in reply.call_fragments:
+        written[part.index] = written.get(part.index, "") + part.arguments
+        assert isinstance(jiter.from_json(written[part.index].encode(), partial_mode=True), dict)
+    if not reply.tool_calls:
+        assert reply.text == decode(TAGS, ids)

@@ -2,15 +2,15 @@
 
 from colibri_py.text import template_parser, xtml
 from colibri_py.text.reply import Piece
-from colibri_py.text.tool_calls import ARGUMENT_TAGS
+from colibri_py.text.tool_calls import ARGUMENT_TAGS, CLOSE_CALL, OPEN_CALL
 
 XTML_MARKS = (xtml.OPEN, xtml.CLOSE, xtml.SEP, xtml.END_OF_MESSAGE)
 TEMPLATE_MARKS = (
     template_parser.THINK,
     template_parser.END_THINK,
     template_parser.TOOL_CALL,
-    template_parser.OPEN_CALL,
-    template_parser.CLOSE_CALL,
+    OPEN_CALL,
+    CLOSE_CALL,
     *ARGUMENT_TAGS,
 )
 _FIRST_MARK = 0xF5  # UTF-8 has no byte from here on

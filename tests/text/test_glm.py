@@ -4,6 +4,7 @@ import pytest
 
 from colibri_py.errors import InputError
 from colibri_py.text import ChatRequest, Piece, ToolCall, load_chat_format, load_tokenizer
+from colibri_py.text.reply import joined
 from tests.text.chats import WEATHER, calling, controls, conversation_full_of, parse, spell, user
 from tests.text.vocabularies import write_tokenizer_json_files
 
@@ -144,9 +145,8 @@ def test_each_call_arrives_with_its_closing_tag(glm):
         ('\n{"name": "h", "arguments": {"a": 1}}\n', ToolCall("h", '{"a": 1}')),
     ]:
         ids = tokenizer.encode_prompt(f"<tool_call>{written}</tool_call>\n")
-        *held, closing, layout = map(parser.push, ids)
-        assert closing == Piece(tool_calls=(call,))
-        assert {*held, layout} == {Piece()}
+        reply = joined([*map(parser.push, ids)])
+        assert (reply.text, reply.tool_calls) == ("", (call,))
 
 
 @pytest.mark.parametrize(

@@ -138,20 +138,24 @@ def test_thinking_that_cannot_be_switched_off_is_refused(templated):
 
 
 @pytest.mark.parametrize(
-    ("written", "calls"),
+    ("written", "calls", "rest"),
     [
-        ('[{"name": "f", "arguments": {"a": "é"}}, {"name": "g"}]', {"f": '{"a": "é"}', "g": "{}"}),
-        (' {"name": "f", "arguments": "{}"}', {"f": "{}"}),
-        ('[{"name": "f"}, {"name": "g", "argu', {"f": "{}"}),
-        ('[{"name": "f", "argu', {}),
-        ('[3, {"name": "\\ud800"}, {"name": "f", "arguments": [1]}]', {}),
+        (
+            '[{"name":"f", "arguments": {"a": "é"}}, {"name":"g"}]',
+            {"f": '{"a": "é"}', "g": "{}"},
+            "",
+        ),
+        (' {"name": "f", "arguments": "{}"}', {"f": "{}"}, ""),
+        ('[{"name": "f"}, {"name": "g", "argu', {"f": "{}"}, '{"name": "g", "argu'),
+        ('[{"name": "f", "argu', {}, None),
+        ('[3, {"name": "\\ud800"}, {"name": "f", "arguments": [1]}]', {}, None),
     ],
 )
-def test_tool_calls_are_read_or_else_kept_as_text(templated, written, calls):
+def test_tool_calls_are_read_or_else_kept_as_text(templated, written, calls, rest):
     tokenizer, chat_format = templated()
     reply = parse(chat_format, HELLO, tokenizer.encode_prompt("So<|tool_call|>" + written))
     assert reply.tool_calls == tuple(ToolCall(*call) for call in calls.items())
-    assert reply.text == ("So" if calls else "So" + written)
+    assert reply.text == "So" + (rest if calls else "<|tool_call|>" + written)
 
 
 def test_an_earlier_call_is_replayed_as_the_model_wrote_it(templated):

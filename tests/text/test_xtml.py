@@ -65,14 +65,14 @@ def test_a_reply_parses_back_to_its_message(xtml, arguments):
     assert reply == Piece("你好 <|close|>", "Hm 🐦", (ToolCall('f"', arguments),))
 
 
-def test_a_cut_off_reply_keeps_its_text_and_drops_an_unfinished_call(xtml):
+def test_a_cut_off_reply_keeps_its_text_and_makes_no_unfinished_call(xtml):
     tokenizer, chat_format = xtml
     ids = reply_ids(chat_format, calling("f", {"a": 1}) | {"content": "Yes", "reasoning": "Hm"})
     for length in range(len(ids)):
         written = spell(tokenizer, ids[:length])
         reply = parse(chat_format, THINKING, ids[:length])
-        assert "Hm".startswith(reply.reasoning) and "Yes".startswith(reply.text)
-        assert (reply.text == "Yes") == ("Yes" in written)
+        assert "Hm".startswith(reply.reasoning) and "Yes\nf\na: 1".startswith(reply.text)
+        assert reply.text.startswith("Yes") == ("Yes" in written)
         assert bool(reply.tool_calls) == ("<|close|>call<|sep|>" in written)
 
 

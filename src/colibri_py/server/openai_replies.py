@@ -76,7 +76,7 @@ class ChatReply(_OpenAiReply):
             message["reasoning_content"] = result.reasoning
         if result.tool_calls:
             message["content"] = result.text or None
-            message["tool_calls"] = [_call(call) for _, call in self._numbered(result.tool_calls)]
+            message["tool_calls"] = [_call(call) for call in result.tool_calls]
         return self._envelope({"message": message}, result)
 
     def opening(self) -> Iterator[str]:
@@ -85,10 +85,17 @@ class ChatReply(_OpenAiReply):
     def piece(self, piece: Piece) -> Iterator[str]:
         if piece.reasoning:
             yield self._chunk({"delta": {"reasoning_content": piece.reasoning}})
-        if piece.text:
-            yield self._chunk({"delta": {"content": piece.text}})
-        for index, call in self._numbered(piece.tool_calls):
-            yield self._chunk({"delta": {"tool_calls": [{"index": index, **_call(call)}]}})
+        for part in self._in_order(piece):
+            if isinstance(part, str):
+                yield self._chunk({"delta": {"content": part}})
+                continue
+            if self._begins_call(part):
+                yield self._call_chunk(part.index, _call(ToolCall(part.name, "")))
+            if part.arguments:
+                yield self._call_chunk(part.index, {"function": {"arguments": part.arguments}})
+
+    def _call_chunk(self, index: int, fields: Json) -> str:
+        return self._chunk({"delta": {"tool_calls": [{"index": index, **fields}]}})
 
 
 class CompletionReply(_OpenAiReply):

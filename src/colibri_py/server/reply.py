@@ -3,13 +3,13 @@
 import json
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from colibri_py.generation import Stream
 from colibri_py.result import Result
 from colibri_py.server.body import Json
 from colibri_py.server.errors import ApiError
-from colibri_py.text import Piece, ToolCall
+from colibri_py.text import CallFragment, Piece
 
 
 class Reply(ABC):
@@ -21,8 +21,9 @@ class Reply(ABC):
         self.stream = stream
         self.streamed = streamed
         self._model_name = model_name
-        self._single_call = single_call
-        self._calls_seen = 0
+        self._open_call: int | None = None  # the index of the call that is being streamed
+        if single_call:
+            stream.end_at_first_call()
 
     @abstractmethod
     def whole(self, result: Result) -> Json: ...
@@ -42,11 +43,23 @@ class Reply(ABC):
     @abstractmethod
     def failure(self, error: ApiError) -> str: ...
 
-    def _numbered(self, calls: Sequence[ToolCall]) -> list[tuple[int, ToolCall]]:
-        """The calls to pass on, each with its place in the reply."""
-        numbered = list(enumerate(calls, start=self._calls_seen))
-        self._calls_seen += len(calls)
-        return [(index, call) for index, call in numbered if index == 0 or not self._single_call]
+    def _in_order(self, piece: Piece) -> Iterator[str | CallFragment]:
+        """The answer and the calls of a piece. Text never falls inside a call."""
+        text = piece.text
+        for fragment in piece.call_fragments:
+            if text and self._begins_call(fragment):
+                yield text
+                text = ""
+            yield fragment
+            self._open_call = None if fragment.is_last else fragment.index
+        if self._open_call is not None:
+            text = text.removesuffix(piece.cut_call)  # The client has that, as fragments.
+        if text:
+            self._open_call = None  # It broke off, and this is what the model wrote.
+            yield text
+
+    def _begins_call(self, fragment: CallFragment) -> bool:
+        return fragment.index != self._open_call
 
 
 def new_id(prefix: str) -> str:

@@ -42,6 +42,12 @@ def parse_object(text: str) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
+def parse_usable_object(text: str) -> dict[str, Any] | None:
+    """`parse_object`, and None too for an object that cannot be written again."""
+    value = parse_object(text)
+    return value if is_writable(value) else None
+
+
 def scan_members(text: str) -> Iterator[tuple[Any, str]]:
     """Yield each value inside an array or object with its spelling, for as long as they parse.
 

@@ -1,22 +1,22 @@
-"""Reads the reply of a model with a chat template: `<think>` spans and tool calls."""
+"""Reads the reply of a model with a chat template: reasoning, an answer and tool calls."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-from colibri_py.text.reply import Piece
-from colibri_py.text.tokenizer import Detokenizer, Tokenizer, decode
-from colibri_py.text.tool_calls import read_json_calls, read_tagged_calls
+from colibri_py.text.symbols import END, Mismatch, Reading
+from colibri_py.text.tokenizer import Tokenizer, decode
+from colibri_py.text.tool_calls import CLOSE_CALL, OPEN_CALL, TOOL_CALL, JsonCall, TaggedCalls
+from colibri_py.text.turn_parser import TurnParser
+
+__all__ = ["END_THINK", "THINK", "TOOL_CALL", "TemplateParser", "opens_reasoning"]
 
 THINK = "<think>"
 END_THINK = "</think>"
-TOOL_CALL = "<|tool_call|>"  # Granite: a JSON list follows, up to the end of the reply
-OPEN_CALL = "<tool_call>"  # GLM, Qwen and Hermes: a pair of tags around each call
-CLOSE_CALL = "</tool_call>"
+_LAYOUT = ("\n",)  # after a tag, where the template puts it back
 
 
-class TemplateParser:
-    """The `ReplyParser` of template formats. Markup that it cannot read is spelled out."""
+class TemplateParser(TurnParser):
+    """The parser of template formats. Markup that it cannot read is spelled out."""
 
     def __init__(
         self,
@@ -26,70 +26,123 @@ class TemplateParser:
         *,
         may_call: bool = True,
     ) -> None:
+        super().__init__(tokenizer)
         self._may_call = may_call
-        self._tokenizer = tokenizer
-        self._tools = tools
-        self._detokenizer = Detokenizer(tokenizer)
-        self._marks = {
-            tokenizer.control_ids[mark]: mark
-            for mark in (THINK, END_THINK, TOOL_CALL, OPEN_CALL, CLOSE_CALL)
-            if mark in tokenizer.control_ids
-        }
-        self._latest_mark = THINK if opens_reasoning(prompt_ids, tokenizer) else None
-        self._just_after_mark = False
-        self._call_text = ""  # since TOOL_CALL
-        self._call_ids: list[int] = []  # since OPEN_CALL
+        self._prompt_end = _final_tag(prompt_ids, tokenizer)
+        self._tagged_calls = TaggedCalls(self._symbols, self._draft, tools)
+        known = tokenizer.control_ids
+        self._opening_ids = [known[tag] for tag in (TOOL_CALL, OPEN_CALL) if tag in known]
+        # Where the tag has a token of its own, its spelling is how the model talks about it.
+        self._spells_tags = bool(tools) and OPEN_CALL not in known
 
-    def push(self, token: int) -> Piece:
-        mark = self._marks.get(token)
-        if self._latest_mark == OPEN_CALL:
-            if mark == CLOSE_CALL:
-                return self._close_call()
-            self._call_ids.append(token)
-            return Piece()
+    def forbidden_ids(self) -> Sequence[int]:
+        if self._may_call:
+            return ()
+        if self._spells_tags and self._symbols.position == 0:
+            # Stopped any later in the tag, Granite finds another spelling and gives no answer.
+            return [*self._opening_ids, self._tokenizer.encode(OPEN_CALL, allow_control=False)[0]]
+        return self._opening_ids
 
-        only_considered = mark == OPEN_CALL and self._latest_mark == THINK
-        if mark in (None, CLOSE_CALL) or only_considered:
-            return self._take_text(self._detokenizer.push(token))
-        piece = self.finish()
-        self._latest_mark = mark
-        self._just_after_mark = True
-        return piece
+    def _read_turn(self) -> Reading[None]:
+        symbols = self._symbols
+        if self._prompt_end == THINK:
+            yield from symbols.accept([THINK])
+            yield from self._read_reasoning()
+        elif (first := (yield from symbols.peek_past_space())) in (THINK, END_THINK):
+            if first == THINK:
+                symbols.take()
+                yield from symbols.take_while(_LAYOUT)
+            yield from self._read_reasoning()
+            if self.reasoning_was_the_answer and self._prompt_end == END_THINK:
+                symbols.position = 0  # With thinking off, a lone tag is a word of the answer.
+        else:
+            symbols.position = 0
+        yield from self._read_answer()
 
-    def finish(self) -> Piece:
-        if self._latest_mark == OPEN_CALL:
-            return Piece(text=OPEN_CALL + decode(self._tokenizer, self._leave_call()))
-        piece = self._take_text(self._detokenizer.finish())
-        if self._latest_mark != TOOL_CALL:
-            return piece
-        text, self._call_text = self._call_text, ""
-        calls = read_json_calls(text)
-        return replace(piece, tool_calls=calls) if calls else replace(piece, text=text)
+    def _read_reasoning(self) -> Reading[None]:
+        symbols = self._symbols
+        start = symbols.position
+        while (symbol := (yield from symbols.peek())) not in (END_THINK, END):
+            self._draft.add_reasoning(symbols.take())
+        if symbol == END_THINK:
+            symbols.take()
+            yield from symbols.take_while(_LAYOUT)
+        elif symbols.ends_turn:
+            self.reasoning_was_the_answer = True
+            symbols.position = start
 
-    def _close_call(self) -> Piece:
-        ids = self._leave_call()
-        if calls := read_tagged_calls(ids, self._tokenizer, self._tools):
-            return Piece(tool_calls=calls)
-        return Piece(text=OPEN_CALL + decode(self._tokenizer, ids) + CLOSE_CALL)
+    def _read_answer(self) -> Reading[None]:
+        while (yield from self._symbols.peek()) != END:
+            start = self._symbols.position
+            if self._may_call and (yield from self._accept_tag(TOOL_CALL, OPEN_CALL)):
+                yield from self._read_calls(start)
+            else:
+                self._draft.add_text(self._symbols.take())
 
-    def _leave_call(self) -> list[int]:
-        ids, self._call_ids = self._call_ids, []
-        self._latest_mark = CLOSE_CALL
-        return ids
+    def _accept_tag(self, *tags: str) -> Reading[bool]:
+        symbol = yield from self._symbols.peek()
+        if symbol in tags:
+            self._symbols.take()
+            return True
+        for tag in tags if self._spells_tags and symbol == "<" else ():
+            if (yield from self._symbols.accept(tag)):
+                return True
+        return False
 
-    def _take_text(self, text: str) -> Piece:
-        if self._just_after_mark:  # newlines there are layout, which the template puts back
-            text = text.lstrip("\n")
-            self._just_after_mark = not text
-        if self._latest_mark == TOOL_CALL:
-            self._call_text += text
-            return Piece()
-        return Piece(reasoning=text) if self._latest_mark == THINK else Piece(text=text)
+    def _read_calls(self, start: int) -> Reading[None]:
+        """Read what follows the tag at `start`. All since the last complete call may be text."""
+        symbols = self._symbols
+        may_be_tagged = symbols.since(start) == OPEN_CALL and not self._spells_tags
+        try:
+            first = yield from symbols.peek_past_space()
+            if first not in ("[", "{") and may_be_tagged:
+                yield from self._tagged_calls.read()
+            else:
+                yield from symbols.accept("[")
+                yield from symbols.peek_past_space()
+                while True:
+                    yield from JsonCall(symbols, self._draft).read()
+                    if not (yield from self._has_next_entry()):
+                        break
+                    start = symbols.position
+                if first == "[":
+                    yield from self._accept_after_space("]")
+        except Mismatch:
+            yield from self._abandon_call()
+            self._draft.add_text(symbols.since(start))
+            return
+        yield from self._accept_after_space(CLOSE_CALL)
+        yield from self._drop_layout()
+
+    def _has_next_entry(self) -> Reading[bool]:
+        yield from self._accept_after_space(",")
+        start = self._symbols.position
+        if (yield from self._symbols.peek_past_space()) == "{":
+            return True
+        self._symbols.position = start
+        return False
+
+    def _accept_after_space(self, mark: str) -> Reading[None]:
+        start = self._symbols.position
+        yield from self._symbols.peek_past_space()
+        if not (yield from self._accept_tag(mark)):
+            self._symbols.position = start
+
+    def _drop_layout(self) -> Reading[None]:
+        """After a call, space is layout if nothing but calls follows it, and line breaks always."""
+        start = self._symbols.position
+        if (yield from self._symbols.peek_past_space()) not in (END, OPEN_CALL, TOOL_CALL):
+            self._symbols.position = start
+            yield from self._symbols.take_while(_LAYOUT)
 
 
 def opens_reasoning(prompt_ids: Sequence[int], tokenizer: Tokenizer) -> bool:
     """Whether the prompt ends with `<think>`, whitespace aside."""
+    return _final_tag(prompt_ids, tokenizer) == THINK
+
+
+def _final_tag(prompt_ids: Sequence[int], tokenizer: Tokenizer) -> str | None:
     for token in reversed(prompt_ids):
-        if tokenizer.token_bytes(token).strip():
-            return token == tokenizer.control_ids.get(THINK)
-    return False
+        if spelling := decode(tokenizer, [token]).strip():
+            return spelling if tokenizer.is_control(token) else None
+    return None

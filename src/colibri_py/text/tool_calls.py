@@ -1,68 +1,150 @@
 """Reads the tool calls that models with a chat template write, in JSON or in GLM's tags."""
 
+import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from colibri_py.text.json_text import is_writable, parse_object, scan_members, to_json
-from colibri_py.text.reply import ToolCall
-from colibri_py.text.tokenizer import Tokenizer, decode
-from colibri_py.text.tool_schemas import argument_types, read_bare_value
+from colibri_py.text.bare_arguments import BareArguments
+from colibri_py.text.draft import Draft
+from colibri_py.text.json_reader import HeldBack, JsonReader
+from colibri_py.text.json_text import parse_usable_object
+from colibri_py.text.symbols import END, SPACE, Mismatch, Reading, Symbols
+from colibri_py.text.tool_schemas import argument_types
 
+TOOL_CALL = "<|tool_call|>"  # Granite: a JSON list follows
+OPEN_CALL = "<tool_call>"  # GLM, Qwen and Hermes: a pair of tags around each call
+CLOSE_CALL = "</tool_call>"
 ARGUMENT_TAGS = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
-_NAME = re.compile(r"[\w.:/-]+")
+_OPEN_KEY, _CLOSE_KEY, _OPEN_VALUE, _CLOSE_VALUE = ARGUMENT_TAGS
+
+_NAME_CHARACTER = re.compile(r"[\w.:/-]")
+# Characters. A call in JSON whose arguments are no longer is given out whole or not at all.
+_HELD_ARGUMENTS = 32
 
 
-def read_json_calls(text: str) -> tuple[ToolCall, ...]:
-    """The complete calls in a JSON list that may be cut off. A call without a list counts too."""
-    if text.lstrip().startswith("["):
-        entries = [entry for entry, _ in scan_members(text)]
-    else:
-        entries = [parse_object(text)]
-    return tuple(call for entry in entries if (call := _read_json_call(entry)))
+class JsonCall:
+    """Reads one object with a function's name and arguments, in either order.
 
+    It raises `Mismatch` at any member that might be an argument out of its place.
+    """
 
-def read_tagged_calls(
-    ids: Sequence[int], tokenizer: Tokenizer, tools: Sequence[Mapping[str, Any]]
-) -> tuple[ToolCall, ...]:
-    """What stood between `<tool_call>` and `</tool_call>`; nothing if it is not well formed."""
-    head, *fields = _split_at_argument_tags(ids, tokenizer)
-    name = head.strip()
-    if name.startswith(("{", "[")):
-        return read_json_calls(decode(tokenizer, ids))
+    def __init__(self, symbols: Symbols, draft: Draft) -> None:
+        self._symbols = symbols
+        self._draft = draft
+        self._name = ""
+        self._arguments: HeldBack | None = None
 
-    functions = [tool.get("function", tool) for tool in tools]
-    parameters = {function["name"]: function.get("parameters") for function in functions}
-    if name not in parameters and not _NAME.fullmatch(name):
-        return ()
-    keys, values, gaps = fields[0::4], fields[2::4], fields[1::2]
-    if len(fields) % len(ARGUMENT_TAGS) or "".join(gaps).strip():
-        return ()
-    arguments = {
-        key: read_bare_value(value, argument_types(parameters.get(name), key))
-        for key, value in zip(map(str.strip, keys), values, strict=True)
-    }
-    return (ToolCall(name, to_json(arguments)),)
-
-
-def _split_at_argument_tags(ids: Sequence[int], tokenizer: Tokenizer) -> list[str]:
-    """The name, then key, gap, value and gap for each argument. A tag out of turn is text."""
-    tags = [tokenizer.control_ids.get(tag) for tag in ARGUMENT_TAGS]
-    fields: list[list[int]] = [[]]
-    for token in ids:
-        if token == tags[(len(fields) - 1) % len(tags)]:
-            fields.append([])
+    def read(self) -> Reading[None]:
+        yield from self._read_object(is_outermost=True)
+        if not self._name:
+            raise Mismatch
+        if self._arguments is None:
+            self._pass_on("{}")
         else:
-            fields[-1].append(token)
-    return [decode(tokenizer, field) for field in fields]
+            self._arguments.release()
+        self._draft.complete_call()
+
+    def _read_object(self, *, is_outermost: bool) -> Reading[None]:
+        yield from self._symbols.expect("{")
+        while True:
+            key = yield from self._read_whole()
+            yield from self._symbols.peek_past_space()
+            yield from self._symbols.expect(":")
+            is_object = (yield from self._symbols.peek_past_space()) == "{"
+            if key == "function" and is_object and is_outermost:  # OpenAI's wrapper
+                yield from self._read_object(is_outermost=False)
+            else:
+                yield from self._read_member(key, is_object)
+
+            following = yield from self._symbols.peek_past_space()
+            if self._arguments and self._name and self._closes_call(following):
+                return  # Only a brace is missing, which holds no argument.
+            if (yield from self._symbols.expect(",", "}")) == "}":
+                return
+
+    def _closes_call(self, symbol: str) -> bool:
+        return symbol in ("]", CLOSE_CALL) or (symbol == END and self._symbols.ends_turn)
+
+    def _read_member(self, key: object, is_object: bool) -> Reading[None]:
+        if key in ("arguments", "parameters") and self._arguments is None:
+            self._arguments = HeldBack(
+                self._pass_on, _HELD_ARGUMENTS if self._name and is_object else math.inf
+            )
+            if is_object:
+                yield from JsonReader(self._symbols, self._arguments).value()
+            else:
+                self._arguments(_quoted_arguments((yield from self._read_whole())))
+            return
+        value = yield from self._read_whole()
+        if key == "name" and isinstance(value, str) and not self._name:
+            self._name = value
+        elif key != "id" and (key, value) != ("type", "function"):
+            raise Mismatch
+
+    def _read_whole(self) -> Reading[object]:
+        parts: list[str] = []
+        yield from self._symbols.peek_past_space()
+        yield from JsonReader(self._symbols, parts.append).value()
+        value: object = json.loads("".join(parts))
+        return value
+
+    def _pass_on(self, text: str) -> None:
+        if not self._draft.is_in_call:
+            self._draft.begin_call(self._name)
+        self._draft.add_arguments(text)
 
 
-def _read_json_call(entry: object) -> ToolCall | None:
-    if not isinstance(entry, dict) or not isinstance(entry.get("name"), str):
-        return None
-    arguments = entry.get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = parse_object(arguments)
-    if not isinstance(arguments, dict) or not is_writable([entry["name"], arguments]):
-        return None
-    return ToolCall(entry["name"], to_json(arguments))
+def _quoted_arguments(value: object) -> str:
+    """Some models write the object inside a string, as OpenAI's API does."""
+    if value is None or value == "":
+        return "{}"
+    if not isinstance(value, str) or parse_usable_object(value) is None:
+        raise Mismatch
+    return value
+
+
+class TaggedCalls:
+    """Reads GLM's calls: a name, and then each key and value in tags of its own."""
+
+    def __init__(self, symbols: Symbols, draft: Draft, tools: Sequence[Mapping[str, Any]]) -> None:
+        self._symbols = symbols
+        self._draft = draft
+        functions = [tool.get("function", tool) for tool in tools]
+        self._parameters = {function["name"]: function.get("parameters") for function in functions}
+
+    def read(self) -> Reading[None]:
+        """Read a call up to its closing tag, or up to what shows that the model left that out."""
+        symbols = self._symbols
+        name = yield from self._read_name()
+        arguments = BareArguments(symbols, self._draft, name)
+        while (following := (yield from symbols.peek_past_space())) == _OPEN_KEY:
+            symbols.take()
+            key = (yield from symbols.take_until((_CLOSE_KEY, CLOSE_CALL))).strip()
+            yield from symbols.expect(_CLOSE_KEY)
+            yield from symbols.peek_past_space()
+            yield from symbols.expect(_OPEN_VALUE)
+            types = argument_types(self._parameters.get(name), key)
+            yield from arguments.read(key, types, (_CLOSE_VALUE,))
+            symbols.take()
+
+        if following != CLOSE_CALL:
+            is_over = following == OPEN_CALL or (following == END and symbols.ends_turn)
+            # A lone word after the tag may be prose, unless it names a tool.
+            if not is_over or not (self._draft.is_in_call or name in self._parameters):
+                raise Mismatch
+        arguments.complete()
+
+    def _read_name(self) -> Reading[str]:
+        start = self._symbols.position
+        while (symbol := (yield from self._symbols.peek())) != END:
+            if not _NAME_CHARACTER.fullmatch(symbol):
+                longer = self._symbols.since(start) + symbol
+                if not any(name.startswith(longer) for name in self._parameters):
+                    break
+            self._symbols.take()
+        name = self._symbols.since(start).rstrip("".join(SPACE))
+        if not name:
+            raise Mismatch
+        return name

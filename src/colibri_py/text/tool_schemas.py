@@ -1,9 +1,5 @@
 """GLM writes strings bare and all else as JSON, so only a tool's schema tells 12 from "12"."""
 
-import json
-
-from colibri_py.text.json_text import is_json, is_writable
-
 _SCHEMA_TYPES: dict[type, set[str]] = {
     str: {"string"},
     int: {"integer", "number"},
@@ -15,16 +11,9 @@ _SCHEMA_TYPES: dict[type, set[str]] = {
 }
 
 
-def read_bare_value(text: str, types: set[str]) -> object:
-    """The JSON value that `text` spells, unless it spells none or `types` makes it a string."""
-    if not is_json(text):
-        return text
-    value = json.loads(text)
-    if isinstance(value, str) or not is_writable(value):  # quotes are part of a bare string
-        return text
-    if "string" in types and not types & _SCHEMA_TYPES[type(value)]:
-        return text
-    return value
+def admits(types: set[str], kind: type) -> bool:
+    """Whether text that spells a JSON value of this kind means that value, and not a string."""
+    return "string" not in types or bool(types & _SCHEMA_TYPES[kind])
 
 
 def argument_types(parameters: object, key: str) -> set[str]:
