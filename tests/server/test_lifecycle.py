@@ -84,7 +84,8 @@ def test_each_call_is_apart_and_one_may_be_the_limit(server, single, calls):
     assert blocks == ["thinking", "text", *["tool_use"] * calls]
     with streaming(server, CHAT, "call", parallel_tool_calls=not single) as response:
         deltas = [event["choices"][0]["delta"] for event in events(response)]
-    assert [d["tool_calls"][0]["index"] for d in deltas if "tool_calls" in d] == [*range(calls)]
+    parts = [delta["tool_calls"][0] for delta in deltas if "tool_calls" in delta]
+    assert [part["index"] for part in parts if "id" in part] == [*range(calls)]
 
 
 def test_metrics_count_what_was_served(server):

@@ -36,6 +36,11 @@ def test_a_call_and_its_follow_up(client):
     assert "23" in answer.text
     assert (answer.calls, answer.finish_reason) == ([], "stop")
 
+    history += [{"role": "assistant", "content": answer.text}]
+    history += [{"role": "user", "content": "And in Oslo?"}]
+    again = client.ask(history, TOOLS, **SHORT_AND_GREEDY)
+    assert (again.text, again.calls) == ("", [("get_weather", {"city": "Oslo"})])
+
 
 def test_a_forbidden_call_gives_way_to_an_answer(client):
     turn = client.ask(QUESTION, TOOLS, forbid=True, **SHORT_AND_GREEDY)

@@ -128,7 +128,7 @@ def test_a_stop_string_is_not_looked_for_inside_or_across_a_call(form):
     ],
 )
 @pytest.mark.parametrize(
-    "tags", ["<tool_call>[{}]", "<|tool_call|>{}", "<tool_call>{}</tool_call>"]
+    "tags", ["<tool_call>[{}]", "[\n {}\n]", "<|tool_call|>{}", "<tool_call>{}</tool_call>"]
 )
 def test_the_forms_of_a_call_in_json(tags, entry, arguments):
     _, result = reply(GRANITE, tags.format(entry))
@@ -140,6 +140,10 @@ def test_the_forms_of_a_call_in_json(tags, entry, arguments):
     [
         "Write <tool_call> first",
         "<tool_call>",
+        '[{"name": "Ann", "arguments": {}}]',
+        ' {"name": "write"}',
+        "[1] A note",
+        'As in [{"name": "write", "arguments": {}}]',
         "<tool_call>[]",
         "<tool_ <b> <",
         "<|tool_call|>[1, 2]",

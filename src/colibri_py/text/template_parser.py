@@ -29,7 +29,8 @@ class TemplateParser(TurnParser):
         super().__init__(tokenizer)
         self._may_call = may_call
         self._prompt_end = _final_tag(prompt_ids, tokenizer)
-        self._tagged_calls = TaggedCalls(self._symbols, self._draft, tools)
+        functions = [tool.get("function", tool) for tool in tools]
+        self._parameters = {function["name"]: function.get("parameters") for function in functions}
         known = tokenizer.control_ids
         self._opening_ids = [known[tag] for tag in (TOOL_CALL, OPEN_CALL) if tag in known]
         # Where the tag has a token of its own, its spelling is how the model talks about it.
@@ -72,10 +73,17 @@ class TemplateParser(TurnParser):
             symbols.position = start
 
     def _read_answer(self) -> Reading[None]:
+        if self._may_call and self._spells_tags:
+            # Once its history holds a call, Granite opens a turn of calls with no tag at all.
+            start = self._symbols.position
+            if (yield from self._symbols.peek_past_space()) in ("[", "{"):
+                yield from self._read_calls(start, tag="")
+            else:
+                self._symbols.position = start
         while (yield from self._symbols.peek()) != END:
             start = self._symbols.position
             if self._may_call and (yield from self._accept_tag(TOOL_CALL, OPEN_CALL)):
-                yield from self._read_calls(start)
+                yield from self._read_calls(start, self._symbols.since(start))
             else:
                 self._draft.add_text(self._symbols.take())
 
@@ -89,19 +97,20 @@ class TemplateParser(TurnParser):
                 return True
         return False
 
-    def _read_calls(self, start: int) -> Reading[None]:
+    def _read_calls(self, start: int, tag: str) -> Reading[None]:
         """Read what follows the tag at `start`. All since the last complete call may be text."""
         symbols = self._symbols
-        may_be_tagged = symbols.since(start) == OPEN_CALL and not self._spells_tags
+        may_be_tagged = tag == OPEN_CALL and not self._spells_tags
+        untagged_names = None if tag else self._parameters
         try:
             first = yield from symbols.peek_past_space()
             if first not in ("[", "{") and may_be_tagged:
-                yield from self._tagged_calls.read()
+                yield from TaggedCalls(symbols, self._draft, self._parameters).read()
             else:
                 yield from symbols.accept("[")
                 yield from symbols.peek_past_space()
                 while True:
-                    yield from JsonCall(symbols, self._draft).read()
+                    yield from JsonCall(symbols, self._draft, untagged_names).read()
                     if not (yield from self._has_next_entry()):
                         break
                     start = symbols.position

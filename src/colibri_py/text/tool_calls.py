@@ -3,8 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Mapping
 
 from colibri_py.text.bare_arguments import BareArguments
 from colibri_py.text.draft import Draft
@@ -28,9 +27,16 @@ class JsonCall:
     """Reads one object with a function's name and arguments, in either order.
 
     It raises `Mismatch` at any member that might be an argument out of its place.
+
+    Args:
+        untagged_names: For an object that no tag announced, the tools that it may name. It is
+            a call only if it names one of them and has arguments.
     """
 
-    def __init__(self, symbols: Symbols, draft: Draft) -> None:
+    def __init__(
+        self, symbols: Symbols, draft: Draft, untagged_names: Container[str] | None = None
+    ) -> None:
+        self._untagged_names = untagged_names
         self._symbols = symbols
         self._draft = draft
         self._name = ""
@@ -38,12 +44,12 @@ class JsonCall:
 
     def read(self) -> Reading[None]:
         yield from self._read_object(is_outermost=True)
-        if not self._name:
-            raise Mismatch
-        if self._arguments is None:
+        if self._name and self._arguments:
+            self._arguments.release()
+        elif self._name and self._untagged_names is None:
             self._pass_on("{}")
         else:
-            self._arguments.release()
+            raise Mismatch
         self._draft.complete_call()
 
     def _read_object(self, *, is_outermost: bool) -> Reading[None]:
@@ -79,6 +85,8 @@ class JsonCall:
             return
         value = yield from self._read_whole()
         if key == "name" and isinstance(value, str) and not self._name:
+            if self._untagged_names is not None and value not in self._untagged_names:
+                raise Mismatch
             self._name = value
         elif key != "id" and (key, value) != ("type", "function"):
             raise Mismatch
@@ -108,11 +116,10 @@ def _quoted_arguments(value: object) -> str:
 class TaggedCalls:
     """Reads GLM's calls: a name, and then each key and value in tags of its own."""
 
-    def __init__(self, symbols: Symbols, draft: Draft, tools: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(self, symbols: Symbols, draft: Draft, parameters: Mapping[str, object]) -> None:
         self._symbols = symbols
         self._draft = draft
-        functions = [tool.get("function", tool) for tool in tools]
-        self._parameters = {function["name"]: function.get("parameters") for function in functions}
+        self._parameters = parameters  # the schema of each tool, by its name
 
     def read(self) -> Reading[None]:
         """Read a call up to its closing tag, or up to what shows that the model left that out."""
