@@ -52,7 +52,7 @@ def speed_report(
             **_timed_runs(engine, lengths, repeats),
             "held_bytes": engine.held_bytes,
             "peak_rss_bytes": peak_rss_bytes(),
-            "peak_vram_bytes": engine.counters().get("peak_vram_bytes"),
+            "peak_vram_bytes": engine.inspect(lambda backend, _: backend.peak_vram_bytes()),
         }
         timings = time_operations(engine, lengths) if profile else None
     # Measuring the limits takes memory, so it waits until the model has given up its own.

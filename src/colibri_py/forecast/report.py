@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from colibri_py.checkpoint.config import Config
+from colibri_py.checkpoint.safetensors import read_header
 from colibri_py.checkpoint.shards import Checkpoint, shard_copies
 from colibri_py.checkpoint.store import FileStore, WeightStore
 from colibri_py.engine.budget import GB, card_budget, plannable_memory
@@ -116,9 +117,17 @@ def _memory_speeds(backend: Backend, plan: Plan, settings: Settings) -> Bandwidt
 
 
 def _open(folder: Path, dirs: list[Path]) -> tuple[list[Path], WeightStore | None]:
-    """The shards that are there, and their store if they are all there and whole."""
+    """The shards that are there and whole, and their store if they all are."""
     try:
         checkpoint = Checkpoint(folder, dirs)
     except CheckpointError:  # saying what is wrong with them is the job of `colibri check`
-        return [path for path, *_ in shard_copies(folder, dirs) if path.is_file()], None
+        return [path for path, *_ in shard_copies(folder, dirs) if _is_whole(path)], None
     return [path for path, *_ in checkpoint.copies], FileStore(checkpoint)
+
+
+def _is_whole(shard: Path) -> bool:
+    try:
+        read_header(shard)
+    except CheckpointError:
+        return False
+    return True

@@ -20,6 +20,7 @@ TILE_ROWS = 256
 _SMALL_BYTES = 8 << 20
 _SLAB_BYTES = 32 << 20
 _ALIGNMENT = 256
+_PEAK = "peak_vram_bytes"
 
 
 def round_up(value: int, step: int) -> int:
@@ -110,7 +111,13 @@ class Backend(Memory):
 
     def counters(self) -> dict[str, int]:
         """Running totals that show which kernels did the work."""
-        return self._native.counters()
+        counters = self._native.counters()
+        counters.pop(_PEAK, None)  # Totals are subtracted from each other, which a peak cannot be.
+        return counters
+
+    def peak_vram_bytes(self) -> int | None:
+        """The most that its buffers have taken together on a discrete card; None without one."""
+        return self._native.counters().get(_PEAK)
 
     def compile(self, recording: _native.Recording) -> Step:
         return self._native.compile(recording).run
