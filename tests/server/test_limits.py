@@ -100,7 +100,7 @@ def test_half_sent_bodies_are_bounded_and_give_way(server):
         first = wait_until(lambda: next(filter(is_answered, stalled), None))
         assert first.recv(12) == b"HTTP/1.1 429"
         assert fresh_status(server, "GET", "/health") == 200
-        for size in (100, 14 * MB):
+        for size in (100, 16 * MB):
             body = json.dumps(ask("Hi")).encode().ljust(size)
             assert fresh_status(server, "POST", CHAT, content=body) == 200
         for client in stalled:
@@ -136,6 +136,13 @@ def test_a_full_queue_is_told_before_the_body_is_sent():
         clients.send(whole_request(CHAT, ask("hang")))
         server.wait_for(running=1, waiting=0)
         assert clients.send(head(CHAT, MB)).recv(12) == b"HTTP/1.1 429"
+
+
+@pytest.mark.parametrize(("path", "field"), [(CHAT, "stop"), (MESSAGES, "stop_sequences")])
+def test_the_limit_on_stop_strings(server, path, field):
+    for last, status in [(5000, 200), (5001, 400)]:
+        body = ask("Hi") | {field: ["x" * 5000, "y" * last]}
+        assert server.http.post(path, json=body).status_code == status
 
 
 def test_an_error_does_not_repeat_a_large_value(server):

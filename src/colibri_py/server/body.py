@@ -14,6 +14,7 @@ T = TypeVar("T")
 # Beside a context's worth of token ids. Three bytes of JSON can make a value of a hundred.
 _MAX_VALUES = 250_000
 _PROMPT_OF_IDS = re.compile(rb'"prompt"\s*+:\s*+\[[\[\s]*+[\d,\s]*+\]')
+_MAX_STOP_CHARACTERS = 10_000  # They stay in the queue, and are sought after every token.
 _MAX_DEPTH = 100  # far above any schema, and far below Python's limit on recursion
 _MAX_DIGITS = 100  # so that every integer converts to a float
 _TYPE_NAMES = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
@@ -33,6 +34,7 @@ def parse_body(body: bytearray, context: int) -> Json:
         raise InputError("the body must be a JSON object")
     if _is_too_deep(value):
         raise InputError(too_deep)
+    _check_stop_strings(value)
     return value
 
 
@@ -87,6 +89,13 @@ def _has_more_values(body: bytearray, most: int) -> bool:
     if unescaped.count(b'"') > 2 * most:
         return True
     return openings(b"".join(unescaped.split(b'"')[::2])) > most  # what is outside strings
+
+
+def _check_stop_strings(fields: Json) -> None:
+    for name in ("stop", "stop_sequences"):
+        texts = fields[name] if isinstance(fields.get(name), list) else [fields.get(name)]
+        if sum(len(text) for text in texts if isinstance(text, str)) > _MAX_STOP_CHARACTERS:
+            raise InputError(f"{name} has more than {_MAX_STOP_CHARACTERS} characters in all")
 
 
 def _refuse_constant(name: str) -> NoReturn:

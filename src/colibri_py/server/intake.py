@@ -118,8 +118,8 @@ class _Room:
         return bool(self._waiting)
 
     async def wait_for(self, claim: _Claim, timeout_s: float) -> None:
-        # The smallest first, and among equals the newest: the others may have stalled long ago.
-        self._waiting = sorted([claim, *self._waiting], key=lambda each: each.size)
+        # Small ones first, and otherwise the newest: the others may have stalled long ago.
+        self._waiting = sorted([claim, *self._waiting], key=lambda each: each.size > _QUICK_BYTES)
         self._grant()
         try:
             async with asyncio.timeout(timeout_s):
