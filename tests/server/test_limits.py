@@ -150,13 +150,15 @@ def test_an_error_does_not_repeat_a_large_value(server):
     assert reply.status_code == 400 and len(reply.content) < 3000
 
 
-def test_a_client_that_never_reads_loses_its_place():
+@pytest.mark.parametrize(("count", "timeout_s"), [(1, 1), (9, 10 * TIMEOUT_S)])
+def test_clients_that_never_read_are_limited_in_time_and_in_number(count, timeout_s):
     # Each event repeats the name, so a few fill the kernel's buffers.
-    options = "--client-timeout", 1, "--model-id", "m" * 100_000, "--keep-alive", 0.01
+    options = "--client-timeout", timeout_s, "--model-id", "m" * 100_000, "--keep-alive", 0.01
     with serving_puppet(*options) as server, Clients(server) as clients:
-        clients.send(whole_request(CHAT, ask("hang", stream=True)))
+        for _ in range(count):
+            clients.send(whole_request(CHAT, ask("hang", stream=True)))
         wait_until(lambda: server.metric("generations_total", outcome="cancelled") == 1)
-        assert server.http.post(MESSAGES, json=ask("Hi")).status_code == 200
+        wait_until(lambda: server.metric("running") + server.metric("waiting") == count - 1)
 
 
 def with_descriptors(count):
