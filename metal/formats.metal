@@ -97,6 +97,16 @@ inline half2 cb_restore_nans(half2 pair) {
   return as_type<half2>(bits | ((bits + 0x00800080u) & 0x40004000u));
 }
 
+// The fast products look for NaN codes four at a time, which costs less than restoring each. Only
+// such a code changes its top bit when 1 is added, and only it can carry into its neighbour.
+inline uint cb_fp8_nan_marks(uint first, uint second) {
+  return ((first + 0x01010101u) ^ first) | ((second + 0x01010101u) ^ second);
+}
+
+inline float cb_nan_if_marked(uint marks, float value) {
+  return (marks & 0x80808080u) != 0u ? as_type<float>(0x7FC00000u) : value;
+}
+
 inline float cb_weight_at(constant CbMatrix& matrix, CbRow row, uint col) {
   if (matrix.format == cb_f32) {
     return cb_load<float>(row.codes, col);

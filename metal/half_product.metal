@@ -13,6 +13,7 @@ inline half2 cb_add_pairs(CbCodePairs codes, uint4 x, half2 sum) {
 // A group's codes times its four runs of x, before any scale.
 inline float cb_half_dot(uint format, CbRow row, uint group, thread const uint4* x) {
   CbCodePairs runs[4];
+  uint nan_marks = 0;
   if (cb_has_byte_codes(format)) {
     uint4 low = cb_load_16_bytes(row, 2 * group);
     uint4 high = cb_load_16_bytes(row, 2 * group + 1);
@@ -20,6 +21,10 @@ inline float cb_half_dot(uint format, CbRow row, uint group, thread const uint4*
     runs[1] = cb_unpack_bytes(format, low.z, low.w);
     runs[2] = cb_unpack_bytes(format, high.x, high.y);
     runs[3] = cb_unpack_bytes(format, high.z, high.w);
+    if (format == cb_fp8) {
+      nan_marks = cb_fp8_nan_marks(low.x, low.y) | cb_fp8_nan_marks(low.z, low.w) |
+                  cb_fp8_nan_marks(high.x, high.y) | cb_fp8_nan_marks(high.z, high.w);
+    }
   } else {
     uint4 words = cb_load_16_bytes(row, group);
     runs[0] = cb_unpack_nibbles(format, words.x);
@@ -30,7 +35,7 @@ inline float cb_half_dot(uint format, CbRow row, uint group, thread const uint4*
   half2 zero = as_type<half2>(0u);
   float2 low = float2(cb_add_pairs(runs[1], x[1], cb_add_pairs(runs[0], x[0], zero)));
   float2 high = float2(cb_add_pairs(runs[3], x[3], cb_add_pairs(runs[2], x[2], zero)));
-  return (low.x + low.y) + (high.x + high.y);
+  return cb_nan_if_marked(nan_marks, (low.x + low.y) + (high.x + high.y));
 }
 
 // What a lane works on.

@@ -82,7 +82,10 @@ inline void cb_soften_block(float scale, uint position, uint id, thread CbQuery&
 #pragma unroll
   for (uint i = 0; i < 16; ++i) {
     uint t = i / 8 * 64 + id % 8 * 8 + i % 8;
-    scores[i] = position + t < query.visible ? own_scores[t] * scale : -INFINITY;
+    // A key or query too large for a half may score minus infinity, which must not pass for a mask.
+    float nan_unless_finite = own_scores[t] * 0.0f;
+    scores[i] =
+        position + t < query.visible ? fma(own_scores[t], scale, nan_unless_finite) : -INFINITY;
     best = max(best, scores[i]);
   }
   for (ushort distance = 1; distance < 8; distance *= 2) {

@@ -84,6 +84,9 @@ inline uint4 cb_weight_cell(constant CbMatrix& matrix, device const uint* codebo
                           ? cb_unpack_bytes(kFormat, feed.codes.x, feed.codes.y)
                           : cb_unpack_nibbles(kFormat, cb_word(feed.codes, stage));
   float scale = cb_scale_value(kFormat, feed.scale_bits) * feed.factor;
+  if (kFormat == cb_fp8) {
+    scale = cb_nan_if_marked(cb_fp8_nan_marks(feed.codes.x, feed.codes.y), scale);
+  }
   half2 scales = half2(float2(scale, scale));
   return uint4(as_type<uint>(codes.pairs[0] * scales), as_type<uint>(codes.pairs[1] * scales),
                as_type<uint>(codes.pairs[2] * scales), as_type<uint>(codes.pairs[3] * scales));

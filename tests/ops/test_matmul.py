@@ -140,6 +140,33 @@ def test_a_non_finite_input_spoils_its_row_alone(rng, format, poison, backend):
         assert not np.isfinite(actual[-1]).any()
 
 
+def with_one_bad_weight(weights, row, col, value):
+    """`value` becomes the weight, or its scale where the code has no way to say it."""
+    codes, scales = weights.codes.copy(), None if weights.scales is None else weights.scales.copy()
+    if weights.format == Format.FP8:
+        codes[row, col] = 0xFF if value < 0 else 0x7F
+    elif weights.format == Format.LATTICE:
+        codes[row, 96:98] = np.float16([value]).view(np.uint8)
+    elif weights.format == Format.BF16:
+        codes[row, col] = np.float32(value).view(np.uint32) >> 16
+    elif scales is None:
+        codes[row, col] = value
+    else:
+        by_row = scales.reshape(len(codes), -1)
+        group = col * by_row.shape[1] // weights.shape[1]
+        by_row[row, group] = 0xFF if weights.format == Format.MXFP4 else value
+    return ops.Weights(weights.format, codes, scales, cols=weights.shape[1], group=64)
+
+
+@pytest.mark.parametrize("format", sorted(Format), ids=format_name)
+@pytest.mark.parametrize("batch", [1, 3, 9])
+def test_a_non_finite_weight_or_scale_spoils_its_output_alone(rng, format, batch, fast_backend):
+    sound, x = random_weights(rng, format, 19, 256), normal(rng, batch, 256)
+    for row, col, value in (0, 0, np.nan), (7, 77, -np.inf), (12, 150, np.inf), (18, 255, -np.inf):
+        actual = ops.matmul(x, with_one_bad_weight(sound, row, col, value), backend=fast_backend)
+        assert (np.isfinite(actual) == (np.arange(19) != row)).all(), (row, col)
+
+
 @pytest.mark.parametrize("format", sorted(set(Format) - {Format.LATTICE}), ids=format_name)
 def test_embed_gives_the_table_rows(rng, format, backend):
     table = random_weights(rng, format, 9, 256)
