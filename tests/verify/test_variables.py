@@ -8,6 +8,7 @@ from tests.engine.running import assert_close, prompt
 from tests.reference import kimi_k3
 from tests.reference import operations as reference
 from tests.reference.weights import Weights, read_config
+from tests.support.tiny_families import write_kimi_linear
 
 IDS = prompt(7)
 
@@ -85,6 +86,21 @@ def test_kda_is_dumped_for_the_first_token_of_each_chunk(tiny_k3, tmp_path):
         for name, values in expected[int(record["position"][0])].items():
             assert_close(record[name], values, name)
         assert_close(record["output/(v*beta)"] * record["v"] * record["beta"], record["output"])
+
+
+def test_kimi_linears_decay_is_dumped_as_it_was_used(tmp_path):
+    folder, path = write_kimi_linear(tmp_path / "model"), tmp_path / "kda.txt"
+    succeed("run", folder, "--ids", 5, "-n", 1, env={"K3_DEBUG_OUT": str(path)})
+
+    weights = Weights.read(folder)
+    embedded = weights["model.embed_tokens.weight"][5]
+    x = embedded / np.sqrt(np.mean(embedded**2) + 1e-5)
+    x *= weights["model.layers.0.input_layernorm.weight"]
+    kda = weights.under("model.layers.0.self_attn")
+    z = kda.project("f_b_proj", kda.project("f_a_proj", x)) + kda["dt_bias"]
+    expected = (1 + np.exp(z[:32])) ** -np.exp(kda["A_log"].ravel()[0])
+    # The embedding is held in 8 bits, which moves the logits by about 1%.
+    np.testing.assert_allclose(dict(read_dump(path))["alpha"], expected, atol=0.02)
 
 
 def test_rows_of_a_file_replace_the_embeddings(tiny_k3, tmp_path):

@@ -73,7 +73,11 @@ def _inside_kda(step: Trace) -> dict[str, Array]:
     q, k, v = convolved.reshape(3, -1)[:, :dim]
     q, k = ops.kda_l2_norm(q, k)
     logits = step["decay"][0, :dim].astype(np.float64) + step["decay_bias"][0, :dim]
-    alpha = np.exp(step["log_floor"] * sigmoid(np.exp(step["log_rate"][0, 0]) * logits))
+    rate = np.exp(step["log_rate"][0, 0])
+    if np.isfinite(step["log_floor"]).all():
+        alpha = np.exp(step["log_floor"] * sigmoid(rate * logits))
+    else:  # Kimi Linear
+        alpha = np.exp(-rate * np.logaddexp(0, logits))
     beta = sigmoid(step["beta"][0, :1].astype(np.float64))
     output, _ = ops.kda_state([step["state"][:dim]], [[q]], [[k]], [[v]], [[alpha]], [beta])
     with np.errstate(divide="ignore", invalid="ignore"):
