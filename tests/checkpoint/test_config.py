@@ -51,7 +51,7 @@ def test_defaults_stand_in_only_for_absent_values(tmp_path):
         ("flag", 1),
         ("text", 1),
         ("integers", 1),
-        ("integers", [1, 2.0]),
+        ("integers", [1, 2.5]),
         ("section", [1]),
     ],
 )

@@ -113,7 +113,7 @@ def write_olmoe(folder, **overrides):
     return _write_decoder(folder, OLMOE | overrides, lambda _: layer)
 
 
-def write_kimi_linear(folder):
+def write_kimi_linear(folder, **overrides):
     def layer(index):
         is_kda = index + 1 in KIMI_LINEAR["linear_attn_config"]["kda_layers"]
         recipes = prefixed("self_attn", _kda() if is_kda else _latent_attention(KIMI_LINEAR))
@@ -121,7 +121,7 @@ def write_kimi_linear(folder):
             return recipes | prefixed("mlp", _mlp(KIMI_LINEAR["intermediate_size"]))
         return recipes | prefixed("block_sparse_moe", _sigmoid_moe(("w1", "w3", "w2")))
 
-    return _write_decoder(folder, KIMI_LINEAR, layer)
+    return _write_decoder(folder, KIMI_LINEAR | overrides, layer)
 
 
 def write_k31(folder, *, indexer=True):

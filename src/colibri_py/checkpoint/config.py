@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Final, Self
 
 from colibri_py.checkpoint.container import check_usable
+from colibri_py.checkpoint.family_keys import FAMILY_KEYS, NO_KEYS, FamilyKeys
 from colibri_py.checkpoint.files import is_present, read_json
 from colibri_py.checkpoint.foreign import refuse_foreign_config, refuse_gguf_folder
 from colibri_py.errors import CheckpointError
@@ -33,14 +34,22 @@ _MOST_BY_KEY = {
 class Config:
     """A model's settings. A key is looked up in `text_config`, then at the top level.
 
-    Null counts as absent. Every getter raises CheckpointError for a value of the wrong kind, and
-    for an absent one unless it is given a default.
+    The family's other spellings and its defaults apply. Null counts as absent. Every getter raises
+    CheckpointError for a value of the wrong kind, and for an absent one unless it is given a
+    default.
     """
 
-    def __init__(self, path: Path, levels: Sequence[Mapping[str, Any]], prefix: str = "") -> None:
+    def __init__(
+        self,
+        path: Path,
+        levels: Sequence[Mapping[str, Any]],
+        prefix: str = "",
+        keys: FamilyKeys = NO_KEYS,
+    ) -> None:
         self.path = path
         self._levels = levels  # innermost first
         self._prefix = prefix  # what messages put before a key of this section
+        self._keys = keys
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -49,10 +58,12 @@ class Config:
         top = read_json(path)
         refuse_foreign_config(folder, top)
         check_usable(path, top)
-        flat = cls(path, [top])
-        if not flat.has("text_config"):
-            return flat
-        return cls(path, [*flat.section("text_config")._levels, top])
+        config = cls(path, [top])
+        if config.has("text_config"):
+            config = cls(path, [*config.section("text_config")._levels, top])
+        if type(top.get("model_type")) is str:
+            config._keys = FAMILY_KEYS.get(config.model_type, NO_KEYS)
+        return config
 
     @property
     def model_type(self) -> str:
@@ -78,6 +89,14 @@ class Config:
     def number(self, key: str, default: float | _Default = REQUIRED) -> float:
         return float(self._get(key, default, _is_finite, "a finite number"))
 
+    def bound(self, key: str, unbounded: float) -> float:
+        """A number, or the infinity `unbounded`, which is also what an absent key means."""
+        value = self._find(key)
+        # JSON has no infinity, so transformers writes one as an object.
+        if value in (unbounded, {"__float__": json.dumps(unbounded)}):
+            return unbounded
+        return self.number(key, unbounded)
+
     def flag(self, key: str, default: bool | _Default = REQUIRED) -> bool:
         return bool(self._get(key, default, lambda value: type(value) is bool, "true or false"))
 
@@ -85,10 +104,19 @@ class Config:
         return str(self._get(key, default, lambda value: type(value) is str, "a string"))
 
     def integers(self, key: str, default: Sequence[int] | _Default = REQUIRED) -> list[int]:
-        return list(self._get(key, default, _is_integer_list, "a list of integers"))
+        return list(map(int, self._get(key, default, _is_integer_list, "a list of integers")))
 
     def texts(self, key: str) -> list[str]:
+        """A string counts as the list of its letters."""
         return list(self._get(key, REQUIRED, _is_text_list, "a list of strings"))
+
+    def is_filled(self, key: str) -> bool:
+        """Whether the value is other than null, false, zero or empty."""
+        return bool(self._find(key))
+
+    def section_keys(self) -> list[str]:
+        """The keys that hold objects."""
+        return [key for level in self._levels for key in level if type(level[key]) is dict]
 
     def section(self, key: str) -> "Config":
         """The object under `key`. Its keys do not fall back on the levels around it."""
@@ -97,15 +125,22 @@ class Config:
 
     def refuse(self, key: str, reason: str) -> CheckpointError:
         """An error, for the caller to raise, that names the file, the key and its value."""
+        name, value = self._entry(key)
         shown = "missing"
-        if self.has(key):
-            shown = textwrap.shorten(
-                json.dumps(self._find(key))[:1000], width=200, placeholder=" ..."
-            )
-        return CheckpointError(f"{self.path}: {self._prefix}{key} is {shown}: {reason}")
+        if value is not None:
+            shown = textwrap.shorten(json.dumps(value)[:1000], width=200, placeholder=" ...")
+        return CheckpointError(f"{self.path}: {self._prefix}{name} is {shown}: {reason}")
 
     def _find(self, key: str) -> Any:
-        return next((level[key] for level in self._levels if level.get(key) is not None), None)
+        return self._entry(key)[1]
+
+    def _entry(self, key: str) -> tuple[str, Any]:
+        """The key as the file spells it, and its value."""
+        for level in self._levels:
+            for name in self._keys.spellings.get(key, (key,)):
+                if level.get(name) is not None:
+                    return name, level[name]
+        return key, self._keys.defaults.get(key)
 
     def _get(self, key: str, default: object, accepts: Callable[[Any], bool], kind: str) -> Any:
         value = self._find(key)
@@ -125,16 +160,19 @@ def stop_ids(folder: Path) -> frozenset[int]:
     generation = folder / "generation_config.json"
     if is_present(generation):
         sources.append(Config(generation, [read_json(generation)]))
+    elif not any("eos_token_id" in level for level in config._levels):
+        sources = [config]  # the family's default
 
     ids: set[int] = set()
     for source in sources:
         value = source._get("eos_token_id", [], _is_token_ids, "a token id or a list of them")
-        ids.update(_as_list(value))
+        ids.update(map(int, _as_list(value)))
     return frozenset(ids)
 
 
 def _is_integer(value: Any) -> bool:
-    return type(value) is int  # isinstance would let true and false through
+    """isinstance would let true and false through."""
+    return type(value) is int or (type(value) is float and value.is_integer())
 
 
 def _is_finite(value: Any) -> bool:
@@ -146,7 +184,7 @@ def _is_integer_list(value: Any) -> bool:
 
 
 def _is_text_list(value: Any) -> bool:
-    return type(value) is list and all(type(item) is str for item in value)
+    return type(value) in (list, str) and all(type(item) is str for item in value)
 
 
 def _is_token_ids(value: Any) -> bool:

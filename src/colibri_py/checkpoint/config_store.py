@@ -1,7 +1,7 @@
 """A model's weights as its config alone describes them, for planning without the files."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
@@ -20,12 +20,15 @@ _DTYPES = {"bfloat16": Format.BF16, "float16": Format.F16, "float32": Format.F32
 
 def _quantized_format(config: Config) -> Format | None:
     """That of a release's experts and, if it is FP8, of its layers' other large matrices."""
-    if not config.has("quantization_config"):
+    if not config.is_filled("quantization_config"):
         return None
     record = config.section("quantization_config")
     if "mxfp4" in record.text("format", ""):
         return Format.MXFP4
     if record.text("quant_method", "") == "fp8":
+        block = [FP8_BLOCK, FP8_BLOCK]
+        if record.integers("weight_block_size", block) != block:
+            raise record.refuse("weight_block_size", f"only {block} is supported")
         return Format.FP8
     raise config.refuse("quantization_config", "only MXFP4 and FP8 are supported")
 
@@ -35,6 +38,7 @@ class ConfigStore:
 
     Args:
         files: The real store, if there is one: only it knows what pruning has left of a layer.
+        listed: Without files, the names of the tensors, if an index gives them.
 
     Attributes:
         matrices: The trunk's matrices, each as its stacked parts.
@@ -47,7 +51,9 @@ class ConfigStore:
     can_stream = True
     can_stream_trunk = True
 
-    def __init__(self, config: Config, files: WeightStore | None = None) -> None:
+    def __init__(
+        self, config: Config, files: WeightStore | None = None, listed: Container[str] | None = None
+    ) -> None:
         self.name = str(config.path.parent)
         self.matrices: dict[tuple[Part, ...], Precision] = {}
         self.derived: set[Part] = set()
@@ -56,13 +62,18 @@ class ConfigStore:
         self.expert_layers: dict[str, tuple[int, Callable[[int], ExpertParts]]] = {}
         self._config = config
         self._files = files
+        self._listed = listed
         dtype = config.text("dtype", config.text("torch_dtype", "bfloat16"))
         self._float_format = _DTYPES.get(dtype, Format.BF16)
         self._float_bytes = 4 if self._float_format == Format.F32 else 2
         self._quantized = _quantized_format(config)
 
     def has(self, name: str) -> bool:
-        return self._files is None or self._files.has(name)
+        if self._files is not None:
+            return self._files.has(name)
+        if self._listed is not None:
+            return name in self._listed
+        return not name.startswith("lm_head.")  # all that the config implies, and so no tied head
 
     def matrix_layout(self, parts: Sequence[Part], bits: int, precision: Precision) -> MatrixLayout:
         self.matrices[tuple(parts)] = precision

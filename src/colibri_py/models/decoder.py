@@ -1,6 +1,6 @@
 """The plain stack that most families have: each sublayer reads the normed sum and adds to it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 from colibri_py.checkpoint.config import Config
@@ -25,8 +25,24 @@ def layer_indices(config: Config) -> range:
 
 
 def require_silu(config: Config) -> None:
-    if config.text("hidden_act", "silu") != "silu":
+    if config.text("hidden_act", "silu") not in ("silu", "swish"):
         raise config.refuse("hidden_act", "only silu is supported")
+
+
+def layer_kinds(config: Config, key: str, known: Collection[str]) -> list[str]:
+    """A list in the config that says what each layer is."""
+    kinds, count = config.texts(key), len(layer_indices(config))
+    if len(kinds) < count or not set(kinds[:count]) <= set(known):
+        raise config.refuse(key, f"need each of the {count} layers as {' or '.join(known)}")
+    return kinds[:count]
+
+
+def is_moe_layer(config: Config, index: int) -> bool:
+    """For the families that begin with dense layers."""
+    if config.has("mlp_layer_types"):
+        return layer_kinds(config, "mlp_layer_types", ("dense", "sparse"))[index] == "sparse"
+    first = config.size("first_k_dense_replace", 0, minimum=0)
+    return index >= first and index % config.size("moe_layer_freq", 1) == 0
 
 
 class Layer:

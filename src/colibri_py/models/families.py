@@ -44,6 +44,11 @@ def family_of(config: Config) -> Family:
         raise CheckpointError(
             f"{config.path}: unknown model type {model_type!r}; colibri runs {', '.join(FAMILIES)}"
         )
+    # transformers obeys these two in every family.
+    if not config.flag("is_causal", True):
+        raise config.refuse("is_causal", "only causal attention is supported")
+    if config.is_filled("per_layer_config"):
+        raise config.refuse("per_layer_config", "settings for single layers are not supported")
     return FAMILIES[model_type]
 
 

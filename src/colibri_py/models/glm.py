@@ -6,7 +6,15 @@ The layer after the last, which predicts further tokens, is not read.
 from collections.abc import Iterator
 
 from colibri_py.checkpoint.config import Config
-from colibri_py.models.decoder import Decoder, Mlp, layer_indices, layer_name, require_silu
+from colibri_py.models.decoder import (
+    Decoder,
+    Mlp,
+    is_moe_layer,
+    layer_indices,
+    layer_kinds,
+    layer_name,
+    require_silu,
+)
 from colibri_py.models.indexer import (
     Indexer,
     IndexerShape,
@@ -17,7 +25,14 @@ from colibri_py.models.indexer import (
 )
 from colibri_py.models.layers import GatedMlp, Rope
 from colibri_py.models.mla import Mla
-from colibri_py.models.moe import Moe, RoutedExperts, separate_experts, sigmoid_router
+from colibri_py.models.moe import (
+    Moe,
+    RoutedExperts,
+    refuse_grouped_routing,
+    separate_experts,
+    shared_experts,
+    sigmoid_router,
+)
 from colibri_py.models.weights import Weights
 from colibri_py.runtime.graph import SILU
 
@@ -27,18 +42,15 @@ _SELECTS = {"full": True, "shared": False, "F": True, "S": False}
 
 def _selecting_layers(config: Config) -> list[bool]:
     """For each layer, whether it has its own indexer. A config says so in one of three ways."""
-    layers = layer_indices(config)
-    if config.has(key := "indexer_types"):
-        kinds = config.texts(key)
-    elif config.has(key := "index_topk_pattern"):
-        kinds = list(config.text(key))
+    if config.has(key := "indexer_types") or config.has(key := "index_topk_pattern"):
+        selects = [_SELECTS[kind] for kind in layer_kinds(config, key, _SELECTS)]
     else:
-        offset = config.size("index_skip_topk_offset", 2, minimum=0)
-        period = config.size(key := "index_topk_freq", 1)
-        kinds = ["S" if max(index - offset + 1, 0) % period else "F" for index in layers]
-    if len(kinds) < len(layers) or not set(kinds) <= _SELECTS.keys() or not _SELECTS[kinds[0]]:
-        raise config.refuse(key, "need each layer as full or shared, and the first as full")
-    return [_SELECTS[kinds[index]] for index in layers]
+        offset = config.size(key := "index_skip_topk_offset", minimum=0)
+        period = config.size("index_topk_freq", minimum=0) or 1
+        selects = [max(index - offset + 1, 0) % period == 0 for index in layer_indices(config)]
+    if not selects[0]:
+        raise config.refuse(key, "the first layer needs an indexer of its own")
+    return selects
 
 
 def _selections(config: Config, weights: Weights, rope: Rope) -> Iterator[Selection | None]:
@@ -57,22 +69,23 @@ def _selections(config: Config, weights: Weights, rope: Rope) -> Iterator[Select
 
 def _mlp(config: Config, weights: Weights, index: int) -> Mlp:
     name, width = f"{layer_name(index)}.mlp", config.size("hidden_size")
-    if index < config.size("first_k_dense_replace", 0, minimum=0):
+    if not is_moe_layer(config, index):
         return GatedMlp(weights, name, width, config.size("intermediate_size"), SILU)
     count, hidden = config.size("n_routed_experts"), config.size("moe_intermediate_size")
     router = sigmoid_router(config, weights, f"{name}.gate", count)
     experts = weights.experts(count, separate_experts(name, width, hidden))
-    weighting = config.flag("norm_topk_prob", True), config.number("routed_scaling_factor", 1.0)
-    shared_hidden = hidden * config.size("n_shared_experts")
-    shared = GatedMlp(weights, f"{name}.shared_experts", width, shared_hidden, SILU)
+    weighting = config.flag("norm_topk_prob"), config.number("routed_scaling_factor")
+    shared = shared_experts(config, weights, name, "n_shared_experts", SILU)
     return Moe(RoutedExperts(router, experts, SILU, *weighting), shared)
 
 
 def _refuse_other_mathematics(config: Config) -> None:
     require_silu(config)
-    for key in ("n_group", "moe_layer_freq"):
-        if config.size(key, 1) != 1:
-            raise config.refuse(key, "only 1 is supported")
+    refuse_grouped_routing(config, "n_group")
+    if not config.has("mlp_layer_types") and config.size("moe_layer_freq", 1) != 1:
+        raise config.refuse("moe_layer_freq", "only 1 is supported")
+    if config.has("layer_types"):
+        layer_kinds(config, "layer_types", ("indexed_attention", "deepseek_sparse_attention"))
     if config.text("scoring_func", "sigmoid") != "sigmoid":
         raise config.refuse("scoring_func", "only sigmoid is supported")
     for key in ("rope_interleave", "indexer_rope_interleave"):

@@ -1,7 +1,10 @@
 """Grouped-query attention with rotary positions."""
 
+import math
+
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.matrices import Part, Precision
+from colibri_py.models.decoder import layer_kinds
 from colibri_py.models.layers import Norm, Rope
 from colibri_py.models.weights import Weights
 from colibri_py.runtime.graph import Graph
@@ -9,8 +12,24 @@ from colibri_py.runtime.state import State
 from colibri_py.runtime.tensor import Tensor
 
 
+def refuse_local_attention(config: Config) -> None:
+    """A window that holds the longest sequence, or that no layer uses, changes nothing."""
+    if config.has("layer_types"):
+        layer_kinds(config, "layer_types", ("full_attention", "attention"))
+    elif config.flag("use_sliding_window", True):
+        longest = config.size("max_position_embeddings")
+        for key in ("sliding_window", "attention_chunk_size"):
+            if config.is_filled(key) and config.number(key) < longest:
+                raise config.refuse(key, "only attention to the whole context is supported")
+
+
 class Gqa:
-    """If `normed`, queries and keys pass through an RMSNorm over all their heads together."""
+    """The scores' `scale` is one over the root of a head's width, unless it is given.
+
+    Args:
+        normed: Queries and keys pass through an RMSNorm over all their heads together.
+        limit: Queries, keys and values are then clamped to this magnitude.
+    """
 
     def __init__(
         self,
@@ -20,6 +39,7 @@ class Gqa:
         scale: float | None = None,
         *,
         normed: bool = False,
+        limit: float = math.inf,
     ) -> None:
         if config.flag("attention_bias", False):
             raise config.refuse("attention_bias", "biases are not supported")
@@ -32,7 +52,7 @@ class Gqa:
         if dim == 0:
             raise config.refuse("num_attention_heads", f"hidden_size is only {width}")
         self._scale = dim**-0.5 if scale is None else scale
-        self._limit = config.number("clip_qkv") if config.has("clip_qkv") else None
+        self._limit = limit
         self._query = weights.matrix(Part(f"{name}.q_proj", heads * dim, width))
         # These are small, and every query head of a group and every later token reads their errors.
         self._key_value = weights.matrix(
@@ -56,7 +76,7 @@ class Gqa:
         k, v = g.matmul(x, self._key_value).split(kv_heads * dim, kv_heads * dim)
         if self._norms:
             q, k = self._norms[0](g, q), self._norms[1](g, k)
-        if self._limit is not None:
+        if self._limit < math.inf:
             q, k, v = (g.clamp(part, self._limit) for part in (q, k, v))
         q, k = self._rope(g, q), self._rope(g, k)
         cache = state.cache(self, kv_heads, 2 * dim)

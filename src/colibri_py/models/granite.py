@@ -6,7 +6,7 @@ from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.experts import ExpertParts
 from colibri_py.checkpoint.matrices import Part
 from colibri_py.models.decoder import Decoder, Sublayers, layer_indices, layer_name, require_silu
-from colibri_py.models.gqa import Gqa
+from colibri_py.models.gqa import Gqa, refuse_local_attention
 from colibri_py.models.moe import Moe, RoutedExperts, softmax_router
 from colibri_py.models.weights import Weights
 from colibri_py.runtime.graph import SILU, Graph
@@ -34,7 +34,7 @@ def _moe(config: Config, weights: Weights, name: str) -> Moe:
 
 
 def _sublayers(config: Config, weights: Weights, name: str) -> Sublayers:
-    score_scale = config.number("attention_multiplier", 1.0)
+    score_scale = config.number("attention_multiplier")
     attention = Gqa(config, weights, f"{name}.self_attn", score_scale)
     return attention, _moe(config, weights, f"{name}.block_sparse_moe")
 
@@ -42,12 +42,13 @@ def _sublayers(config: Config, weights: Weights, name: str) -> Sublayers:
 class GraniteMoe(Decoder):
     def __init__(self, config: Config, weights: Weights) -> None:
         require_silu(config)
-        self._embedding_factor = config.number("embedding_multiplier", 1.0)
-        self._logit_divisor = config.number("logits_scaling", 1.0)
+        refuse_local_attention(config)
+        self._embedding_factor = config.number("embedding_multiplier")
+        self._logit_divisor = config.number("logits_scaling")
         if self._logit_divisor <= 0:
             raise config.refuse("logits_scaling", "need a positive number")
         layers = (_sublayers(config, weights, layer_name(i)) for i in layer_indices(config))
-        super().__init__(config, weights, layers, config.number("residual_multiplier", 1.0))
+        super().__init__(config, weights, layers, config.number("residual_multiplier"))
 
     def embed(self, g: Graph, ids: Tensor) -> Tensor:
         return g.scale(super().embed(g, ids), self._embedding_factor)

@@ -14,9 +14,16 @@ class Kda:
     def __init__(self, config: Config, weights: Weights, name: str) -> None:
         linear = config.section("linear_attn_config")
         width = config.size("hidden_size")
-        self._heads = heads = linear.size("num_heads")
-        self._dim = dim = linear.size("head_dim")
-        self._taps = taps = linear.size("short_conv_kernel_size", minimum=2)
+
+        def size(key: str, flat_key: str, minimum: int = 1) -> int:
+            """transformers also keeps each size at the top level, which counts less."""
+            if config.has(flat_key) and not linear.has(key):
+                return config.size(flat_key, minimum=minimum)
+            return linear.size(key, minimum=minimum)
+
+        self._heads = heads = size("num_heads", "linear_num_heads")
+        self._dim = dim = size("head_dim", "linear_head_dim")
+        self._taps = taps = size("short_conv_kernel_size", "linear_conv_kernel_dim", minimum=2)
         inner = heads * dim
 
         inputs = [Part(f"{name}.{p}_proj", inner, width) for p in "qkv"]
@@ -47,7 +54,7 @@ class Kda:
             # One rate for each head, though the release pads the tensor to the head's width.
             log_rate=weights.tensor(1, heads, weights.leading_floats(f"{name}.A_log", heads)),
             norm_weight=weights.vector(f"{name}.o_norm.weight", dim),
-            log_floor=linear.number("gate_lower_bound", -np.inf),
+            log_floor=linear.bound("gate_lower_bound", -np.inf),
             epsilon=config.number("rms_norm_eps"),
         )
 

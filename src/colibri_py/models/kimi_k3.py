@@ -6,9 +6,9 @@ from functools import partial
 from colibri_py._native import Activation
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.matrices import Part
-from colibri_py.models.decoder import layer_indices, layer_name
+from colibri_py.models.decoder import is_moe_layer, layer_indices, layer_name
 from colibri_py.models.indexer import Indexer
-from colibri_py.models.kimi_linear import attention, dense_mlp, is_moe_layer, moe_parts
+from colibri_py.models.kimi_linear import attention, dense_mlp, moe_parts
 from colibri_py.models.layers import GatedMlp, Norm, Vocabulary
 from colibri_py.models.moe import link
 from colibri_py.models.weights import Weights
@@ -39,9 +39,9 @@ class LatentMoe:
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         block = self.routed.begin(g, x, g.matmul(x, self._down))
-        shared = self._shared(g, x)  # while missing experts load
+        shared = self._shared(g, x) if self._shared else None  # while missing experts load
         routed = g.matmul(self._norm(g, g.moe_block_end(block)), self._up)
-        return g.add(routed, shared)
+        return routed if shared is None else g.add(routed, shared)
 
 
 class Residuals:

@@ -2,23 +2,41 @@
 
 from colibri_py._native import Activation
 from colibri_py.checkpoint.config import Config
-from colibri_py.models.decoder import Decoder, Sublayers, layer_indices, layer_name, require_silu
+from colibri_py.models.decoder import (
+    Decoder,
+    Sublayers,
+    is_moe_layer,
+    layer_indices,
+    layer_kinds,
+    layer_name,
+    require_silu,
+)
 from colibri_py.models.indexer import Indexer
 from colibri_py.models.kda import Kda
 from colibri_py.models.layers import GatedMlp
 from colibri_py.models.mla import Mla
-from colibri_py.models.moe import Moe, RoutedExperts, separate_experts, sigmoid_router
+from colibri_py.models.moe import (
+    Moe,
+    RoutedExperts,
+    refuse_grouped_routing,
+    separate_experts,
+    shared_experts,
+    sigmoid_router,
+)
 from colibri_py.models.weights import Weights
 from colibri_py.runtime.graph import SILU
 
+_IS_KDA = {"linear_attention": True, "full_attention": False, "mamba": True, "attention": False}
+_MLA_PERIOD = 4  # where a config does not list its layers
+
 
 def is_kda_layer(config: Config, index: int) -> bool:
-    return index + 1 in config.section("linear_attn_config").integers("kda_layers")  # from 1
-
-
-def is_moe_layer(config: Config, index: int) -> bool:
-    first = config.size("first_k_dense_replace", 0, minimum=0)
-    return index >= first and index % config.size("moe_layer_freq", 1) == 0
+    if config.has("layer_types"):
+        return _IS_KDA[layer_kinds(config, "layer_types", _IS_KDA)[index]]
+    linear = config.section("linear_attn_config")
+    if config.model_type == "kimi_linear" and not linear.has("kda_layers"):
+        return index == 0 or index % _MLA_PERIOD != 0
+    return index + 1 in linear.integers("kda_layers")  # counted from 1
 
 
 def attention(
@@ -29,7 +47,8 @@ def attention(
         return Kda(config, weights, name)
     if not config.flag("mla_use_nope", False):
         raise config.refuse("mla_use_nope", "only MLA without positions is supported")
-    return Mla(config, weights, name, selection=indexer)
+    gated = config.flag("mla_use_output_gate", False)
+    return Mla(config, weights, name, selection=indexer, gated=gated)
 
 
 def dense_mlp(config: Config, weights: Weights, index: int, activation: Activation) -> GatedMlp:
@@ -43,19 +62,19 @@ def dense_mlp(config: Config, weights: Weights, index: int, activation: Activati
 
 def moe_parts(
     config: Config, weights: Weights, name: str, expert_width: int, activation: Activation
-) -> tuple[RoutedExperts, GatedMlp]:
+) -> tuple[RoutedExperts, GatedMlp | None]:
     """The routed experts, whose inputs are `expert_width` wide, and the shared one."""
-    if config.size("num_expert_group", 1) != 1:
-        raise config.refuse("num_expert_group", "grouped routing is not supported")
+    refuse_grouped_routing(config, "num_expert_group")
     if config.text("moe_router_activation_func", "sigmoid") != "sigmoid":
         raise config.refuse("moe_router_activation_func", "only sigmoid is supported")
-    width, hidden = config.size("hidden_size"), config.size("moe_intermediate_size")
+    hidden = config.size("moe_intermediate_size")
     count = weights.rows_of(f"{name}.gate")  # pruning may leave each layer its own count
     router = sigmoid_router(config, weights, f"{name}.gate", count, "num_experts_per_token")
-    shared_hidden = hidden * config.size("num_shared_experts")
-    shared = GatedMlp(weights, f"{name}.shared_experts", width, shared_hidden, activation)
+    shared = shared_experts(config, weights, name, "num_shared_experts", activation)
     parts = separate_experts(name, expert_width, hidden, ("w1", "w2", "w3"))
-    normalize = config.flag("moe_renormalize", True) and router.top_k > 1
+    normalize = config.flag("moe_renormalize", True)
+    if router.top_k == 1 and config.model_type != "kimi_linear":
+        normalize = False  # Kimi K3's code leaves a single expert its score
     scale = config.number("routed_scaling_factor", 1.0)
     return RoutedExperts(
         router, weights.experts(count, parts), activation, normalize, scale

@@ -41,15 +41,24 @@ class Rope:
 
 
 def _rope_theta(config: Config) -> float:
-    """Newer configs keep it under rope_parameters."""
-    if config.has("rope_scaling"):
-        raise config.refuse("rope_scaling", "scaled RoPE is not supported")
-    rope = config.section("rope_parameters") if config.has("rope_parameters") else config
-    if rope.text("rope_type", "default") != "default":
-        raise rope.refuse("rope_type", "scaled RoPE is not supported")
-    if rope.number("rope_theta") <= 0:
-        raise rope.refuse("rope_theta", "need a positive number")
-    return rope.number("rope_theta")
+    """rope_scaling is the older name of rope_parameters, and replaces it if both are given.
+
+    Unscaled RoPE turns the whole head in these families, whatever partial_rotary_factor is.
+    """
+    holder = config
+    key = "rope_scaling" if config.is_filled("rope_scaling") else "rope_parameters"
+    if config.is_filled(key):
+        rope = config.section(key)
+        if rope.section_keys():
+            raise config.refuse(key, "RoPE by the kind of layer is not supported")
+        type_key = "rope_type" if rope.has("rope_type") else "type"
+        if rope.text(type_key, "default") != "default":
+            raise rope.refuse(type_key, "scaled RoPE is not supported")
+        if rope.has("rope_theta"):
+            holder = rope
+    if holder.number("rope_theta") <= 0:
+        raise holder.refuse("rope_theta", "need a positive number")
+    return holder.number("rope_theta")
 
 
 class GatedMlp:
@@ -77,8 +86,9 @@ class Vocabulary:
     def __init__(self, config: Config, weights: Weights) -> None:
         self.size = config.size("vocab_size")
         shape = self.size, config.size("hidden_size")
-        precision = Precision.SENSITIVE
-        self.embedding = weights.matrix(Part("model.embed_tokens", *shape), precision=precision)
-        self.head = self.embedding
-        if not config.flag("tie_word_embeddings", False):
-            self.head = weights.matrix(Part("lm_head", *shape), precision=precision)
+        names = ["model.embed_tokens", "lm_head"]
+        if config.flag("tie_word_embeddings", False):
+            # Either may be the one that was saved. If both were, training may have parted them.
+            names = [name for name in names if weights.has(f"{name}.weight")] or names[:1]
+        held = [weights.matrix(Part(name, *shape), precision=Precision.SENSITIVE) for name in names]
+        self.embedding, self.head = held[0], held[-1]

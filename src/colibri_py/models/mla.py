@@ -21,11 +21,12 @@ _LATENT_EPSILON = 1e-6  # fixed in the models' code, whatever rms_norm_eps is
 
 
 class Mla:
-    """The config says whether queries have a latent too, and whether the output is gated.
+    """The config says whether queries have a latent too.
 
     Args:
         rope: Turns the shared key and its part of each query. Without it there are no positions.
         selection: Limits what each row attends to.
+        gated: The output passes a sigmoid gate.
     """
 
     def __init__(
@@ -35,6 +36,8 @@ class Mla:
         name: str,
         rope: Rope | None = None,
         selection: Selection | None = None,
+        *,
+        gated: bool = False,
     ) -> None:
         if config.flag("attention_bias", False):
             raise config.refuse("attention_bias", "biases are not supported")
@@ -57,7 +60,7 @@ class Mla:
                 weights.matrix(Part(f"{name}.q_b_proj", q_width, query.rows)),
             )
         inputs = [query, Part(f"{name}.kv_a_proj_with_mqa", rank + shared, width)]
-        if config.flag("mla_use_output_gate", False):
+        if gated:
             inputs.append(Part(f"{name}.g_proj", heads * value_dim, width))
         self._inputs = weights.matrix(*inputs)
         self._input_widths = [part.rows for part in inputs]

@@ -34,6 +34,23 @@ def sigmoid_router(
     return Router(matrix, top_k, Scoring.SIGMOID, bias)
 
 
+def refuse_grouped_routing(config: Config, groups_key: str) -> None:
+    """A router that keeps all of its groups chooses as one without groups does."""
+    if config.size(groups_key, 1) > config.size("topk_group", 1, minimum=0):
+        raise config.refuse(groups_key, "grouped routing is not supported")
+
+
+def shared_experts(
+    config: Config, weights: Weights, name: str, count_key: str, activation: Activation
+) -> GatedMlp | None:
+    """They are stored as one MLP."""
+    hidden = config.size("moe_intermediate_size") * config.size(count_key, minimum=0)
+    if not hidden:
+        return None
+    width = config.size("hidden_size")
+    return GatedMlp(weights, f"{name}.shared_experts", width, hidden, activation)
+
+
 def separate_experts(
     name: str,
     width: int,

@@ -1,25 +1,29 @@
 """OLMoE: attention with normed queries and keys, and a softmax over all experts."""
 
+import math
+
 from colibri_py.checkpoint.config import Config
 from colibri_py.models.decoder import Decoder, Sublayers, layer_indices, layer_name, require_silu
-from colibri_py.models.gqa import Gqa
+from colibri_py.models.gqa import Gqa, refuse_local_attention
 from colibri_py.models.moe import Moe, RoutedExperts, separate_experts, softmax_router
 from colibri_py.models.weights import Weights
 from colibri_py.runtime.graph import SILU
 
 
 def _sublayers(config: Config, weights: Weights, name: str) -> Sublayers:
-    attention = Gqa(config, weights, f"{name}.self_attn", normed=True)
+    limit = config.bound("clip_qkv", math.inf)
+    attention = Gqa(config, weights, f"{name}.self_attn", normed=True, limit=limit)
     width, hidden = config.size("hidden_size"), config.size("intermediate_size")
     count = config.size("num_experts")
     router = softmax_router(config, weights, f"{name}.mlp.gate", count)
     experts = weights.experts(count, separate_experts(f"{name}.mlp", width, hidden))
-    normalize = config.flag("norm_topk_prob", False)
+    normalize = config.flag("norm_topk_prob")
     return attention, Moe(RoutedExperts(router, experts, SILU, normalize))
 
 
 class Olmoe(Decoder):
     def __init__(self, config: Config, weights: Weights) -> None:
         require_silu(config)
+        refuse_local_attention(config)
         layers = (_sublayers(config, weights, layer_name(i)) for i in layer_indices(config))
         super().__init__(config, weights, layers)
