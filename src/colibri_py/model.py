@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_py.checkpoint.generation_config import model_sampling
-from colibri_py.checkpoint.locate import locate
 from colibri_py.checks import check_flag
 from colibri_py.decoding import RAW_MAX_TOKENS, Decoding, DecodingOptions
 from colibri_py.engine import Engine, load_engine
@@ -20,6 +19,7 @@ from colibri_py.errors import ContextError, InputError
 from colibri_py.generation import Progress, Request, Stream
 from colibri_py.prefixes.opening import open_prefiller, prepare_state_dir
 from colibri_py.prefixes.reuse import Prefiller
+from colibri_py.preflight import locate_for
 from colibri_py.result import Result
 from colibri_py.settings import Folder, Settings
 from colibri_py.shared_engine import SharedEngine
@@ -106,7 +106,7 @@ def load(
         state_dir=state_dir,
         state_size=state_size,
     )
-    folder = locate(model, dirs, yes=yes)
+    folder = locate_for("text", model, settings, yes=yes)
     prepare_state_dir(folder, settings)
     sampling = model_sampling(folder)
     tokenizer = load_tokenizer(folder)  # First, since the weights can take minutes.

@@ -6,9 +6,8 @@ import shutil
 import sys
 from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
-from huggingface_hub import errors
+from huggingface_hub import constants
 from huggingface_hub.utils import are_progress_bars_disabled
 
 from colibri_py.checkpoint import download
@@ -36,13 +35,6 @@ def hub(tmp_path):
         yield hub
 
 
-def fail_with(failure, monkeypatch):
-    def fail(*arguments, **options):
-        raise failure
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
-
-
 def shards_sent(hub):
     return sorted(sent for sent in hub.sent if sent[0].endswith(".safetensors"))
 
@@ -53,7 +45,7 @@ def test_a_folder_is_taken_as_given(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert locate(tmp_path) == tmp_path
     assert locate("~/owner") == tmp_path / "owner"
-    assert locate(HUB_ID).samefile(tmp_path / HUB_ID)
+    assert locate(HUB_ID) == locate_config(f"./{HUB_ID}") == tmp_path / HUB_ID
     assert hub.requests == 0
 
 
@@ -94,7 +86,7 @@ def test_an_incomplete_copy_is_completed(hub, lost):
 
 def test_cached_weights_serve_offline_without_a_tokenizer(hub, monkeypatch):
     (locate(HUB_ID) / "tokenizer.json").unlink()
-    fail_with(errors.LocalEntryNotFoundError("offline"), monkeypatch)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert locate(HUB_ID) == hub.snapshot
 
 
@@ -105,16 +97,12 @@ def test_no_weights_are_fetched_for_what_is_not_a_model(hub):
     assert "1.safetensors" not in hub.cached()
 
 
-@pytest.mark.parametrize(
-    ("failure", "cause"),
-    [
-        (errors.LocalEntryNotFoundError("offline\nand more"), "cannot be fetched.*offline$"),
-        (OSError(28, "No space left on device"), "No space left"),
-    ],
-)
-def test_a_failed_download_gives_one_line(monkeypatch, failure, cause):
-    fail_with(failure, monkeypatch)
-    with pytest.raises(CheckpointError, match=f"^{HUB_ID} is not a folder, and .*{cause}"):
+def test_a_failed_download_gives_one_line(hub, monkeypatch):
+    hub.snapshot.parents[2].write_text("a file in the cache's place")
+    with pytest.raises(CheckpointError, match=f"^{HUB_ID} is not a folder, and .*Not a dir.*$"):
+        locate(HUB_ID)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CheckpointError, match=f"^{HUB_ID} is not a folder, and cannot be fetched"):
         locate(HUB_ID)
 
 
@@ -131,8 +119,7 @@ def test_a_pipe_gets_no_bars_or_remarks(caplog, capsys):
     assert are_progress_bars_disabled() == bars_before
 
 
-def test_a_download_that_was_cut_off_goes_on_from_there(hub, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "DOWNLOAD_CHUNK_SIZE", 100)
+def test_a_download_that_was_cut_off_goes_on_from_there(hub):
     hub.cut_off_at["2.safetensors"] = 500
     with pytest.raises(CheckpointError, match="download failed"):
         locate(HUB_ID)
@@ -147,9 +134,8 @@ def test_a_damaged_first_part_is_noticed_and_fetched_again(hub):
     blob = shard.resolve()
     shard.unlink()
     blob.rename(blob.with_suffix(".partial")).write_bytes(bytes(500))
-    with pytest.raises(CheckpointError, match=r"2\.safetensors arrived damaged"):
-        locate(HUB_ID)
     locate(HUB_ID)
+    assert hub.sent[-2:] == [("2.safetensors", 500), ("2.safetensors", 0)]
     assert shard.read_bytes() == hub.files["2.safetensors"]
 
 

@@ -11,6 +11,7 @@ from huggingface_hub import constants
 
 HUB_ID = "owner/model"
 REVISION = "0" * 40
+DROP = None, {}  # the connection is closed without a reply
 
 
 class MockHub(ThreadingHTTPServer):
@@ -23,11 +24,15 @@ class MockHub(ThreadingHTTPServer):
         self.files = {}
         self.claimed_sizes = {}
         self.cut_off_at = {}  # a file's download ends at this byte, and cannot start from there
+        self.failures = {}  # by method and end of the path: a status and headers, or DROP, in turn
+        self.ignores_ranges = False
+        self.most_bytes_a_reply = 2**62
+        self.commit = REVISION
         self.requests = 0
         self.sent = []
 
     def cached(self):
-        return {path.name for path in self.snapshot.iterdir()}
+        return {path.name for path in self.snapshot.glob("*")}
 
     def size(self, name):
         return self.claimed_sizes.get(name, len(self.files[name]))
@@ -38,8 +43,12 @@ class _Handler(BaseHTTPRequestHandler):
         hub = self.server
         hub.requests += 1
         path = self.path.partition("?")[0]
-        name = path.rpartition("/")[2]
-        if path.startswith(f"/api/models/{HUB_ID}/tree/"):
+        name = path.partition("/resolve/")[2].partition("/")[2] or path.rpartition("/")[2]
+        if pending := hub.failures.get((self.command, name)):
+            status, headers = pending.pop(0)
+            if status:
+                self._reply(status, b"", headers)
+        elif path.startswith(f"/api/models/{HUB_ID}/tree/"):
             tree = [
                 {"type": "file", "path": name, "size": hub.size(name), "oid": REVISION}
                 for name in hub.files
@@ -47,7 +56,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(200, json.dumps(tree).encode())
         elif path.startswith(f"/api/models/{HUB_ID}"):
             siblings = [{"rfilename": name} for name in hub.files]
-            model = {"id": HUB_ID, "sha": REVISION, "siblings": siblings}
+            model = {"id": HUB_ID, "sha": hub.commit, "siblings": siblings}
             self._reply(200, json.dumps(model).encode())
         elif path.startswith(f"/{HUB_ID}/resolve/") and name in hub.files:
             self._send_file(name)
@@ -62,11 +71,15 @@ class _Handler(BaseHTTPRequestHandler):
     def _send_file(self, name):
         hub = self.server
         content = hub.files[name]
-        headers = {"X-Repo-Commit": REVISION, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
+        checksum = hashlib.sha256(content)
+        if not name.endswith(".safetensors"):  # Git itself holds the small files
+            checksum = hashlib.sha1(b"blob %d\0" % len(content) + content)
+        headers = {"X-Repo-Commit": hub.commit, "ETag": f'"{checksum.hexdigest()}"'}
         if self.command == "HEAD":
             return self._reply(200, b"", headers | {"Content-Length": hub.size(name)})
         first = int(self.headers.get("Range", "0").removeprefix("bytes=").partition("-")[0])
-        end = hub.cut_off_at.get(name, len(content))
+        first = 0 if hub.ignores_ranges else first
+        end = min(hub.cut_off_at.get(name, len(content)), first + hub.most_bytes_a_reply)
         if first >= end:
             return self._reply(403, b"")
         hub.sent.append((name, first))

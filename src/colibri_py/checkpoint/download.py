@@ -1,89 +1,81 @@
-"""Bring shards into the Hugging Face cache, so that a download goes on where it was cut off.
+"""Bring files into the Hugging Face cache, so that a download goes on where it was cut off.
 
 huggingface_hub throws a partial file away, which for Kimi K3 is up to 17 GB a connection. So we
-fill the cache's blobs ourselves, and leave it to link them into the snapshot.
+fill the cache's blobs ourselves.
 """
 
-import hashlib
-import io
 import shutil
 import sys
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import click
 import huggingface_hub
 from filelock import FileLock
 from huggingface_hub.constants import MAX_HTTP_DOWNLOAD_SIZE
-from huggingface_hub.file_download import http_get
-from huggingface_hub.utils._headers import build_hf_headers
+from huggingface_hub.utils import httpx, tqdm
 
-from colibri_py.checkpoint.checksums import SHA256
+from colibri_py.checkpoint.hub import Hub
+from colibri_py.checkpoint.hub_cache import Snapshot, has_checksum, is_intact
 from colibri_py.errors import CheckpointError, InputError
 
 ASK_ABOVE_BYTES = 20e9
 _CONNECTIONS = 8
 
+_Advance = Callable[[int], object]  # gets the bytes that have just arrived
+
 
 @dataclass(frozen=True)
-class _Shard:
+class _File:
     name: str
+    url: str
     size: int
-    blob: Path  # named by its SHA-256, unless it is small enough for Git itself
+    blob: Path  # named by its checksum
 
     @property
     def partial(self) -> Path:
         return self.blob.with_suffix(".partial")
 
-    @property
+    def arrived_bytes(self) -> int:
+        return self.partial.stat().st_size if self.partial.exists() else 0
+
+    def has_blob(self) -> bool:
+        return is_intact(self.blob, self.size, self.blob.name)
+
     def missing_bytes(self) -> int:
-        if self.blob.exists():
-            return 0
-        return max(0, self.size - (self.partial.stat().st_size if self.partial.exists() else 0))
+        return 0 if self.has_blob() else max(0, self.size - self.arrived_bytes())
 
 
-class _StoppableFile(io.BufferedWriter):
-    """Opened for appending. A thread that downloads can be stopped only where it writes."""
-
-    def __init__(self, path: Path, stop: threading.Event) -> None:
-        super().__init__(io.FileIO(path, "a"))
-        self._stop = stop
-
-    def write(self, data: Any) -> int:
-        if self._stop.is_set():
-            raise CancelledError
-        return super().write(data)
-
-
-def download_shards(hub_id: str, snapshot: Path, names: Sequence[str], yes: bool) -> None:
-    """Fetch the files `names` of the commit that `snapshot` holds, if there is room and consent."""
-    stop = threading.Event()
+def download(hub: Hub, snapshot: Snapshot, names: Sequence[str], yes: bool) -> None:
+    """Fetch the files `names` in place of what `snapshot` has, if there is room and consent."""
     pool = ThreadPoolExecutor(_CONNECTIONS)
     try:
-        shards = list(pool.map(partial(_describe, hub_id, snapshot), names))
-        needed = sum(shard.missing_bytes for shard in shards)
-        _check_room(hub_id, snapshot, needed)
+        asked = [pool.submit(_describe, hub, snapshot, name) for name in names]
+        files = sorted((done.result() for done in as_completed(asked)), key=lambda file: file.name)
+        needed = sum(file.missing_bytes() for file in files)
+        _check_room(hub.hub_id, snapshot.folder, needed)
         if needed > ASK_ABOVE_BYTES and not yes:
-            _ask(hub_id, snapshot, needed)
-        fetches = [pool.submit(_fetch, hub_id, snapshot, shard, stop) for shard in shards]
-        for fetch in as_completed(fetches):
-            fetch.result()
+            _ask(hub.hub_id, snapshot.folder, needed)
+        with tqdm(desc=hub.hub_id, total=needed, unit="B", unit_scale=True, delay=1) as bar:
+            fetches = [pool.submit(_fetch, hub, snapshot, file, bar.update) for file in files]
+            for fetch in as_completed(fetches):
+                fetch.result()
+    except BaseException:
+        hub.stop.set()
+        raise
     finally:
-        stop.set()
         pool.shutdown(cancel_futures=True)
 
 
-def _describe(hub_id: str, snapshot: Path, name: str) -> _Shard:
-    url = huggingface_hub.hf_hub_url(hub_id, name, revision=snapshot.name)
-    facts = huggingface_hub.get_hf_file_metadata(url)
+def _describe(hub: Hub, snapshot: Snapshot, name: str) -> _File:
+    url = huggingface_hub.hf_hub_url(hub.hub_id, name, revision=snapshot.commit)
+    facts = hub.patiently(partial(huggingface_hub.get_hf_file_metadata, url))
     if facts.size is None or not facts.etag or not facts.etag.isalnum():
-        raise CheckpointError(f"Hugging Face gives no size or checksum for {name} of {hub_id}")
-    return _Shard(name, facts.size, snapshot.parents[1] / "blobs" / facts.etag)
+        raise CheckpointError(f"Hugging Face gives no size or checksum for {name} of {hub.hub_id}")
+    return _File(name, url, facts.size, snapshot.blobs / facts.etag)
 
 
 def _check_room(hub_id: str, snapshot: Path, needed: int) -> None:
@@ -107,33 +99,43 @@ def _ask(hub_id: str, snapshot: Path, needed: int) -> None:
         raise InputError(f"{hub_id} was not downloaded")
 
 
-def _fetch(hub_id: str, snapshot: Path, shard: _Shard, stop: threading.Event) -> None:
-    # The hub refuses plain HTTP for the very largest files, and has to fetch those its own way.
-    if shard.size <= MAX_HTTP_DOWNLOAD_SIZE:
-        url = huggingface_hub.hf_hub_url(hub_id, shard.name, revision=snapshot.name)
-        with FileLock(shard.blob.with_suffix(".lock")):
-            if not shard.blob.exists() and not (snapshot / shard.name).exists():
-                _fill_blob(url, shard, stop)
-    linked = huggingface_hub.hf_hub_download(hub_id, shard.name, revision=snapshot.name)
-    if not Path(linked).is_symlink():  # on a drive without links, the hub has made a copy
-        shard.blob.unlink(missing_ok=True)
+def _fetch(hub: Hub, snapshot: Snapshot, file: _File, advance: _Advance) -> None:
+    with FileLock(file.blob.with_suffix(".lock")):
+        if snapshot.holds(file.name, file.size):  # another process was first
+            return
+        if not file.has_blob():
+            file.blob.unlink(missing_ok=True)
+            if file.size > MAX_HTTP_DOWNLOAD_SIZE:  # the hub serves these only in its own way
+                (snapshot.folder / file.name).unlink(missing_ok=True)
+                huggingface_hub.hf_hub_download(hub.hub_id, file.name, revision=snapshot.commit)
+                return
+            _fill_blob(hub, file, advance)
+        snapshot.link(file.name, file.blob)
 
 
-def _fill_blob(url: str, shard: _Shard, stop: threading.Event) -> None:
-    with _StoppableFile(shard.partial, stop) as file:
-        if file.tell() < shard.size:
-            http_get(
-                url,
-                file,
-                resume_size=file.tell(),
-                headers=build_hf_headers(),
-                expected_size=shard.size,
-                displayed_filename=shard.name,
-            )
-    if SHA256.fullmatch(shard.blob.name):  # a power cut may have left rubbish in the first part
-        with shard.partial.open("rb") as written:
-            digest = hashlib.file_digest(written, "sha256").hexdigest()
-        if digest != shard.blob.name:
-            shard.partial.unlink()
-            raise CheckpointError(f"{shard.name} arrived damaged and was discarded: try again")
-    shard.partial.replace(shard.blob)
+def _fill_blob(hub: Hub, file: _File, advance: _Advance) -> None:
+    for _ in range(2):  # a power cut may have left rubbish in the part that was there
+        hub.patiently(partial(_fetch_rest, hub, file, advance), file.arrived_bytes)
+        if file.arrived_bytes() == file.size and has_checksum(file.partial, file.blob.name):
+            file.partial.replace(file.blob)
+            return
+        file.partial.unlink()
+    raise CheckpointError(f"{file.name} of {hub.hub_id} arrived damaged twice, and was discarded")
+
+
+def _fetch_rest(hub: Hub, file: _File, advance: _Advance) -> None:
+    with file.partial.open("ab") as out:
+        if out.tell() >= file.size:
+            return
+        with hub.get(file.url, first_byte=out.tell()) as response:
+            if response.status_code != httpx.codes.PARTIAL_CONTENT:  # it starts from the beginning
+                advance(-out.tell())
+                out.truncate(out.seek(0))
+            for piece in response.iter_bytes():
+                if hub.stop.is_set():
+                    raise CancelledError
+                advance(out.write(piece))
+                if out.tell() > file.size:
+                    return
+        if out.tell() < file.size:  # a reply without a length ends in silence when it is cut
+            raise httpx.RemoteProtocolError(f"{file.name} ended after {out.tell():,} bytes")

@@ -138,11 +138,11 @@ def _check_combination() -> None:
 def _model(
     source: str | None, sizes: dict[str, int], settings: Settings, yes: bool
 ) -> Path | Synthetic:
-    from colibri_py.checkpoint.locate import locate
+    from colibri_py.preflight import locate_for
     from colibri_py.synthetic import kimi_k3
 
     if source is not None:
-        return locate(source, settings.dirs, yes=yes)
+        return locate_for("weights", source, settings, yes=yes)
     try:
         return kimi_k3(**sizes)
     except InputError as error:

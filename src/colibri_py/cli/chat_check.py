@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 
 def check_chat(source: str, settings: Settings, yes: bool, think: Think | None) -> None:
     from colibri_py.checkpoint.config import Config
-    from colibri_py.checkpoint.locate import locate
     from colibri_py.models.families import family_of
+    from colibri_py.preflight import locate_for
     from colibri_py.text import ChatRequest, load_chat_format, load_tokenizer
 
-    folder = locate(source, settings.dirs, yes=yes)
+    folder = locate_for("chat", source, settings, yes=yes)
     config = Config.read(folder)
     family_of(config)
     tokenizer = load_tokenizer(folder)

@@ -39,12 +39,14 @@ def convert(
     MODEL is a folder or a Hugging Face id, and OUT a new or empty folder. If the command is
     interrupted, run it again: it carries on from the last whole shard.
     """
-    from colibri_py.checkpoint.locate import locate
     from colibri_py.engine.budget import size_text
+    from colibri_py.preflight import locate_for
     from colibri_py.storage.convert import Conversion
 
     settings = Settings(bits=bits, threads=threads, dirs=dirs)
-    conversion = Conversion(locate(source, dirs, yes=yes), settings, expert_format)
+    conversion = Conversion(
+        locate_for("weights", source, settings, yes=yes), settings, expert_format
+    )
     with progress_bar("Converting") as progress:
         conversion.write(expand_folder(out), progress)
     note(f"{out} holds {size_text(conversion.size)} at {conversion.bits} bits")

@@ -41,7 +41,7 @@ def verify(
 
 
 def _compare(source: str | None, settings: Settings, yes: bool, as_json: bool) -> None:
-    from colibri_py.checkpoint.locate import locate
+    from colibri_py.preflight import locate_for
     from colibri_py.verify import report
     from colibri_py.verify.sides import choose_sides
     from colibri_py.verify.suite import run_checks
@@ -51,7 +51,7 @@ def _compare(source: str | None, settings: Settings, yes: bool, as_json: bool) -
     sides = choose_sides(settings)
     if sides.name == "cpu":
         refuse_given(["vram"], "is a budget for a GPU, but there is none to verify")
-    folder = None if source is None else locate(source, settings.dirs, yes=yes)
+    folder = None if source is None else locate_for("weights", source, settings, yes=yes)
     with progress_bar("Comparing") as progress:
         found = run_checks(folder, settings, sides, progress)
     show(json.dumps(report.as_json(found)) if as_json else report.as_text(found))
