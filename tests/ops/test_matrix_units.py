@@ -45,3 +45,11 @@ def test_attention_at_the_widths_of_kimi_k3(rng, fast, position, rows):
     q, cache = normal(rng, rows, 40, 576), normal(rng, 1, 400, 576)
     check_attention(q, cache, position, {"scale": 192**-0.5, "latent_dim": 512}, fast)
     assert fast.counters()["cb_matrix_attend"] == 1
+
+
+def test_a_key_too_large_for_a_half_is_not_left_out(rng, fast):
+    q, cache = normal(rng, 1, 16, 64), normal(rng, 1, 9, 64)
+    q[..., -1], cache[0, 3, -1] = -1e-6, 1e5  # a product of -0.1, and minus infinity in halves
+    attended = ops.attention(q, cache, 8, scale=0.1, latent_dim=32, backend=fast)
+    assert fast.counters()["cb_matrix_attend"] == 1
+    assert np.isnan(attended).all()
