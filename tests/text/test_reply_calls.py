@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -269,6 +270,22 @@ def test_the_work_for_a_call_is_in_proportion_to_its_length(form):
         return taken
 
     assert steps(2000) < 11 * steps(200)
+
+
+@every_format
+def test_a_token_of_a_long_call_does_not_copy_what_came_before(form):
+    def allocated_by(token):
+        tracemalloc.start()
+        try:
+            assert parser.push(token).call_fragments
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    parser, ids = form.parser("off", True), form.encode(form.calls({"content": "x" * 20_000}))
+    for token in ids[:19_000]:
+        parser.push(token)
+    assert min(map(allocated_by, ids[19_000:19_005])) < 5000  # Now and then a list grows.
 
 
 def test_the_work_for_stop_strings_hardly_depends_on_their_number_and_length():
