@@ -8,6 +8,7 @@ import pytest
 import colibri_py
 from colibri_py.checkpoint.config import Config, stop_ids
 from colibri_py.checkpoint.family_keys import FAMILY_KEYS
+from colibri_py.checkpoint.generation_config import model_sampling
 from colibri_py.checkpoint.safetensors import read_header
 from colibri_py.errors import CheckpointError
 from tests.engine.running import assert_close, assert_same_bits, prompt
@@ -133,3 +134,8 @@ def test_the_familys_stop_token_counts_only_if_no_file_has_its_say(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": OLMOE}))
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": 7}')
     assert stop_ids(tmp_path) == {7}
+
+
+def test_top_k_may_be_written_as_a_float(tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"do_sample": true, "top_k": 20.0}')
+    assert repr(model_sampling(tmp_path)) == "{'top_k': 20}"

@@ -17,6 +17,8 @@ def model_sampling(folder: Path) -> DecodingOptions:
     if not settings.get("do_sample"):
         return {}
     given = {key: settings[key] for key in _KEYS if settings.get(key) is not None}
+    if isinstance(top_k := given.get("top_k"), float) and top_k.is_integer():
+        given["top_k"] = int(top_k)
     if given.get("top_k") == -1:  # how files written for vLLM say "off"
         given["top_k"] = 0
     try:
