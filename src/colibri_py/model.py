@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set, Sized
+from dataclasses import replace
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
@@ -32,6 +33,7 @@ from colibri_py.text import (
     load_tokenizer,
 )
 from colibri_py.text.chat import Think, preamble_length
+from colibri_py.text.length import check_raw_length
 
 JsonObject = Mapping[str, Any]
 
@@ -187,9 +189,10 @@ class Model:
         Args:
             messages: The conversation in OpenAI's shape, each with a "role" and "content".
             tools: The functions that the model may call, in OpenAI's shape.
-            think: "off", "low", "high" or "max". By default, what the model's format chooses.
-            tool_choice: "auto", "none" or "required", as far as the model's format can say so.
-            response_format: In OpenAI's shape, likewise. The model is asked, not forced.
+            think: "off", "low", "high" or "max", or the nearest of them that the model has. By
+                default, what the model's format chooses.
+            tool_choice: "auto", "none", "required", or a function's name in OpenAI's shape.
+            response_format: In OpenAI's shape. The model is asked, not forced.
         """
         stream = self.stream_chat(
             messages,
@@ -211,7 +214,9 @@ class Model:
         """`generate`, piece by piece. `progress` gets the fraction of the prompt processed."""
         decoding = Decoding.of({**self._sampling, **options})
         if isinstance(prompt, str):
-            prompt = self._need_tokenizer("a text prompt").encode_prompt(prompt)
+            tokenizer = self._need_tokenizer("a text prompt")
+            check_raw_length(prompt, tokenizer, self.context)
+            prompt = tokenizer.encode_prompt(prompt)
         if decoding.stop_strings:
             self._need_tokenizer("a stop string")
         prompt_ids = self._checked_ids(prompt)
@@ -238,23 +243,36 @@ class Model:
         **options: Unpack[DecodingOptions],
     ) -> Stream:
         """`chat`, piece by piece. `progress` gets the fraction of the prompt processed."""
-        decoding = Decoding.of({**self._sampling, **options})
-        self._need_tokenizer("a chat")
-        if self._chat_format is None:
-            raise InputError(f"{self.folder} has no chat format: it can only continue plain text")
         chat = ChatRequest(messages, tools, think, tool_choice, response_format)
-        prompt_ids = self._checked_ids(self._chat_format.render(chat))
+        return self.answer(chat, progress=progress, **options)
+
+    def answer(
+        self,
+        chat: ChatRequest,
+        *,
+        progress: Progress | None = None,
+        **options: Unpack[DecodingOptions],
+    ) -> Stream:
+        """`stream_chat` for a request that is already put together, as the server's are."""
+        decoding = Decoding.of({**self._sampling, **options})
+        chat_format = self._need_chat_format()
+        chat = replace(chat, context=self.context)
+        prompt_ids = self._checked_ids(chat_format.render(chat))
         request = Request(
             prompt_ids=prompt_ids,
             max_tokens=min(decoding.max_tokens or self.context, self._room_after(prompt_ids)),
             decoding=decoding,
-            stop_ids=self._stop_ids.union(self._chat_format.stop_ids),
+            stop_ids=self._stop_ids.union(chat_format.stop_ids),
             sampled_ids=self._sampled_ids,
-            parser=self._chat_format.parser(chat, prompt_ids),
+            parser=chat_format.parser(chat, prompt_ids),
             progress=progress,
-            preamble=preamble_length(self._chat_format, chat, prompt_ids),
+            preamble=preamble_length(chat_format, chat, prompt_ids),
         )
         return self._stream(request)
+
+    def count_tokens(self, chat: ChatRequest) -> int:
+        """The length of a chat's prompt, even one beyond the context."""
+        return self._need_chat_format().count(chat)
 
     def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
         """The logits after each of `ids`, as `[len(ids), vocab]`, from a fresh state."""
@@ -292,6 +310,12 @@ class Model:
                 f"{purpose} needs a tokenizer, and {self.folder} has none: it takes only token ids"
             )
         return self._tokenizer
+
+    def _need_chat_format(self) -> ChatFormat:
+        self._need_tokenizer("a chat")
+        if self._chat_format is None:
+            raise InputError("this model has no chat format: it can only continue plain text")
+        return self._chat_format
 
     def _checked_ids(self, ids: Iterable[int]) -> list[int]:
         is_scalar = not isinstance(ids, Iterable) or getattr(ids, "ndim", None) == 0

@@ -2,7 +2,7 @@
 
 import colibri_py
 from colibri_py.errors import InputError
-from colibri_py.server.anthropic_requests import read_message
+from colibri_py.server.anthropic_requests import count_message_tokens, read_message
 from colibri_py.server.body import parse_body
 from colibri_py.server.openai_requests import read_chat, read_completion
 from colibri_py.server.served_model import ServedModel
@@ -48,18 +48,36 @@ MESSAGE = {
     "output_config": {"effort": "high"},
     "stop_sequences": ["x"],
 }
+RETURNED = [
+    {"type": "image", "source": {"type": "base64", "data": "AA=="}},
+    {"type": "document", "title": "t", "source": {"type": "text", "data": "d"}},
+    {"type": "tool_reference", "tool_name": "f"},
+]
+AGENT = {
+    "system": [{"type": "text", "text": "x-anthropic-billing-header: cch=1;"}],
+    "messages": [
+        QUESTION,
+        {"role": "assistant", "content": [{"type": "server_tool_use", "input": {}}, USE]},
+        {"role": "user", "content": [{"type": "tool_result", "content": RETURNED}]},
+    ],
+    "reasoning": {"effort": "low", "max_tokens": 9},
+    "chat_template_kwargs": {"clear_thinking": False},
+    "n_predict": -1,
+}
 
 
 class RequestBody(Target):
     """Each body goes to every route, of a model with XTML and of one with a template."""
 
     refusals = (InputError,)  # any other error would be a status of 500
-    seeds = encoded(*(body | SAMPLING for body in (COMPLETION, CHAT, CONSTRAINED_CHAT, MESSAGE)))
+    seeds = encoded(
+        *(body | SAMPLING for body in (COMPLETION, CHAT, CONSTRAINED_CHAT, MESSAGE, AGENT))
+    )
 
     def __init__(self, folder):
         super().__init__(folder)
         self._models = [
-            ServedModel(colibri_py.load(path, backend="cpu", bits=32, ctx=4096, threads=1), "tiny")
+            ServedModel(colibri_py.load(path, backend="cpu", ctx=4096), "tiny")
             for path in (write_k3(folder / "k3"), write_granite(folder / "granite"))
         ]
 
@@ -67,7 +85,7 @@ class RequestBody(Target):
         body = parse_body(bytearray(data), self._models[0].context)
         replies = []
         for model in self._models:
-            for reader in (read_chat, read_completion, read_message):
+            for reader in (read_chat, read_completion, read_message, count_message_tokens):
                 try:
                     replies.append(reader(body, model))
                 except InputError:

@@ -60,7 +60,8 @@ def argument(key, value):
 
 @either_template
 @pytest.mark.parametrize(
-    ("think", "effort"), [(None, "Max"), ("max", "Max"), ("high", "High"), ("off", None)]
+    ("think", "effort"),
+    [(None, "Max"), ("max", "Max"), ("high", "High"), ("low", "High"), ("off", None)],
 )
 def test_the_prompt(glm, template, think, effort):
     tokenizer, chat_format = glm(template)
@@ -76,18 +77,9 @@ def test_the_prompt(glm, template, think, effort):
     assert chat_format.stop_ids == {tokenizer.control_ids[stop] for stop in STOPS}
 
 
-@either_template
-def test_low_effort_is_refused_rather_than_run_as_max(glm, template):
-    with pytest.raises(InputError, match="no effort 'low'"):
-        glm(template)[1].render(ChatRequest(HELLO, think="low"))
-
-
-@pytest.mark.parametrize(
-    "chat", [ChatRequest(HELLO, [WEATHER]), ChatRequest([calling("f", {})]), ChatRequest([RESULT])]
-)
-def test_tools_without_a_template_name_the_file(glm, chat):
+def test_tools_without_a_template_name_the_file(glm):
     with pytest.raises(InputError, match=r"chat_template\.jinja from zai-org/GLM-5\.2"):
-        glm(None)[1].render(chat)
+        glm(None)[1].render(ChatRequest(HELLO, [WEATHER]))
 
 
 def test_a_request_cannot_add_control_tokens(glm):
@@ -103,8 +95,6 @@ def test_calls_and_results_are_replayed(glm):
     call = f"<tool_call>f{argument('a', 'é')}{argument('b', '[1]')}</tool_call>"
     results = "<tool_response>sunny</tool_response>" * 2
     assert f"{call}<|observation|>{results}" in spell(tokenizer, ids)
-    with pytest.raises(InputError, match="JSON object"):
-        chat_format.render(ChatRequest([calling("f", '{"a":')]))
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def test_where_the_template_comes_from(templated, tmp_path):
     [
         ({"think": "low"}, "no thinking mode"),
         ({"tools": [WEATHER]}, "does not support tools"),
-        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": "required"}, "there are no tools"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
     ],
 )
@@ -111,7 +111,7 @@ def test_what_a_template_cannot_express_is_refused(templated, fields, cause):
 
 
 def test_settings_that_ask_for_nothing_are_accepted(templated):
-    _, chat_format = templated()
+    _, chat_format = templated("{{ messages[0].content }}")
     request = ChatRequest(HELLO.messages, [WEATHER], "off", "none", {"type": "text"})
     assert chat_format.render(request) == chat_format.render(HELLO)
 
@@ -129,12 +129,6 @@ def test_reasoning_is_set_apart(templated, template, think, reply, expected):
     tokenizer, chat_format = templated(template, THINK_TOKENS)
     request = ChatRequest(HELLO.messages, think=think)
     assert parse(chat_format, request, tokenizer.encode_prompt(reply)) == expected
-
-
-def test_thinking_that_cannot_be_switched_off_is_refused(templated):
-    _, chat_format = templated("<think>", THINK_TOKENS)
-    with pytest.raises(InputError, match="always thinks"):
-        chat_format.render(ChatRequest(HELLO.messages, think="off"))
 
 
 @pytest.mark.parametrize(
@@ -165,5 +159,8 @@ def test_an_earlier_call_is_replayed_as_the_model_wrote_it(templated):
 
 
 def test_a_template_that_shows_calls_gets_their_arguments_as_an_object(templated):
-    tokenizer, chat_format = templated("{{ messages[0].tool_calls[0].function.arguments.a }}")
-    assert spell(tokenizer, chat_format.render(ChatRequest([calling("f", '{"a":1}')]))) == "1"
+    call = "{{ call.function.name }}{{ call.function.arguments.a }}"
+    tokenizer, chat_format = templated(
+        "{% for call in messages[0].tool_calls %}" + call + "{% endfor %}"
+    )
+    assert spell(tokenizer, chat_format.render(ChatRequest([calling("f", '{"a":1}')]))) == "f1"

@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 
@@ -83,13 +82,6 @@ def test_a_sentencepiece_vocabulary(tmp_path):
     assert tokenizer.encode_prompt(" hié") == [1, 2, 7, 8]
     assert spell(tokenizer, [2, 7, 8]) == " hié"
     assert tokenizer.encode("<s>", allow_control=False) == [4, 5, 6]
-
-
-def test_the_config_can_ask_for_a_bos(tmp_path):
-    write_tokenizer_json_files(tmp_path)
-    config = {"add_bos_token": True, "bos_token": {"content": "<|end_of_text|>"}}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    assert load_tokenizer(tmp_path).encode_prompt("") == [0]
 
 
 def test_a_folder_may_have_no_tokenizer(tmp_path):

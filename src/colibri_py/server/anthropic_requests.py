@@ -1,33 +1,30 @@
 """Reading the requests of Anthropic's API, by turning them into OpenAI's shapes."""
 
+from collections.abc import Iterable
+
 from colibri_py.errors import InputError
 from colibri_py.server.anthropic_replies import MessageReply
 from colibri_py.server.body import Json, objects, optional, refuse_unsupported, required
-from colibri_py.server.served_model import (
-    ServedModel,
-    decoding_options,
-    only_tool,
-    think_of_effort,
-)
-from colibri_py.text.chat import ChatRequest, Think
+from colibri_py.server.effort import read_template_variables, read_think
+from colibri_py.server.served_model import ServedModel, decoding_options
+from colibri_py.text.chat import ChatRequest
+from colibri_py.text.content import data_text, part_text, refuse_media, without_billing_line
+from colibri_py.text.length import check_entries
 
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {"mcp_servers": ([],), "container": ()}
 _TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
 
 def read_message(body: Json, model: ServedModel) -> MessageReply:
-    refuse_unsupported(body, _UNSUPPORTED)
-    stop = optional(body, "stop_sequences", list)
-    options = decoding_options(body, max_tokens=body.get("max_tokens"), stop=stop)
-    choice = optional(body, "tool_choice", dict) or {"type": "auto"}
-    output = optional(body, "output_config", dict) or {}
-    chat = ChatRequest(
-        messages=_messages(body),
-        tools=_tools(body, choice),
-        think=_think(body, output),
-        tool_choice=_tool_choice(choice),
-        response_format=_response_format(body, output),
-    )
+    turns = optional(body, "messages", list) or []
+    check_entries(len(turns) + len(optional(body, "tools", list) or []), model.context)
+    chat = _chat(body)
+    if turns[-1]["role"] == "assistant":
+        raise InputError("continuing a last message of the assistant's is not supported")
+    if turns[-1]["role"] == "user" and "tool" not in (m["role"] for m in chat.messages[-2:]):
+        refuse_media(_blocks(turns[-1], "content"))
+    options = decoding_options(body, model.context, stop=optional(body, "stop_sequences", list))
+    choice = optional(body, "tool_choice", dict) or {}
     return MessageReply(
         model.chat(chat, options),
         model.name,
@@ -37,17 +34,27 @@ def read_message(body: Json, model: ServedModel) -> MessageReply:
 
 
 def count_message_tokens(body: Json, model: ServedModel) -> int:
-    return len(read_message(body, model).stream.prompt_ids)
+    return model.count_tokens(_chat(body))
+
+
+def _chat(body: Json) -> ChatRequest:
+    refuse_unsupported(body, _UNSUPPORTED)
+    output = optional(body, "output_config", dict) or {}
+    return ChatRequest(
+        messages=_messages(body),
+        tools=[_tool(tool) for tool in objects(body, "tools")],
+        think=read_think(body, effort=optional(output, "effort", str)) or "off",
+        tool_choice=_tool_choice(optional(body, "tool_choice", dict) or {"type": "auto"}),
+        response_format=_response_format(body, output),
+        template_variables=read_template_variables(body),
+    )
 
 
 def _messages(body: Json) -> list[Json]:
     turns = objects(body, "messages")
     if not turns:
         raise InputError("messages is missing or empty: a chat needs at least one")
-    if turns[-1].get("role") == "assistant":
-        raise InputError("continuing a last message of the assistant's is not supported")
-    system = _text(_blocks(body, "system"))
-    messages: list[Json] = [{"role": "system", "content": system}] if system else []
+    messages = _system_messages(_blocks(body, "system"))
     for index, turn in enumerate(turns):
         try:
             messages += _read_turn(turn)
@@ -66,8 +73,13 @@ def _read_turn(turn: Json) -> list[Json]:
         case "assistant":
             return [_assistant_message(blocks)]
         case "system" | "developer":
-            return [{"role": "system", "content": _text(blocks)}]
+            return _system_messages(blocks)
     raise InputError(f"role must be user or assistant, got {turn.get('role')!r}")
+
+
+def _system_messages(blocks: list[Json]) -> list[Json]:
+    text = _joined(without_billing_line(part_text(block)) for block in blocks)
+    return [{"role": "system", "content": text}] if text else []
 
 
 def _user_messages(blocks: list[Json]) -> list[Json]:
@@ -79,30 +91,34 @@ def _user_messages(blocks: list[Json]) -> list[Json]:
 
 
 def _tool_message(block: Json) -> Json:
-    text = _text(_blocks(block, "content"))
+    try:
+        text = _text(_blocks(block, "content"))
+    except InputError:  # Some clients pass on whatever the tool returned.
+        text = data_text(block["content"])
     return {
         "role": "tool",
-        "tool_call_id": required(block, "tool_use_id", str),
+        "tool_call_id": optional(block, "tool_use_id", str),
         "content": f"Error: {text}" if optional(block, "is_error", bool) else text,
     }
 
 
 def _assistant_message(blocks: list[Json]) -> Json:
-    text, reasoning, calls = "", "", []
+    texts, thoughts, calls = [], [], []
     for block in blocks:
         match block.get("type"):
             case "thinking":
-                reasoning += required(block, "thinking", str)
+                thoughts.append(optional(block, "thinking", str) or "")
             case "redacted_thinking":
                 pass  # Only the model that wrote it could read it.
             case "tool_use":
-                name, arguments = required(block, "name", str), required(block, "input", dict)
-                function = {"name": name, "arguments": arguments}
-                calls.append({"id": required(block, "id", str), "function": function})
-            case _:
-                text += _text([block])
-    message = {"role": "assistant", "content": text, "reasoning_content": reasoning}
-    return {**message, "tool_calls": calls}
+                function = {"name": optional(block, "name", str), "arguments": block.get("input")}
+                calls.append({"id": optional(block, "id", str), "function": function})
+            case "text":
+                texts.append(part_text(block))
+            case _:  # such as a server tool's call and result
+                texts.append(f"\n{part_text(block)}\n")
+    message = {"role": "assistant", "content": "".join(texts), "tool_calls": calls}
+    return {**message, "reasoning_content": "".join(thoughts)}
 
 
 def _blocks(fields: Json, name: str) -> list[Json]:
@@ -112,20 +128,11 @@ def _blocks(fields: Json, name: str) -> list[Json]:
 
 
 def _text(blocks: list[Json]) -> str:
-    for block in blocks:
-        if block.get("type") != "text":
-            raise InputError(
-                f"a block has type {block.get('type')!r}: only text is supported here, "
-                "not images or documents"
-            )
-    return "\n\n".join(required(block, "text", str) for block in blocks)
+    return _joined(map(part_text, blocks))
 
 
-def _tools(body: Json, choice: Json) -> list[Json]:
-    tools = [_tool(tool) for tool in objects(body, "tools")]
-    if choice.get("type") == "tool":
-        return only_tool(tools, required(choice, "name", str))
-    return tools
+def _joined(texts: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
 def _tool(tool: Json) -> Json:
@@ -138,18 +145,13 @@ def _tool(tool: Json) -> Json:
     return {"type": "function", "function": function}
 
 
-def _tool_choice(choice: Json) -> str:
+def _tool_choice(choice: Json) -> str | Json:
     kind = optional(choice, "type", str)
     if kind not in _TOOL_CHOICES:
         raise InputError(f"tool_choice.type must be one of {', '.join(_TOOL_CHOICES)}")
+    if kind == "tool":
+        return {"function": {"name": required(choice, "name", str)}}
     return _TOOL_CHOICES[kind]
-
-
-def _think(body: Json, output: Json) -> Think:
-    thinking = optional(body, "thinking", dict)
-    if not thinking or thinking.get("type") == "disabled":
-        return "off"
-    return think_of_effort(optional(output, "effort", str) or "max")
 
 
 def _response_format(body: Json, output: Json) -> Json | None:

@@ -2,25 +2,19 @@
 
 import copy
 import time
-from typing import Self, cast, get_args
+from dataclasses import replace
+from typing import Self, cast
 
 from colibri_py.decoding import DecodingOptions
-from colibri_py.errors import InputError
+from colibri_py.errors import ContextError, InputError
 from colibri_py.generation import Stream
 from colibri_py.model import Model
 from colibri_py.server.body import Json
-from colibri_py.text.chat import ChatRequest, Think
+from colibri_py.text.chat import ChatRequest
 
-_THINK_OF_EFFORT: dict[str, Think] = {
-    "none": "off",
-    "off": "off",
-    "minimal": "low",
-    "low": "low",
-    "medium": "high",
-    "high": "high",
-    "xhigh": "max",
-    "max": "max",
-}
+# OpenAI's names, and then those of llama.cpp, Ollama and SGLang.
+_LIMITS = ("max_completion_tokens", "max_tokens", "n_predict", "num_predict", "max_new_tokens")
+_UNLIMITED = (-1, -2)
 
 
 class ServedModel:
@@ -34,7 +28,7 @@ class ServedModel:
         self.loaded_at = int(time.time())
         self._model = model
         self._owner = ""
-        self._think_levels = {think for think in get_args(Think) if self._can_think(think)}
+        self._thinks = self._can_think()
 
     def for_owner(self, owner: str) -> Self:
         """The same model, for a client who shares no snapshot with those of another owner."""
@@ -46,39 +40,29 @@ class ServedModel:
         return self._model.stream(prompt, **(options | {"owner": self._owner}))
 
     def chat(self, chat: ChatRequest, options: DecodingOptions) -> Stream:
-        return self._model.stream_chat(
-            chat.messages,
-            chat.tools,
-            think=self._nearest_level(chat.think),
-            tool_choice=chat.tool_choice,
-            response_format=chat.response_format,
-            **(options | {"owner": self._owner}),
-        )
+        return self._model.answer(self._feasible(chat), **(options | {"owner": self._owner}))
 
-    def _nearest_level(self, think: Think | None) -> Think | None:
-        """Clients ask for an effort whatever the model, so one that it lacks is no error."""
-        if think == "low" and think not in self._think_levels:
-            think = "high"
-        return think if think in self._think_levels else None
+    def count_tokens(self, chat: ChatRequest) -> int:
+        return self._model.count_tokens(self._feasible(chat))
 
-    def _can_think(self, think: Think) -> bool:
+    def _feasible(self, chat: ChatRequest) -> ChatRequest:
+        """Clients ask for an effort whatever the model, so it is no error if it cannot think."""
+        return chat if self._thinks else replace(chat, think=None)
+
+    def _can_think(self) -> bool:
         try:
-            self._model.stream_chat([{"role": "user", "content": "?"}], think=think)
+            self._model.stream_chat([{"role": "user", "content": "?"}], think="max")
+        except ContextError:
+            return True
         except InputError:
             return False
         return True
 
 
-def think_of_effort(effort: str) -> Think:
-    if effort not in _THINK_OF_EFFORT:
-        raise InputError(f"the effort must be one of {', '.join(_THINK_OF_EFFORT)}, got {effort!r}")
-    return _THINK_OF_EFFORT[effort]
-
-
-def decoding_options(body: Json, *, max_tokens: object, stop: object) -> DecodingOptions:
+def decoding_options(body: Json, context: int, *, stop: object) -> DecodingOptions:
     """The options that the request gives. The model checks them."""
     options = {name: body.get(name) for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
-    options |= {"max_tokens": max_tokens, "stop": stop or None}
+    options |= {"max_tokens": _max_tokens(body, context), "stop": stop or None}
     for name in ("top_k", "seed"):
         if options[name] == -1:  # how clients of other local servers say "none"
             options[name] = None
@@ -87,10 +71,10 @@ def decoding_options(body: Json, *, max_tokens: object, stop: object) -> Decodin
     return cast(DecodingOptions, {key: val for key, val in options.items() if val is not None})
 
 
-def only_tool(tools: list[Json], name: str) -> list[Json]:
-    """No format can demand a tool by name, so a call is required and no other is offered."""
-    for tool in tools:
-        function = tool.get("function", tool)
-        if isinstance(function, dict) and function.get("name") == name:
-            return [tool]
-    raise InputError(f"tool_choice names {name!r}, which is not among the tools")
+def _max_tokens(body: Json, context: int) -> object:
+    """A limit that is null, -1 or -2 asks for all the room that is left."""
+    limits = [body[name] for name in _LIMITS if name in body]
+    for limit in limits:
+        if limit is not None and limit not in _UNLIMITED:
+            return int(limit) if isinstance(limit, float) and limit.is_integer() else limit
+    return context if limits else None

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, Literal, Protocol
 
@@ -24,6 +24,8 @@ class ChatRequest:
     think: Think | None = None  # None is the format's default
     tool_choice: str | Mapping[str, Any] | None = None
     response_format: Mapping[str, Any] | None = None
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    context: int | None = None  # rendering may raise `ContextError` for a prompt beyond it
 
 
 class ChatFormat(Protocol):
@@ -35,6 +37,9 @@ class ChatFormat(Protocol):
 
     def render(self, request: ChatRequest) -> list[int]:
         """The prompt for the next reply. Nothing in the request becomes a control token."""
+
+    def count(self, request: ChatRequest) -> int:
+        """The length of that prompt, however long it is."""
 
     def parser(self, request: ChatRequest, prompt_ids: Sequence[int]) -> ReplyParser:
         """A parser for the reply to `request`, which was rendered as `prompt_ids`."""

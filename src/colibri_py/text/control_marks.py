@@ -7,11 +7,12 @@ and only a marked spelling becomes a control token.
 
 import re
 import secrets
+from collections.abc import Iterator
 
-from colibri_py.text.tokenizer import Tokenizer
+from colibri_py.text.tokenizer import Segment, Tokenizer, encode_segments
 
-_PRIVATE_USE = range(0xF0000, 0xFFFFE)
-_MARK_LENGTH = 8  # 128 bits
+_PRIVATE_USE = range(0xE000, 0xF900)  # those of the higher planes would double a prompt's memory
+_MARK_LENGTH = 11  # 139 bits
 
 
 class ControlMarks:
@@ -42,19 +43,22 @@ class ControlMarks:
     def unmark(self, text: str) -> str:
         return text.replace(self._mark, "")
 
+    def segments(self, rendered: str) -> Iterator[Segment]:
+        """Marked spellings as control tokens, and the texts between them."""
+        start = 0
+        for found in self._marked_spelling.finditer(rendered):
+            yield self.unmark(rendered[start : found.start()])
+            yield self._tokenizer.control_ids[found[1]]
+            start = found.end()
+        yield self.unmark(rendered[start:])
+
     def encode(self, rendered: str) -> list[int]:
         """Encode marked spellings as control tokens, and all else as text."""
-        parts = self._marked_spelling.split(rendered)
-        texts = [self.unmark(text) for text in parts[::2]]
-        controls = [self._tokenizer.control_ids[spelling] for spelling in parts[1::2]]
+        segments = list(self.segments(rendered))
 
         # A tokenizer may treat text differently beside a control token (it strips spaces, or adds
         # one only at the start), so its reading of the whole is preferred wherever that is safe.
         ids = self._tokenizer.encode(self.unmark(rendered), allow_control=True)
-        if list(filter(self._tokenizer.is_control, ids)) == controls:
+        if list(filter(self._tokenizer.is_control, ids)) == segments[1::2]:
             return ids
-
-        ids = self._tokenizer.encode(texts[0], allow_control=False)
-        for control, text in zip(controls, texts[1:], strict=True):
-            ids += [control, *self._tokenizer.encode(text, allow_control=False)]
-        return ids
+        return encode_segments(segments, self._tokenizer)

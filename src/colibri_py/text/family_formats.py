@@ -1,14 +1,10 @@
 """What GLM, Kimi Linear and OLMoE add to a chat template, and what stands in for a missing one."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from colibri_py.errors import InputError
-from colibri_py.text.chat import ChatFormat, ChatRequest
-from colibri_py.text.conversation import Conversation, read_conversation
-from colibri_py.text.reply import ReplyParser
-from colibri_py.text.template_format import TEMPLATE_FILE, TemplateFormat, load_template_format
+from colibri_py.text.template_files import DEFAULT, TEMPLATE_FILE, TemplateSource, find_templates
+from colibri_py.text.template_format import TemplateFormat
 from colibri_py.text.tokenizer import Tokenizer
 from colibri_py.text.tokenizer_config import TokenizerConfig
 
@@ -18,9 +14,13 @@ _GLM = """\
 {%- if thinks %}
 <|system|>Reasoning Effort: {{ 'High' if reasoning_effort == 'high' else 'Max' }}
 {%- endif %}
+{%- set latest = namespace(question=0) %}
+{%- for message in messages %}
+    {%- if message.role == 'user' %}{% set latest.question = loop.index %}{% endif %}
+{%- endfor %}
 {%- for message in messages %}
     {%- if message.role == 'assistant' %}
-        {%- set is_past = messages[loop.index:] | selectattr('role', 'eq', 'user') | list %}
+        {%- set is_past = loop.index < latest.question and clear_thinking is not false %}
         {%- set reasoning = '' if is_past else message.reasoning_content | trim %}
         {{- '<|assistant|><think>' + reasoning + '</think>' + message.content | trim }}
     {%- else %}
@@ -75,45 +75,30 @@ FAMILIES = {
 }
 
 
-class FamilyFormat:
-    """A template's `ChatFormat` with more stop tokens. Given a `no_tools` reason, it takes none."""
-
-    def __init__(self, template: ChatFormat, stop_ids: set[int], no_tools: str | None) -> None:
-        self._template = template
-        self._no_tools = no_tools
-        self.stop_ids = template.stop_ids | stop_ids
-
-    def render(self, request: ChatRequest) -> list[int]:
-        if self._no_tools and _uses_tools(read_conversation(request)):
-            raise InputError(self._no_tools)
-        return self._template.render(request)
-
-    def parser(self, request: ChatRequest, prompt_ids: Sequence[int]) -> ReplyParser:
-        return self._template.parser(request, prompt_ids)
-
-
 def load_family_format(
     family: Family, folder: Path, config: TokenizerConfig, tokenizer: Tokenizer
-) -> FamilyFormat | None:
+) -> TemplateFormat | None:
     """The folder's template, or else the built-in one; None if that does not fit the tokenizer."""
-    template = load_template_format(folder, config, tokenizer)
-    no_tools = None
-    if template is None:
+    sources = find_templates(folder, config)
+    name = no_tools = ""
+    if not sources:
         if not _fits_built_in(family, config, tokenizer):
             return None
+        sources = {DEFAULT: TemplateSource(family.built_in_template, folder)}
         name = f"the built-in chat format of {family.name}"
-        template = TemplateFormat(family.built_in_template, folder, config, tokenizer, name)
         no_tools = (
             f"tools need {family.name}'s own chat template: download {TEMPLATE_FILE} from "
-            f"{family.tools_template_from} on Hugging Face and put it in {folder}"
+            f"{family.tools_template_from} on Hugging Face and put it in the model's folder"
         )
     if family.tools_template_from is None:
-        no_tools = f"colibri does not support tools, tool calls or tool messages for {family.name}"
+        no_tools = f"colibri does not support tools for {family.name}"
 
     known = tokenizer.control_ids
     stop_tokens = family.stop_tokens if _means_stop(family, config) else ()
-    stop_ids = {known[spelling] for spelling in stop_tokens if spelling in known}
-    return FamilyFormat(template, stop_ids, no_tools)
+    stop_ids = frozenset(known[spelling] for spelling in stop_tokens if spelling in known)
+    return TemplateFormat(
+        sources, config, tokenizer, name=name, no_tools=no_tools, more_stop_ids=stop_ids
+    )
 
 
 def _fits_built_in(family: Family, config: TokenizerConfig, tokenizer: Tokenizer) -> bool:
@@ -126,12 +111,3 @@ def _means_stop(family: Family, config: TokenizerConfig) -> bool:
     """Where OLMoE's files name another EOS, its odd spelling is only a stand-in for an address."""
     named_end = config.named_tokens.get("eos_token", _OLMOE_END)
     return _OLMOE_END not in family.stop_tokens or named_end == _OLMOE_END
-
-
-def _uses_tools(conversation: Conversation) -> bool:
-    if conversation.tools and conversation.tool_choice != "none":
-        return True
-    return any(
-        message.role == "tool" or message.calls or message.tools
-        for message in conversation.messages
-    )

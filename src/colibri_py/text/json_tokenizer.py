@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -17,6 +17,10 @@ from colibri_py.text.tokenizer import require_unicode
 from colibri_py.text.tokenizer_config import TokenizerConfig
 from colibri_py.text.tokenizer_guards import blaming_tokenizer, check_stages
 
+_MATCHING_FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
+_STEP = 24_576  # characters that are counted at once
+_OVERLAP = 768  # characters, within which a tokenizer forgets where it started
+
 
 class JsonTokenizer:
     """The `Tokenizer` of a byte-level or SentencePiece-style `tokenizer.json`."""
@@ -26,6 +30,7 @@ class JsonTokenizer:
         self._path = path
         with blaming_tokenizer(path):
             self._with_control = _build(description)
+        _add_configured_tokens(self._with_control, config)
         self._spelling_to_bytes = _choose_decoder(description.get("decoder"), path)
         self._added = self._with_control.get_added_tokens_decoder()
         self.vocab_size: int = max(self._with_control.get_vocab().values(), default=0) + 1
@@ -34,15 +39,19 @@ class JsonTokenizer:
         self.control_ids = {
             added.content: token for token, added in self._added.items() if added.special
         }
+        self._control_tokens = frozenset(self.control_ids.values())
         self.stop_ids = frozenset(config.ids_named("eos_token", self._with_control.token_to_id))
-        self._prompt_start = self._find_prompt_start(config)
+        self._prompt_start = self._find_prompt_start()
 
     def encode(self, text: str, *, allow_control: bool) -> list[int]:
         require_unicode(text)
         with blaming_tokenizer(self._path):
             tokenizer = self._with_control if allow_control else self._without_control
-            encoding = tokenizer.encode(text, add_special_tokens=False)
-        if allow_control:
+            if len(text) <= _OVERLAP + _STEP:
+                encoding = tokenizer.encode(text, add_special_tokens=False)
+            else:  # Only the call for a batch lets other threads run meanwhile.
+                (encoding,) = tokenizer.encode_batch([text], add_special_tokens=False)
+        if allow_control or self._control_tokens.isdisjoint(encoding.ids):
             return list(encoding.ids)
 
         ids: list[int] = []
@@ -55,6 +64,15 @@ class JsonTokenizer:
                 ids.append(token)
         return ids
 
+    def count_in_steps(self, text: str, *, allow_control: bool = False) -> Iterator[int]:
+        # A cut changes the tokens beside it. So each step starts a little early, and counts what
+        # it adds to that overlap: the effects of both cuts are in both terms, and cancel.
+        for start in range(0, len(text), _STEP):
+            overlap = text[max(0, start - _OVERLAP) : start]
+            step = self.encode(overlap + text[start : start + _STEP], allow_control=allow_control)
+            known = self.encode(overlap, allow_control=allow_control) if overlap else []
+            yield len(step) - len(known)
+
     def encode_prompt(self, text: str) -> list[int]:
         return self._prompt_start + self.encode(text, allow_control=True)
 
@@ -65,7 +83,7 @@ class JsonTokenizer:
         return b"" if spelling is None else self._spelling_to_bytes(spelling)
 
     def is_control(self, token: int) -> bool:
-        return token in self._added and bool(self._added[token].special)
+        return token in self._control_tokens
 
     @cached_property
     def _without_control(self) -> tokenizers.Tokenizer:
@@ -74,13 +92,11 @@ class JsonTokenizer:
         copy.encode_special_tokens = True
         return copy
 
-    def _find_prompt_start(self, config: TokenizerConfig) -> list[int]:
-        """What the post-processor puts before a text, or else the BOS that the config asks for."""
+    def _find_prompt_start(self) -> list[int]:
+        """What the post-processor puts before a text. Beside it, `add_bos_token` means nothing."""
         with blaming_tokenizer(self._path):
             probe = self._with_control.encode("a")
         leading = len(list(takewhile(bool, probe.special_tokens_mask)))
-        if not leading and config.settings.get("add_bos_token"):
-            return config.ids_named("bos_token", self._with_control.token_to_id)
         return list(probe.ids[:leading])
 
 
@@ -93,6 +109,28 @@ def _build(description: dict[str, Any]) -> tokenizers.Tokenizer:
         added["special"] = added["special"] or not added["content"].isspace()
     whole_texts = description | {"truncation": None, "padding": None}
     return tokenizers.Tokenizer.from_str(json.dumps(whole_texts))
+
+
+def _add_configured_tokens(tokenizer: tokenizers.Tokenizer, config: TokenizerConfig) -> None:
+    """The other files may add tokens, or change how one takes the spaces beside it."""
+    with blaming_tokenizer(config.path):
+        present = {added.content: added for added in tokenizer.get_added_tokens_decoder().values()}
+        wanted = {}
+        for entry in config.added_tokens():
+            spelling = entry["content"]
+            flags = {flag: entry[flag] for flag in _MATCHING_FLAGS if flag in entry}
+            known = present.get(spelling)
+            if not known or any(getattr(known, flag) != value for flag, value in flags.items()):
+                wanted[spelling] = flags
+        for spelling in config.special_spellings():
+            if spelling not in present and tokenizer.token_to_id(spelling) is not None:
+                wanted.setdefault(spelling, {})
+        tokenizer.add_tokens(
+            [
+                tokenizers.AddedToken(spelling, special=not spelling.isspace(), **flags)
+                for spelling, flags in wanted.items()
+            ]
+        )
 
 
 def _choose_decoder(decoder: dict[str, Any] | None, path: Path) -> Callable[[str], bytes]:

@@ -29,8 +29,10 @@ def load_chat_format(folder: Path, model_type: str, tokenizer: Tokenizer) -> Cha
         return XtmlFormat(tokenizer, config.path)
 
     from colibri_py.text.family_formats import FAMILIES, load_family_format
-    from colibri_py.text.template_format import load_template_format
+    from colibri_py.text.template_files import find_templates
+    from colibri_py.text.template_format import TemplateFormat
 
     if model_type in FAMILIES:
         return load_family_format(FAMILIES[model_type], folder, config, tokenizer)
-    return load_template_format(folder, config, tokenizer)
+    sources = find_templates(folder, config)
+    return TemplateFormat(sources, config, tokenizer) if sources else None

@@ -10,12 +10,15 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.ext
 import jinja2.meta
+from jinja2.defaults import DEFAULT_NAMESPACE
+from jinja2.exceptions import SecurityError
 from jinja2.lexer import Token, TokenStream
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.text.control_marks import ControlMarks
+from colibri_py.text.template_roles import ROLE_INDEX, RoleIndex, select_by_role, with_indexed_roles
 from colibri_py.text.template_sandbox import (
     BoundedEnvironment,
     allowance,
@@ -26,14 +29,18 @@ from colibri_py.text.template_sandbox import (
 
 _MOST_SOURCE_CHARACTERS = 200_000
 _ROLE_LOOKAHEAD = 4  # the lexer's tokens in `+ message['role'`
+GLOBALS = frozenset({*DEFAULT_NAMESPACE, "raise_exception", "strftime_now"})
+
+
+class TemplateOverrun(CheckpointError):
+    """The sandbox stopped a template, so that trying it again is no use."""
 
 
 class Template:
     """A compiled template whose own control spellings come out marked."""
 
     def __init__(self, source: str, path: Path, marks: ControlMarks) -> None:
-        self.source = source
-        self._path = path
+        self._file = path.name  # A client may be told, and must not learn of the folders above.
         self._marks = marks
         if len(source) > _MOST_SOURCE_CHARACTERS:
             raise CheckpointError(
@@ -41,7 +48,7 @@ class Template:
             )
         environment = _make_environment(marks)
         try:
-            tree = environment.with_charges(environment.parse(source))
+            tree = environment.with_charges(with_indexed_roles(environment.parse(source)))
             with allowance():  # compiling evaluates what is constant
                 self.variables = jinja2.meta.find_undeclared_variables(tree)
                 self._compiled = environment.from_string(tree)
@@ -50,15 +57,17 @@ class Template:
             raise CheckpointError(f"{path}: the chat template is not valid: {cause}") from None
 
     def render(self, variables: dict[str, Any]) -> str:
+        index = RoleIndex(variables.get("messages"))
         try:
-            with allowance():
-                return _joined(self._compiled.generate(variables))
+            with allowance(variables):
+                return _joined(self._compiled.generate(variables | {ROLE_INDEX: index}))
         except InputError as error:
             cause = self._marks.unmark(str(error))
-            raise InputError(f"the chat template in {self._path} refuses this: {cause}") from None
+            raise InputError(f"the chat template in {self._file} refuses this: {cause}") from None
         except Exception as error:  # a template is a program, and can raise anything
             cause = self._marks.unmark(str(error))
-            raise CheckpointError(f"{self._path}: the chat template failed: {cause}") from None
+            kind = TemplateOverrun if isinstance(error, SecurityError) else CheckpointError
+            raise kind(f"{self._file}: the chat template failed: {cause}") from None
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -82,6 +91,7 @@ def _make_environment(marks: ControlMarks) -> BoundedEnvironment:
         extensions=[jinja2.ext.loopcontrols, _GenerationTag, MarkLiterals],
     )
     environment.filters["tojson"] = _tojson
+    environment.filters[ROLE_INDEX] = select_by_role
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = _strftime_now
     return environment
@@ -100,10 +110,13 @@ def _mark_literals(tokens: list[Token], marks: ControlMarks) -> Iterator[Token]:
         yield Token(token.lineno, token.type, marks.mark(text))
 
 
-def _tojson(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+def _tojson(
+    value: object, ensure_ascii: bool = False, indent: int | None = None, **layout: Any
+) -> str:
     """Unlike Jinja's own filter, this keeps the order of keys and does not escape HTML."""
-    check_width(layout.get("indent"))
-    return _joined(json.JSONEncoder(ensure_ascii=ensure_ascii, **layout).iterencode(value))
+    check_width(indent)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, **layout)
+    return _joined(encoder.iterencode(value))
 
 
 def _joined(pieces: Iterator[str]) -> str:

@@ -1,10 +1,12 @@
 """Bounds a template's time and memory. Jinja's own sandbox only keeps it from Python's insides.
 
 Every loop, call and new value is charged to an allowance. The few operations that can make far
-more than they are given are checked before they run, or are not offered.
+more than they are given are checked before they run, or are not offered. The allowance grows with
+the request, so that no conversation is too long for a template that is linear in it.
 """
 
 import functools
+import math
 import re
 import string
 import sys
@@ -24,6 +26,9 @@ from jinja2.visitor import NodeTransformer
 _MOST_CPU_S = 5.0
 _MOST_CHARACTERS = 16_000_000  # of one value
 _MOST_BYTES = 1_000_000_000  # of all values together, freed or not
+_CPU_S_PER_CHARACTER = 1e-5  # of the request; ordinary templates take a tenth of that or less
+_GROWTH = 16  # how many times the request's size one value may have besides
+_BYTES_PER_CHARACTER = 256
 _MOST_INTEGER_BITS = 4096
 _MOST_WIDTH = 1000  # of an indent, a field, or a set of characters to strip
 _ITEM_CHARACTERS = 8  # what a place in a list counts for
@@ -38,18 +43,24 @@ _MAKERS = (nodes.Concat, nodes.List, nodes.Tuple, nodes.Dict)
 
 
 class _Allowance:
-    def __init__(self) -> None:
-        self.deadline = time.thread_time() + _MOST_CPU_S
-        self.bytes_left = _MOST_BYTES
+    def __init__(self, variables: Mapping[str, Any]) -> None:
+        # Kept, since a template may hand all the messages to a macro once for each of them.
+        self.given_sizes = {id(value): _size(value, {}, math.inf) for value in variables.values()}
+        given = sum(self.given_sizes.values())
+        self.most_cpu_s = _MOST_CPU_S + _CPU_S_PER_CHARACTER * given
+        self.most_characters = _MOST_CHARACTERS + _GROWTH * given
+        self.most_bytes = _MOST_BYTES + _BYTES_PER_CHARACTER * given
+        self.deadline = time.thread_time() + self.most_cpu_s
+        self.bytes_left = self.most_bytes
 
 
 _allowance: ContextVar[_Allowance] = ContextVar("allowance")
 
 
 @contextmanager
-def allowance() -> Iterator[None]:
+def allowance(variables: Mapping[str, Any] | None = None) -> Iterator[None]:
     """A template of a `BoundedEnvironment` runs only inside this."""
-    token = _allowance.set(_Allowance())
+    token = _allowance.set(_Allowance(variables or {}))
     try:
         yield
     finally:
@@ -61,15 +72,15 @@ def charge(value: Any) -> Any:
     left = _allowance.get()
     left.bytes_left -= sys.getsizeof(value)
     if left.bytes_left < 0:
-        raise SecurityError(f"it makes more than {_MOST_BYTES:,} bytes of values")
+        raise SecurityError(f"it makes more than {left.most_bytes:,} bytes of values")
     if time.thread_time() > left.deadline:
-        raise SecurityError(f"it runs for more than {_MOST_CPU_S:g} seconds")
+        raise SecurityError(f"it runs for more than {left.most_cpu_s:.3g} seconds")
     return value
 
 
 def check_size(characters: int) -> None:
-    if characters > _MOST_CHARACTERS:
-        raise SecurityError(f"it makes a value of more than {_MOST_CHARACTERS:,} characters")
+    if characters > (most := _allowance.get().most_characters):
+        raise SecurityError(f"it makes a value of more than {most:,} characters")
 
 
 def check_width(width: object) -> None:
@@ -100,11 +111,20 @@ def _brace_layouts(pattern: str) -> Iterator[str]:
 
 def _printed_size(value: object) -> int:
     """A list that holds another twice is small in memory, but twice as long in print."""
+    left = _allowance.get()
+    size = _size(value, left.given_sizes, left.most_characters)
+    check_size(size)
+    return size
+
+
+def _size(value: object, known: Mapping[int, int], most: float) -> int:
     size, pending = 0, [value]
-    while pending:
+    while pending and size <= most:
         item = pending.pop()
         if isinstance(item, str):
             size += len(item)
+        elif id(item) in known:
+            size += known[id(item)]
         elif isinstance(item, int):
             size += item.bit_length() // 3
         elif isinstance(item, dict):
@@ -112,7 +132,6 @@ def _printed_size(value: object) -> int:
         elif isinstance(item, list | tuple | ItemsView | ValuesView):
             size += _ITEM_CHARACTERS * len(item)
             pending.extend(item)
-        check_size(size)
     return size
 
 
@@ -150,7 +169,9 @@ def _check_growth(name: str, subject: Any, args: Sequence[Any], named: Mapping[s
         for value in given:
             check_width(value)
         if name == "indent":
-            check_size(len(str(subject).splitlines()) * _MOST_WIDTH)
+            widths = [len(value) if isinstance(value, str) else value for value in given]
+            width = max((width for width in widths if isinstance(width, int)), default=0)
+            check_size(len(str(subject).splitlines()) * (width + 4))  # 4 is the default
 
 
 def _bounded_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 import base64
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import tiktoken
@@ -48,14 +49,10 @@ class TiktokenTokenizer:
         )
 
     def encode(self, text: str, *, allow_control: bool) -> list[int]:
-        require_unicode(text)
-        ids: list[int] = []
-        for part in _cut_long_text(text):
-            if allow_control:
-                ids += self._encoding.encode(part, allowed_special="all")
-            else:
-                ids += self._encoding.encode_ordinary(part)
-        return ids
+        return list(chain.from_iterable(self._encode_parts(text, allow_control)))
+
+    def count_in_steps(self, text: str, *, allow_control: bool = False) -> Iterator[int]:
+        return map(len, self._encode_parts(text, allow_control))
 
     def encode_prompt(self, text: str) -> list[int]:
         return self.encode(text, allow_control=True)
@@ -67,6 +64,14 @@ class TiktokenTokenizer:
 
     def is_control(self, token: int) -> bool:
         return token in self._control_range
+
+    def _encode_parts(self, text: str, allow_control: bool) -> Iterator[list[int]]:
+        for part in _cut_long_text(text):
+            require_unicode(part)
+            if allow_control:
+                yield self._encoding.encode(part, allowed_special="all")
+            else:
+                yield self._encoding.encode_ordinary(part)
 
 
 def _read_ranks(path: Path) -> dict[bytes, int]:
@@ -114,6 +119,9 @@ def _name_control_tokens(ids: range, config: TokenizerConfig, vocabulary: Path) 
 
 def _cut_long_text(text: str) -> Iterator[str]:
     """Yield the parts that are encoded independently. The cuts decide ids, so they are exact."""
+    if len(text) <= _LONGEST_RUN:
+        yield text
+        return
     for window_start in range(0, len(text), _WINDOW):
         window = text[window_start : window_start + _WINDOW]
         start = 0

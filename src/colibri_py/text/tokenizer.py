@@ -1,10 +1,12 @@
 """What every tokenizer offers, and the decoding of a stream of ids."""
 
 import codecs
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol
 
 from colibri_py.errors import InputError
+
+Segment = int | str  # a control token, or text that is encoded on its own
 
 
 class Tokenizer(Protocol):
@@ -28,6 +30,9 @@ class Tokenizer(Protocol):
     def encode_prompt(self, text: str) -> list[int]:
         """Encode a raw prompt: control spellings count, and a BOS is added if the files say so."""
 
+    def count_in_steps(self, text: str, *, allow_control: bool = False) -> Iterator[int]:
+        """Numbers that add up to the length of `encode`. Each takes little time and memory."""
+
     def token_bytes(self, token: int, /) -> bytes:
         """The bytes of a token; none for an id that only pads the model's vocabulary."""
 
@@ -49,6 +54,16 @@ class Detokenizer:
     def finish(self) -> str:
         """Return what is left of an unfinished character, and start afresh."""
         return self._decoder.decode(b"", final=True)
+
+
+def encode_segments(segments: Iterable[Segment], tokenizer: Tokenizer) -> list[int]:
+    ids: list[int] = []
+    for segment in segments:
+        if isinstance(segment, int):
+            ids.append(segment)
+        else:
+            ids += tokenizer.encode(segment, allow_control=False)
+    return ids
 
 
 def decode(tokenizer: Tokenizer, ids: Iterable[int]) -> str:

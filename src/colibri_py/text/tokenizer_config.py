@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from colibri_py.checkpoint.files import is_present, read_json
 from colibri_py.errors import CheckpointError
 from colibri_py.text.json_text import is_writable
 
 _TOKEN_KEYS = ("bos_token", "eos_token", "pad_token", "unk_token")
+_LIST_KEYS = ("additional_special_tokens", "extra_special_tokens")
 
 
 class TokenizerConfig:
-    """`tokenizer_config.json`, with `special_tokens_map.json` behind it. Both may be absent."""
+    """`tokenizer_config.json`, and the older files beside it. All may be absent."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / "tokenizer_config.json"
@@ -19,12 +21,26 @@ class TokenizerConfig:
         self.named_tokens: dict[str, str] = {}  # such as "eos_token": "[EOS]"
         self._sources: dict[str, Path] = {}
 
-        token_map = folder / "special_tokens_map.json"
-        if is_present(token_map):
-            for key, entry in read_json(token_map).items():
-                self._name_token(key, entry, token_map)
-        for key, entry in self.settings.items():
-            self._name_token(key, entry, self.path)
+        self._unnamed_tokens: list[str] = []
+
+        files = [(self.path, self.settings)]
+        if is_present(token_map := folder / "special_tokens_map.json"):
+            # The later file wins. A config that lists its added tokens supersedes the map.
+            place = 0 if "added_tokens_decoder" in self.settings else 1
+            files.insert(place, (token_map, read_json(token_map)))
+        for path, settings in files:
+            for key, entry in settings.items():
+                self._name_token(key, entry, path)
+
+    def added_tokens(self) -> list[dict[str, Any]]:
+        """Those that these files list, in the order of their ids, each with its `content`."""
+        listed = self.settings.get("added_tokens_decoder")
+        if listed is None and is_present(path := self.path.with_name("added_tokens.json")):
+            listed = {token: {"content": text} for text, token in read_json(path).items()}
+        return [listed[token] for token in sorted(listed, key=int)] if listed else []
+
+    def special_spellings(self) -> list[str]:
+        return [*self.named_tokens.values(), *self._unnamed_tokens]
 
     def ids_named(self, key: str, look_up: Callable[[str], int | None]) -> list[int]:
         """The id of the token that `key` names, or nothing if it names none."""
@@ -39,7 +55,17 @@ class TokenizerConfig:
         return [token]
 
     def _name_token(self, key: str, entry: object, path: Path) -> None:
-        if key in _TOKEN_KEYS and entry is not None:
+        if key in _LIST_KEYS and isinstance(entry, dict):
+            for name, token in entry.items():
+                if name not in _LIST_KEYS:
+                    self._name_token(name, token, path)
+        elif key in _LIST_KEYS and isinstance(entry, list):
+            self._unnamed_tokens += [
+                token_spelling(token, f"{path}: {key}") for token in entry if token
+            ]
+        elif entry not in (None, "") and (
+            key in _TOKEN_KEYS or (key.endswith("_token") and isinstance(entry, str | dict))
+        ):
             self.named_tokens[key] = token_spelling(entry, f"{path}: {key}")
             self._sources[key] = path
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from colibri_py.text.tokenizer import Tokenizer
+from colibri_py.text.tokenizer import Segment, Tokenizer, encode_segments
 
 OPEN = "<|open|>"
 CLOSE = "<|close|>"
@@ -13,15 +13,18 @@ END_OF_MESSAGE = "<|end_of_msg|>"
 
 
 class XtmlWriter:
-    """Collects ids. Each text is encoded on its own, which the format's token boundaries need."""
+    """Holds a prompt. Each text is encoded on its own, as the format's token boundaries need."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.ids: list[int] = []
+        self.segments: list[Segment] = []
+
+    @property
+    def ids(self) -> list[int]:
+        return encode_segments(self.segments, self._tokenizer)
 
     def text(self, *texts: str) -> None:
-        for text in texts:
-            self.ids += self._tokenizer.encode(text, allow_control=False)
+        self.segments += texts
 
     def open(self, tag: str, **attributes: str) -> None:
         self._control(OPEN)
@@ -46,7 +49,7 @@ class XtmlWriter:
         self._control(END_OF_MESSAGE)
 
     def _control(self, spelling: str) -> None:
-        self.ids.append(self._tokenizer.control_ids[spelling])
+        self.segments.append(self._tokenizer.control_ids[spelling])
 
 
 def parse_tag(header: str) -> tuple[str, dict[str, str]]:

@@ -2,14 +2,19 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import groupby
 from pathlib import Path
 
-from colibri_py.errors import CheckpointError, InputError
+from colibri_py.errors import CheckpointError
 from colibri_py.text.chat import ChatRequest
-from colibri_py.text.conversation import Conversation, Message, PastCall, read_conversation
-from colibri_py.text.json_text import parse_object, scan_members
+from colibri_py.text.conversation import (
+    UNKNOWN_TOOL,
+    Conversation,
+    Message,
+    PastCall,
+    read_conversation,
+)
+from colibri_py.text.json_text import scan_members
+from colibri_py.text.length import check_length, count_tokens
 from colibri_py.text.reply import ReplyParser
 from colibri_py.text.tokenizer import Tokenizer
 from colibri_py.text.xtml import CLOSE, END_OF_MESSAGE, OPEN, SEP, XtmlWriter
@@ -66,7 +71,16 @@ class XtmlFormat:
         self.stop_ids = tokenizer.stop_ids | {tokenizer.control_ids[END_OF_MESSAGE]}
 
     def render(self, request: ChatRequest) -> list[int]:
-        conversation = read_conversation(request)
+        writer = self._write(request)
+        size = sum(len(part) if isinstance(part, str) else 1 for part in writer.segments)
+        check_length(writer.segments, size, self._tokenizer, request.context)
+        return writer.ids
+
+    def count(self, request: ChatRequest) -> int:
+        return count_tokens(self._write(request).segments, self._tokenizer)
+
+    def _write(self, request: ChatRequest) -> XtmlWriter:
+        conversation = read_conversation(request, self._tokenizer, thinks=True)
         thinking = conversation.think != "off"
         writer = XtmlWriter(self._tokenizer)
         if conversation.tools:
@@ -78,7 +92,7 @@ class XtmlFormat:
         _write_constraints(writer, conversation)
         writer.open("message", role="assistant")
         writer.open(_first_channel(request))
-        return writer.ids
+        return writer
 
     def parser(self, request: ChatRequest, prompt_ids: Sequence[int]) -> ReplyParser:
         may_call = request.tool_choice != "none"
@@ -101,7 +115,10 @@ def _write_instruction(writer: XtmlWriter, kind: str, text: str) -> None:
 
 def _write_constraints(writer: XtmlWriter, conversation: Conversation) -> None:
     if conversation.tool_choice != "auto":
-        _write_instruction(writer, "tool-choice", _TOOL_CHOICES[conversation.tool_choice])
+        text = _TOOL_CHOICES[conversation.tool_choice]
+        if conversation.required_tool:  # The format has no words of its own for this.
+            text += f"\nYou MUST call `{conversation.required_tool}`, and no other tool."
+        _write_instruction(writer, "tool-choice", text)
     if conversation.response_type != "text":
         text = _RESPONSE_FORMAT.format(conversation.response_type)
         if conversation.response_schema is not None:
@@ -110,40 +127,25 @@ def _write_constraints(writer: XtmlWriter, conversation: Conversation) -> None:
 
 
 def _write_messages(writer: XtmlWriter, messages: list[Message], thinking: bool) -> None:
-    calls: list[PastCall] = []  # of the latest assistant message
+    calls: Sequence[PastCall] = ()  # of the latest assistant message
     results = 0  # tool messages since then
-    for role, run in groupby(messages, key=lambda message: message.role):
-        if role == "tool":
-            for message in _match_results(list(run), calls):
-                results += 1
-                _write_result(writer, message, results, calls)
-        else:
-            for message in run:
-                _write_turn(writer, message, thinking)
-                if role == "assistant":
-                    calls, results = message.calls, 0
-
-
-def _match_results(run: list[Message], calls: list[PastCall]) -> list[Message]:
-    """Put results into the order of their calls, provided that each one names its call."""
-    places = {call.id: place for place, call in enumerate(calls) if call.id}
-    if not all(message.tool_call_id in places for message in run):
-        return run
-    ordered = sorted(run, key=lambda message: places[message.tool_call_id])
-    return [replace(message, name=calls[places[message.tool_call_id]].name) for message in ordered]
-
-
-def _write_result(writer: XtmlWriter, message: Message, index: int, calls: list[PastCall]) -> None:
-    if not message.name and index > len(calls):
-        raise InputError(f"tool result {index} has no name, and answers no earlier tool call")
-    with writer.message(role="tool", tool=message.name or calls[index - 1].name, index=str(index)):
-        writer.text(*message.parts)
+    for message in messages:
+        if message.role == "tool":
+            name = message.name or (calls[results].name if results < len(calls) else UNKNOWN_TOOL)
+            results += 1
+            with writer.message(role="tool", tool=name, index=str(results)):
+                writer.text(*message.parts)
+            continue
+        _write_turn(writer, message, thinking)
+        if message.role == "assistant":
+            calls, results = message.calls, 0
 
 
 def _write_turn(writer: XtmlWriter, message: Message, thinking: bool) -> None:
     if message.tools:
         _write_instruction(writer, "tool-declare", _MORE_TOOLS + _json_block(message.tools))
-        return
+        if not message.text:
+            return
     name = {"name": message.name} if message.name else {}
     with writer.message(role=message.role, **name):
         if message.role == "assistant":
@@ -163,16 +165,16 @@ def _write_reply(writer: XtmlWriter, message: Message, thinking: bool) -> None:
         with writer.element("tools"):
             for index, call in enumerate(message.calls, start=1):
                 with writer.element("call", tool=call.name, index=str(index)):
-                    _write_arguments(writer, call.arguments)
+                    _write_arguments(writer, call)
 
 
-def _write_arguments(writer: XtmlWriter, arguments: str) -> None:
-    if parse_object(arguments) is None:
+def _write_arguments(writer: XtmlWriter, call: PastCall) -> None:
+    if call.parsed_arguments() is None:
         with writer.element("json", type="object"):
-            writer.text(arguments)
+            writer.text(call.arguments)
         return
     # Values keep their spelling (1e2 stays 1e2), so a replayed call is what the model wrote.
-    members = list(scan_members(arguments))
+    members = list(scan_members(call.arguments))
     for (key, _), (value, spelling) in zip(members[::2], members[1::2], strict=True):
         with writer.element("argument", key=key, type=_ARGUMENT_TYPES[type(value)]):
             writer.text(value if isinstance(value, str) else spelling)

@@ -1,0 +1,71 @@
+"""Makes `messages[i:] | selectattr('role', ...) | list` quick.
+
+Templates ask that of every turn, to learn whether a question follows it. Testing all the later
+messages each time would take time with the square of a conversation's length.
+"""
+
+from bisect import bisect_left
+from typing import Any
+
+from jinja2 import nodes, pass_context
+from jinja2.runtime import Context
+from jinja2.visitor import NodeTransformer
+
+from colibri_py.text.template_sandbox import charge
+
+ROLE_INDEX = "role index"  # of a variable and a filter. No template can spell it.
+
+
+class RoleIndex:
+    """For one rendering: the places of the messages that pass each test, and those messages."""
+
+    def __init__(self, messages: Any) -> None:
+        self.messages = messages
+        self.passing: dict[tuple[Any, ...], tuple[list[int], list[Any]]] = {}
+
+
+def with_indexed_roles(tree: nodes.Template) -> nodes.Template:
+    _Rewriter().visit(tree)
+    return tree
+
+
+@pass_context
+def select_by_role(context: Context, subject: Any, start: Any, stop: Any, *test: Any) -> Any:
+    def select(items: Any) -> list[Any]:
+        name, *arguments = test
+        return list(context.environment.call_filter(name, items, arguments, context=context))
+
+    index: RoleIndex = context[ROLE_INDEX]
+    if subject is not index.messages:
+        return charge(select(subject[start:stop]))
+    if test not in index.passing:
+        chosen = select(subject)
+        identities = set(map(id, chosen))
+        places = [place for place, message in enumerate(subject) if id(message) in identities]
+        index.passing[test] = charge(places), charge(chosen)
+    places, chosen = index.passing[test]
+    span = range(len(subject))[start:stop]
+    return charge(chosen[bisect_left(places, span.start) : bisect_left(places, span.stop)])
+
+
+class _Rewriter(NodeTransformer):
+    def visit_Filter(self, node: nodes.Filter) -> nodes.Node:
+        self.generic_visit(node)
+        match node:
+            case nodes.Filter(
+                name="list",
+                node=nodes.Filter(
+                    name="selectattr" | "rejectattr" as name,
+                    node=nodes.Getitem(node=subject, arg=nodes.Slice(step=None) as span),
+                    args=[nodes.Const(value="role"), *_] as test,
+                    kwargs=[],
+                    dyn_args=None,
+                    dyn_kwargs=None,
+                ),
+            ) if all(isinstance(argument, nodes.Const) for argument in test):
+                ends = [end or nodes.Const(None) for end in (span.start, span.stop)]
+                arguments = [*ends, nodes.Const(name), *test]
+                return nodes.Filter(
+                    subject, ROLE_INDEX, arguments, [], None, None, lineno=node.lineno
+                )
+        return node
