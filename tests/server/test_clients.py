@@ -69,7 +69,7 @@ def anthropic_request(chat):
         function = dict(tool["function"])
         request["tools"].append({"input_schema": function.pop("parameters"), **function})
     if chat["request"].get("thinking", True):
-        request["thinking"] = {"type": "enabled", "budget_tokens": 1024}
+        request["thinking"] = {"type": "enabled", "budget_tokens": 32_000}  # the effort is max
     return request
 
 

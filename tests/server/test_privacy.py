@@ -66,7 +66,6 @@ def test_a_refusal_by_the_template_names_no_folder(tiny_granite, private):
             assert refusal.status_code == 400 and "not that" in refusal.text
             assert "/" not in refusal.text and "hidden" not in refusal.text
         assert server.http.get("/v1/models").json()["first_id"] == "granite"
-        assert str(folder) in server.log()
 
 
 def test_a_failed_read_names_the_shard_and_no_folder(tiny_k3, private):

@@ -176,6 +176,14 @@ def test_a_templates_work_grows_in_proportion(tmp_path, template):
     assert calls(300) < 11 * calls(30)
 
 
+def test_asking_whether_a_question_follows_copies_no_messages(templated, monkeypatch):
+    later = "{% set later = messages[loop.index:] | selectattr('role', 'eq', 'user') | list %}"
+    loaded = templated(each(later + "{{ m.content if later else m.content + '!' }}"))
+    monkeypatch.setattr(template_sandbox, "_MOST_BYTES", 10_000)
+    monkeypatch.setattr(template_sandbox, "_BYTES_PER_CHARACTER", 16)
+    assert prompt(loaded, turns(1000)) == "Why?|So.|" * 999 + "Why?!|So.!|"
+
+
 def test_the_allowance_grows_with_the_conversation(tmp_path, monkeypatch):
     _, chat_format = glm(tmp_path, TEMPLATE)
     monkeypatch.setattr(template_sandbox, "_MOST_CHARACTERS", 1000)

@@ -25,12 +25,14 @@ class RoleIndex:
 
 
 def with_indexed_roles(tree: nodes.Template) -> nodes.Template:
-    _Rewriter().visit(tree)
+    _Rewriter(_only_tested(tree)).visit(tree)
     return tree
 
 
 @pass_context
-def select_by_role(context: Context, subject: Any, start: Any, stop: Any, *test: Any) -> Any:
+def select_by_role(
+    context: Context, subject: Any, start: Any, stop: Any, only_tested: bool, *test: Any
+) -> Any:
     def select(items: Any) -> list[Any]:
         name, *arguments = test
         return list(context.environment.call_filter(name, items, arguments, context=context))
@@ -45,10 +47,33 @@ def select_by_role(context: Context, subject: Any, start: Any, stop: Any, *test:
         index.passing[test] = charge(places), charge(chosen)
     places, chosen = index.passing[test]
     span = range(len(subject))[start:stop]
-    return charge(chosen[bisect_left(places, span.start) : bisect_left(places, span.stop)])
+    first, end = bisect_left(places, span.start), bisect_left(places, span.stop)
+    return charge(chosen[first : min(end, first + 1) if only_tested else end])
+
+
+def _only_tested(tree: nodes.Template) -> set[int]:
+    """The ids of the expressions of which only the truth matters, so that one item will do."""
+    pending = [node.test for node in tree.find_all(nodes.If)]
+    pending += [node.test for node in tree.find_all(nodes.CondExpr)]
+    pending += [node.node for node in tree.find_all(nodes.Not)]
+    tested = set()
+    while pending:
+        tested.add(id(condition := pending.pop()))
+        if isinstance(condition, nodes.And | nodes.Or):
+            pending += [condition.left, condition.right]
+    names = tree.find_all(nodes.Name)
+    read = {name.name for name in names if name.ctx == "load" and id(name) not in tested}
+    return tested | {
+        id(assignment.node)
+        for assignment in tree.find_all(nodes.Assign)
+        if isinstance(assignment.target, nodes.Name) and assignment.target.name not in read
+    }
 
 
 class _Rewriter(NodeTransformer):
+    def __init__(self, only_tested: set[int]) -> None:
+        self._only_tested = only_tested
+
     def visit_Filter(self, node: nodes.Filter) -> nodes.Node:
         self.generic_visit(node)
         match node:
@@ -64,7 +89,12 @@ class _Rewriter(NodeTransformer):
                 ),
             ) if all(isinstance(argument, nodes.Const) for argument in test):
                 ends = [end or nodes.Const(None) for end in (span.start, span.stop)]
-                arguments = [*ends, nodes.Const(name), *test]
+                arguments = [
+                    *ends,
+                    nodes.Const(id(node) in self._only_tested),
+                    nodes.Const(name),
+                    *test,
+                ]
                 return nodes.Filter(
                     subject, ROLE_INDEX, arguments, [], None, None, lineno=node.lineno
                 )
