@@ -8,7 +8,7 @@ from colibri_py.text.tokenizer import Tokenizer, decode
 from colibri_py.text.tool_calls import CLOSE_CALL, OPEN_CALL, TOOL_CALL, JsonCall, TaggedCalls
 from colibri_py.text.turn_parser import TurnParser
 
-__all__ = ["END_THINK", "THINK", "TOOL_CALL", "TemplateParser", "opens_reasoning"]
+__all__ = ["END_THINK", "THINK", "TOOL_CALL", "TemplateParser"]
 
 THINK = "<think>"
 END_THINK = "</think>"
@@ -143,11 +143,6 @@ class TemplateParser(TurnParser):
         if (yield from self._symbols.peek_past_space()) not in (END, OPEN_CALL, TOOL_CALL):
             self._symbols.position = start
             yield from self._symbols.take_while(_LAYOUT)
-
-
-def opens_reasoning(prompt_ids: Sequence[int], tokenizer: Tokenizer) -> bool:
-    """Whether the prompt ends with `<think>`, whitespace aside."""
-    return _final_tag(prompt_ids, tokenizer) == THINK
 
 
 def _final_tag(prompt_ids: Sequence[int], tokenizer: Tokenizer) -> str | None:
