@@ -57,7 +57,7 @@ Schedule::Schedule(const std::vector<Copies>& shards, Index depth) : depth_(dept
       require(copy.drive >= 0, "reader", "drives numbered from 0, got ", copy.drive);
       drives_.resize(std::max<std::size_t>(drives_.size(), copy.drive + std::size_t{1}));
     }
-    shards_[copies.front().path] = copies;
+    shards_[copies.front().file->path()] = copies;
   }
 }
 
@@ -69,7 +69,7 @@ bool Schedule::idle() const {
 void Schedule::add(Index ticket, const std::vector<Transfer>& transfers, bool background) {
   const auto job = std::make_shared<Job>(Job{ticket, background});
   for (const Transfer& transfer : transfers) {
-    const auto shard = shards_.find(transfer.path);
+    const auto shard = shards_.find(transfer.file->path());
     Copies* copies = shard == shards_.end() ? nullptr : &shard->second;
     auto pieces = on_several_drives(copies) ? transfer.pieces(kSharedPiece) : std::vector{transfer};
     for (Transfer& piece : pieces) {
@@ -112,7 +112,7 @@ std::optional<Read> Schedule::take(int drive) {
   queue.reads.erase(chosen);
   queue.bytes -= read.transfer.size;
   if (read.copies != nullptr) {
-    read.transfer.path = copy_on(*read.copies, drive)->path;
+    read.transfer.file = copy_on(*read.copies, drive)->file;
   }
   read.job->started = true;
   own.begin(read.transfer.size, Clock::now());
@@ -155,7 +155,7 @@ void Schedule::fail(const Read& read, int drive) {
 }
 
 bool Schedule::retry_elsewhere(Read read, int drive) {
-  const Copy failed{read.transfer.path, drive};
+  const Copy failed{read.transfer.file, drive};
   const auto is_failed = [&](const Copy& copy) { return copy == failed; };
   // The last copy stays, so that a request after its repair succeeds.
   if (read.copies == nullptr || std::ranges::all_of(*read.copies, is_failed)) {

@@ -12,7 +12,7 @@
 namespace colibri::io {
 
 struct Copy {
-  std::filesystem::path path;
+  std::shared_ptr<File> file;
   int drive;  // numbered from 0
 
   bool operator==(const Copy&) const = default;
@@ -30,7 +30,7 @@ struct Job {
 
 struct Read {
   std::shared_ptr<Job> job;
-  Transfer transfer;  // once taken, its path is that of the chosen copy
+  Transfer transfer;  // once taken, its file is the chosen copy
   Copies* copies;     // those that have not failed; null for a file that was not declared
 };
 

@@ -42,11 +42,11 @@ std::vector<Transfer> pieces_of_copy(const Transfer& whole, Index limit) {
   return pieces;
 }
 
-Transfer converting(std::filesystem::path path, Index offset, std::shared_ptr<Buffer> buffer,
+Transfer converting(std::shared_ptr<File> file, Index offset, std::shared_ptr<Buffer> buffer,
                     const Transfer::Conversion& conversion) {
   require(offset >= 0, "read", "an offset of 0 or more, got ", offset);
   const Index size = conversion.stored_bytes();
-  return {std::move(path), offset, size, std::move(buffer), 0, false, conversion};
+  return {std::move(file), offset, size, std::move(buffer), 0, false, conversion};
 }
 
 std::vector<Transfer> pieces_of_conversion(const Transfer& whole, Index limit) {
@@ -59,7 +59,7 @@ std::vector<Transfer> pieces_of_conversion(const Transfer& whole, Index limit) {
   Index offset = whole.offset;
   for (Index first = 0; first < held.rows; first += step) {
     part.held = held.row_range(first, std::min(step, held.rows - first));
-    pieces.push_back(converting(whole.path, offset, whole.buffer, part));
+    pieces.push_back(converting(whole.file, offset, whole.buffer, part));
     offset += part.stored_bytes();
   }
   return pieces;
@@ -73,17 +73,17 @@ void encode(const Transfer& transfer, const std::uint8_t* stored, const MutableM
     cpu::best_kernels().convert({stored, layout}, target);
   } catch (const InputError& error) {
     throw CheckpointError(
-        concat(transfer.path.string(), ": tensor ", conversion.name, ": ", error.what()));
+        concat(transfer.file->path().string(), ": tensor ", conversion.name, ": ", error.what()));
   }
 }
 
 }  // namespace
 
-Transfer Transfer::copy(std::filesystem::path path, Index offset, Index size,
+Transfer Transfer::copy(std::shared_ptr<File> file, Index offset, Index size,
                         std::shared_ptr<Buffer> buffer, Index buffer_offset, bool padded) {
   require(offset >= 0, "read", "an offset of 0 or more, got ", offset);
   buffer->check_range(buffer_offset, size);
-  Transfer transfer{std::move(path), offset, size, std::move(buffer), buffer_offset, padded, {}};
+  Transfer transfer{std::move(file), offset, size, std::move(buffer), buffer_offset, padded, {}};
   if (padded) {
     const Widened range(transfer);
     transfer.buffer->check_range(buffer_offset - range.lead, range.size);
@@ -91,21 +91,21 @@ Transfer Transfer::copy(std::filesystem::path path, Index offset, Index size,
   return transfer;
 }
 
-Transfer Transfer::convert(std::filesystem::path path, Index offset, Format stored_format,
+Transfer Transfer::convert(std::shared_ptr<File> file, Index offset, Format stored_format,
                            const Matrix& target, std::string name) {
   const Index row_bytes =
       MatrixLayout::packed(stored_format, 1, target.layout.cols, 0).code_row_bytes();
-  return converting(std::move(path), offset, target.buffer,
+  return converting(std::move(file), offset, target.buffer,
                     {Kind::kEncode, target.layout, row_bytes, stored_format, std::move(name)});
 }
 
-Transfer Transfer::block_scales(std::filesystem::path path, Index offset, const Matrix& target) {
+Transfer Transfer::block_scales(std::shared_ptr<File> file, Index offset, const Matrix& target) {
   require(target.layout.format == Format::kFp8, "read", "an FP8 target for block scales");
-  return converting(std::move(path), offset, target.buffer,
+  return converting(std::move(file), offset, target.buffer,
                     {Kind::kBlockScales, target.layout, target.layout.scale_row_bytes()});
 }
 
-Transfer Transfer::widen(std::filesystem::path path, Index offset, int bits, const Matrix& target) {
+Transfer Transfer::widen(std::shared_ptr<File> file, Index offset, int bits, const Matrix& target) {
   require(bits == 2 || bits == 3, "read", "codes of 2 or 3 bits to widen, got ", bits);
   require(target.layout.format == Format::kInt4Grouped, "read",
           "an INT4_GROUPED target for widened codes");
@@ -113,7 +113,7 @@ Transfer Transfer::widen(std::filesystem::path path, Index offset, int bits, con
                               .held = target.layout,
                               .stored_row_bytes = narrow_row_bytes(bits, target.layout.cols),
                               .bits = bits};
-  return converting(std::move(path), offset, target.buffer, conversion);
+  return converting(std::move(file), offset, target.buffer, conversion);
 }
 
 std::vector<Transfer> Transfer::pieces(Index limit) const {
@@ -121,37 +121,39 @@ std::vector<Transfer> Transfer::pieces(Index limit) const {
 }
 
 bool Courier::deliver(const Transfer& transfer, bool unbuffered) {
-  File file(transfer.path.string(), unbuffered);
+  File& file = *transfer.file;
+  unbuffered = unbuffered && file.offers_unbuffered();
   const Widened range(transfer);
   if (!transfer.conversion && transfer.buffer->host() != nullptr) {
     std::uint8_t* target = transfer.buffer->host() + transfer.buffer_offset;
-    if (!file.unbuffered()) {
-      file.read(transfer.offset, Bytes(target, transfer.size), transfer.size);
-      return false;
+    if (!unbuffered) {
+      return file.read(transfer.offset, Bytes(target, transfer.size), transfer.size, false);
     }
     const Index misalignment = reinterpret_cast<std::uintptr_t>(target) % kReadAlignment;
     const bool may_widen = transfer.padded || range.size == transfer.size;
     if (may_widen && misalignment == range.lead) {
-      file.read(transfer.offset - range.lead, Bytes(target - range.lead, range.size), range.needed);
-      return file.unbuffered();
+      const Bytes widened(target - range.lead, range.size);
+      return file.read(transfer.offset - range.lead, widened, range.needed, true);
     }
   }
 
   for (const Transfer& piece : transfer.pieces(kLargestBounce)) {
-    bounce(file, piece);
+    unbuffered = bounce(piece, unbuffered);
   }
-  return file.unbuffered();
+  return unbuffered;
 }
 
-void Courier::bounce(File& file, const Transfer& piece) {
+bool Courier::bounce(const Transfer& piece, bool unbuffered) {
   const Widened range(piece);
   std::uint8_t* landing = stored_.get<std::uint8_t>(range.size);
-  file.read(piece.offset - range.lead, Bytes(landing, range.size), range.needed);
+  unbuffered = piece.file->read(piece.offset - range.lead, Bytes(landing, range.size), range.needed,
+                                unbuffered);
   if (piece.conversion) {
     convert(piece, landing + range.lead);
   } else {
     piece.buffer->store(piece.buffer_offset, ConstBytes(landing + range.lead, piece.size));
   }
+  return unbuffered;
 }
 
 void Courier::convert(const Transfer& transfer, const std::uint8_t* stored) {

@@ -1,7 +1,7 @@
 // One read from a shard into a backend's buffer.
 #pragma once
 
-#include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,20 +14,20 @@ namespace colibri::io {
 struct Transfer {
   // The bytes as they are. `padded` lets the read spill to the alignment boundaries around its
   // target, which spares an unbuffered read its copy if the target is as misaligned as the source.
-  static Transfer copy(std::filesystem::path path, Index offset, Index size,
+  static Transfer copy(std::shared_ptr<File> file, Index offset, Index size,
                        std::shared_ptr<Buffer> buffer, Index buffer_offset, bool padded);
 
   // Floats of `stored_format`, encoded as the target's format. `name` is for error messages.
-  static Transfer convert(std::filesystem::path path, Index offset, Format stored_format,
+  static Transfer convert(std::shared_ptr<File> file, Index offset, Format stored_format,
                           const Matrix& target, std::string name);
 
   // FP8's scales, one for each block of 128 by 128, repeated for each row of the target. Its row 0
   // must start a block.
-  static Transfer block_scales(std::filesystem::path path, Index offset, const Matrix& target);
+  static Transfer block_scales(std::shared_ptr<File> file, Index offset, const Matrix& target);
 
   // The codes of format 3 (2 bits) or 5 (3 bits), as the target's nibbles. Its scales are left
   // alone.
-  static Transfer widen(std::filesystem::path path, Index offset, int bits, const Matrix& target);
+  static Transfer widen(std::shared_ptr<File> file, Index offset, int bits, const Matrix& target);
 
   // The same work as transfers of about `limit` bytes at most. Copies are cut at aligned offsets,
   // so that no piece spills into another, and conversions between rows.
@@ -49,7 +49,7 @@ struct Transfer {
     int bits = 0;  // for kWiden
   };
 
-  std::filesystem::path path;
+  std::shared_ptr<File> file;
   Index offset;
   Index size;
   std::shared_ptr<Buffer> buffer;
@@ -66,7 +66,7 @@ class Courier {
   bool deliver(const Transfer& transfer, bool unbuffered);
 
  private:
-  void bounce(File& file, const Transfer& piece);
+  bool bounce(const Transfer& piece, bool unbuffered);
   void convert(const Transfer& transfer, const std::uint8_t* stored);
 
   Scratch stored_;

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from colibri_py.checkpoint.safetensors import StoredTensor, read_header
+from colibri_py._native import File
+from colibri_py.checkpoint.safetensors import StoredTensor, read_header, read_tensors
 from colibri_py.errors import CheckpointError
 
 ENTRY = {"dtype": "BF16", "shape": [2, 3], "data_offsets": [0, 12]}
@@ -21,7 +22,8 @@ def path(tmp_path):
 def test_offsets_count_from_the_start_of_the_file(path):
     path.write_bytes(content({"__metadata__": {"format": "pt"}, "w": ENTRY}))
     offset = path.stat().st_size - 12
-    assert read_header(path) == {"w": StoredTensor("w", path, offset, 12, "BF16", (2, 3))}
+    file = File(path)
+    assert read_tensors(file) == {"w": StoredTensor("w", file, offset, 12, "BF16", (2, 3))}
 
 
 def test_a_file_cut_anywhere_says_how_much_it_has(path):

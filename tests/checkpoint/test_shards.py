@@ -24,7 +24,7 @@ def shard(folder, number):
     return folder / f"model-{number:05}-of-000006.safetensors"
 
 
-def test_every_tensor_is_found_and_no_file_stays_open(folder):
+def test_every_tensor_is_found_and_the_files_close_with_the_checkpoint(folder):
     expected = Weights.read(folder)
     (folder / "._model-00001-of-000006.safetensors").write_bytes(b"left by macOS")
     checkpoint = Checkpoint(folder)
@@ -38,6 +38,7 @@ def test_every_tensor_is_found_and_no_file_stays_open(folder):
             if tensor.dtype != "U8":
                 floats = expected[name].astype(np.float32)
                 np.testing.assert_array_equal(checkpoint.floats(name), floats, strict=True)
+    del checkpoint, tensor
     assert not [file for file in psutil.Process().open_files() if str(folder) in file.path]
 
 
@@ -92,7 +93,7 @@ def test_a_tensor_that_its_shard_lacks_is_named(folder):
 def test_a_shard_cut_after_opening_is_noticed(folder):
     checkpoint = Checkpoint(folder)
     os.truncate(shard(folder, 6), checkpoint.tensor("lm_head.weight").offset + 2)
-    with pytest.raises(CheckpointError, match="ends inside tensor lm_head"):
+    with pytest.raises(CheckpointError, match=f"{shard(folder, 6).name} is cut short"):
         checkpoint.floats("lm_head.weight")
 
 

@@ -74,8 +74,10 @@ Clock::time_point end_of_read(Drive& drive, std::int64_t size) {
 }
 
 bool refuses_unbuffered_open(const char* path) {
+  std::error_code ignored;
+  const Path file = std::filesystem::canonical(path, ignored);  // it may name a descriptor
   const std::lock_guard lock(shim().mutex);
-  Drive* drive = shim().drive_of(path);
+  Drive* drive = shim().drive_of(file);
   if (drive == nullptr || !drive->values["refuses_unbuffered_open"]) {
     return false;
   }

@@ -61,4 +61,4 @@ def await_reads(folder: Path, reads: int) -> None:
 
 def folders_as_drives() -> AbstractContextManager[Any]:
     """Readers opened meanwhile take each folder for a drive. This needs no shim."""
-    return mock.patch.object(drives, "drive_of", lambda path: hash(path.parent))
+    return mock.patch.object(drives, "drive_of", lambda file: hash(file.path.parent))

@@ -82,7 +82,7 @@ def test_a_run_outlives_the_loss_of_its_own_shards(home, resident_logits):
     for shard in others:
         shard.unlink()
     assert_same_bits(prefill_then_decode(engine, IDS), resident_logits)
-    assert engine.counters()["dropped_copies"] == 4  # the layers with experts
+    assert engine.counters()["dropped_copies"] == 1  # the others are still open
 
 
 def test_each_distinct_file_is_listed_once(home):

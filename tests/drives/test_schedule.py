@@ -2,7 +2,7 @@
 
 import pytest
 
-from colibri_py._native import Reader, Transfer
+from colibri_py._native import File, Reader, Transfer
 from colibri_py.checkpoint.drives import open_reader
 from colibri_py.errors import CheckpointError
 from tests.drives import shim
@@ -15,7 +15,7 @@ def job(path, size=100):
 
 def open_on_drives(*shards):
     with shim.folders_as_drives():
-        return open_reader(shards)
+        return open_reader([[*map(File, paths)] for paths in shards])
 
 
 def reorder_behind_a_stalled_read(path):

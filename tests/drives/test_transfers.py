@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from colibri_py import _native, ops
-from colibri_py._native import READ_ALIGNMENT, Format, Matrix, MatrixLayout, Transfer
+from colibri_py._native import READ_ALIGNMENT, File, Format, Matrix, MatrixLayout, Transfer
 from colibri_py.checkpoint.drives import open_reader
 from colibri_py.errors import InputError
 from colibri_py.runtime.backend import round_up
@@ -30,7 +30,7 @@ def test_a_large_copy_stays_within_its_target(tmp_path, folders, padded, offset,
     size = 9 * MB + 5
     paths = write_copies(tmp_path, offset + size, folders)
     with shim.folders_as_drives():
-        reader = open_reader([paths])
+        reader = open_reader([[*map(File, paths)]])
     target = Target(10 * MB)
     reader.submit(0, [Transfer.copy(paths[0], offset, size, target.buffer, place, padded)])
     collect(reader, 1)
@@ -55,10 +55,10 @@ def test_a_large_conversion_equals_one_made_at_once(tmp_path, folders):
     _native.encode(values, layout, expected)
 
     with shim.folders_as_drives():
-        reader = open_reader([paths])
+        reader = open_reader([[*map(File, paths)]])
     target = Target(layout.end)
     matrix = Matrix(target.buffer, layout)
-    reader.submit(0, [Transfer.convert(paths[0], 4, Format.F32, matrix, "w")])
+    reader.submit(0, [Transfer.convert(File(paths[0]), 4, Format.F32, matrix, "w")])
     collect(reader, 1)
     assert target.content() == expected.tobytes()
 
@@ -66,7 +66,7 @@ def test_a_large_conversion_equals_one_made_at_once(tmp_path, folders):
 def delivered(paths, layout, transfer_into):
     """The bytes of a matrix that held zeros before the transfer, and the number of reads."""
     with shim.folders_as_drives():
-        reader = open_reader([paths])
+        reader = open_reader([[*map(File, paths)]])
     target = Target(layout.end)
     reader.submit(0, [transfer_into(Matrix(target.buffer, layout))])
     collect(reader, 1)
@@ -77,7 +77,9 @@ def delivered(paths, layout, transfer_into):
 def test_block_scales_are_repeated_for_each_row(tmp_path, folders):
     paths = write_copies(tmp_path, 3 + 40 * 8 * 4, folders)
     layout = MatrixLayout.packed(Format.FP8, 5000, 1000)
-    held, reads = delivered(paths, layout, lambda into: Transfer.block_scales(paths[0], 3, into))
+    held, reads = delivered(
+        paths, layout, lambda into: Transfer.block_scales(File(paths[0]), 3, into)
+    )
     blocks = np.fromfile(paths[0], np.uint8, offset=3).reshape(40, -1)
     assert held[layout.scales :].tobytes() == np.repeat(blocks, 128, axis=0)[:5000].tobytes()
     assert not held[: layout.scales].any()
@@ -90,7 +92,7 @@ def test_widened_codes_keep_their_values(tmp_path, format, bits, rows, cols):
     row_bytes, group = (-(-cols // 4), 1024) if bits == 2 else (24 * -(-cols // 64), 64)
     paths = write_copies(tmp_path, 5 + rows * row_bytes, "ab")
     layout = MatrixLayout.packed(Format.INT4_GROUPED, rows, cols, group)
-    held, _ = delivered(paths, layout, lambda into: Transfer.widen(paths[0], 5, bits, into))
+    held, _ = delivered(paths, layout, lambda into: Transfer.widen(File(paths[0]), 5, bits, into))
     scales = held[layout.scales :].view(np.float32)
     assert not scales.any()
 
@@ -105,11 +107,11 @@ def test_expanding_needs_a_target_that_fits():
     layout = MatrixLayout.packed(Format.Q4, 1, 32)
     matrix = Matrix(Target(layout.end).buffer, layout)
     with pytest.raises(InputError, match="FP8 target"):
-        Transfer.block_scales("shard", 0, matrix)
+        Transfer.block_scales(File(__file__), 0, matrix)
     with pytest.raises(InputError, match="INT4_GROUPED target"):
-        Transfer.widen("shard", 0, 2, matrix)
+        Transfer.widen(File(__file__), 0, 2, matrix)
     with pytest.raises(InputError, match="2 or 3 bits"):
-        Transfer.widen("shard", 0, 4, matrix)
+        Transfer.widen(File(__file__), 0, 4, matrix)
 
 
 def resident_bytes():

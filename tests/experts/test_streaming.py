@@ -60,7 +60,9 @@ def test_cached_experts_are_not_read_again(tiny_k3):
 
 
 @pytest.mark.parametrize("expert_cache", [0, 0.0001])
-def test_a_shard_cut_short_is_named_and_the_next_request_is_right(tiny_k3, tmp_path, expert_cache):
+def test_a_shard_cut_short_is_named_until_the_model_is_loaded_again(
+    tiny_k3, tmp_path, expert_cache
+):
     shutil.copytree(tiny_k3, tmp_path, dirs_exist_ok=True)
     engine, ids = load(tmp_path, expert_cache=expert_cache), prompt(20)
     name = "model.layers.2.block_sparse_moe.experts.3.w2.weight_packed"
@@ -72,7 +74,10 @@ def test_a_shard_cut_short_is_named_and_the_next_request_is_right(tiny_k3, tmp_p
 
     shutil.copyfile(tiny_k3 / tensor.path.name, tensor.path)
     engine.reset()
-    assert_same_bits(engine.forward(ids), load(tiny_k3).forward(ids))
+    with pytest.raises(CheckpointError, match=f"{tensor.path.name} has been changed"):
+        engine.forward(ids)
+    mended = load(tmp_path, expert_cache=expert_cache)
+    assert_same_bits(mended.forward(ids), load(tiny_k3).forward(ids))
 
 
 def interrupted(run, after_lines):

@@ -95,11 +95,9 @@ def test_an_infinity_that_a_gate_would_cap_in_a_streamed_layer(tmp_path, monkeyp
 
 def test_a_failed_sequence_is_not_resumed(tmp_path):
     folder = write_granite(tmp_path / "model")
-    expected = right_answer(folder, bits=16)
-    with load(folder, bits=16, expert_cache=0, state_dir=tmp_path / "state") as model:
-        with (
-            spoiled(tensors(folder, "layers.0.", "output_linear"), np.nan),
-            pytest.raises(ComputeError, match="layer 0:"),
-        ):
-            answer(model, PROMPT * 2)
-        assert answer(model) == expected
+    with spoiled(tensors(folder, "layers.0.", "output_linear"), np.nan):
+        with load(folder, bits=16, expert_cache=0, state_dir=tmp_path / "state") as model:
+            for _ in range(2):
+                with pytest.raises(ComputeError, match="layer 0:"):
+                    answer(model, PROMPT * 2)
+        assert not list((tmp_path / "state").glob("*.colibri-state"))

@@ -22,11 +22,18 @@ JSON_FILES = [
 ]
 
 
+def consulted(folder, name):
+    """The path of a file that loading will read. An index beside a single file is not."""
+    if name == INDEX:
+        (folder / "model.safetensors").rename(folder / "shard.safetensors")
+    return folder / name
+
+
 @pytest.mark.parametrize(
     "name", [*JSON_FILES, "tiktoken.model", "chat_template.jinja", "model.safetensors"]
 )
 def test_a_huge_file_a_fifo_and_a_device(folder, name):
-    path = folder / name
+    path = consulted(folder, name)
     path.write_bytes(b"\xff" * 8)
     os.truncate(path, 300_000_000)  # sparse
     cause = "is not a safetensors file" if name == "model.safetensors" else "has 300,000,000 bytes"
@@ -41,7 +48,7 @@ def test_a_huge_file_a_fifo_and_a_device(folder, name):
 
 @pytest.mark.parametrize("name", JSON_FILES)
 def test_endless_nesting(folder, name):
-    (folder / name).write_text('{"a":' * 200_000)
+    consulted(folder, name).write_text('{"a":' * 200_000)
     assert f"{name} is not valid JSON" in refusal(folder)
 
 
@@ -73,7 +80,8 @@ def test_a_hostile_header(tmp_path, damaged, cause):
     "file", ["../model/model.safetensors", "{folder}/model.safetensors", "\ud800.safetensors"]
 )
 def test_an_index_entry_that_is_not_in_the_folder(folder, file):
-    (folder / INDEX).write_text(json.dumps({"weight_map": {"w": file.format(folder=folder)}}))
+    index = {"weight_map": {"w": file.format(folder=folder)}}
+    consulted(folder, INDEX).write_text(json.dumps(index))
     assert "not a safetensors file beside it" in refusal(folder)
 
 

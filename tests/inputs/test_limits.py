@@ -107,6 +107,8 @@ CASES = {
 def test_just_past_a_limit(folder, limit):
     exceed, cause = CASES[limit]
     exceed(folder)
+    if (folder / INDEX).exists():  # which is not read beside a single file
+        (folder / "model.safetensors").unlink()
     process = subprocess.run(
         [sys.executable, "-c", CAPPED_COMMAND, "run", folder, "Hi"],
         stdin=subprocess.DEVNULL,

@@ -15,6 +15,7 @@ from colibri_py.engine import load_engine
 from colibri_py.errors import ComputeError
 from colibri_py.settings import Settings
 from colibri_py.storage import prepared
+from colibri_py.storage.cache import CACHE_VARIABLE
 from colibri_py.storage.writer import ContainerFile
 from tests.cli.command import TIMEOUT_S, command_line
 from tests.engine.running import assert_same_bits, load
@@ -24,7 +25,7 @@ from tests.support.tiny_models import write_granite
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv(prepared.CACHE_VARIABLE, str(tmp_path / "cache"))
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "cache"))
     return tmp_path / "cache"
 
 

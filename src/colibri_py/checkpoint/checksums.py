@@ -1,19 +1,30 @@
-"""Compare files with the SHA-256 that was recorded when they were downloaded."""
+"""Read whole files, to hold them to their own checksums or to the SHA-256 of their download."""
 
 import hashlib
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from colibri_py.checkpoint.files import read_file, unreadable
+from colibri_py._native import File
+from colibri_py.checkpoint.files import read_file
+from colibri_py.checkpoint.open_files import read_bytes
 from colibri_py.errors import CheckpointError
 
 SHA256 = re.compile(r"[0-9a-f]{64}")
-_PIECE_BYTES = 4 << 20
+PIECE_BYTES = 1 << 20
 _PROGRESS_PERIOD_S = 0.1
 _MOST_LINKS = 8
+
+
+class Scan(NamedTuple):
+    """A pass over `size` bytes. `steps` yields each count read, and raises CheckpointError."""
+
+    size: int
+    steps: Callable[[], Iterator[int]]
 
 
 def recorded_sha256(path: Path) -> str | None:
@@ -34,32 +45,58 @@ def recorded_sha256(path: Path) -> str | None:
     return etag if SHA256.fullmatch(etag) else None
 
 
-def compare_checksums(
-    expected: Mapping[Path, str], threads: int, progress: Callable[[float], None]
-) -> list[str]:
-    """A line for each file that differs or cannot be read. `progress` gets the fraction done."""
-    total = sum(path.stat().st_size for path in expected)
-    done = dict.fromkeys(expected, 0)
+def sha256_scan(path: Path, expected: str) -> Scan:
+    def steps() -> Iterator[int]:
+        file, digest = File(path), hashlib.sha256()
+        for start in range(0, file.size, PIECE_BYTES):
+            piece = read_bytes(file, start, min(PIECE_BYTES, file.size - start))
+            digest.update(piece.data)
+            yield piece.size
+        if digest.hexdigest() != expected:
+            raise CheckpointError(
+                f"{path} is damaged: its SHA-256 is {digest.hexdigest()}, not {expected}"
+            )
+
+    return Scan(path.stat().st_size, steps)
+
+
+def block_scan(file: File) -> Scan:
+    """For a file whose header has been read, and has checksums."""
+    return Scan(file.checked_bytes, partial(_checked_pieces, file))
+
+
+def verify_blocks(file: File) -> None:
+    """`block_scan`, on this thread."""
+    for _ in _checked_pieces(file):
+        pass
+
+
+def run_scans(scans: Sequence[Scan], threads: int, progress: Callable[[float], None]) -> list[str]:
+    """A line for each scan that fails. `progress` gets the fraction done."""
+    total = sum(scan.size for scan in scans)
+    done = [0] * len(scans)
     stop = threading.Event()
 
-    def compare(path: Path) -> str | None:
-        digest = hashlib.sha256()
+    def run(index: int) -> str | None:
         try:
-            with path.open("rb") as file:
-                while not stop.is_set() and (piece := file.read(_PIECE_BYTES)):
-                    digest.update(piece)
-                    done[path] += len(piece)
-        except OSError as error:
-            return str(unreadable(path, error))
-        if digest.hexdigest() == expected[path]:
-            return None
-        return f"{path} is damaged: its SHA-256 is {digest.hexdigest()}, not {expected[path]}"
+            for size in scans[index].steps():
+                done[index] += size
+                if stop.is_set():
+                    break
+        except CheckpointError as error:
+            return str(error)
+        return None
 
     with ThreadPoolExecutor(threads) as pool:
         try:
-            comparisons = [pool.submit(compare, path) for path in expected]
-            while wait(comparisons, _PROGRESS_PERIOD_S).not_done:
-                progress(sum(done.values()) / max(total, 1))
+            running = [pool.submit(run, index) for index in range(len(scans))]
+            while wait(running, _PROGRESS_PERIOD_S).not_done:
+                progress(sum(done) / max(total, 1))
         finally:
             stop.set()
-    return [problem for comparison in comparisons if (problem := comparison.result())]
+    return [problem for scan in running if (problem := scan.result())]
+
+
+def _checked_pieces(file: File) -> Iterator[int]:
+    for start in range(0, file.checked_bytes, PIECE_BYTES):
+        yield read_bytes(file, start, min(PIECE_BYTES, file.checked_bytes - start)).size

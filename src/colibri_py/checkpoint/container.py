@@ -9,12 +9,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from colibri_py._native import Format, MatrixLayout
+from colibri_py._native import CHECKSUM_BLOCK, Format, MatrixLayout
+from colibri_py.checkpoint import container_sums
 from colibri_py.checkpoint.files import parse_json
 from colibri_py.errors import CheckpointError
 
 VERSION = 1
-CONFIG_KEY = "colibri_container"
+CONFIG_KEY = container_sums.CONFIG_KEY
 PADDING_SUFFIX = ".padding"  # safetensors allows no gap between tensors
 QUANTIZED_FORMATS = {
     "Q8": Format.Q8,
@@ -28,10 +29,16 @@ QUANTIZED_FORMATS = {
 
 _VERSION_KEY = "colibri.version"
 _MATRICES_KEY = "colibri.matrices"
+_ORIGIN_KEY = "colibri.origin"
+_CHECKSUM_BYTES = 4
 
 
-def metadata_for(matrices: Mapping[str, MatrixLayout]) -> dict[str, str]:
-    """A file's `__metadata__`, given its quantized matrices by tensor name."""
+def metadata_for(matrices: Mapping[str, MatrixLayout], origin: str | None = None) -> dict[str, str]:
+    """A file's `__metadata__`, given its quantized matrices by tensor name.
+
+    Args:
+        origin: For a file with checksums, a name that no file with other weights has.
+    """
     kinds = defaultdict(list)
     for name, layout in matrices.items():
         kinds[layout.format.name, layout.group, layout.rows, layout.cols].append(name)
@@ -39,7 +46,23 @@ def metadata_for(matrices: Mapping[str, MatrixLayout]) -> dict[str, str]:
         {"format": format_name, "group": group, "shape": [rows, cols], "tensors": names}
         for (format_name, group, rows, cols), names in kinds.items()
     ]
-    return {_VERSION_KEY: str(VERSION), _MATRICES_KEY: json.dumps(records)}
+    metadata = {_VERSION_KEY: str(VERSION), _MATRICES_KEY: json.dumps(records)}
+    return metadata if origin is None else metadata | {_ORIGIN_KEY: origin}
+
+
+def origin_of(metadata: object) -> str | None:
+    """None for a file without checksums."""
+    if not isinstance(metadata, dict) or _ORIGIN_KEY not in metadata:
+        return None
+    return str(metadata[_ORIGIN_KEY])
+
+
+def checksum_table_name(origin: str) -> str:
+    return f"{origin}.checksums"
+
+
+def table_bytes(covered_bytes: int) -> int:
+    return covered_bytes // CHECKSUM_BLOCK * _CHECKSUM_BYTES
 
 
 def recorded_matrices(path: Path, metadata: object) -> dict[str, MatrixLayout] | None:
@@ -57,7 +80,7 @@ def recorded_matrices(path: Path, metadata: object) -> dict[str, MatrixLayout] |
 
 
 def check_usable(path: Path, config: Mapping[str, Any]) -> None:
-    """Refuse the config.json of a container that is unfinished, or of another version."""
+    """Refuse the config.json of a container that is unfinished, damaged, or of another version."""
     record = config.get(CONFIG_KEY)
     if not isinstance(record, dict):
         return
@@ -66,6 +89,7 @@ def check_usable(path: Path, config: Mapping[str, Any]) -> None:
         raise CheckpointError(
             f"{path.parent} is an unfinished conversion: finish it with `{record['unfinished']}`"
         )
+    container_sums.check_config(path, config)
 
 
 def _check_version(path: Path, version: object) -> None:

@@ -1,12 +1,21 @@
 """Shards in other folders than the model's own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+
+from colibri_py._native import File
+from colibri_py.checkpoint.checksums import PIECE_BYTES, Scan, run_scans
 from colibri_py.checkpoint.files import unreadable
+from colibri_py.checkpoint.open_files import read_bytes
+from colibri_py.checkpoint.safetensors import header_bytes
 from colibri_py.errors import CheckpointError
 
-_LENGTH_BYTES = 8  # a safetensors file opens with its header's length
+_COMPARING_THREADS = 8  # each waits for one drive at a time
+
+Pair = tuple[File, File]  # a shard, and a copy of it
 
 
 def find_copies(shards: Sequence[Path], dirs: Sequence[Path]) -> list[tuple[Path, ...]]:
@@ -27,16 +36,45 @@ def find_copies(shards: Sequence[Path], dirs: Sequence[Path]) -> list[tuple[Path
     ]
 
 
-def check_copy(original: Path, copy: Path) -> None:
+def check_copy(original: File, copy: File) -> None:
     """Refuse a copy of another size or header. The original's header must be sound."""
-    size, copy_size = _size(original), _size(copy)
-    if copy_size != size:
-        raise CheckpointError(
-            f"{copy} is not a copy of {original}: it has {copy_size:,} bytes, not {size:,}"
-        )
-    header_end = _LENGTH_BYTES + int.from_bytes(_opening(original, _LENGTH_BYTES), "little")
-    if _opening(copy, header_end) != _opening(original, header_end):
-        raise CheckpointError(f"{copy} is not a copy of {original}: their headers differ")
+    if copy.size != original.size:
+        raise _not_a_copy(original, copy, f"it has {copy.size:,} bytes, not {original.size:,}")
+    header = header_bytes(original)
+    if read_bytes(copy, 0, len(header)).tobytes() != header:
+        raise _not_a_copy(original, copy, "their headers differ")
+    if original.checksum_seed is not None:
+        copy.expect_checksums(original.checked_bytes, original.checksum_seed)
+
+
+def compare_copies(
+    pairs: Sequence[Pair],
+    progress: Callable[[float], None],
+    found_equal: Callable[[Pair], None] = lambda pair: None,
+) -> list[str]:
+    """Read both files of each pair, and return a line for each pair that differs."""
+
+    def compare(original: File, copy: File) -> Iterator[int]:
+        end = original.checked_bytes or original.size
+        for start in range(0, end, PIECE_BYTES):
+            size = min(PIECE_BYTES, end - start)
+            try:
+                unequal = read_bytes(original, start, size) != read_bytes(copy, start, size)
+            except CheckpointError as error:
+                raise _not_a_copy(original, copy, str(error)) from None
+            if unequal.any():
+                raise _not_a_copy(
+                    original, copy, f"byte {start + int(np.argmax(unequal)):,} differs"
+                )
+            yield size
+        found_equal((original, copy))
+
+    scans = [Scan(pair[0].size, partial(compare, *pair)) for pair in pairs]
+    return run_scans(scans, _COMPARING_THREADS, progress)
+
+
+def _not_a_copy(original: File, copy: File, cause: str) -> CheckpointError:
+    return CheckpointError(f"{copy.path} is not a copy of {original.path}: {cause}")
 
 
 def _distinct(candidates: Sequence[Path]) -> tuple[Path, ...]:
@@ -49,18 +87,3 @@ def _distinct(candidates: Sequence[Path]) -> tuple[Path, ...]:
             continue
         files.setdefault((status.st_dev, status.st_ino), path)
     return tuple(files.values())
-
-
-def _size(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except OSError as error:
-        raise unreadable(path, error) from None
-
-
-def _opening(path: Path, size: int) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(size)
-    except OSError as error:
-        raise unreadable(path, error) from None

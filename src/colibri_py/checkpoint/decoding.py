@@ -5,27 +5,15 @@ from numpy.typing import NDArray
 
 from colibri_py import _native
 from colibri_py._native import Format
-from colibri_py.checkpoint.files import unreadable
 from colibri_py.checkpoint.matrices import Extent, StoredMatrix
+from colibri_py.checkpoint.open_files import Bytes, read_bytes
 from colibri_py.checkpoint.upstream import FP8_BLOCK, INT3_GROUP
-from colibri_py.errors import CheckpointError
-
-Bytes = NDArray[np.uint8]
 
 _LOW_BITS_BYTES = INT3_GROUP // 4  # a group of 3-bit codes starts with two bits of each
 
 
 def read_extent(extent: Extent, start: int, size: int) -> Bytes:
-    content = np.empty(size, np.uint8)
-    try:
-        with extent.path.open("rb") as file:
-            file.seek(extent.offset + start)
-            bytes_read = file.readinto(content.data)
-    except OSError as error:
-        raise unreadable(extent.path, error) from None
-    if bytes_read != size:
-        raise CheckpointError(f"{extent.path} has become shorter than its header says")
-    return content
+    return read_bytes(extent.file, extent.offset + start, size)
 
 
 def held_bytes(stored: StoredMatrix) -> Bytes:

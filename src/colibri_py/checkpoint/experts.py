@@ -80,30 +80,30 @@ class ExpertSource(StreamableGroup):
         self._checkpoint = checkpoint
         self._parts = parts
         self._bits = bits
-        packed = [held_layout([stored], bits, Precision.ORDINARY) for stored in self._stored(0)]
+        first = [find_matrix(checkpoint, part) for part in parts(0)]
+        self._first_layouts = [stored.layout for stored in first]
+        packed = [held_layout([stored], bits, Precision.ORDINARY) for stored in first]
         super().__init__(count, packed)
 
     def fill(self, slots: Sequence[Slot], loading: Loading) -> None:
         loading.read(
             transfer
             for expert, slot in enumerate(slots)
-            for transfer in self.transfers(expert, *slot)
+            for transfer in self._transfers(self._stored(expert), *slot)
         )
 
     def check(self) -> None:
         """Raise now for a missing or misshapen expert, not when it is first routed to."""
         for expert in range(self.count):
-            for stored, held in zip(self._stored(expert), self._held, strict=True):
-                if not same_format(held_layout([stored], self._bits, Precision.ORDINARY), held):
-                    raise CheckpointError(
-                        f"{stored.codes.path}: {stored.name} is not in the format of expert 0"
-                    )
+            self._stored(expert)
 
-    def transfers(self, expert: int, buffer: Buffer, offset: int) -> list[Transfer]:
+    def _transfers(
+        self, matrices: list[StoredMatrix], buffer: Buffer, offset: int
+    ) -> list[Transfer]:
         """The reads that put an expert at `offset`."""
         transfers: list[Transfer] = []
         targets = self._matrices(buffer, offset)
-        for stored, target in zip(self._stored(expert), targets, strict=True):
+        for stored, target in zip(matrices, targets, strict=True):
             transfers += stored.transfers(target, whole_planes=stored.is_quantized)
         return transfers
 
@@ -113,25 +113,34 @@ class ExpertSource(StreamableGroup):
         A run is placed as far past an aligned address as it lies past an aligned offset, so that an
         unbuffered read needs no copy.
         """
-        run = self._single_run(expert)
+        matrices = self._stored(expert)
+        run = self._single_run(matrices)
         if run is None:
-            return slot, self.transfers(expert, buffer, slot)
+            return slot, self._transfers(matrices, buffer, slot)
         in_place = buffer.host_visible and run.offset % _LEAST_ALIGNMENT == 0
         offset = slot + (run.offset % READ_ALIGNMENT if in_place else 0)
         return offset, [Transfer.copy(*run, buffer, offset, padded=in_place)]
 
     def _stored(self, expert: int) -> list[StoredMatrix]:
-        return [find_matrix(self._checkpoint, part) for part in self._parts(expert)]
+        matrices = [find_matrix(self._checkpoint, part) for part in self._parts(expert)]
+        for stored, first, held in zip(matrices, self._first_layouts, self._held, strict=True):
+            if not same_format(stored.layout, first) and not same_format(
+                held_layout([stored], self._bits, Precision.ORDINARY), held
+            ):
+                raise CheckpointError(
+                    f"{stored.codes.path}: {stored.name} is not in the format of expert 0"
+                )
+        return matrices
 
-    def _single_run(self, expert: int) -> Extent | None:
+    def _single_run(self, matrices: list[StoredMatrix]) -> Extent | None:
         """The expert's bytes, if they lie on disk just as they are held."""
         starts = set()
         size = 0
-        for stored, held in zip(self._stored(expert), self._held, strict=True):
+        for stored, held in zip(matrices, self._held, strict=True):
             if not (stored.is_verbatim and same_format(stored.layout, held)):
                 return None
             for extent, offset in stored.planes(held):
-                starts.add((extent.path, extent.offset - offset))
+                starts.add((extent.file, extent.offset - offset))
                 size = offset + extent.size
         return Extent(*starts.pop(), size) if len(starts) == 1 else None
 

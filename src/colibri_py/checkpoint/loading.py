@@ -55,3 +55,10 @@ class Loading:
 def progress_within(progress: Progress, start: float, share: float) -> Progress:
     """Reports the progress of a part as progress of the whole."""
     return lambda fraction: progress(min(1.0, start + share * fraction))
+
+
+def split_progress(progress: Progress | None, share: float) -> tuple[Progress, Progress | None]:
+    """For a first part that counts for `share` of the whole, and for the rest."""
+    if progress is None:
+        return lambda fraction: None, None
+    return progress_within(progress, 0, share), progress_within(progress, share, 1 - share)

@@ -43,8 +43,8 @@ def _as_declared(tensor: StoredTensor, part: Part) -> StoredMatrix:
         raise _wrong_dtype(tensor, "must be BF16, F16 or F32")
     layout = MatrixLayout.packed(_STORED_FORMATS[tensor.dtype], part.rows, part.cols, tensor.group)
     offset = tensor.offset + part.first_row * layout.code_row_bytes
-    codes = Extent(tensor.path, offset, part.rows * layout.code_row_bytes)
-    scales = Extent(tensor.path, offset + layout.scales, part.rows * layout.scale_row_bytes)
+    codes = Extent(tensor.file, offset, part.rows * layout.code_row_bytes)
+    scales = Extent(tensor.file, offset + layout.scales, part.rows * layout.scale_row_bytes)
     return StoredMatrix(tensor.name, layout, codes, scales if scales.size else None)
 
 
@@ -69,8 +69,11 @@ def _find_with_scales(checkpoint: Tensors, part: Part, codes: StoredTensor) -> S
         number = Numbered.FP8_E4M3_B128
     else:
         scales = checkpoint.tensor(codes.name + upstream.SCALES_SUFFIX)
-        origin, stamp = f"{codes.path}: tensor {codes.name}", checkpoint.stamp(codes.name)
-        number = upstream.infer_format(origin, shape, codes.nbytes, scales.nbytes, stamp)
+        stamp = checkpoint.stamp(codes.name)
+        try:
+            number = upstream.infer_format(codes.name, shape, codes.nbytes, scales.nbytes, stamp)
+        except CheckpointError as error:
+            raise CheckpointError(f"{codes.path}: tensor {error}") from None
         if len(codes.shape) != 1:
             checkpoint.tensor(codes.name, (part.rows, codes.nbytes // part.rows))
     _require_f32(scales)
@@ -115,13 +118,13 @@ def _find_merged(checkpoint: Tensors, part: Part, expert: str, role: str) -> Sto
     return StoredMatrix(
         codes.name,
         MatrixLayout.packed(Format.INT8_ROW, part.rows, part.cols),
-        Extent(codes.path, codes.offset + place * size, size),
-        Extent(scales.path, scales.offset + 4 * place * hidden, 4 * part.rows),
+        Extent(codes.file, codes.offset + place * size, size),
+        Extent(scales.file, scales.offset + 4 * place * hidden, 4 * part.rows),
     )
 
 
 def _whole(tensor: StoredTensor) -> Extent:
-    return Extent(tensor.path, tensor.offset, tensor.nbytes)
+    return Extent(tensor.file, tensor.offset, tensor.nbytes)
 
 
 def _require_f32(scales: StoredTensor) -> None:

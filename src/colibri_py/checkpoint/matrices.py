@@ -5,7 +5,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from colibri_py._native import Format, Matrix, MatrixLayout, Transfer
+from colibri_py._native import File, Format, Matrix, MatrixLayout, Transfer
 from colibri_py.checkpoint.safetensors import StoredTensor
 from colibri_py.checkpoint.upstream import Numbered
 from colibri_py.errors import CheckpointError
@@ -57,9 +57,13 @@ class Precision(Enum):
 
 
 class Extent(NamedTuple):
-    path: Path
+    file: File
     offset: int
     size: int
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
 
 class StoredMatrix(NamedTuple):
@@ -106,21 +110,21 @@ class StoredMatrix(NamedTuple):
         step = max(1, _PIECE_BYTES // row_bytes)
         for first in range(0, self.layout.rows, step):
             rows = target.layout.row_range(first, min(step, self.layout.rows - first))
-            source = self.codes.path, self.codes.offset + first * row_bytes
+            source = self.codes.file, self.codes.offset + first * row_bytes
             piece = Matrix(target.buffer, rows)
             yield Transfer.convert(*source, self.layout.format, piece, self.name)
 
     def _unconverted(self, target: Matrix, whole_planes: bool) -> Iterator[Transfer]:
         for extent, offset in self.planes(target.layout):
             if extent is self.codes and self.narrow_bits:
-                yield Transfer.widen(extent.path, extent.offset, self.narrow_bits, target)
+                yield Transfer.widen(extent.file, extent.offset, self.narrow_bits, target)
             elif extent is self.scales and self.has_block_scales:
-                yield Transfer.block_scales(extent.path, extent.offset, target)
+                yield Transfer.block_scales(extent.file, extent.offset, target)
             else:
                 step = extent.size if whole_planes else _PIECE_BYTES
                 for start in range(0, extent.size, step):
                     size = min(step, extent.size - start)
-                    source = extent.path, extent.offset + start
+                    source = extent.file, extent.offset + start
                     yield Transfer.copy(*source, size, target.buffer, offset + start)
 
 

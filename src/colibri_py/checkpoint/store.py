@@ -26,7 +26,7 @@ from colibri_py.checkpoint.matrices import (
     same_format,
 )
 from colibri_py.checkpoint.safetensors import StoredTensor
-from colibri_py.checkpoint.shards import Checkpoint
+from colibri_py.checkpoint.shards import Checkpoint, require_floats
 from colibri_py.checkpoint.upstream import Numbered
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.runtime.backend import Backend
@@ -148,13 +148,14 @@ class FileStore:
         loading.write(write)
 
     def open_reader(self) -> Reader:
-        return open_reader(self._checkpoint.copies)
+        return open_reader(self._checkpoint.files)
 
     def floats(self, name: str, shape: tuple[int, ...]) -> LazyFloats:
         if stored := self._quantized(name, shape):
             return partial(decoded, stored)
-        self._checkpoint.tensor(name, shape)
-        return lambda: self._checkpoint.floats(name, shape)
+        require_floats(self._checkpoint.tensor(name, shape))
+        checkpoint = self._checkpoint  # not `self`, which may keep the result and so the files open
+        return lambda: checkpoint.floats(name, shape)
 
     def _quantized(self, name: str, shape: tuple[int, ...]) -> StoredMatrix | None:
         if len(shape) != 2 or self._checkpoint.tensor(name).dtype in FLOAT_FORMATS:
@@ -163,9 +164,11 @@ class FileStore:
 
     def leading_floats(self, name: str, count: int) -> LazyFloats:
         tensor = self._checkpoint.tensor(name)
+        require_floats(tensor)
         if math.prod(tensor.shape) < count:
             raise CheckpointError(f"{tensor.path}: tensor {name} has fewer than {count} values")
-        return lambda: self._checkpoint.floats(name).ravel()[:count]
+        checkpoint = self._checkpoint
+        return lambda: checkpoint.floats(name).ravel()[:count]
 
     def rows_of(self, name: str) -> int:
         return next(iter(self._checkpoint.tensor(f"{name}.weight").shape), 0)

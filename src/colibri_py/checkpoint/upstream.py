@@ -66,7 +66,7 @@ def add_stamps(stamps: Stamps, path: Path, metadata: object) -> None:
 def infer_format(
     origin: str, shape: tuple[int, int], code_bytes: int, scale_bytes: int, stamp: Numbered | None
 ) -> Numbered:
-    """`origin` names the file and the tensor."""
+    """An error starts with `origin`, which names the tensor."""
     rows, cols = shape
     matches = _matches(rows, cols, code_bytes, scale_bytes)
     if not matches:

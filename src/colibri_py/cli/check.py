@@ -2,7 +2,9 @@
 
 import gc
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,10 +13,13 @@ from colibri_py.cli.terminal import progress_bar, show
 from colibri_py.errors import CheckpointError
 from colibri_py.settings import expand_folder
 
+if TYPE_CHECKING:
+    from colibri_py._native import File
+
 
 @click.command()
 @model_argument()
-@click.option("--deep", is_flag=True, help="Read every shard, and compare its SHA-256 if known.")
+@click.option("--deep", is_flag=True, help="Read every shard, and compare checksums and copies.")
 @dirs_option
 def check(source: str, deep: bool, dirs: Sequence[str]) -> None:
     """Name each missing or short shard, and each missing tensor.
@@ -29,7 +34,7 @@ def check(source: str, deep: bool, dirs: Sequence[str]) -> None:
     folder = locate_offline(source)
     problems, files = _inspect(folder, [expand_folder(other) for other in dirs])
     if deep:
-        problems += _compare_checksums(files)
+        problems += _read_through(files)
     if problems:
         show("\n".join([*problems, f"FAILED: {folder} is incomplete or damaged"]))
         click.get_current_context().exit(1)
@@ -56,15 +61,45 @@ def _inspect(folder: Path, dirs: Sequence[Path]) -> tuple[list[str], list[Path]]
     return problems, [path for paths in copies for path in paths if path.is_file()]
 
 
-def _compare_checksums(files: Sequence[Path]) -> list[str]:
-    from colibri_py.checkpoint.checksums import compare_checksums, recorded_sha256
+def _read_through(files: Sequence[Path]) -> list[str]:
+    """Hold each file to the checksums that it has, and each copy to its shard's first."""
+    from colibri_py.checkpoint.checksums import block_scan, recorded_sha256, run_scans, sha256_scan
+    from colibri_py.checkpoint.copies import check_copy, compare_copies
     from colibri_py.runtime.machine import default_threads
 
     # A copy has no record of its own, and is held to that of the shard with its name.
     recorded = {file.name: digest for file in reversed(files) if (digest := recorded_sha256(file))}
-    expected = {file: recorded[file.name] for file in files if file.name in recorded}
+    opened = _with_sound_headers(files)
+    scans = [sha256_scan(file, recorded[file.name]) for file in files if file.name in recorded]
+    scans += [
+        block_scan(file) for file in opened if file.checked_bytes and file.path.name not in recorded
+    ]
     with progress_bar("Comparing checksums") as progress:
-        problems = compare_checksums(expected, default_threads(), progress)
-    matched, unknown = len(expected) - len(problems), len(files) - len(expected)
+        problems = run_scans(scans, default_threads(), progress)
+    matched, unknown = len(scans) - len(problems), len(files) - len(scans)
     show(f"checksums: {matched} match, {len(problems)} do not, {unknown} unknown")
+
+    firsts = {file.path.name: file for file in reversed(opened)}
+    pairs = []
+    for file in opened:
+        if (first := firsts[file.path.name]) is not file and file.path.name not in recorded:
+            with suppress(CheckpointError):  # reported already
+                check_copy(first, file)
+                pairs.append((first, file))
+    if pairs:
+        with progress_bar("Comparing copies") as progress:
+            problems += compare_copies(pairs, progress)
     return problems
+
+
+def _with_sound_headers(paths: Sequence[Path]) -> list["File"]:
+    from colibri_py._native import File
+    from colibri_py.checkpoint.safetensors import read_tensors
+
+    opened = []
+    for path in paths:
+        with suppress(CheckpointError):  # reported already
+            file = File(path)
+            read_tensors(file)
+            opened.append(file)
+    return opened

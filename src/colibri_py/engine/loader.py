@@ -5,25 +5,28 @@ from dataclasses import replace
 from pathlib import Path
 
 from colibri_py.checkpoint.config import Config, stop_ids
-from colibri_py.checkpoint.loading import Progress
+from colibri_py.checkpoint.loading import Progress, split_progress
 from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.checkpoint.store import FileStore, WeightStore
 from colibri_py.engine.advice import what_would_fit
 from colibri_py.engine.budget import plannable_memory, within_free_memory
 from colibri_py.engine.engine import Engine, Inputs, Observer
+from colibri_py.engine.plan import Plan
 from colibri_py.engine.planner import make_plan
 from colibri_py.engine.runner import Runner
 from colibri_py.engine.selection import refuse_small_card, start_on_best_backend
-from colibri_py.errors import ComputeError
+from colibri_py.errors import CheckpointError, ComputeError
 from colibri_py.models.families import family_of
 from colibri_py.runtime.backend import Backend, cpu_backend
 from colibri_py.runtime.machine import default_threads
 from colibri_py.settings import Settings
+from colibri_py.storage.compared import CopyComparison
 from colibri_py.storage.prepared import PreparedWeights
 from colibri_py.synthetic import Synthetic
 from colibri_py.synthetic.store import RandomStore
 
 _OBSERVED_CHUNK = 32  # a traced chunk keeps every layer's tensors: 13 MB a row for Kimi K3
+_COMPARING_SHARE = 0.5  # of the progress of a start that has copies of shards to compare
 
 
 def load_engine(
@@ -45,7 +48,7 @@ def load_engine(
         observer: For `Engine.observer`.
         inputs: For `Engine.inputs`.
     """
-    config, store, stops, prepared = _open(model, settings)
+    config, store, stops, files = _open(model, settings)
     threads = settings.threads or default_threads()
     if observer and settings.chunk is None:
         settings = replace(settings, chunk=_OBSERVED_CHUNK)
@@ -61,10 +64,9 @@ def load_engine(
                 raise
             raise ComputeError(f"{error}{what_would_fit(model, settings, available)}") from None
         refuse_small_card(plan, backend, settings)
-        if prepared is None:
+        if files is None:
             return Runner(config, store, backend, plan, threads, progress)
-        quantized, progress = prepared.open(plan.bits, threads, progress)
-        return Runner(config, quantized, backend, plan, threads, progress)
+        return files.start(backend, plan, threads, progress)
 
     if backend is None:
         runner = start_on_best_backend(settings, lambda chosen: start(chosen, settings, progress))
@@ -91,14 +93,45 @@ def load_engine(
     return engine
 
 
+class _ModelFiles:
+    """A model's open files and its part of the cache, from which any number of runners load."""
+
+    def __init__(self, config: Config, checkpoint: Checkpoint, settings: Settings) -> None:
+        self._config = config
+        folders = [checkpoint.folder, *settings.shard_folders]
+        self._copies = CopyComparison(checkpoint.files, folders, settings.cache_dir)
+        self._prepared = PreparedWeights(config, checkpoint, settings.cache_dir)
+
+    def start(
+        self, backend: Backend, plan: Plan, threads: int, progress: Progress | None
+    ) -> Runner:
+        if self._copies.is_pending:
+            comparing, progress = split_progress(progress, _COMPARING_SHARE)
+            self._copies.run(comparing)
+        try:
+            return self._load(backend, plan, threads, progress)
+        except CheckpointError:
+            if not self._prepared.discard_damaged():
+                raise
+        # Outside the handler, whose traceback holds on to the first try's memory.
+        return self._load(backend, plan, threads, progress)
+
+    def _load(
+        self, backend: Backend, plan: Plan, threads: int, progress: Progress | None
+    ) -> Runner:
+        store, progress = self._prepared.open(plan.bits, threads, progress)
+        runner = Runner(self._config, store, backend, plan, threads, progress)
+        runner.after_failed_read = self._prepared.discard_damaged
+        return runner
+
+
 def _open(
     model: Path | Synthetic, settings: Settings
-) -> tuple[Config, WeightStore, frozenset[int], PreparedWeights | None]:
-    """The model's config, weights, stop ids and part of the cache."""
+) -> tuple[Config, WeightStore, frozenset[int], _ModelFiles | None]:
+    """The model's config, weights, stop ids and files."""
     if isinstance(model, Synthetic):
         return model.config(), RandomStore(model), frozenset(), None
     config = Config.read(model)
     family_of(config)  # an unknown family is a better message than any about its files
     checkpoint = Checkpoint(model, settings.shard_folders)
-    prepared = PreparedWeights(config, checkpoint, settings.cache_dir)
-    return config, FileStore(checkpoint), stop_ids(model), prepared
+    return config, FileStore(checkpoint), stop_ids(model), _ModelFiles(config, checkpoint, settings)

@@ -46,11 +46,11 @@ class Placement:
             )
 
     def place_experts(self, group: ExpertGroup) -> Experts:
-        if isinstance(group, ExpertSource):
-            group.check()
         if self._host_experts:
             return self._host_experts.add_layer(group, self._loading)
         if self._streamer and isinstance(group, StreamableGroup):
+            if isinstance(group, ExpertSource):  # those that are held are looked up in loading
+                group.check()
             return self._streamer.add_layer(group)
         return hold_experts(group, self._backend, self._loading)
 

@@ -1,6 +1,6 @@
 """A network and one sequence's state, on one backend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from colibri_py.checkpoint.config import Config
@@ -10,6 +10,7 @@ from colibri_py.engine.checked_weights import CheckedWeights
 from colibri_py.engine.forward import Floats, ForwardPass, GraphMaker, PassKind, Taps, Trace
 from colibri_py.engine.placement import Placement
 from colibri_py.engine.plan import Plan
+from colibri_py.errors import CheckpointError
 from colibri_py.models.families import family_of
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.graph import Graph
@@ -25,6 +26,7 @@ class Runner:
 
     Attributes:
         remark: Why this backend was chosen, or empty.
+        after_failed_read: Is called before a pass raises CheckpointError.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class Runner:
         if backend.name == "cpu" and plan.trunk_bytes > _SLOW_TRUNK_BYTES:
             backend.submits_each_layer = True
         self.remark = ""
+        self.after_failed_read: Callable[[], object] = lambda: None
         self.state = State(backend, plan.context)
         self._make_graph: GraphMaker = Graph
         self._prefill: ForwardPass | None = None  # the latest, as each holds a chunk's scratch
@@ -86,9 +89,11 @@ class Runner:
         self._half_done = True
         try:
             trace = self._pass_for(kind).run(self.backend, ids, embeddings, progress)
-        except BaseException:
+        except BaseException as error:
             self._placement.abandon()
             self._half_done = False
+            if isinstance(error, CheckpointError):
+                self.after_failed_read()
             raise
         self._half_done = False
         return trace

@@ -18,6 +18,7 @@ from colibri_py.checkpoint.matrices import (
     held_layout,
     is_mixed,
 )
+from colibri_py.checkpoint.open_files import FileStamp, opened_stamp
 from colibri_py.checkpoint.safetensors import StoredTensor
 from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.checkpoint.store import FileStore, LazyFloats
@@ -78,16 +79,18 @@ class Inventory(FileStore):
             for expert in range(count):
                 yield self._expert(parts(expert))
 
-    def fingerprint(self, runs: Sequence[Sequence[HeldMatrix]]) -> str:
+    def first_experts(self) -> Iterator[list[HeldMatrix]]:
+        """One for each layer, whose other experts must be held alike."""
+        return (self._expert(parts(0)) for _, parts in self._expert_layers)
+
+    def fingerprint(self, runs: Sequence[Sequence[HeldMatrix]], config_stamp: FileStamp) -> str:
         """Changes with the config, and with any file that `runs` or the plain tensors come from."""
-        paths = {tensor.path for tensor in self.tensors.values()}
-        for quantized in self._decoded:
-            paths.update(extent.path for extent, _ in quantized.planes(quantized.layout))
-        for run in runs:
-            for matrix in run:
-                if isinstance(stored := matrix.source, StoredMatrix):
-                    paths.update(extent.path for extent, _ in stored.planes(stored.layout))
-        return digest(sorted(map(file_stamp, {self._config.path, *paths})))
+        files = {tensor.file for tensor in self.tensors.values()}
+        sources = [*self._decoded, *(matrix.source for run in runs for matrix in run)]
+        for stored in sources:
+            if isinstance(stored, StoredMatrix):
+                files.update(extent.file for extent in (stored.codes, stored.scales) if extent)
+        return digest(sorted([config_stamp, *map(opened_stamp, files)]))
 
     def matrix_layout(self, parts: Sequence[Part], bits: int, precision: Precision) -> MatrixLayout:
         stack = [find_matrix(self._checkpoint, part) for part in parts]
@@ -140,7 +143,7 @@ def _held(part: Part, held: MatrixLayout, source: StoredMatrix | LazyFloats) -> 
     return HeldMatrix(part.own_tensor, layout, source)
 
 
-def file_stamp(path: Path) -> tuple[str, int, int, int]:
+def file_stamp(path: Path) -> FileStamp:
     """Tools that copy a file may keep its mtime, but none can keep its ctime."""
     try:
         status = path.stat()

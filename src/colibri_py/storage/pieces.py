@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from colibri_py import _native
 from colibri_py._native import MatrixLayout
-from colibri_py.checkpoint.decoding import Bytes, held_bytes, read_extent
+from colibri_py.checkpoint.decoding import held_bytes, read_extent
 from colibri_py.checkpoint.matrices import Extent, StoredMatrix
+from colibri_py.checkpoint.open_files import Bytes
 from colibri_py.checkpoint.safetensors import StoredTensor
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.storage.inventory import HeldMatrix
@@ -32,7 +33,7 @@ class _Rows(NamedTuple):
 
 def pieces_of(item: HeldMatrix | StoredTensor) -> Iterator[Piece]:
     if isinstance(item, StoredTensor):
-        yield from _copies(Extent(item.path, item.offset, item.nbytes), 0)
+        yield from _copies(Extent(item.file, item.offset, item.nbytes), 0)
     elif isinstance(item.source, StoredMatrix) and item.is_copy:
         if item.source.is_verbatim:
             for extent, offset in item.source.planes(item.layout):

@@ -8,7 +8,6 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from colibri_py import _native
 from colibri_py._native import (
     READ_ALIGNMENT,
     Buffer,
+    File,
     Format,
     Matrix,
     MatrixLayout,
@@ -101,12 +101,16 @@ class RandomStore:
         return self._model.experts
 
     def experts(self, count: int, parts: Callable[[int], ExpertParts], bits: int) -> ExpertGroup:
-        if self._model.expert_file:
-            return _FiledExperts(self, count, parts, self._model.expert_file)
+        if self._expert_file:
+            return _FiledExperts(self, count, parts, self._expert_file)
         return RandomExperts(self, count, parts)
 
     def open_reader(self) -> Reader:
         return open_reader()
+
+    @cached_property
+    def _expert_file(self) -> File | None:
+        return File(self._model.expert_file) if self._model.expert_file else None
 
     @cached_property
     def _normal(self) -> NDArray[np.float32]:
@@ -162,11 +166,11 @@ class _FiledExperts(RandomExperts, StreamableGroup):
     """Each is one of a file's records, picked by its name, so that many may share a record."""
 
     def __init__(
-        self, store: RandomStore, count: int, parts: Callable[[int], ExpertParts], path: Path
+        self, store: RandomStore, count: int, parts: Callable[[int], ExpertParts], file: File
     ) -> None:
         super().__init__(store, count, parts)
-        self._path = path
-        self._records = path.stat().st_size // self.record_size
+        self._file = file
+        self._records = file.size // self.record_size
 
     def fill(self, slots: Sequence[Slot], loading: Loading) -> None:
         loading.read(self._copy(expert, *slot, padded=False) for expert, slot in enumerate(slots))
@@ -176,7 +180,7 @@ class _FiledExperts(RandomExperts, StreamableGroup):
 
     def _copy(self, expert: int, buffer: Buffer, offset: int, *, padded: bool) -> Transfer:
         start = _hash(self._parts(expert).gate.name) % self._records * self.record_size
-        return Transfer.copy(self._path, start, self.size, buffer, offset, padded=padded)
+        return Transfer.copy(self._file, start, self.size, buffer, offset, padded=padded)
 
 
 def _hash(name: str) -> int:
