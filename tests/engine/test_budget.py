@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from colibri_py.engine.budget import plannable_memory
-from colibri_py.runtime.cgroups import cgroup_room
+from colibri_py.runtime.cgroups import cgroup_limit, cgroup_room
 from colibri_py.settings import Settings
 from tests.engine.pretend_gpu import PretendGpu
 from tests.support.tiny_models import write_k3
@@ -32,6 +32,7 @@ def test_a_parents_limit_counts_and_the_page_cache_does_not(tmp_path):
         "sys/fs/cgroup/users/memory.stat": "anon 1000\nactive_file 500\ninactive_file 1500",
     }
     assert cgroup_room(lay_out(tmp_path, files)) == 4000
+    assert cgroup_limit(tmp_path) == 5000
 
 
 def test_version_1_in_a_container_that_sees_only_its_own_group(tmp_path):

@@ -35,14 +35,13 @@ def test_defaults_with_memory_to_spare(folder):
     assert "8 bits (the default)" in chosen.describe()
 
 
-def test_4_bits_where_8_would_not_fit_unless_8_were_asked_for(tiny_k3):
-    available = footprint(tiny_k3, 8, ctx=16).fixed_bytes - 1
-    chosen = plan(tiny_k3, available, ctx=16)
-    assert chosen.bits == 4
-    assert "4 bits (8 would not fit in memory)" in chosen.describe()
-    insisted = plan(tiny_k3, available, ctx=16, bits=8)
-    assert insisted.bits == 8
-    assert insisted.streamed_layers > 0
+def test_the_default_bits_follow_the_machine_and_ram_but_not_what_is_free(tiny_k3, monkeypatch):
+    free = footprint(tiny_k3, 8, ctx=16).fixed_bytes - 1
+    crowded = plan(tiny_k3, free, ctx=16)
+    assert crowded.bits == 8 and crowded.streamed_layers > 0
+    assert "4 bits (8 would not fit in memory)" in plan(tiny_k3, ram=0.4).describe()
+    monkeypatch.setattr("colibri_py.engine.budget.total_memory", lambda: 500_000_000)
+    assert [plan(tiny_k3).bits, plan(tiny_k3, ram=2).bits, plan(tiny_k3, bits=8).bits] == [4, 8, 8]
 
 
 def test_short_memory_shrinks_the_chunk_and_streams_experts(folder):
@@ -70,7 +69,7 @@ def test_the_cache_keeps_to_its_size(folder):
 
 
 def test_refusals(folder):
-    with pytest.raises(ComputeError, match=r"needs .* at 4 bits.*only 0.1 MB are free"):
+    with pytest.raises(ComputeError, match=r"needs .* at 8 bits.*only 0.1 MB are free"):
         plan(folder, 100_000)
     with pytest.raises(InputError, match=r"ctx is 2000000, but .*config\.json allows at most"):
         plan(folder, ctx=2_000_000)

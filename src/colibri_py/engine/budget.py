@@ -2,8 +2,14 @@
 
 from typing import NamedTuple
 
+from colibri_py.engine.claims import pending_claims
 from colibri_py.runtime.backend import Backend
-from colibri_py.runtime.machine import available_memory, default_threads, resident_memory
+from colibri_py.runtime.machine import (
+    available_memory,
+    default_threads,
+    resident_memory,
+    total_memory,
+)
 from colibri_py.settings import Settings
 
 GB = 10**9
@@ -12,6 +18,15 @@ _GPU_SCRATCH = GB  # what a GPU backend takes for itself while it runs a large m
 # What no plan sees: loading's temporary arrays, the kernels' working memory and Python's objects.
 _WORKING_BYTES = 160_000_000
 _THREAD_BYTES = 12_000_000  # a piece of a shard on its way in, and a panel of weights
+# What the default bits reckon with. A Mac's GPU may take about three quarters of its memory.
+_NOMINAL_SHARE = 0.7
+_NOMINAL_OVERHEAD = 400_000_000
+
+
+def nominal_memory(settings: Settings) -> int:
+    """The bytes that the default bits are chosen for. They do not follow what is free just now."""
+    room = _asked(settings.ram, default=int(total_memory() * _NOMINAL_SHARE)) - _NOMINAL_OVERHEAD
+    return room if settings.vram is None else min(room, _less_scratch(int(settings.vram * GB)))
 
 
 def process_overhead(settings: Settings) -> int:
@@ -32,7 +47,7 @@ def plannable_memory(backend: Backend, settings: Settings) -> Budget:
     """A `ram` or `vram` above this machine's is believed."""
     if not backend.uses_host_memory:
         return card_budget(settings, backend.free_memory())
-    room = _host_room(settings, backend.free_memory())
+    room = _host_room(settings, _unclaimed(backend.free_memory()))
     if backend.name == "cpu":
         return Budget(room)
     return Budget(_less_scratch(min(room, _asked(settings.vram, default=room))), on_gpu=True)
@@ -40,19 +55,26 @@ def plannable_memory(backend: Backend, settings: Settings) -> Budget:
 
 def card_budget(settings: Settings, free_on_card: int) -> Budget:
     card = _asked(settings.vram, default=int(free_on_card * _USABLE_SHARE))
-    return Budget(_less_scratch(card), _host_room(settings, available_memory()), on_gpu=True)
+    return Budget(
+        _less_scratch(card), _host_room(settings, _unclaimed(available_memory())), on_gpu=True
+    )
 
 
 def within_free_memory(budget: Budget, backend: Backend) -> Budget:
     """A budget allows memory, but cannot make it free."""
-    free = backend.free_memory()
+    free = _unclaimed(backend.free_memory()) if backend.uses_host_memory else backend.free_memory()
+    host = min(budget.host, _unclaimed(available_memory()))
     own = free if backend.name == "cpu" else _less_scratch(free)
-    return Budget(min(budget.own, own), min(budget.host, available_memory()), budget.on_gpu)
+    return Budget(min(budget.own, own), host, budget.on_gpu)
 
 
 def least_vram(plannable: int) -> int:
     """The `vram` that leaves this much to plan with."""
     return plannable + min(_GPU_SCRATCH, plannable // 3 + 1)
+
+
+def _unclaimed(free: int) -> int:
+    return max(0, free - sum(pending_claims().values()))
 
 
 def _asked(gigabytes: float | None, default: int) -> int:

@@ -10,6 +10,7 @@ from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.checkpoint.store import FileStore, WeightStore
 from colibri_py.engine.advice import what_would_fit
 from colibri_py.engine.budget import plannable_memory, within_free_memory
+from colibri_py.engine.claims import Claim, planning_alone
 from colibri_py.engine.engine import Engine, Inputs, Observer
 from colibri_py.engine.plan import Plan
 from colibri_py.engine.planner import make_plan
@@ -53,7 +54,7 @@ def load_engine(
     if observer and settings.chunk is None:
         settings = replace(settings, chunk=_OBSERVED_CHUNK)
 
-    def start(backend: Backend, settings: Settings, progress: Progress | None) -> Runner:
+    def plan_for(backend: Backend, settings: Settings) -> Plan:
         available = plannable_memory(backend, settings)
         if settings.ram is not None or settings.vram is not None:
             available = within_free_memory(available, backend)
@@ -64,9 +65,18 @@ def load_engine(
                 raise
             raise ComputeError(f"{error}{what_would_fit(model, settings, available)}") from None
         refuse_small_card(plan, backend, settings)
+        return plan
+
+    def start(backend: Backend, settings: Settings, progress: Progress | None) -> Runner:
+        with planning_alone():
+            plan = plan_for(backend, settings)
+            claim = Claim(plan.host_bytes(on_card=not backend.uses_host_memory))
         if files is None:
-            return Runner(config, store, backend, plan, threads, progress)
-        return files.start(backend, plan, threads, progress)
+            runner = Runner(config, store, backend, plan, threads, progress)
+        else:
+            runner = files.start(backend, plan, threads, progress)
+        runner.claim = claim
+        return runner
 
     if backend is None:
         runner = start_on_best_backend(settings, lambda chosen: start(chosen, settings, progress))

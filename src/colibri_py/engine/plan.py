@@ -58,6 +58,11 @@ class Plan:
         """The weights and caches of weights in memory."""
         return self.resident_trunk_bytes + self.trunk_buffer_bytes + self.held_expert_bytes
 
+    def host_bytes(self, *, on_card: bool) -> int:
+        """The most that the model takes of the host's memory."""
+        own = 0 if on_card else self.held_bytes + self.state_bytes + self.scratch_bytes
+        return own + self.host.held_bytes + self.snapshot_bytes
+
     def describe(self) -> str:
         return f"{self.bits} bits{self.bits_reason}, {self._trunk_text()}, {self._experts_text()}"
 

@@ -6,7 +6,15 @@ from typing import NamedTuple
 
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.store import WeightStore, converted_bits, describe_conversion
-from colibri_py.engine.budget import GB, Budget, least_vram, process_overhead, size_text
+from colibri_py.engine.budget import (
+    GB,
+    Budget,
+    least_vram,
+    nominal_memory,
+    process_overhead,
+    size_text,
+)
+from colibri_py.engine.claims import pending_claims
 from colibri_py.engine.footprint import Footprint
 from colibri_py.engine.host_tier import plan_host_tier
 from colibri_py.engine.plan import Plan
@@ -43,7 +51,7 @@ def make_plan(config: Config, store: WeightStore, settings: Settings, budget: Bu
     """`budget` is what `plannable_memory` gives. The plan never takes more."""
     context, context_reason = choose_context(config, store.has, settings.ctx)
     available = budget.own
-    needs, bits_reason = _choose_bits(config, store, settings, context, budget)
+    needs, bits_reason = _choose_bits(config, store, settings, context)
     asked_cache = _asked_cache(store, settings, needs.expert_bytes)
     host_takes_cache = max(asked_cache or 0, needs.slot_bytes) <= budget.host
     least_cache = max(0 if host_takes_cache else asked_cache or 0, needs.slot_bytes)
@@ -109,16 +117,15 @@ def make_plan(config: Config, store: WeightStore, settings: Settings, budget: Bu
 
 
 def _choose_bits(
-    config: Config, store: WeightStore, settings: Settings, context: int, budget: Budget
+    config: Config, store: WeightStore, settings: Settings, context: int
 ) -> tuple[Footprint, str]:
     if bits := converted_bits(config, settings.bits):
         return Footprint(config, store, bits, context), describe_conversion(config)
     needs = Footprint(config, store, settings.bits or 8, context)
     if settings.bits is not None:
         return needs, ""
-    elsewhere = store.can_stream or needs.expert_bytes <= budget.host
-    least_experts = needs.slot_bytes if elsewhere else needs.expert_bytes
-    if needs.fixed_bytes + least_experts + needs.scratch_bytes(1) <= budget.own:
+    least_experts = needs.slot_bytes if store.can_stream or settings.vram else needs.expert_bytes
+    if needs.trunk_bytes + least_experts <= nominal_memory(settings):
         return needs, " (the default)"
     return Footprint(config, store, 4, context), " (8 would not fit in memory)"
 
@@ -181,6 +188,16 @@ def _too_little(
         f"{store.name} needs {size_text(least)} of memory at {bits} bits with this context, "
         f"chunk and expert cache, but only {size_text(budget.own)} are free"
     )
+    claims = pending_claims()
+    fits_ram = settings.ram is None or least + process_overhead(settings) <= settings.ram * GB
+    if (claimed := sum(claims.values())) and fits_ram and not budget.host:
+        processes = ", ".join(map(str, sorted(claims)))
+        message += (
+            f", as other models that colibri has loaded (process {processes}) will take "
+            f"{size_text(claimed)} more: close one, or give each its share with --ram"
+        )
+        if settings.vram is None:
+            return ComputeError(message)
     if settings.vram is not None and (vram := least_vram(least) / GB) > settings.vram:
         advice = f"the least is --vram {math.ceil(vram * 100) / 100:g}"
         return ComputeError(f"{message} within --vram {settings.vram:g}; {advice}")

@@ -30,6 +30,12 @@ def cgroup_room(root: Path = Path("/")) -> int | None:
     return min(rooms, default=None)
 
 
+def cgroup_limit(root: Path = Path("/")) -> int | None:
+    """The least of the limits on the memory of our group and of those above it, if any."""
+    limits = (limit for level in _levels(root, "memory") for limit in _limits_in(*level))
+    return min(limits, default=None)
+
+
 def cgroup_cores(root: Path = Path("/")) -> float | None:
     """The least quota of CPU time, in cores, of our group and of those above it, if any."""
     quotas = (_quota_in(*level) for level in _levels(root, "cpu"))
@@ -70,9 +76,13 @@ def _rooms_in(folder: Path, version: int) -> Iterator[int]:
     stats = dict(line.split() for line in read_setting(folder / "memory.stat").splitlines())
     page_cache = sum(int(stats.get(name, 0)) for name in files.page_cache)
     used = max(0, int(read_setting(folder / files.usage) or 0) - page_cache)
-    for name in files.limits:
+    return (max(0, limit - used) for limit in _limits_in(folder, version))
+
+
+def _limits_in(folder: Path, version: int) -> Iterator[int]:
+    for name in (_VERSION_2 if version == 2 else _VERSION_1).limits:
         if (limit := read_setting(folder / name)).isdigit():  # else "max", or no such file
-            yield max(0, int(limit) - used)
+            yield int(limit)
 
 
 def read_setting(path: Path) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from colibri_py.runtime.cgroups import cgroup_cores, cgroup_room
+from colibri_py.runtime.cgroups import cgroup_cores, cgroup_limit, cgroup_room
 from colibri_py.runtime.cores import apple_fast_cores, linux_fast_cores
 
 
@@ -25,6 +25,12 @@ def default_threads() -> int:
 def linux_threads(allowed_cpus: set[int], root: Path = Path("/")) -> int:
     cores, quota = linux_fast_cores(allowed_cpus, root), cgroup_cores(root)
     return max(1, cores if quota is None else min(cores, int(quota)))
+
+
+def total_memory() -> int:
+    """The bytes of the machine, or of the container if it has fewer."""
+    total = int(psutil.virtual_memory().total)
+    return min(total, cgroup_limit() or total)
 
 
 def available_memory() -> int:
