@@ -54,7 +54,9 @@ class Backend : public std::enable_shared_from_this<Backend> {
   virtual std::shared_ptr<Buffer> allocate_pinned(Index) { throw no_bus(); }
   virtual std::unique_ptr<Uploader> make_uploader() { throw no_bus(); }
 
-  virtual std::unique_ptr<Program> compile(std::vector<Operation> operations) = 0;
+  // In a `steady` program a row has the same bits in any batch, in fast arithmetic too: it takes
+  // the kernels for many rows however few there are.
+  virtual std::unique_ptr<Program> compile(std::vector<Operation> operations, bool steady) = 0;
 
   virtual void write(const std::shared_ptr<Buffer>& buffer, Index offset, ConstBytes bytes) = 0;
 

@@ -31,7 +31,7 @@ class CpuBackend : public Backend {
     return std::make_shared<HostBuffer>(size, sparse);
   }
 
-  std::unique_ptr<Program> compile(std::vector<Operation> operations) override;
+  std::unique_ptr<Program> compile(std::vector<Operation> operations, bool steady) override;
 
   void write(const std::shared_ptr<Buffer>& buffer, Index offset, ConstBytes bytes) override {
     buffer->store(offset, bytes);
@@ -44,7 +44,8 @@ class CpuBackend : public Backend {
 
   void wait() override {}
 
-  void execute(const std::vector<Operation>& operations) {
+  void execute(const std::vector<Operation>& operations, bool steady) {
+    workspace_.steady = steady;
     const FlushDenormals flush;
     for (const Operation& operation : operations) {
       kernels_.execute(operation, workspace_);
@@ -60,19 +61,20 @@ class CpuBackend : public Backend {
 
 class CpuProgram : public Program {
  public:
-  CpuProgram(std::shared_ptr<CpuBackend> backend, std::vector<Operation> operations)
-      : backend_(std::move(backend)), operations_(std::move(operations)) {}
+  CpuProgram(std::shared_ptr<CpuBackend> backend, std::vector<Operation> operations, bool steady)
+      : backend_(std::move(backend)), operations_(std::move(operations)), steady_(steady) {}
 
-  void run() override { backend_->execute(operations_); }
+  void run() override { backend_->execute(operations_, steady_); }
 
  private:
   std::shared_ptr<CpuBackend> backend_;
   std::vector<Operation> operations_;
+  bool steady_;
 };
 
-std::unique_ptr<Program> CpuBackend::compile(std::vector<Operation> operations) {
+std::unique_ptr<Program> CpuBackend::compile(std::vector<Operation> operations, bool steady) {
   auto self = std::static_pointer_cast<CpuBackend>(shared_from_this());
-  return std::make_unique<CpuProgram>(std::move(self), std::move(operations));
+  return std::make_unique<CpuProgram>(std::move(self), std::move(operations), steady);
 }
 
 }  // namespace

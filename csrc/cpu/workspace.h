@@ -27,6 +27,7 @@ struct Workspace {
   }
 
   const bool exact;
+  bool steady = false;  // of the program that is running
   ThreadPool pool;
   std::vector<Scratch> per_thread;
   Scratch prepared_inputs;

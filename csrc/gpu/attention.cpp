@@ -20,11 +20,12 @@ Index longest(const Attention& op) {
 
 // The blocks that one threadgroup goes through. One block each, or all of them, merges them in the
 // canonical order; anything between is for fast arithmetic alone.
-Index blocks_per_group(const Attention& op, bool exact) {
+Index blocks_per_group(const Attention& op, const Encoder& encoder) {
   const Index blocks = ceil_div(longest(op), kAttentionBlock);
   const Index record_bytes = 4 * op.q.rows * op.heads * (op.value_dim() + 2);
   const Index least = ceil_div(blocks * record_bytes, kMostRecordBytes);
-  return op.q.rows > kMostSplitRows || (exact && least > 1) ? blocks : std::min(least, blocks);
+  const bool splits = encoder.are_few(op.q.rows, kMostSplitRows) && !(encoder.exact() && least > 1);
+  return splits ? std::min(least, blocks) : blocks;
 }
 
 }  // namespace
@@ -59,7 +60,7 @@ void encode(const Attention& op, Encoder& encoder) {
           "queries and a cache aligned to 16 bytes on a GPU");
   require(op.capacity() * op.cache.cols < Index{1} << 32, "attention",
           "fewer than 2^32 numbers in a head's cache on a GPU");
-  const Index span = blocks_per_group(op, encoder.exact()) * kAttentionBlock;
+  const Index span = blocks_per_group(op, encoder) * kAttentionBlock;
   const Index splits = ceil_div(longest(op), span);
   const Index sharing = op.heads / op.kv_heads;
   // Rows that select their own positions cannot share a tile.
@@ -82,8 +83,10 @@ void encode(const Attention& op, Encoder& encoder) {
                                        .scale = op.scale};
   const Tensor records =
       encoder.scratch(Encoder::Role::kGeneral, op.q.rows * op.heads * splits, op.value_dim() + 2);
-  const bool on_units = !encoder.exact() && op.value_dim() <= cb_most_value_dim &&
-                        (op.selected ? 1 : op.q.rows) * sharing >= kLeastMatrixQueries;
+  const bool fills_a_tile = op.selected
+                                ? sharing >= kLeastMatrixQueries
+                                : !encoder.are_few(op.q.rows * sharing, kLeastMatrixQueries - 1);
+  const bool on_units = !encoder.exact() && op.value_dim() <= cb_most_value_dim && fills_a_tile;
   const Index query_groups = on_units ? ceil_div(op.q.rows * row_queries, cb_block_queries)
                                       : op.q.rows * ceil_div(sharing, cb_attention_heads);
   encoder.launch(on_units ? "cb_matrix_attend" : "cb_attend",

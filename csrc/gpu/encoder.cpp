@@ -44,7 +44,8 @@ Grid Grid::cells(Index rows, Index cols) {
           std::min<Index>(round_up(cols, cb_lanes), cb_row_threads)};
 }
 
-std::vector<Launch> Encoder::encode(const std::vector<Operation>& operations) {
+std::vector<Launch> Encoder::encode(const std::vector<Operation>& operations, bool steady) {
+  steady_ = steady;
   launches_.clear();
   kept_halves_.reset();
   new_halves_.reset();
@@ -61,7 +62,7 @@ std::vector<Launch> Encoder::encode(const std::vector<Operation>& operations) {
 }
 
 const HalfInput* Encoder::wanted_halves(const Tensor& out) {
-  const MatrixLayout* weights = exact_ ? nullptr : next_half_product(out, upcoming_);
+  const MatrixLayout* weights = exact_ || steady_ ? nullptr : next_half_product(out, upcoming_);
   if (weights == nullptr) {
     return nullptr;
   }

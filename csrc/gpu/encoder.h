@@ -39,11 +39,14 @@ class Encoder {
   Encoder(Device& device, bool exact) : device_(device), exact_(exact) {}
 
   // Throws InputError for a shape that the kernels do not take.
-  std::vector<Launch> encode(const std::vector<Operation>& operations);
+  std::vector<Launch> encode(const std::vector<Operation>& operations, bool steady);
 
   // The rest is for the functions that encode one operation.
 
   bool exact() const { return exact_; }
+
+  // Whether to take a kernel that is made for at most `most` rows.
+  bool are_few(Index rows, Index most) const { return !steady_ && rows <= most; }
 
   template <typename Arguments>
   Launch& launch(const char* kernel, Grid grid, const Arguments& arguments,
@@ -86,6 +89,7 @@ class Encoder {
 
   Device& device_;
   const bool exact_;
+  bool steady_ = false;
   std::vector<Launch> launches_;
   std::span<const Operation> upcoming_;
   std::optional<HalfInput> kept_halves_;

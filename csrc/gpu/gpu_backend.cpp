@@ -29,7 +29,7 @@ class GpuBackend : public Backend {
 
   std::unique_ptr<Uploader> make_uploader() override { return device_->make_uploader(); }
 
-  std::unique_ptr<Program> compile(std::vector<Operation> operations) override;
+  std::unique_ptr<Program> compile(std::vector<Operation> operations, bool steady) override;
 
   void write(const std::shared_ptr<Buffer>& buffer, Index offset, ConstBytes bytes) override {
     buffer->check_range(offset, std::ssize(bytes));
@@ -73,8 +73,8 @@ class GpuProgram : public Program {
   Counters work_;                       // of one run
 };
 
-std::unique_ptr<Program> GpuBackend::compile(std::vector<Operation> operations) {
-  std::vector<Launch> launches = encoder_.encode(operations);
+std::unique_ptr<Program> GpuBackend::compile(std::vector<Operation> operations, bool steady) {
+  std::vector<Launch> launches = encoder_.encode(operations, steady);
   Counters work{{"gpu_operations", std::ssize(operations)},
                 {"kernel_launches", std::ssize(launches)}};
   for (const Launch& launch : launches) {

@@ -23,14 +23,14 @@ class ExpertProducts {
                    .ids = binding(op.ids.row_range(first, rows)),
                    .storage = op.storage} {}
 
-  static bool gates_at_once(const MoeBlockBegin& op, bool exact) {
+  static bool gates_at_once(const MoeBlockBegin& op, const Encoder& encoder) {
     const auto& [gate, up, down] = op.layout;
-    return ProductInput::can_gate(choose_kernel(op.x, op.x.rows, gate, exact), gate, up);
+    return ProductInput::can_gate(choose_kernel(op.x, op.x.rows, gate, encoder), gate, up);
   }
 
   void encode() {
     const auto& [gate, up, down] = op_.layout;
-    const bool at_once = gates_at_once(op_, encoder_.exact());
+    const bool at_once = gates_at_once(op_, encoder_);
     const Tensor both =
         encoder_.scratch(Encoder::Role::kGeneral, at_once ? slots_ : 2 * slots_, gate.rows);
     const Tensor hidden = both.row_range(0, slots_);
@@ -48,7 +48,7 @@ class ExpertProducts {
 
  private:
   ProductInput input(const Tensor& x, const MatrixLayout& layout) {
-    const ProductKernel kernel = choose_kernel(x, op_.x.rows, layout, encoder_.exact());
+    const ProductKernel kernel = choose_kernel(x, op_.x.rows, layout, encoder_);
     gather(tile_inputs(kernel));
     return {x, layout, kernel, selection_, encoder_};
   }
@@ -93,7 +93,7 @@ void encode(const Route& op, Encoder& encoder) {
 }
 
 void encode(const MoeBlockBegin& op, Encoder& encoder) {
-  const Index planes = ExpertProducts::gates_at_once(op, encoder.exact()) ? 1 : 2;
+  const Index planes = ExpertProducts::gates_at_once(op, encoder) ? 1 : 2;
   const Index row_bytes = op.ids.cols * planes * op.layout.gate.rows * 4;
   const Index step = std::max<Index>(1, kMostHiddenBytes / row_bytes);
   for (Index first = 0; first < op.x.rows; first += step) {

@@ -18,8 +18,10 @@ Grid simdgroup_grid(Index items, Index rows, Index rows_per_simdgroup) {
 
 }  // namespace
 
-ProductKernel choose_kernel(const Tensor& x, Index rows, const MatrixLayout& layout, bool exact) {
-  if (rows <= kFewRows) {
+ProductKernel choose_kernel(const Tensor& x, Index rows, const MatrixLayout& layout,
+                            const Encoder& encoder) {
+  const bool exact = encoder.exact();
+  if (encoder.are_few(rows, kFewRows)) {
     const bool halves = !exact && suits_half_product(x, layout);
     return halves ? ProductKernel::kHalves : ProductKernel::kCanonical;
   }
@@ -145,7 +147,7 @@ void ProductInput::launch(const CbProductArguments& arguments, const Tensor& out
 void encode(const Matmul& op, Encoder& encoder) {
   const Index rows = op.x.rows / op.heads;
   const MatrixLayout& layout = op.weights.layout;
-  const ProductKernel kernel = choose_kernel(op.x, rows, layout, encoder.exact());
+  const ProductKernel kernel = choose_kernel(op.x, rows, layout, encoder);
   const Selection selection{.weights = {op.weights.buffer, 0},
                             .heads = op.heads,
                             .tiles = ceil_div(rows, tile_inputs(kernel)) * op.heads};

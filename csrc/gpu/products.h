@@ -13,7 +13,8 @@ enum class ProductKernel {
 };
 
 // `rows` is how many rows of x may meet one matrix.
-ProductKernel choose_kernel(const Tensor& x, Index rows, const MatrixLayout& layout, bool exact);
+ProductKernel choose_kernel(const Tensor& x, Index rows, const MatrixLayout& layout,
+                            const Encoder& encoder);
 
 // How many inputs that meet one matrix the kernel takes at once.
 Index tile_inputs(ProductKernel kernel);

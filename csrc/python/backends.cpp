@@ -18,7 +18,7 @@ void bind_backends(nb::module_& module) {
       .def_ro("unified", &MemoryLimits::unified);
 
   const auto compile = [](Backend& backend, const Recording& recording) {
-    return backend.compile(recording.operations);
+    return backend.compile(recording.operations, recording.steady);
   };
   const auto write = [](Backend& backend, const std::shared_ptr<Buffer>& buffer, Index offset,
                         const ConstByteArray& bytes) {

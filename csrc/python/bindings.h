@@ -23,7 +23,8 @@ using ConstByteArray = nb::ndarray<const std::uint8_t, nb::ndim<1>, nb::c_contig
 
 // Operations that have passed their checks, in order.
 struct Recording {
-  std::vector<Operation> operations;
+  bool steady;  // as Backend::compile takes it
+  std::vector<Operation> operations = {};
 };
 
 void bind_formats(nb::module_& module);

@@ -99,7 +99,7 @@ void bind_moe(RecordingClass& recording) {
 void bind_operations(nb::module_& module) {
   bind_arguments(module);
   RecordingClass recording(module, "Recording");
-  recording.def(nb::init<>());
+  recording.def(nb::init<bool>(), "steady"_a = false);
   recording.def("__len__", [](const Recording& self) { return self.operations.size(); });
   bind_rowwise(recording);
   bind_kda(recording);

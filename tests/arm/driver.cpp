@@ -69,7 +69,7 @@ void answer(Backend& backend) {
     if (auto* block = std::get_if<MoeBlockBegin>(&operation)) {
       block->table = relocated(block->table, request);
     }
-    backend.compile({operation})->run();
+    backend.compile({operation}, false)->run();
   }
   for (const auto& [address, buffer] : request.buffers) {
     std::fwrite(buffer->host(), 1, buffer->size(), stdout);

@@ -10,10 +10,10 @@ constexpr Index kFewInputs = 3;
 // Weights in a task: few enough to share out evenly, enough to hide the cost of claiming it.
 constexpr Index kTaskWeights = 64 << 10;
 
-const ProductKernel& choose_kernel(const Product& product, bool exact) {
+const ProductKernel& choose_kernel(const Product& product, const Workspace& workspace) {
   const MatrixLayout& layout = product.weights.layout;
-  const bool few = std::ssize(product.inputs) <= kFewInputs;
-  if (exact || layout.cols % kScaleGroup != 0 || layout.group % kScaleGroup != 0 ||
+  const bool few = !workspace.steady && std::ssize(product.inputs) <= kFewInputs;
+  if (workspace.exact || layout.cols % kScaleGroup != 0 || layout.group % kScaleGroup != 0 ||
       layout.format == Format::kLattice) {
     return kCanonicalProduct;
   }
@@ -65,7 +65,7 @@ Index make_plans(std::span<const Product> products, Workspace& workspace,
     const MatrixLayout& layout = product.weights.layout;
     Plan plan{};
     plan.product = &product;
-    plan.kernel = &choose_kernel(product, workspace.exact);
+    plan.kernel = &choose_kernel(product, workspace);
     // An odd number of cache lines, so that the rows of a tile do not compete for the same sets.
     plan.input_stride = round_up(plan.kernel->input_bytes(layout.cols), 64) | 64;
     if (!plans.empty() && share_inputs(plans.back(), plan)) {

@@ -36,6 +36,8 @@ class Engine:
         snapshot_bytes: What the plan has left for snapshots.
         can_rewind: The model has no recurrent state, so a shorter sequence needs no snapshot.
         intact: The state is that of `ids`. If not, the caches' rows for them are still right.
+        repeatable: No result depends on timing or on what the caches hold.
+        steady: Nor on how the ids are cut into calls and chunks.
         observer: Called for each chunk of `forward` with its first position and what `trace`
             would return, to which are added the first KDA step's arguments as they were before it.
         inputs: Given a position and a number of rows, the embeddings to use there.
@@ -63,6 +65,8 @@ class Engine:
         self.snapshot_bytes = runner.plan.snapshot_bytes
         self.can_rewind = not runner.state.recurrent_tensors()
         self.intact = True
+        self.exact = exact
+        self.repeatable = self.steady = False
         self.observer: Observer | None = None
         self.inputs: Inputs | None = None
         self._name = name
@@ -81,6 +85,11 @@ class Engine:
     @property
     def ids(self) -> list[int]:
         return self._history.ids()
+
+    @property
+    def sequence(self) -> object:
+        """Stands for the sequence, and is replaced when another one is started or restored."""
+        return self._history
 
     def reset(self) -> None:
         """Start a new sequence."""
@@ -131,7 +140,9 @@ class Engine:
             chunk = tokens.part(done, runner.plan.chunk)
             rows = len(chunk.ids)
             report = progress and progress_within(progress, done / total, rows / total)
-            trace = runner.run(*chunk, rows if all_logits or self.observer else 1, taps, report)
+            outputs = rows if all_logits or self.observer else 1
+            runner.set_repeatable(self.repeatable)
+            trace = runner.run(*chunk, outputs, taps, report, self.steady and not self.exact)
             self._history.append(chunk)
             return trace
 
@@ -197,6 +208,7 @@ class Engine:
         self._runner = runner
         self.chunk = runner.plan.chunk
         self.backend_name = runner.backend.name
+        self.processor = runner.backend.description
         self.held_bytes = runner.plan.held_bytes + runner.plan.host.held_bytes
         place = f"{self.model_type} on {runner.backend.description}"
         remark = f"; {runner.remark}" if runner.remark else ""

@@ -44,6 +44,7 @@ class PassKind(NamedTuple):
     outputs: int
     taps: Taps = Taps.NONE
     given_embeddings: bool = False
+    steady: bool = False
 
 
 class ForwardPass:
@@ -63,7 +64,7 @@ class ForwardPass:
         self._inputs = memory.tensor(1 + kind.rows, 1)  # the position, then the ids
         start, ids = self._inputs.row_range(0, 1), self._inputs.row_range(1, kind.rows)
         if kind.taps is Taps.NONE and not kind.given_embeddings:
-            g = make_graph(memory, start, pause_between_layers=kind.rows > 1)
+            g = make_graph(memory, start, pause_between_layers=kind.rows > 1, steady=kind.steady)
         elif kind.taps is Taps.UNTIL_NOT_FINITE:
             assert isinstance(memory, Backend)
             g = _WatchedGraph(memory, start, kind)

@@ -65,6 +65,10 @@ class Placement:
     def layer_steps(self) -> dict[int, Step]:
         return self._trunk.layer_steps() if self._trunk else {}
 
+    def set_repeatable(self, repeatable: bool) -> None:
+        if isinstance(self._workplace, Card):
+            self._workplace.shares_with_cpu = self._backend.exact or not repeatable
+
     def abandon(self) -> None:
         """Give up a pass that an error or Ctrl-C left half done."""
         for mover in self._streamer, self._workplace, self._trunk:

@@ -7,6 +7,7 @@ from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.loading import Loading, Progress
 from colibri_py.checkpoint.store import WeightStore
 from colibri_py.engine.checked_weights import CheckedWeights
+from colibri_py.engine.claims import Claim
 from colibri_py.engine.forward import Floats, ForwardPass, GraphMaker, PassKind, Taps, Trace
 from colibri_py.engine.placement import Placement
 from colibri_py.engine.plan import Plan
@@ -27,6 +28,7 @@ class Runner:
     Attributes:
         remark: Why this backend was chosen, or empty.
         after_failed_read: Is called before a pass raises CheckpointError.
+        claim: Keeps other starts from planning with the same memory.
     """
 
     def __init__(
@@ -45,6 +47,7 @@ class Runner:
             backend.submits_each_layer = True
         self.remark = ""
         self.after_failed_read: Callable[[], object] = lambda: None
+        self.claim: Claim | None = None
         self.state = State(backend, plan.context)
         self._make_graph: GraphMaker = Graph
         self._prefill: ForwardPass | None = None  # the latest, as each holds a chunk's scratch
@@ -81,9 +84,10 @@ class Runner:
         outputs: int = 1,
         taps: Taps = Taps.NONE,
         progress: Progress | None = None,
+        steady: bool = False,
     ) -> Trace:
         """Take in one chunk."""
-        kind = PassKind(len(ids), outputs, taps, embeddings is not None)
+        kind = PassKind(len(ids), outputs, taps, embeddings is not None, steady)
         if self._half_done:  # a second Ctrl-C cut the clearing up short
             self._placement.abandon()
         self._half_done = True
@@ -97,6 +101,10 @@ class Runner:
             raise
         self._half_done = False
         return trace
+
+    def set_repeatable(self, repeatable: bool) -> None:
+        """While it is, no result depends on timing or on what the caches hold."""
+        self._placement.set_repeatable(repeatable)
 
     def forget_streamed(self) -> None:
         """A read may have brought bad bytes, or the file may get mended."""

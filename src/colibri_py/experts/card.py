@@ -42,12 +42,14 @@ class _Turn:
 class Card:
     """A `Workplace`. One batch of experts crosses the bus while the one before it is computed.
 
-    In decoding, the CPU computes a share of those that the card lacks, right where they lie.
+    In decoding, the CPU computes a share of those that the card lacks, right where they lie. The
+    two round differently in fast arithmetic, so `shares_with_cpu` is off for a request with a seed.
     """
 
     computes_at_once = False
 
     def __init__(self, backend: Backend, cpu: Backend, slots: int, slot_bytes: int) -> None:
+        self.shares_with_cpu = True
         self._backend = backend
         self._cpu = cpu
         self._slots = allocate_slots(backend, slots, slot_bytes)
@@ -101,7 +103,7 @@ class Card:
         turn.staged |= {expert: self._slots[slot] for expert, slot in found.items()}
         self._counts["card_hits"] += len(found)
         missing = [(expert, place) for expert, place in places.items() if expert not in found]
-        if turn.use is Use.DECODE:
+        if turn.use is Use.DECODE and self.shares_with_cpu:
             # The best-ranked come last, and are the likeliest to be wanted again.
             for_cpu = len(missing) - self._split.uploads(len(missing))
             turn.for_cpu.update(missing[:for_cpu])

@@ -8,17 +8,20 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from colibri_py import _native
 from colibri_py.engine.forward import Floats
 from colibri_py.errors import InputError
 from colibri_py.prefixes import file
 from colibri_py.prefixes.file import Header, UnusableError
-from colibri_py.prefixes.matching import Ids, Prompt, common_length
+from colibri_py.prefixes.matching import Ids, Origin, Prompt, common_length
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.state import State
+from colibri_py.storage.inventory import file_stamp
 
 _SUFFIX = ".colibri-state"
 _PARTIAL_SUFFIX = f"{_SUFFIX}-partial"
 _ABANDONED_AFTER_S = 600  # a partial file that has not grown for this long has lost its writer
+_MODEL_BYTES = 16  # of an identity, which every origin has in common
 
 _log = logging.getLogger(__name__)
 
@@ -52,9 +55,11 @@ class SnapshotFolder:
 
     def best(self, prompt: Prompt) -> tuple[int, Path | None]:
         """The tokens spared, and by which."""
+        identities = set(map(self._identity_of, prompt.origins))
         choices = (
             (prompt.spared_by(header.ids, has_logits=header.logits > 0), path)
             for path, header in self._headers.items()
+            if header.identity in identities
         )
         return max(choices, default=(0, None))
 
@@ -71,10 +76,13 @@ class SnapshotFolder:
             os.utime(path)
         return logits
 
-    def add(self, backend: Backend, state: State, ids: Ids, logits: Floats | None) -> None:
+    def add(
+        self, backend: Backend, state: State, origin: Origin, ids: Ids, logits: Floats | None
+    ) -> None:
+        identity = self._identity_of(origin)
         count = 0 if logits is None else logits.size
-        header = Header(self._identity, ids, count, state.bytes_between(0, len(ids)))
-        name = hashlib.sha256(self._identity + ids.tobytes()).hexdigest()[:32]
+        header = Header(identity, ids, count, state.bytes_between(0, len(ids)))
+        name = hashlib.sha256(identity + ids.tobytes()).hexdigest()[:32]
         path = self._folder / f"{name}{_SUFFIX}"
         if path in self._headers and self._headers[path].logits >= count and path.exists():
             return
@@ -88,8 +96,15 @@ class SnapshotFolder:
             self._warn_once(f"snapshots cannot be kept in {self._folder}: {error.strerror}")
             return
         if not state.recurrent_tensors():
-            self._drop_beginnings_of(ids)
+            self._drop_beginnings_of(header)
         self._headers[path] = header
+
+    def _identity_of(self, origin: Origin) -> bytes:
+        if origin == Origin():
+            return self._identity
+        kernels = file_stamp(Path(_native.__file__)) if origin.steady_on else None
+        digest = hashlib.sha256(self._identity + ascii((*origin, kernels)).encode()).digest()
+        return self._identity[:_MODEL_BYTES] + digest[_MODEL_BYTES:]
 
     def _write(
         self, path: Path, header: Header, logits: Floats | None, backend: Backend, state: State
@@ -108,7 +123,7 @@ class SnapshotFolder:
         except (OSError, UnusableError) as error:
             self._skip(path, error)
             return
-        if header.identity != self._identity:
+        if not header.identity.startswith(self._identity[:_MODEL_BYTES]):
             self._warn_once(f"skipping snapshots of other weights or settings in {self._folder}")
         elif len(header.ids) <= self._context:
             self._headers[path] = header
@@ -130,9 +145,10 @@ class SnapshotFolder:
             self._remove(path)
             size -= file_size
 
-    def _drop_beginnings_of(self, ids: Ids) -> None:
+    def _drop_beginnings_of(self, longer: Header) -> None:
         for path, header in list(self._headers.items()):
-            if common_length(header.ids, ids) == len(header.ids) < len(ids):
+            begins = common_length(header.ids, longer.ids) == len(header.ids) < len(longer.ids)
+            if begins and header.identity == longer.identity:
                 with suppress(OSError):
                     self._remove(path)
 

@@ -14,8 +14,16 @@ def common_length(first: Ids, second: Ids) -> int:
     return int(differing[0]) if differing.size else length
 
 
+class Origin(NamedTuple):
+    """Whose a saved state is, and how it was computed."""
+
+    owner: str = ""
+    steady_on: str = ""  # the processor, if the state has the bits that a cold start would give
+
+
 class Prompt(NamedTuple):
     ids: Ids
+    origins: frozenset[Origin]  # of the states that it may resume from
     can_rewind: bool  # the model has only caches, which hold every shorter sequence too
 
     def spared_by(self, saved: Ids, *, has_logits: bool) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from colibri_py.engine.forward import Floats
-from colibri_py.prefixes.matching import Ids, Prompt, common_length
+from colibri_py.prefixes.matching import Ids, Origin, Prompt, common_length
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.state import State
 
@@ -21,6 +21,7 @@ class _Segment:
 
 @dataclass(eq=False)
 class Snapshot:
+    origin: Origin
     ids: Ids
     logits: Floats | None
     recurrent: list[Floats]
@@ -49,31 +50,33 @@ class MemorySnapshots:
         spared, best = 0, None
         for snapshot in self._snapshots:
             length = prompt.spared_by(snapshot.ids, has_logits=snapshot.logits is not None)
-            if length >= max(spared, 1):
+            if snapshot.origin in prompt.origins and length >= max(spared, 1):
                 spared, best = length, snapshot
         if best is not None:
-            self._refresh(best.ids)
+            self._refresh(best.origin, best.ids)
         return spared, best
 
-    def add(self, backend: Backend, state: State, ids: Ids, logits: Floats | None) -> None:
+    def add(
+        self, backend: Backend, state: State, origin: Origin, ids: Ids, logits: Floats | None
+    ) -> None:
         """Copy the state after `ids`, if it can be made to fit."""
-        same = [known for known in self._snapshots if _is_same(known.ids, ids)]
+        same = [known for known in self._of(origin) if _is_same(known.ids, ids)]
         if same:
             same[0].logits = same[0].logits if logits is None else logits
             self._make_room(0, [])
             return
         if _own_bytes(ids, logits) + state.bytes_between(0, len(ids)) > self._room:
             return
-        shared = self._shared_segments(ids)
+        shared = self._shared_segments(origin, ids)
         begin = shared[-1].end if shared else 0
-        self._refresh(ids)
+        self._refresh(origin, ids)
         del self._snapshots[: 1 - _MOST_SNAPSHOTS]
         self._make_room(_own_bytes(ids, logits) + state.bytes_between(begin, len(ids)), shared)
         if begin < len(ids):
             rows = [backend.read(tensor) for tensor in state.cache_rows(begin, len(ids))]
             shared.append(_Segment(begin, len(ids), rows))
         recurrent = [backend.read(tensor) for tensor in state.recurrent_tensors()]
-        self._snapshots.append(Snapshot(ids, logits, recurrent, shared))
+        self._snapshots.append(Snapshot(origin, ids, logits, recurrent, shared))
 
     def held_bytes(self, also: list[_Segment] | None = None) -> int:
         segments = {segment for known in self._snapshots for segment in known.segments}
@@ -89,17 +92,20 @@ class MemorySnapshots:
         while self._snapshots and self.held_bytes(kept) + size > self._room:
             del self._snapshots[0]
 
-    def _shared_segments(self, ids: Ids) -> list[_Segment]:
+    def _of(self, origin: Origin) -> list[Snapshot]:
+        return [snapshot for snapshot in self._snapshots if snapshot.origin == origin]
+
+    def _shared_segments(self, origin: Origin, ids: Ids) -> list[_Segment]:
         def usable(known: Snapshot) -> list[_Segment]:
             common = common_length(known.ids, ids)
             return [segment for segment in known.segments if segment.end <= common]
 
-        choices = filter(None, map(usable, self._snapshots))
+        choices = filter(None, map(usable, self._of(origin)))
         return max(choices, key=lambda segments: segments[-1].end, default=[])
 
-    def _refresh(self, ids: Ids) -> None:
+    def _refresh(self, origin: Origin, ids: Ids) -> None:
         """The first snapshot on the way to `ids` counts as used too: it ends the system prompt."""
-        on_the_way = [s for s in self._snapshots if common_length(s.ids, ids) == len(s.ids)]
+        on_the_way = [s for s in self._of(origin) if common_length(s.ids, ids) == len(s.ids)]
         on_the_way.sort(key=lambda snapshot: len(snapshot.ids))
         for snapshot in dict.fromkeys(on_the_way[:1] + on_the_way[-1:]):
             self._snapshots.remove(snapshot)

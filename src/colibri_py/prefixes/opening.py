@@ -36,7 +36,7 @@ def open_prefiller(engine: Engine, model: Path, settings: Settings) -> Prefiller
     origin = stamps, engine.bits, QUANTIZER_VERSION, settings.exact
     identity = hashlib.sha256(ascii(origin).encode()).digest()
     size = DEFAULT_STATE_SIZE if settings.state_size is None else settings.state_size
-    folder = expand_folder(settings.state_dir)
+    folder = expand_folder(settings.state_dir).absolute()
     return ReusingPrefiller(
         engine, SnapshotFolder(folder, identity, int(size * GB), engine.context)
     )

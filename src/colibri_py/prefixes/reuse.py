@@ -13,7 +13,7 @@ from colibri_py.engine import Engine
 from colibri_py.engine.forward import Floats
 from colibri_py.prefixes.file import UnusableError
 from colibri_py.prefixes.folder import SnapshotFolder
-from colibri_py.prefixes.matching import Prompt, common_length
+from colibri_py.prefixes.matching import Ids, Origin, Prompt, common_length
 from colibri_py.prefixes.memory import MemorySnapshots
 from colibri_py.runtime.backend import round_up
 
@@ -37,8 +37,11 @@ class Prefiller:
         self, ids: Sequence[int], preamble: int, decoding: Decoding, progress: Progress
     ) -> Prefilled:
         """The first `preamble` ids are likely to start other prompts too."""
-        self._engine.reset()
-        return Prefilled(self._engine.forward(ids, progress=progress), 0)
+        self._engine.repeatable = self._engine.steady = decoding.seed is not None
+        try:
+            return self._prefill(ids, preamble, decoding.owner, progress)
+        finally:
+            self._engine.steady = False  # a reply's steps have one row, whatever came before
 
     def end_reply(self) -> None:
         pass
@@ -46,20 +49,49 @@ class Prefiller:
     def close(self) -> None:
         pass
 
+    def _prefill(
+        self, ids: Sequence[int], preamble: int, owner: str, progress: Progress
+    ) -> Prefilled:
+        self._engine.reset()
+        return Prefilled(self._engine.forward(ids, progress=progress), 0)
+
+
+class _Live(NamedTuple):
+    """What is known of the sequence in the engine."""
+
+    sequence: object
+    origin: Origin
+    prompt_length: int  # what follows is the reply, which is never steady
+
 
 class ReusingPrefiller(Prefiller):
     def __init__(self, engine: Engine, folder: SnapshotFolder | None) -> None:
         super().__init__(engine)
         self._memory = MemorySnapshots(engine.snapshot_bytes)
         self._folder = folder
+        self._live = _Live(None, Origin(), 0)
         self._reply_is_open = False
 
-    def prefill(
-        self, ids: Sequence[int], preamble: int, decoding: Decoding, progress: Progress
+    def end_reply(self) -> None:
+        engine, live = self._engine, self._live
+        was_open, self._reply_is_open = self._reply_is_open, False
+        is_whole = engine.intact or engine.can_rewind
+        if was_open and is_whole and engine.sequence is live.sequence and not live.origin.steady_on:
+            self._keep(live.origin, None)
+
+    def close(self) -> None:
+        self._memory.clear()
+
+    def _prefill(
+        self, ids: Sequence[int], preamble: int, owner: str, progress: Progress
     ) -> Prefilled:
         engine = self._engine
         self.end_reply()  # of a stream that was left unfinished
-        logits = self._resume(Prompt(np.array(ids, np.int32), engine.can_rewind))
+        steady = Origin(owner, engine.processor)
+        origin = steady if engine.steady and not engine.exact else Origin(owner)
+        prompt = Prompt(np.array(ids, np.int32), frozenset({origin, steady}), engine.can_rewind)
+        logits = self._resume(prompt)
+        self._live = _Live(engine.sequence, origin, len(ids))
         cached, step = engine.position, round_up(INTERVAL, engine.chunk)
         if engine.can_rewind or not cached < preamble < len(ids):
             preamble = cached
@@ -73,34 +105,23 @@ class ReusingPrefiller(Prefiller):
             begin, total = engine.position, len(ids) - cached
             report = progress_within(progress, (begin - cached) / total, (end - begin) / total)
             logits = engine.forward(ids[begin:end], progress=report)
-            # The file of the reply's end holds this one too, if the model can rewind.
-            self._keep(logits, on_disk=end < len(ids) or not engine.can_rewind)
+            self._keep(origin, logits)
         assert logits is not None
         self._reply_is_open = True
         return Prefilled(logits, cached)
 
-    def end_reply(self) -> None:
-        was_open, self._reply_is_open = self._reply_is_open, False
-        if was_open and self._engine.position and (self._engine.intact or self._engine.can_rewind):
-            self._keep(None, on_disk=True)
-
-    def close(self) -> None:
-        self._memory.clear()
-
-    def _keep(self, logits: Floats | None, *, on_disk: bool) -> None:
+    def _keep(self, origin: Origin, logits: Floats | None) -> None:
         ids = np.array(self._engine.ids, np.int32)
-        with suppress(MemoryError):  # a snapshot only saves time
-            self._engine.inspect(partial(self._memory.add, ids=ids, logits=logits))
-        if self._folder and on_disk:
-            with suppress(MemoryError):
-                self._engine.inspect(partial(self._folder.add, ids=ids, logits=logits))
+        for add in [self._memory.add, *([self._folder.add] if self._folder else [])]:
+            with suppress(MemoryError):  # a snapshot only saves time
+                self._engine.inspect(partial(add, origin=origin, ids=ids, logits=logits))
 
     def _resume(self, prompt: Prompt) -> Floats | None:
         """Leaves the engine at the longest known beginning. If that is all, returns its logits."""
         engine = self._engine
-        live = np.array(engine.ids, np.int32)
+        live = self._usable_ids(prompt)
         in_engine = prompt.spared_by(live, has_logits=False)
-        if not engine.intact and not engine.can_rewind:
+        if not engine.can_rewind and not (engine.intact and len(live) == engine.position):
             in_engine = 0
         in_memory, snapshot = self._memory.best(prompt)
         on_disk, path = self._folder.best(prompt) if self._folder else (0, None)
@@ -120,3 +141,12 @@ class ReusingPrefiller(Prefiller):
         else:
             engine.reset()
         return None
+
+    def _usable_ids(self, prompt: Prompt) -> Ids:
+        """As much of the sequence in the engine as the prompt may resume from."""
+        live, ids = self._live, np.array(self._engine.ids, np.int32)
+        if self._engine.sequence is not live.sequence:
+            return ids[:0]
+        if Origin(live.origin.owner) in prompt.origins:
+            return ids
+        return ids[: live.prompt_length if live.origin in prompt.origins else 0]

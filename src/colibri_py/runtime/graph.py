@@ -53,6 +53,7 @@ class Graph:
         start: `[1, 1]` int32, the position of the first row at the time of a run.
         pause_between_layers: Return to Python after each layer, for progress and Ctrl-C.
         tracing: Keep what is passed to `tap`, in `taps`.
+        steady: Give a row the same bits in any batch, in fast arithmetic too.
     """
 
     def __init__(
@@ -62,10 +63,12 @@ class Graph:
         *,
         pause_between_layers: bool = False,
         tracing: bool = False,
+        steady: bool = False,
     ) -> None:
+        self._steady = steady
         self.taps: dict[str, Tensor] = {}
         self.layer_steps: dict[int, Step] = {}  # what Python must do before a layer runs
-        self.recording = _native.Recording()
+        self.recording = _native.Recording(self._steady)
         self._memory = memory
         self._scratch = Scratch(memory)
         self._steps: list[Step] = []
@@ -121,7 +124,7 @@ class Graph:
     def _cut(self) -> None:
         if len(self.recording):
             self._steps.append(self._memory.compile(self.recording))
-            self.recording = _native.Recording()
+            self.recording = _native.Recording(self._steady)
 
     def _call_python(self, step: Step) -> None:
         self._cut()
@@ -292,7 +295,7 @@ class Graph:
 
     def moe_block_end(self, block: MoeBlock) -> Tensor:
         if supply := block.experts.supply:
-            recording = _native.Recording()
+            recording = _native.Recording(self._steady)
             block.record(recording)
             late = LateExperts(block.unowned(), self._memory.compile(recording))
             self._call_python(lambda: supply.deliver(late))

@@ -1,0 +1,33 @@
+"""A steady program gives a row the same bits in any batch, in fast arithmetic too."""
+
+import functools
+
+import pytest
+
+from colibri_py import ops
+from colibri_py.ops import Format, call
+from tests.ops.bounds import assert_same_bits, normal
+from tests.ops.matrices import format_name, random_weights
+
+CUTS = (0, 1), (1, 3), (3, 8), (8, 37)
+
+
+@pytest.fixture(autouse=True)
+def _steady(monkeypatch):
+    monkeypatch.setattr(call, "Graph", functools.partial(call.Graph, steady=True))
+
+
+@pytest.mark.parametrize("format", Format, ids=format_name)
+def test_products(fast_backend, rng, format):
+    weights, x = random_weights(rng, format, 24, 256), normal(rng, 37, 256)
+    whole = ops.matmul(x, weights, backend=fast_backend)
+    for first, end in CUTS:
+        assert_same_bits(ops.matmul(x[first:end], weights, backend=fast_backend), whole[first:end])
+
+
+def test_attention(fast_backend, rng):
+    q, cache, start = normal(rng, 37, 2, 16), normal(rng, 1, 160, 32), 120
+    whole = ops.attention(q, cache, start, scale=0.25, backend=fast_backend)
+    for first, end in CUTS:
+        part = ops.attention(q[first:end], cache, start + first, scale=0.25, backend=fast_backend)
+        assert_same_bits(part, whole[first:end])
