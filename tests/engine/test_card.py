@@ -1,10 +1,12 @@
 """A discrete card that is smaller than the model, pretended and real."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from colibri_py import Model
 from colibri_py.checkpoint.config import Config
 from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.checkpoint.store import FileStore
@@ -73,6 +75,20 @@ def test_experts_behind_the_card_change_no_bit(
     assert counters["card_uploads"] and counters["cpu_experts"]
     assert counters["card_hits"] or card_slots < 30
     assert (counters["disk_bytes"] == 0) == (host_slots == 1000) == ("all exp" in engine.summary)
+
+
+def test_a_request_with_a_seed_leaves_the_cpu_out(deep, needs, monkeypatch):
+    monkeypatch.setattr(SplitPolicy, "uploads", lambda _, missing: 0)
+    budget = Budget(with_slots(needs, 5), PLENTY)
+    monkeypatch.setattr("colibri_py.engine.loader.plannable_memory", lambda *_: budget)
+    card = PretendCard()
+    card.exact = False
+    engine = load_engine(deep, replace(SETTINGS, exact=False), backend=card)
+    model = Model(deep, engine, None, None)
+    model.generate(prompt(5), max_tokens=3, seed=1)
+    assert engine.counters()["cpu_experts"] == 0
+    model.generate(prompt(5), max_tokens=3, temperature=0)
+    assert engine.counters()["cpu_experts"] > 0
 
 
 @pytest.mark.parametrize("layers_in_host", [2, 1000])
