@@ -1,7 +1,8 @@
 """The Python API: `load` a model, then continue text or chat with it."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 from numbers import Integral
@@ -215,7 +216,8 @@ class Model:
         decoding = Decoding.of({**self._sampling, **options})
         if isinstance(prompt, str):
             tokenizer = self._need_tokenizer("a text prompt")
-            check_raw_length(prompt, tokenizer, self.context)
+            with self._explaining_context():
+                check_raw_length(prompt, tokenizer, self.context)
             prompt = tokenizer.encode_prompt(prompt)
         if decoding.stop_strings:
             self._need_tokenizer("a stop string")
@@ -257,7 +259,8 @@ class Model:
         decoding = Decoding.of({**self._sampling, **options})
         chat_format = self._need_chat_format()
         chat = replace(chat, context=self.context)
-        prompt_ids = self._checked_ids(chat_format.render(chat))
+        with self._explaining_context():
+            prompt_ids = self._checked_ids(chat_format.render(chat))
         request = Request(
             prompt_ids=prompt_ids,
             max_tokens=min(decoding.max_tokens or self.context, self._room_after(prompt_ids)),
@@ -330,6 +333,13 @@ class Model:
                 raise self._too_long(len(ids))
             raise self._too_long(len(checked), is_exact=False)
         return checked
+
+    @contextmanager
+    def _explaining_context(self) -> Iterator[None]:
+        try:
+            yield
+        except ContextError as error:
+            raise self._too_long(error.tokens, error.is_exact) from None
 
     def _too_long(self, tokens: int, is_exact: bool = True) -> ContextError:
         return ContextError(tokens, self.context, is_exact, self._context_reason)

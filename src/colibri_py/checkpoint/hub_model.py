@@ -24,6 +24,7 @@ _SMALL_FILES = {
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
     INDEX_FILE,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
@@ -54,7 +54,7 @@ class ChatSession:
         with self._cancelling_on_ctrl_c(stream):
             print_pieces(_recorded(chain(first, stream), pieces))
 
-        reply = _reply_message(pieces)
+        reply = _reply_message(pieces if self.was_interrupted else [stream.result])
         if self.was_interrupted and not reply["content"].strip():
             note("Interrupted before the answer began: the message is left out of the chat.")
             return
@@ -102,7 +102,7 @@ def _recorded(pieces: Iterator[Piece], record: list[Piece]) -> Iterator[Piece]:
         yield piece
 
 
-def _reply_message(pieces: list[Piece]) -> Message:
+def _reply_message(pieces: Sequence[Piece | Result]) -> Message:
     """With its reasoning, so that the next prompt starts with what the model has just computed."""
     reply = {"role": "assistant", "content": "".join(piece.text for piece in pieces)}
     if reasoning := "".join(piece.reasoning for piece in pieces):

@@ -18,7 +18,7 @@ def token_work(config: Config, asked: ConfigStore, store: WeightStore, plan: Pla
     }
     shared = sum(size for name, size in sizes.items() if ".shared_experts." in name)
     # A token takes one row of the embedding, unless that is the head as well.
-    unread = sizes["model.embed_tokens"] if "lm_head" in sizes else 0
+    unread = sizes.get("model.embed_tokens", 0) if "lm_head" in sizes else 0
     key = "num_experts_per_token" if config.has("num_experts_per_token") else "num_experts_per_tok"
     top_k = config.size(key)
     layers = [store.experts(*layer, plan.bits) for layer in asked.expert_layers.values()]

@@ -57,6 +57,6 @@ def parse_tag(header: str) -> tuple[str, dict[str, str]]:
     name, _, rest = header.strip().partition(" ")
     attributes = {
         key: value.replace("&quot;", '"').replace("&amp;", "&")
-        for key, value in re.findall(r'(\w+)="([^"]*)"', rest)
+        for key, value in re.findall(r'\b(\w++)="([^"]*)"', rest)
     }
     return name, attributes
