@@ -19,7 +19,7 @@ from colibri_py.engine import Engine, load_engine
 from colibri_py.engine.engine import Inputs, Observer
 from colibri_py.errors import ContextError, InputError
 from colibri_py.generation import Progress, Request, Stream
-from colibri_py.prefixes.opening import open_prefiller, prepare_state_dir
+from colibri_py.prefixes.opening import model_stamps, open_prefiller, prepare_state_dir
 from colibri_py.prefixes.reuse import Prefiller
 from colibri_py.preflight import locate_for
 from colibri_py.result import Result
@@ -111,6 +111,7 @@ def load(
     )
     folder = locate_for("text", model, settings, yes=yes)
     prepare_state_dir(folder, settings)
+    stamps = model_stamps(folder, settings)
     sampling = model_sampling(folder)
     tokenizer = load_tokenizer(folder)  # First, since the weights can take minutes.
     engine = load_engine(
@@ -118,7 +119,7 @@ def load(
     )
     try:
         chat_format = load_chat_format(folder, engine.model_type, tokenizer) if tokenizer else None
-        prefiller = open_prefiller(engine, folder, settings)
+        prefiller = open_prefiller(engine, folder, settings, stamps)
     except BaseException:
         engine.close()
         raise

@@ -1,6 +1,7 @@
 """On the default settings: a seed repeats, owners are kept apart, and no prompt is lost."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -91,6 +92,17 @@ def test_a_prompt_outlasts_a_process_that_is_killed_in_its_reply(folder, tmp_pat
     assert killed.returncode == -signal.SIGKILL
     with colibri_py.load(folder, state_dir=tmp_path) as model:
         assert model.generate(START + TAIL, max_tokens=1).stats.cached_tokens == len(START)
+
+
+def test_a_shard_that_is_replaced_during_the_load_gets_no_snapshots(tiny_granite, tmp_path):
+    folder = shutil.copytree(tiny_granite, tmp_path / "model")
+    shard = folder / "model.safetensors"
+
+    def replace_shard(fraction):
+        shutil.copy(shard, tmp_path / "new").replace(shard)
+
+    with pytest.raises(colibri_py.CheckpointError, match=r"model\.safetensors .* changed while"):
+        colibri_py.load(folder, state_dir=tmp_path / "state", progress=replace_shard)
 
 
 def test_a_relative_state_dir_stays_where_it_was(tiny_granite, tmp_path, monkeypatch):

@@ -19,6 +19,9 @@ CHECKED_FILES = (
     "tiktoken.model",
     "chat_template.jinja",
     "chat_template.json",
+    "added_tokens.json",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
 )
 _SUMS_KEY = "checksums"
 _SHARD_SUFFIX = ".safetensors"

@@ -13,7 +13,7 @@ from colibri_py.checkpoint.files import MOST_TABLE_BYTES, is_present, read_json
 from colibri_py.checkpoint.hub import Hub, talking_to_hub
 from colibri_py.checkpoint.hub_cache import Listing, Snapshot
 from colibri_py.checkpoint.safetensors import read_header
-from colibri_py.checkpoint.shards import INDEX_FILE, is_needed_shard, shard_files
+from colibri_py.checkpoint.shards import INDEX_FILE, SINGLE_FILE, needed_shards, shard_files
 from colibri_py.errors import CheckpointError
 
 _VOCABULARY_FILES = {"tokenizer.json", "tiktoken.model"}
@@ -141,10 +141,10 @@ def _lacking(snapshot: Snapshot, dirs: Sequence[Path]) -> list[str]:
 
 
 def _lacking_shards(snapshot: Snapshot, listing: Listing, dirs: Sequence[Path]) -> list[str]:
-    if INDEX_FILE in listing:
+    if INDEX_FILE in listing and SINGLE_FILE not in listing:
         names = [path.name for path in shard_files(snapshot.folder)]
     else:
-        names = [name for name in listing if is_needed_shard(name) and "/" not in name]
+        names = needed_shards(name for name in listing if "/" not in name)
     here = [name for name in names if not _is_elsewhere(snapshot.folder / name, dirs)]
     return _unsound(snapshot, listing, here)
 

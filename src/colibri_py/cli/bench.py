@@ -98,7 +98,7 @@ def bench(
     from colibri_py.benchmark import Lengths
     from colibri_py.cli.bench_quality import quality_report
     from colibri_py.cli.bench_speed import speed_report
-    from colibri_py.storage.prepared import cache_folder
+    from colibri_py.storage.cache import cache_folder
     from colibri_py.synthetic import Synthetic
     from colibri_py.synthetic.scratch_file import with_expert_file
 

@@ -14,7 +14,7 @@ from colibri_py.engine import Engine, load_engine
 from colibri_py.errors import InputError
 from colibri_py.quality import WINDOW, Reference, predictions, text_windows
 from colibri_py.settings import Settings
-from colibri_py.storage.prepared import cache_folder
+from colibri_py.storage.cache import cache_folder
 from colibri_py.text import load_tokenizer
 
 

@@ -150,7 +150,7 @@ def _model_name(source: str) -> str:
 
 def _folders(settings: Settings) -> list[Path]:
     """Those beside the model's that an error may name."""
-    from colibri_py.storage.prepared import cache_folder
+    from colibri_py.storage.cache import cache_folder
 
     state = [] if settings.state_dir is None else [expand_folder(settings.state_dir)]
     return [*settings.shard_folders, cache_folder(settings.cache_dir), *state]

@@ -3,10 +3,11 @@
 import hashlib
 from pathlib import Path
 
+from colibri_py.checkpoint.open_files import FileStamp
 from colibri_py.checkpoint.shards import shard_copies
 from colibri_py.engine import Engine
 from colibri_py.engine.budget import GB
-from colibri_py.errors import InputError
+from colibri_py.errors import CheckpointError, InputError
 from colibri_py.prefixes.folder import SnapshotFolder, make_folder
 from colibri_py.prefixes.reuse import Prefiller, ReusingPrefiller
 from colibri_py.settings import DEFAULT_STATE_SIZE, Settings, expand_folder
@@ -25,14 +26,24 @@ def prepare_state_dir(model: Path, settings: Settings) -> None:
         make_folder(expand_folder(settings.state_dir), model)
 
 
-def open_prefiller(engine: Engine, model: Path, settings: Settings) -> Prefiller:
+def model_stamps(model: Path, settings: Settings) -> list[FileStamp]:
+    """What state files know a model's files by. Take them before the model is loaded."""
+    if settings.state_dir is None:
+        return []
+    shards = shard_copies(model, settings.shard_folders)
+    files = [model / "config.json", *(path for path, *_ in shards)]
+    return sorted(file_stamp(path.resolve()) for path in files if path.exists())
+
+
+def open_prefiller(
+    engine: Engine, model: Path, settings: Settings, stamps: list[FileStamp]
+) -> Prefiller:
     if not settings.reuse:
         return Prefiller(engine)
     if settings.state_dir is None:
         return ReusingPrefiller(engine, None)
-    shards = shard_copies(model, settings.shard_folders)
-    files = [model / "config.json", *(path for path, *_ in shards)]
-    stamps = sorted(file_stamp(path.resolve()) for path in files)
+    if changed := set(stamps).symmetric_difference(model_stamps(model, settings)):
+        raise CheckpointError(f"{min(changed)[0]} of {model} changed while it was being loaded")
     origin = stamps, engine.bits, QUANTIZER_VERSION, settings.exact
     identity = hashlib.sha256(ascii(origin).encode()).digest()
     size = DEFAULT_STATE_SIZE if settings.state_size is None else settings.state_size

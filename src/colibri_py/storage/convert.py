@@ -166,6 +166,7 @@ class Conversion:
 
     def _copy_small_files(self, out: Path) -> None:
         for name, content in self._small_files.items():
+            (out / name).parent.mkdir(exist_ok=True)
             with replacing(out / name) as file:
                 file.write(content)
 

@@ -22,8 +22,6 @@ from colibri_py.storage.inventory import HeldMatrix, Inventory, digest, file_sta
 from colibri_py.storage.pieces import QUANTIZER_VERSION
 from colibri_py.storage.writer import ContainerFile, require_space
 
-__all__ = ["PreparedWeights", "cache_folder"]
-
 _QUANTIZING_BITS = (4, 8)
 _PREPARING_SHARE = 0.9  # of a first start's progress: copying the result in is quick
 
