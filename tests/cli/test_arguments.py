@@ -32,7 +32,7 @@ def parse(line="", env=None):
     @decoding_options
     @load_options
     def command(settings, decoding, think):
-        parsed.extend([settings, decoding, think])
+        parsed.extend([settings, Decoding(**decoding), think])
 
     result = CliRunner().invoke(command, line, env=env)
     assert result.exit_code == 0, result.output
@@ -109,7 +109,7 @@ def test_a_bad_variable_is_named(variable, value):
     ],
 )
 def test_bad_usage_is_refused_before_loading(line, cause):
-    result = CliRunner().invoke(main, line, input=b"\xff")
+    result = CliRunner().invoke(main, line, input=b"\xff" if line.endswith(" -") else None)
     assert result.exit_code == 2
     assert cause in result.stderr
 

@@ -38,7 +38,7 @@ def test_piped_text_follows_the_prompt_or_stands_in_for_it(tiny_granite):
 @pytest.mark.skipif(not os.access("/proc/self/fd", os.R_OK), reason="only Linux shows a pipeline")
 def test_a_slow_pipeline_is_waited_for(tiny_granite):
     run = shlex.join(command_line("run", tiny_granite, "Summarise this", "-n", 1, "--json"))
-    line = f"(sleep {stdin._PATIENCE_S + 2}; echo 'A long tale.') | {run}"
+    line = f"(sleep {stdin._PATIENCE_S + 2}; echo 'A long tale.') | timeout {TIMEOUT_S} {run}"
     done = subprocess.run(line, shell=True, capture_output=True, timeout=TIMEOUT_S, check=True)
     assert json.loads(done.stdout)["prompt_ids"] == prompt_of(tiny_granite, BOTH)
 
@@ -55,6 +55,12 @@ def test_an_idle_stdin_does_not_hang_and_late_text_is_an_error(tiny_granite, lat
         assert process.wait() == bool(late_text)
         watchdog.cancel()
         assert (b"made without it" in process.stderr.read()) == bool(late_text)
+
+
+def test_a_stdin_that_nohup_has_made_unreadable_brings_nothing(tiny_granite):
+    with open(os.devnull, "wb") as write_only:  # noqa: PTH123
+        command = command_line("run", tiny_granite, "Hi", "-n", 1)
+        assert subprocess.run(command, stdin=write_only, timeout=TIMEOUT_S).returncode == 0
 
 
 def test_an_endless_stdin_is_refused(tiny_granite):

@@ -1,6 +1,7 @@
 """Text from stdin: UTF-8, or UTF-16 with a byte order mark, as Windows saves it."""
 
 import codecs
+import errno
 import io
 import os
 import select
@@ -22,7 +23,7 @@ _PATIENCE_S = 3  # with a stdin that may only have been left open by whoever sta
 
 class Piped(NamedTuple):
     text: str  # less the line end that `echo` and editors add
-    is_open: bool  # it fell silent without ending
+    is_open: bool  # it has brought nothing, and has not ended
 
 
 def open_stdin() -> BinaryIO:
@@ -40,7 +41,12 @@ def read_piped() -> Piped:
     """What a file or a pipe brings unasked. A terminal or a closed stdin brings nothing."""
     if sys.stdin is None or sys.stdin.isatty():
         return Piped("", is_open=False)
-    return _read(_PATIENCE_S)
+    try:
+        return _read(_PATIENCE_S)
+    except OSError as error:
+        if error.errno != errno.EBADF:  # nohup leaves it open for writing only
+            raise
+        return Piped("", is_open=False)
 
 
 def refuse_late_text() -> None:
@@ -62,7 +68,7 @@ def stdin_lines() -> Iterator[str]:
 def _read(patience_s: float | None) -> Piped:
     content, is_open = bytearray(), False
     while len(content) <= _MOST_BYTES:
-        if is_open := not _is_ready(patience_s) and not _is_fed_by_a_pipeline():
+        if is_open := not (content or _is_ready(patience_s) or _is_fed_by_a_pipeline()):
             note(f"stdin is open but silent for {patience_s} s, so going on; </dev/null skips this")
             break
         if not (piece := _next_piece()):
@@ -94,13 +100,13 @@ def _is_ready(patience_s: float | None) -> bool:
 
 
 def _is_fed_by_a_pipeline() -> bool:
-    """Whether stdin is the output of a command that the same shell started. Only Linux tells."""
+    """Whether stdin is the output of another command, and not of one above us. Only Linux tells."""
     import psutil
 
     stdin = os.fstat(open_stdin().fileno())
-    for sibling in psutil.Process(os.getppid() or os.getpid()).children():
+    above = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
+    for process in set(psutil.pids()) - above:
         with suppress(OSError):
-            output = Path(f"/proc/{sibling.pid}/fd/1").stat()
-            if sibling.pid != os.getpid() and os.path.samestat(stdin, output):
+            if os.path.samestat(stdin, Path(f"/proc/{process}/fd/1").stat()):
                 return True
     return False
