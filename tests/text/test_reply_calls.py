@@ -179,6 +179,13 @@ def test_text_among_the_arguments_of_k3_is_not_lost():
     assert (result.text, result.tool_calls) == ('write{"path": "a"}', [])
 
 
+@pytest.mark.parametrize(("again", "calls"), [("a", 1), ("b", 0)])
+def test_arguments_may_be_written_twice_if_they_are_the_same(again, calls):
+    members = f'"arguments": {{"path": "a"}}, "name": "f", "arguments": {{"path": "{again}"}}'
+    _, result = reply(GRANITE, f"<tool_call>[{{{members}}}]")
+    assert (len(result.tool_calls), bool(result.text)) == (calls, not calls)
+
+
 @every_format
 def test_a_forbidden_call_is_never_made(form):
     pieces, result = reply(form, "So" + form.calls(LONG), tool_choice="none")
@@ -189,7 +196,7 @@ def test_a_forbidden_call_is_never_made(form):
 
 @pytest.mark.parametrize(
     ("form", "tag"),
-    [(GLM, "<tool_call>"), (GRANITE, "<|tool_call|>"), (GRANITE, "<"), (K3, "<|open|>")],
+    [(GLM, "<tool_call>"), (GRANITE, "<|tool_call|>"), (K3, "<|open|>")],
 )
 def test_the_token_that_opens_a_forbidden_call_is_never_drawn(form, tag):
     (token,) = form.encode(tag)

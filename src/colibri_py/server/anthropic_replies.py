@@ -47,6 +47,9 @@ class MessageReply(Reply):
     def closing(self, result: Result) -> Iterator[str]:
         yield from self._leave()
         # A client would run a block that broke off too, with whatever part of it can be parsed.
+        if result.finish_reason == "tool_calls" and 0 < self._complete_calls < self._tool_blocks:
+            yield self.failure(ApiError(500, "one of the model's tool calls broke off: ask again"))
+            return
         ending = self._ending(result, can_use_tools=0 < self._complete_calls == self._tool_blocks)
         yield _event("message_delta", delta=ending, usage=_usage(result.stats))
         yield _event("message_stop")

@@ -22,6 +22,7 @@ from colibri_py.text.tokenizer import Tokenizer
 from colibri_py.text.tokenizer_config import TokenizerConfig
 
 # Not for a request to set. A `role` may complete the spelling of a control token.
+_NO_CALLS = "The tools cannot be called now. Answer in plain words."
 _RESERVED = {"messages", "tools", "add_generation_prompt", "role", EFFORT, *SWITCHES, *GLOBALS}
 _QUESTION = [Message("user", ["?"])]
 _TOOL = {
@@ -71,6 +72,8 @@ class TemplateLayout:
             messages = with_tools_as_text(messages)
         if conversation.tool_choice == "required":
             messages.append(_demand_for_call(conversation))
+        elif conversation.tool_choice == "none" and tools:
+            messages.append(Message("system", [_NO_CALLS]))
         wishes = {
             key: value
             for key, value in conversation.template_variables.items()

@@ -37,12 +37,7 @@ class TemplateParser(TurnParser):
         self._spells_tags = bool(tools) and OPEN_CALL not in known
 
     def forbidden_ids(self) -> Sequence[int]:
-        if self._may_call:
-            return ()
-        if self._spells_tags and self._symbols.position == 0:
-            # Stopped any later in the tag, Granite finds another spelling and gives no answer.
-            return [*self._opening_ids, self._tokenizer.encode(OPEN_CALL, allow_control=False)[0]]
-        return self._opening_ids
+        return () if self._may_call else self._opening_ids
 
     def _read_turn(self) -> Reading[None]:
         symbols = self._symbols

@@ -41,6 +41,7 @@ class JsonCall:
         self._draft = draft
         self._name = ""
         self._arguments: HeldBack | None = None
+        self._written: list[str] = []  # of the arguments
 
     def read(self) -> Reading[None]:
         yield from self._read_object(is_outermost=True)
@@ -79,16 +80,19 @@ class JsonCall:
                 self._pass_on, _HELD_ARGUMENTS if self._name and is_object else math.inf
             )
             if is_object:
-                yield from JsonReader(self._symbols, self._arguments).value()
+                yield from JsonReader(self._symbols, self._take_arguments).value()
             else:
-                self._arguments(_quoted_arguments((yield from self._read_whole())))
+                self._take_arguments(_quoted_arguments((yield from self._read_whole())))
             return
         value = yield from self._read_whole()
         if key == "name" and isinstance(value, str) and not self._name:
             if self._untagged_names is not None and value not in self._untagged_names:
                 raise Mismatch
             self._name = value
-        elif key != "id" and (key, value) != ("type", "function"):
+        elif key in ("arguments", "parameters"):  # Granite sometimes writes them twice
+            if value != json.loads("".join(self._written)):
+                raise Mismatch
+        elif key != "id" and (key, value) not in (("type", "function"), ("name", self._name)):
             raise Mismatch
 
     def _read_whole(self) -> Reading[object]:
@@ -97,6 +101,11 @@ class JsonCall:
         yield from JsonReader(self._symbols, parts.append).value()
         value: object = json.loads("".join(parts))
         return value
+
+    def _take_arguments(self, text: str) -> None:
+        assert self._arguments is not None
+        self._written.append(text)
+        self._arguments(text)
 
     def _pass_on(self, text: str) -> None:
         if not self._draft.is_in_call:
