@@ -86,9 +86,9 @@ def test_given_embeddings_are_taken_in_again(tiny_k3, gpu):
 
 
 def test_the_cpu_keeps_the_bits_that_the_gpu_had_room_for(tiny_k3):
-    settings = Settings(exact=True, threads=1, ctx=16)
     needed = load(tiny_k3, bits=8, expert_cache=0).held_bytes
-    gpu = PretendGpu(free=needed * 4 // 3)
+    settings = Settings(exact=True, threads=1, ctx=16, vram=1.1 * needed / 1e9)
+    gpu = PretendGpu()
     engine = load_engine(tiny_k3, settings, backend=gpu, fall_back=True)
     gpu.runs_left = 0
     assert_same_bits(engine.forward([1]), load(tiny_k3, bits=4).forward([1]))

@@ -42,9 +42,9 @@ def ask(monkeypatch):
     rows, computed = [], []
     sample, forward = Sampler.sample, Engine.forward
 
-    def noting_sample(sampler, logits):
+    def noting_sample(sampler, logits, *others):
         rows.append(logits.copy())
-        return sample(sampler, logits)
+        return sample(sampler, logits, *others)
 
     def counting_forward(engine, ids, **options):
         computed.append(len(ids))
