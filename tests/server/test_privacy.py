@@ -9,6 +9,7 @@ import pytest
 
 from colibri_py.server.guards import owners_of_keys
 from colibri_py.server.paths import PathHider
+from tests.cli.command import TIMEOUT_S
 from tests.server.process import CHAT, MESSAGES, ask, serving_defaults, serving_puppet
 
 ANN, BOB = {"x-api-key": "ann"}, {"authorization": "Bearer bob"}
@@ -35,6 +36,27 @@ def test_the_variable_is_one_key_whatever_its_spaces():
     with serving_puppet(env=os.environ | {"COLI_API_KEY": "two words"}) as server:
         for key, status in [("two words", 200), ("two", 401)]:
             assert server.http.get("/metrics", headers={"x-api-key": key}).status_code == status
+
+
+def cached_tokens(server, key, path):
+    body = ask(f"A secret for {path}. " * 40, max_tokens=1)
+    usage = server.http.post(path, json=body, headers=key).json()["usage"]
+    if path == CHAT:
+        return usage["prompt_tokens_details"]["cached_tokens"]
+    return usage["cache_read_input_tokens"]
+
+
+def test_each_key_has_its_own_snapshots_in_memory_and_on_disk(tiny_k3, tmp_path):
+    keys = "--api-key", "ann", "--api-key", "bob"
+    with serving_defaults(tiny_k3, *keys, "--state-dir", tmp_path) as server:
+        ann, bob, ann_again = (cached_tokens(server, key, CHAT) for key in (ANN, BOB, ANN))
+        assert ann == bob == 0 < ann_again
+        cached_tokens(server, ANN, MESSAGES)
+        server.process.terminate()
+        assert server.process.wait(TIMEOUT_S) == 0
+    with serving_defaults(tiny_k3, *keys, "--api-key", "eve", "--state-dir", tmp_path) as server:
+        assert cached_tokens(server, {"x-api-key": "eve"}, MESSAGES) == 0
+        assert cached_tokens(server, ANN, MESSAGES) > 0
 
 
 def test_the_metrics_of_a_key_show_nothing_of_anothers_requests(shared):
