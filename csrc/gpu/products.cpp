@@ -26,7 +26,8 @@ ProductKernel choose_kernel(const Tensor& x, Index rows, const MatrixLayout& lay
     return halves ? ProductKernel::kHalves : ProductKernel::kCanonical;
   }
   const bool in_groups = layout.cols % kScaleGroup == 0 && layout.group % kScaleGroup == 0;
-  const bool units = !exact && in_groups && rows_are_aligned(x);
+  // The stride counts for a single row too, which in a steady program must do as several would.
+  const bool units = !exact && in_groups && rows_are_aligned(x) && x.stride % 4 == 0;
   return units ? ProductKernel::kMatrixUnits : ProductKernel::kCanonicalTiles;
 }
 

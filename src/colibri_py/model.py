@@ -58,6 +58,7 @@ def load(
     state_size: float | None = None,
     yes: bool = False,
     progress: Progress | None = None,
+    _reserved: int = 0,
     _observer: Observer | None = None,
     _inputs: Inputs | None = None,
 ) -> "Model":
@@ -108,6 +109,7 @@ def load(
         reuse=reuse and not (_observer or _inputs),  # these two must see every position
         state_dir=state_dir,
         state_size=state_size,
+        _reserved=_reserved,
     )
     folder = locate_for("text", model, settings, yes=yes)
     prepare_state_dir(folder, settings)

@@ -66,6 +66,7 @@ class Settings:
     reuse: bool = False
     state_dir: Folder | None = None
     state_size: float | None = None
+    _reserved: int = 0  # bytes of the budget that the program around the model will need
 
     def __post_init__(self) -> None:
         check_choice("backend", self.backend, (*BACKENDS, PREFER_METAL))

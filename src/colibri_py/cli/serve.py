@@ -4,7 +4,7 @@ import math
 import signal
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -111,6 +111,7 @@ def serve(source: str, settings: Settings, yes: bool, **server_options: Any) -> 
     from colibri_py.server.served_model import ServedModel
 
     # The port comes first, since the weights can take minutes.
+    settings = replace(settings, _reserved=options.most_bytes)
     with listening.bind(options.host, options.port) as listener:
         with progress_bar("Loading") as progress:
             model = colibri_py.load(source, **asdict(settings), yes=yes, progress=progress)

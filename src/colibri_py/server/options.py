@@ -20,3 +20,8 @@ class ServerOptions:
     max_body: int = 16  # MB
     keep_alive: float = 10.0  # seconds
     client_timeout: float = 20.0  # seconds
+
+    @property
+    def most_bytes(self) -> int:
+        """What connections and bodies can take at their limits."""
+        return (60 + 10 * self.max_body) * MEGABYTE
