@@ -11,11 +11,11 @@ from time import perf_counter
 import click
 import numpy as np
 
-from colibri_py.benchmark import Lengths, measurements
 from colibri_py.engine import load_engine
-from colibri_py.forecast.report import forecast
+from colibri_py.options import Settings
 from colibri_py.runtime.machine import default_threads
-from colibri_py.settings import Settings
+from colibri_py.tools.benchmark import Lengths, measurements
+from colibri_py.tools.forecast.report import forecast
 
 TARGET = 0.73
 PROMPT_TOKENS = 512

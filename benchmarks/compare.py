@@ -10,8 +10,8 @@ import psutil
 from benchmarks.engines import Engines, find_llama_bench
 from benchmarks.report import Comparison, markdown_table
 from benchmarks.workloads import GRANITE, GRANITE_ID, SLICE, Workload
-from colibri_py.checkpoint.locate import locate
 from colibri_py.errors import ColibriError
+from colibri_py.hub.locate import locate
 
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 COUNT = click.IntRange(min=1)

@@ -18,10 +18,10 @@ from typing import NamedTuple
 import click
 
 from colibri_py._native import READ_ALIGNMENT
-from colibri_py.checkpoint.shards import shard_files
 from colibri_py.engine import Engine, load_engine
 from colibri_py.errors import ColibriError
-from colibri_py.settings import Settings
+from colibri_py.options import Settings
+from colibri_py.weights.sources.shards import shard_files
 from tests.drives import shim
 from tests.support.tiny_models import write_k3
 
@@ -34,7 +34,7 @@ TURN_S = 1.5
 THROTTLED_SPEED = 250_000_000  # bytes a second, far enough below a real drive's to be the limit
 
 
-class Decoding(NamedTuple):
+class Sampling(NamedTuple):
     tokens_per_second: float
     read_rate: float  # bytes a second of decoding
     busy_rate: float  # bytes a second in which the first drive had a read
@@ -45,7 +45,7 @@ def load(model: Path, dirs: tuple[Path, ...] = ()) -> Engine:
     return load_engine(model, settings)
 
 
-def decode(engine: Engine) -> Decoding:
+def decode(engine: Engine) -> Sampling:
     """One turn of decoding random tokens."""
     before, start, tokens = engine.counters(), time.perf_counter(), 0
     while time.perf_counter() - start < TURN_S:
@@ -57,7 +57,7 @@ def decode(engine: Engine) -> Decoding:
     if not spent["disk_bytes"]:
         raise ColibriError("the model has too few experts to need streaming")
     busy_rate = spent["drive0_bytes"] / spent["drive0_busy_us"] * 1e6
-    return Decoding(tokens / seconds, spent["disk_bytes"] / seconds, busy_rate)
+    return Sampling(tokens / seconds, spent["disk_bytes"] / seconds, busy_rate)
 
 
 def open_unbuffered(path: Path) -> int:

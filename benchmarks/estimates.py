@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import click
 
-from colibri_py.checkpoint.config import Config
-from colibri_py.engine.budget import GB, card_budget, plannable_memory, size_text
-from colibri_py.engine.needs import needed_weights
-from colibri_py.engine.planner import make_plan
 from colibri_py.errors import ColibriError
-from colibri_py.forecast.estimate import Bandwidths, estimate
-from colibri_py.forecast.sizes import token_work
+from colibri_py.memory.budget import GB, card_budget, plannable_memory, size_text
+from colibri_py.memory.planner import make_plan
+from colibri_py.options import Settings
 from colibri_py.runtime.backend import cpu_backend
-from colibri_py.settings import Settings
+from colibri_py.tools.forecast.estimate import Bandwidths, estimate
+from colibri_py.tools.forecast.sizes import token_work
+from colibri_py.weights.config import Config
+from colibri_py.weights.needs import needed_weights
 
 
 class Machine(NamedTuple):

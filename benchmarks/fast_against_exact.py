@@ -10,8 +10,8 @@ import click
 import numpy as np
 
 from colibri_py.engine import Engine, load_engine
-from colibri_py.quality import Prediction, Reference
-from colibri_py.settings import BACKENDS, BITS, Settings
+from colibri_py.options import BACKENDS, BITS, Settings
+from colibri_py.tools.quality import Prediction, Reference
 
 COUNT = click.IntRange(min=1)
 

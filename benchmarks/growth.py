@@ -12,8 +12,8 @@ from benchmarks.compare import CORES, COUNT, FOLDER, find_models
 from benchmarks.engines import ColibriRun, Engines, find_llama_bench
 from benchmarks.report import MB, Phase
 from benchmarks.workloads import GRANITE, GRANITE_ID
-from colibri_py.checkpoint.config import Config
 from colibri_py.runtime.tensor import ELEMENT_BYTES
+from colibri_py.weights.config import Config
 
 MEMORY_ALLOWANCE = 32 * MB  # for attention's scores and the allocator's whims
 PEER_BITS = {peer: bits for bits, peers in GRANITE.peer_types.items() for peer in peers}

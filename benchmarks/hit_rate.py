@@ -7,8 +7,8 @@ import sys
 from collections import deque
 from functools import lru_cache
 
-from colibri_py.experts.cache import ExpertCache, Use
-from colibri_py.synthetic.trace import RoutingTrace
+from colibri_py.streaming.cache import ExpertCache, Use
+from colibri_py.tools.routing_trace import RoutingTrace
 
 LAYERS = 92
 EXPERT_BYTES = 17_547_264

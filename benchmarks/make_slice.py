@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from colibri_py.checkpoint.files import read_json
 from colibri_py.errors import ColibriError
+from colibri_py.files import read_json
 from tests.support.k3_layout import moe_layers, write_k3_weights
 from tests.support.random_tensors import write_json
 

@@ -16,13 +16,12 @@ from numpy.typing import NDArray
 
 from benchmarks.workloads import GRANITE_ID
 from colibri_py import Model, _native
-from colibri_py.checkpoint.locate import locate
-from colibri_py.decoding import Decoding
 from colibri_py.engine import load_engine
+from colibri_py.generate.sampler import Sampler
+from colibri_py.hub.locate import locate
+from colibri_py.options import Sampling, Settings
 from colibri_py.runtime.backend import Backend, Step
 from colibri_py.runtime.machine import default_threads
-from colibri_py.sampling import Sampler
-from colibri_py.settings import Settings
 from colibri_py.text import load_chat_format, load_tokenizer
 
 PYTHON_SHARE, SAMPLING_S, HELP_S = 0.03, 1e-3, 0.2
@@ -82,7 +81,7 @@ def slowest_sampling() -> tuple[float, str]:
     for (name, logits), (temperature, top_k, top_p, min_p) in product(
         distributions().items(), settings
     ):
-        decoding = Decoding(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=0)
+        decoding = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=0)
         seconds = median_seconds(partial(Sampler(decoding).sample, logits), repeats=21)
         timings.append((seconds, f"{name} logits, {temperature=}, {top_k=}, {top_p=}, {min_p=}"))
     return max(timings)

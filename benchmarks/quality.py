@@ -10,11 +10,11 @@ from typing import NamedTuple
 import click
 
 from benchmarks.workloads import GRANITE_ID
-from colibri_py.checkpoint.locate import locate
 from colibri_py.engine import load_engine
-from colibri_py.quality import WINDOW, Reference, predictions, text_windows
-from colibri_py.settings import BACKENDS, Settings
+from colibri_py.hub.locate import locate
+from colibri_py.options import BACKENDS, Settings
 from colibri_py.text import load_tokenizer
+from colibri_py.tools.quality import WINDOW, Reference, predictions, text_windows
 
 TOPICS = ("execmodel", "objects", "exceptions", "naming", "types")
 CHARACTERS, WINDOWS = 14_000, 4

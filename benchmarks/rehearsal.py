@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import click
 
-from colibri_py.checkpoint.files import read_json
-from colibri_py.checkpoint.shards import INDEX_FILE
 from colibri_py.errors import ColibriError
+from colibri_py.files import read_json
+from colibri_py.weights.sources.shards import INDEX_FILE
 from tests.support.k3_layout import k3_shards, moe_layers, shard_name
 from tests.support.random_tensors import normal, safetensors_header, write_json
 

@@ -19,10 +19,10 @@ from pathlib import Path
 import click
 import numpy as np
 
-from colibri_py.checkpoint.config import Config
-from colibri_py.checkpoint.locate import locate
-from colibri_py.checkpoint.shards import Checkpoint
-from colibri_py.storage.inventory import Inventory
+from colibri_py.hub.locate import locate
+from colibri_py.weights.config import Config
+from colibri_py.weights.inventory import Inventory
+from colibri_py.weights.sources.shards import Checkpoint
 
 ALLOWED_S = 1.0
 ALLOWED_FACTOR = 1.2

@@ -9,11 +9,11 @@ import click
 import numpy as np
 
 from colibri_py._native import Format
-from colibri_py.checkpoint.matrices import Precision, format_for_floats
-from colibri_py.forecast.bandwidth import random_matrix
 from colibri_py.runtime.backend import Backend, cpu_backend
 from colibri_py.runtime.graph import Graph, rope_frequencies
 from colibri_py.runtime.tensor import Tensor
+from colibri_py.tools.forecast.bandwidth import random_matrix
+from colibri_py.weights.matrices import Precision, format_for_floats
 
 TARGET = 4
 HIDDEN, Q_RANK = 6144, 2048

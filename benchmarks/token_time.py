@@ -14,12 +14,12 @@ from typing import Any
 import click
 
 from benchmarks.drives import EXPERT_BYTES, bandwidth
-from colibri_py.checkpoint.shards import shard_files
 from colibri_py.engine import Engine, load_engine
+from colibri_py.options import Settings
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.moe_block import MoeBlock
 from colibri_py.runtime.tensor import Tensor
-from colibri_py.settings import Settings
+from colibri_py.weights.sources.shards import shard_files
 
 TARGET = 1.1
 ROUNDS = 3

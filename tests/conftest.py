@@ -6,7 +6,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from colibri_py.checkpoint.locate import locate
+from colibri_py.hub.locate import locate
 from tests.support.tiny_models import write_granite, write_k3
 
 GRANITE_ID = "ibm-granite/granite-3.1-1b-a400m-instruct"

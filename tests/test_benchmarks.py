@@ -7,8 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 from benchmarks import compare, fast_against_exact, growth, make_slice
-from colibri_py.checkpoint.config import Config
-from colibri_py.checkpoint.shards import Checkpoint
+from colibri_py.weights.config import Config
+from colibri_py.weights.sources.shards import Checkpoint
 
 LLAMA_DECODE = {"Q8_0": (30, 35), "Q4_0": (50, 48), "Q4_K_M": (52, 55)}  # at -fa 0 and 1
 

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from colibri_py.checkpoint.shards import Checkpoint
+from colibri_py.weights.sources.shards import Checkpoint
 from tests.reference import granite, kimi_k3
 from tests.reference.weights import read_config, read_safetensors
 from tests.support.k3_layout import moe_layers, write_k3_weights

@@ -10,9 +10,9 @@ from colibri_py.errors import CheckpointError, ColibriError, ComputeError, Devic
 
 if TYPE_CHECKING:
     from colibri_py import ops
-    from colibri_py.generation import Stream
-    from colibri_py.model import Model, load
-    from colibri_py.result import Result, Stats
+    from colibri_py.api import Model, load
+    from colibri_py.generate.result import Result, Stats
+    from colibri_py.generate.stream import Stream
     from colibri_py.text import CallFragment, Piece, ToolCall
 
 __all__ = [
@@ -35,13 +35,13 @@ __all__ = [
 # Imported on first use, so that `colibri --help` does not wait for NumPy or the native module.
 _MODULE_OF = {
     "CallFragment": "text",
-    "Model": "model",
+    "Model": "api",
     "Piece": "text",
-    "Result": "result",
-    "Stats": "result",
-    "Stream": "generation",
+    "Result": "generate.result",
+    "Stats": "generate.result",
+    "Stream": "generate.stream",
     "ToolCall": "text",
-    "load": "model",
+    "load": "api",
 }
 
 

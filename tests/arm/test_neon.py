@@ -7,8 +7,8 @@ import pytest
 
 from colibri_py import _native, ops
 from colibri_py.ops import Format
-from colibri_py.verify.kernels import compare_kernels
-from colibri_py.verify.tolerance import Tolerance
+from colibri_py.tools.verify.kernels import compare_kernels
+from colibri_py.tools.verify.tolerance import Tolerance
 from tests.arm.sources import FLAGS
 from tests.ops import test_matmul as products
 from tests.ops.bounds import normal

@@ -9,9 +9,8 @@ from click.testing import CliRunner
 
 from colibri_py.cli import main
 from colibri_py.cli.environment import VARIABLE_OF_OPTION
-from colibri_py.cli.options import decoding_options, load_options, think_option
-from colibri_py.decoding import Decoding
-from colibri_py.settings import Settings
+from colibri_py.cli.options import load_options, sampling_options, think_option
+from colibri_py.options import Sampling, Settings
 
 ENVIRONMENT = {
     "COLI_TEMP": "0",
@@ -29,10 +28,10 @@ def parse(line="", env=None):
 
     @click.command()
     @think_option
-    @decoding_options
+    @sampling_options
     @load_options
-    def command(settings, decoding, think):
-        parsed.extend([settings, Decoding(**decoding), think])
+    def command(settings, sampling, think):
+        parsed.extend([settings, Sampling(**sampling), think])
 
     result = CliRunner().invoke(command, line, env=env)
     assert result.exit_code == 0, result.output
@@ -40,14 +39,14 @@ def parse(line="", env=None):
 
 
 def test_the_defaults_are_those_of_the_python_api():
-    assert parse() == [Settings(), Decoding(stop=()), None]
+    assert parse() == [Settings(), Sampling(stop=()), None]
     assert parse(env=dict.fromkeys(ENVIRONMENT, "")) == parse()
 
 
 def test_variables_are_defaults():
     assert parse(env=ENVIRONMENT) == [
         Settings(bits=4, chunk=7, ctx=99, expert_cache=0),
-        Decoding(max_tokens=9, temperature=0, stop=()),
+        Sampling(max_tokens=9, temperature=0, stop=()),
         "off",
     ]
     assert parse(env={"K3_THINK": "1"})[-1] == "max"
@@ -61,7 +60,7 @@ def test_options_win_over_variables():
     )
     assert parse(line, ENVIRONMENT) == [
         Settings("cpu", 16, True, 3, 5, 50, 0.5),
-        Decoding(2, 1.5, 4, 0.25, 0.125, 6, ("a", "b")),
+        Sampling(2, 1.5, 4, 0.25, 0.125, 6, ("a", "b")),
         "low",
     ]
 

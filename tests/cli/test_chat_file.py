@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from colibri_py.cli.chat_file import SavedChat, read_chat, write_chat
+from colibri_py.cli.chat.saved import SavedChat, read_chat, write_chat
 from colibri_py.errors import InputError
 
 VERSION_1 = Path(__file__).with_name("chat_version_1.json")  # frozen: users have such files

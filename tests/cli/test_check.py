@@ -3,7 +3,7 @@ import json
 import os
 import shutil
 
-from colibri_py.checkpoint.locate import locate
+from colibri_py.hub.locate import locate
 from tests.cli.command import assert_fails, colibri, succeed
 from tests.support.mock_hub import HUB_ID, mock_hub
 

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 import colibri_py
 from colibri_py.cli import main, stdin
 from colibri_py.errors import CheckpointError
-from colibri_py.sampling import Sampler
+from colibri_py.generate.sampler import Sampler
 from tests.cli.command import TIMEOUT_S, command_line
 
 BOTH = "Summarise this\n\nA long tale."
@@ -84,9 +84,9 @@ def used(monkeypatch):
     """Temperature, top-k and top-p of each request."""
     seen, make = [], Sampler.__init__
 
-    def noting(sampler, decoding, *others, **named):
-        seen.append((decoding.temperature, decoding.top_k, decoding.top_p))
-        make(sampler, decoding, *others, **named)
+    def noting(sampler, sampling, *others, **named):
+        seen.append((sampling.temperature, sampling.top_k, sampling.top_p))
+        make(sampler, sampling, *others, **named)
 
     monkeypatch.setattr(Sampler, "__init__", noting)
     return seen

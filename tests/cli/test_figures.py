@@ -12,12 +12,12 @@ import pytest
 from click.testing import CliRunner
 
 from colibri_py import _native
-from colibri_py.benchmark import Lengths, measurements
 from colibri_py.cli import main
 from colibri_py.engine import load_engine
-from colibri_py.forecast.report import forecast
-from colibri_py.profiling.limits import Limits
-from colibri_py.settings import Settings
+from colibri_py.options import Settings
+from colibri_py.tools.benchmark import Lengths, measurements
+from colibri_py.tools.forecast.report import forecast
+from colibri_py.tools.profiling.limits import Limits
 from tests.cli.command import command_line
 from tests.support.backends import needs_gpu
 from tests.support.tiny_models import GRANITE_CONFIG, write_granite
@@ -43,7 +43,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _no_timing_of_the_machine(monkeypatch):
-    monkeypatch.setattr("colibri_py.forecast.report.memory_bandwidth", lambda *_: 1e9)
+    monkeypatch.setattr("colibri_py.tools.forecast.report.memory_bandwidth", lambda *_: 1e9)
     monkeypatch.setattr("colibri_py.cli.bench_speed.measure_limits", lambda _: Limits(1e9, 1e9))
 
 

@@ -9,8 +9,8 @@ from click.testing import CliRunner
 
 import colibri_py
 from colibri_py.cli import main
-from colibri_py.settings import Settings
-from colibri_py.verify.sides import Sides
+from colibri_py.options import Settings
+from colibri_py.tools.verify.sides import Sides
 from tests.support.tiny_families import write_glm, write_kimi_linear, write_olmoe
 
 LOADING = ["run model hi", "chat model", "serve model", "plan model", "bench model", "verify model"]
@@ -47,7 +47,7 @@ def test_the_loading_options_reach_the_plan(command, tiny_granite, monkeypatch):
         planned.append(settings)
         raise colibri_py.InputError("far enough")
 
-    for module in "engine.loader", "forecast.report":
+    for module in "engine.loader", "tools.forecast.report":
         monkeypatch.setattr(f"colibri_py.{module}.make_plan", stop_at_the_plan)
     line = f"{command.replace('model', str(tiny_granite))} {QUICK} --chunk 3 --expert-cache 0.5"
     assert "far enough" in invoke(f"{line} --ram 9", env={"K3_MAXT": "40"}).stderr
@@ -110,7 +110,7 @@ def test_an_option_that_would_do_nothing_is_refused(line, cause):
 
 
 def test_verify_refuses_vram_if_it_finds_no_gpu(monkeypatch):
-    monkeypatch.setattr("colibri_py.verify.sides.choose_sides", lambda _: Sides("cpu"))
+    monkeypatch.setattr("colibri_py.tools.verify.sides.choose_sides", lambda _: Sides("cpu"))
     assert_refused("verify --vram 1", "none to verify")
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from colibri_py.checkpoint import drives
+from colibri_py.weights.sources import drives
 
 _PATIENCE_S = 100
 

@@ -7,10 +7,10 @@ import pytest
 
 import colibri_py
 from colibri_py import CheckpointError
-from colibri_py.storage import compared
+from colibri_py.weights import compared
 from tests.cli.command import colibri
 from tests.drives import shim
-from tests.storage.defaults import STREAMED, answer, converted, flip, fresh_answer, shards
+from tests.weights.defaults import STREAMED, answer, converted, flip, fresh_answer, shards
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from colibri_py.checkpoint.shards import INDEX_FILE, Checkpoint
 from colibri_py.errors import CheckpointError
+from colibri_py.weights.sources.shards import INDEX_FILE, Checkpoint
 from tests.cli.command import EXACT, as_json
 from tests.drives import shim
 from tests.engine.running import assert_same_bits, load, prefill_then_decode, prompt

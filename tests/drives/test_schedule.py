@@ -3,8 +3,8 @@
 import pytest
 
 from colibri_py._native import File, Reader, Transfer
-from colibri_py.checkpoint.drives import open_reader
 from colibri_py.errors import CheckpointError
+from colibri_py.weights.sources.drives import open_reader
 from tests.drives import shim
 from tests.drives.reading import MB, Target, collect, reads_right, write_copies
 

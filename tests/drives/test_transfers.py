@@ -8,9 +8,9 @@ import pytest
 
 from colibri_py import _native, ops
 from colibri_py._native import READ_ALIGNMENT, File, Format, Matrix, MatrixLayout, Transfer
-from colibri_py.checkpoint.drives import open_reader
 from colibri_py.errors import InputError
 from colibri_py.runtime.backend import round_up
+from colibri_py.weights.sources.drives import open_reader
 from tests.drives import shim
 from tests.drives.reading import (
     MB,

@@ -3,8 +3,8 @@
 import numpy as np
 
 from colibri_py.engine import load_engine
+from colibri_py.options import Settings
 from colibri_py.runtime.backend import cpu_backend
-from colibri_py.settings import Settings
 
 # Relative L2 for a float32 path. Rounding gives about 1e-6, a mistake in a formula 1e-1.
 FLOAT32_BOUND = 1e-4

@@ -6,10 +6,10 @@ import time
 import psutil
 import pytest
 
-from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.engine import load_engine
 from colibri_py.errors import CheckpointError, InputError
-from colibri_py.settings import Settings
+from colibri_py.options import Settings
+from colibri_py.weights.sources.shards import Checkpoint
 from tests.engine.running import assert_same_bits, load, prompt
 from tests.support.tiny_models import write_granite
 

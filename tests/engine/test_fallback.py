@@ -9,7 +9,7 @@ import pytest
 import colibri_py
 from colibri_py.engine import load_engine
 from colibri_py.errors import ComputeError, DeviceError
-from colibri_py.settings import Settings
+from colibri_py.options import Settings
 from tests.engine.pretend_gpu import PretendGpu
 from tests.engine.running import assert_same_bits, load, prompt
 

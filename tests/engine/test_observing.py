@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from colibri_py.checkpoint.shards import Checkpoint
 from colibri_py.errors import InputError
+from colibri_py.weights.sources.shards import Checkpoint
 from tests.engine.running import assert_same_bits, load, prompt
 
 

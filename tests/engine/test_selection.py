@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from colibri_py.checkpoint.config import Config
-from colibri_py.checkpoint.shards import Checkpoint
-from colibri_py.checkpoint.store import FileStore
 from colibri_py.engine import load_engine
-from colibri_py.engine.footprint import Footprint
 from colibri_py.errors import DeviceError, InputError
-from colibri_py.settings import PREFER_METAL, Settings
+from colibri_py.memory.footprint import Footprint
+from colibri_py.options import PREFER_METAL, Settings
+from colibri_py.weights.config import Config
+from colibri_py.weights.sources.shards import Checkpoint
+from colibri_py.weights.store import FileStore
 from tests.engine.pretend_gpu import PretendCard, PretendGpu
 
 
@@ -71,7 +71,7 @@ def test_a_card_that_would_read_its_trunk_from_disk_is_taken_only_by_name(
         return PretendCard(name, free=int(1.4 * needs.fixed_bytes))  # of which a plan gets 68%
 
     assert "streamed from RAM" in start("auto", gpu=small_card).summary
-    monkeypatch.setattr("colibri_py.engine.budget.available_memory", lambda: 0)
+    monkeypatch.setattr("colibri_py.memory.budget.available_memory", lambda: 0)
     assert "does not fit on the card" in start("auto", gpu=small_card).summary
     assert "layers (" in start("metal", gpu=small_card).summary
 

@@ -6,18 +6,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from colibri_py.checkpoint.config import Config
-from colibri_py.checkpoint.store import FileStore
 from colibri_py.engine import load_engine
-from colibri_py.engine.footprint import Footprint
 from colibri_py.errors import ComputeError, InputError
+from colibri_py.memory.footprint import Footprint
+from colibri_py.options import Settings
 from colibri_py.runtime.backend import cpu_backend
-from colibri_py.settings import Settings
-from colibri_py.synthetic import kimi_k3, kimi_k3_miniature
-from colibri_py.synthetic.store import RandomStore
+from colibri_py.weights.config import Config
+from colibri_py.weights.sources.synthetic import kimi_k3, kimi_k3_miniature
+from colibri_py.weights.sources.synthetic.store import RandomStore
+from colibri_py.weights.store import FileStore
 from tests.engine.pretend_gpu import PretendGpu
 from tests.engine.running import assert_same_bits, load
-from tests.engine.test_plan import ShapesOnly
+from tests.memory.test_plan import ShapesOnly
 
 SHALLOW = replace(kimi_k3_miniature(), layers=5)
 
@@ -38,7 +38,7 @@ def test_weights_are_seeded_and_16_bits_hold_them_exactly():
 def test_no_two_experts_are_the_same(monkeypatch):
     slots = []
     monkeypatch.setattr(
-        "colibri_py.experts.resident.slabs_of",
+        "colibri_py.streaming.resident.slabs_of",
         lambda held: slots.extend(held) or [held[0].buffer],
     )
     backend = cpu_backend(threads=1)

@@ -8,7 +8,7 @@ import pytest
 
 from colibri_py.runtime.cores import apple_fast_cores
 from colibri_py.runtime.machine import default_threads, linux_threads
-from tests.engine.test_budget import lay_out
+from tests.memory.test_budget import lay_out
 
 CPUS = "sys/devices/system/cpu"
 GROUPS = "sys/fs/cgroup"

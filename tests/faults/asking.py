@@ -1,11 +1,11 @@
 """What the tests of faults share."""
 
 import colibri_py
-from colibri_py.checkpoint.config import Config
-from colibri_py.checkpoint.shards import Checkpoint
-from colibri_py.checkpoint.store import FileStore
-from colibri_py.engine.budget import Budget
-from colibri_py.engine.footprint import Footprint
+from colibri_py.memory.budget import Budget
+from colibri_py.memory.footprint import Footprint
+from colibri_py.weights.config import Config
+from colibri_py.weights.sources.shards import Checkpoint
+from colibri_py.weights.store import FileStore
 from tests.engine.running import prompt
 
 PROMPT = prompt(9)

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from colibri_py.checkpoint.safetensors import read_header
 from colibri_py.errors import CheckpointError, ColibriError, ComputeError
+from colibri_py.weights.sources.safetensors import read_header
 from tests.faults.asking import PROMPT, answer, load, right_answer, stream_the_trunk
 from tests.support.tiny_families import write_glm
 from tests.support.tiny_models import write_granite, write_k3

@@ -13,10 +13,10 @@ import pytest
 from colibri_py.engine.placement import Placement
 from colibri_py.engine.runner import Runner
 from colibri_py.errors import CheckpointError, ComputeError, DeviceError, InputError
-from colibri_py.prefixes import file as snapshot_file
+from colibri_py.options import Settings
 from colibri_py.runtime.backend import Backend
-from colibri_py.settings import Settings
-from colibri_py.storage.convert import Conversion
+from colibri_py.state import file as snapshot_file
+from colibri_py.tools.convert import Conversion
 from tests.cli.command import TIMEOUT_S
 from tests.engine.pretend_gpu import PretendGpu
 from tests.faults.asking import PROMPT, answer, load, right_answer

@@ -14,12 +14,12 @@ import numpy as np
 import pytest
 
 import colibri_py
-from colibri_py.prefixes import opening
+from colibri_py.generate import opening
+from colibri_py.generate.sampler import Sampler
 from colibri_py.runtime.backend import cpu_backend
-from colibri_py.sampling import Sampler
 from tests.engine.running import assert_close, assert_same_bits, load
-from tests.storage.running import join_file
 from tests.support.snapshots import restore, small_state
+from tests.weights.running import join_file
 
 HERE = Path(__file__).parent
 SCALE_GROUP = 32

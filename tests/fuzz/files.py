@@ -7,21 +7,21 @@ from pathlib import Path
 import numpy as np
 
 from colibri_py._native import Format, MatrixLayout
-from colibri_py.checkpoint.config import Config, stop_ids
-from colibri_py.checkpoint.container import QUANTIZED_FORMATS, metadata_for, recorded_matrices
-from colibri_py.checkpoint.safetensors import LENGTH_BYTES, read_header
-from colibri_py.cli.chat_file import read_chat, write_chat
-from colibri_py.engine.budget import plannable_memory
-from colibri_py.engine.needs import needed_weights
-from colibri_py.engine.planner import make_plan
-from colibri_py.forecast.sizes import prepared_bytes, token_work
+from colibri_py.cli.chat.saved import read_chat, write_chat
+from colibri_py.memory.budget import plannable_memory
+from colibri_py.memory.planner import make_plan
 from colibri_py.models.families import family_of
-from colibri_py.prefixes.file import UnusableError
+from colibri_py.options import Settings
 from colibri_py.runtime.backend import cpu_backend
-from colibri_py.settings import Settings
-from colibri_py.text.tiktoken_tokenizer import TiktokenTokenizer
-from colibri_py.text.tokenizer import decode
-from colibri_py.text.tokenizer_config import TokenizerConfig
+from colibri_py.state.file import UnusableError
+from colibri_py.text.tokenizers.base import decode
+from colibri_py.text.tokenizers.config import TokenizerConfig
+from colibri_py.text.tokenizers.from_tiktoken import TiktokenTokenizer
+from colibri_py.tools.forecast.sizes import prepared_bytes, token_work
+from colibri_py.weights.config import Config, stop_ids
+from colibri_py.weights.needs import needed_weights
+from colibri_py.weights.sources.container import QUANTIZED_FORMATS, metadata_for, recorded_matrices
+from colibri_py.weights.sources.safetensors import LENGTH_BYTES, read_header
 from tests.fuzz.target import Target, encoded
 from tests.support.snapshots import restore, small_state, snapshot_bytes
 from tests.support.tiny_families import WRITERS

@@ -1,9 +1,9 @@
 """Fuzz targets for what a model writes. No reply is refused, and each can be sent as UTF-8."""
 
 from colibri_py.text.json_text import parse_usable_object
-from colibri_py.text.reply import joined
-from colibri_py.text.template_parser import TemplateParser
-from colibri_py.text.xtml_parser import XtmlParser
+from colibri_py.text.replies.pieces import joined
+from colibri_py.text.replies.template_parser import TemplateParser
+from colibri_py.text.replies.xtml_parser import XtmlParser
 from tests.fuzz.target import Target
 from tests.support.marked_bytes import TEMPLATE_MARKS, XTML_MARKS, MarkedBytes
 

@@ -2,9 +2,9 @@
 
 import colibri_py
 from colibri_py.errors import InputError
-from colibri_py.server.anthropic_requests import count_message_tokens, read_message
+from colibri_py.server.anthropic.requests import count_message_tokens, read_message
 from colibri_py.server.body import parse_body
-from colibri_py.server.openai_requests import read_chat, read_completion
+from colibri_py.server.openai.requests import read_chat, read_completion
 from colibri_py.server.served_model import ServedModel
 from tests.fuzz.replies import PARAMETERS, TOOLS
 from tests.fuzz.target import Target, encoded

@@ -10,8 +10,8 @@ from click.testing import CliRunner
 from colibri_py import _native
 from colibri_py.cli import main
 from colibri_py.engine import load_engine
+from colibri_py.options import Settings
 from colibri_py.runtime.backend import gpu_backend
-from colibri_py.settings import Settings
 from tests.cli.command import EXACT, as_json, assert_fails, colibri, succeed
 from tests.support.backends import WHY_MISSING, each_gpu, needs_gpu, needs_standin
 

@@ -11,8 +11,8 @@ from colibri_py import Piece
 from colibri_py.cli.reply import print_pieces
 from colibri_py.cli.terminal import note, showing_warnings
 from colibri_py.text import ToolCall
-from tests.checkpoint.test_safetensors import ENTRY, content
 from tests.inputs.using import invoke, refusal
+from tests.weights.test_safetensors import ENTRY, content
 
 HOSTILE = "\x1b]0;é\x07\x9b2J\x08\x7f"
 SPELLED = r"\x1b]0;é\x07\x9b2J\x08\x7f"

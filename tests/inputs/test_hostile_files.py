@@ -5,11 +5,11 @@ import os
 
 import pytest
 
-from colibri_py.checkpoint.safetensors import read_header
 from colibri_py.errors import CheckpointError
-from tests.checkpoint.test_safetensors import ENTRY, content
+from colibri_py.weights.sources.safetensors import read_header
 from tests.inputs.using import edit_json, invoke, refusal
 from tests.support.tiny_families import WRITERS
+from tests.weights.test_safetensors import ENTRY, content
 
 INDEX = "model.safetensors.index.json"
 JSON_FILES = [

@@ -3,9 +3,10 @@
 import pytest
 
 from colibri_py.errors import CheckpointError
-from colibri_py.text import load_tokenizer, template_sandbox
-from colibri_py.text.control_marks import ControlMarks
-from colibri_py.text.template import Template
+from colibri_py.text import load_tokenizer
+from colibri_py.text.chat.control_marks import ControlMarks
+from colibri_py.text.chat.templates import sandbox as template_sandbox
+from colibri_py.text.chat.templates.template import Template
 
 LARGE = "{% set s = 'a' * 100000 %}"
 

@@ -11,9 +11,9 @@ from functools import partial
 
 import pytest
 
-from tests.checkpoint.test_safetensors import ENTRY, content
 from tests.cli.command import TIMEOUT_S, assert_fails
 from tests.inputs.using import edit_json
+from tests.weights.test_safetensors import ENTRY, content
 
 INDEX = "model.safetensors.index.json"
 MOST_MEMORY_BYTES = 1_000_000_000

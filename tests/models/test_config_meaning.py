@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import colibri_py
-from colibri_py.checkpoint.config import Config, stop_ids
-from colibri_py.checkpoint.family_keys import FAMILY_KEYS
-from colibri_py.checkpoint.generation_config import model_sampling
-from colibri_py.checkpoint.safetensors import read_header
 from colibri_py.errors import CheckpointError
+from colibri_py.text.generation_config import model_sampling
+from colibri_py.weights.config import Config, stop_ids
+from colibri_py.weights.family_keys import FAMILY_KEYS
+from colibri_py.weights.sources.safetensors import read_header
 from tests.engine.running import assert_close, assert_same_bits, prompt
 from tests.inputs.using import invoke
 from tests.models.config_cases import ABSENT, CASES, GLM, GRANITE, KIMI, OLMOE, Case, write_changed

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import colibri_py
 from colibri_py import ColibriError
 from tests.properties.seeded import seeded
-from tests.storage.defaults import IDS, converted, flip, replace, shards
 from tests.support.tiny_models import write_granite, write_k3
+from tests.weights.defaults import IDS, converted, flip, replace, shards
 
 FOLDER_OF = {"shard": "model", "container": "model", "prepared": "cache", "state": "state"}
 

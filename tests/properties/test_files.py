@@ -10,13 +10,13 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from safetensors.numpy import save
 
 from colibri_py._native import MatrixLayout
-from colibri_py.checkpoint.config import Config
-from colibri_py.checkpoint.container import QUANTIZED_FORMATS, metadata_for
-from colibri_py.checkpoint.safetensors import read_header
-from colibri_py.cli.chat_file import THINK_LEVELS, SavedChat, read_chat, write_chat
+from colibri_py.cli.chat.saved import THINK_LEVELS, SavedChat, read_chat, write_chat
 from colibri_py.errors import CheckpointError
-from colibri_py.prefixes.file import UnusableError
 from colibri_py.runtime.backend import cpu_backend
+from colibri_py.state.file import UnusableError
+from colibri_py.weights.config import Config
+from colibri_py.weights.sources.container import QUANTIZED_FORMATS, metadata_for
+from colibri_py.weights.sources.safetensors import read_header
 from tests.ops.bounds import assert_same_bits
 from tests.properties.seeded import seeded
 from tests.support.snapshots import CAPACITY, restore, small_state, snapshot_bytes

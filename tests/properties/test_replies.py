@@ -6,11 +6,11 @@ import jiter  # as the official clients parse fragments
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibri_py.text.reply import Piece, PlainParser, joined
-from colibri_py.text.template_parser import TemplateParser
-from colibri_py.text.tokenizer import decode
-from colibri_py.text.xtml import XtmlWriter
-from colibri_py.text.xtml_parser import XtmlParser
+from colibri_py.text.chat.xtml import XtmlWriter
+from colibri_py.text.replies.pieces import Piece, PlainParser, joined
+from colibri_py.text.replies.template_parser import TemplateParser
+from colibri_py.text.replies.xtml_parser import XtmlParser
+from colibri_py.text.tokenizers.base import decode
 from tests.properties.seeded import seeded
 from tests.support.marked_bytes import TEMPLATE_MARKS, XTML_MARKS, MarkedBytes, whole_reply
 

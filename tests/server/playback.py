@@ -2,7 +2,7 @@
 
 import colibri_py
 from colibri_py.cli import main
-from tests.api.playback import playback_model
+from tests.generate.playback import playback_model
 
 if __name__ == "__main__":
     colibri_py.load = lambda *args, **kwargs: playback_model()

@@ -5,7 +5,7 @@ import time
 import colibri_py
 from colibri_py.cli import main
 from tests.api import scripted
-from tests.api.scripted import CALL, CHAT_STOP, END_OF_THOUGHT, script
+from tests.generate.scripted import CALL, CHAT_STOP, END_OF_THOUGHT, script
 
 
 class PuppetEngine(scripted.ScriptedEngine):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.api.playback import FORMATS, GLM, HERMES, K3, TOOLS, asking, k3_element
+from tests.generate.playback import FORMATS, GLM, HERMES, K3, TOOLS, asking, k3_element
 from tests.server.official import CLIENTS, Anthropic
 from tests.server.process import serving_defaults
 

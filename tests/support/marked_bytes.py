@@ -1,8 +1,9 @@
 """A tokenizer whose ids are bytes, so that any bytes are a reply."""
 
-from colibri_py.text import template_parser, xtml
-from colibri_py.text.reply import Piece
-from colibri_py.text.tool_calls import ARGUMENT_TAGS, CLOSE_CALL, OPEN_CALL
+from colibri_py.text.chat import xtml
+from colibri_py.text.replies import template_parser
+from colibri_py.text.replies.pieces import Piece
+from colibri_py.text.replies.tool_calls import ARGUMENT_TAGS, CLOSE_CALL, OPEN_CALL
 
 XTML_MARKS = (xtml.OPEN, xtml.CLOSE, xtml.SEP, xtml.END_OF_MESSAGE)
 TEMPLATE_MARKS = (

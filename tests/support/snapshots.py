@@ -4,8 +4,8 @@ import io
 
 import numpy as np
 
-from colibri_py.prefixes import file
 from colibri_py.runtime.state import State
+from colibri_py.state import file
 
 IDENTITY = bytes(range(32))
 CAPACITY = 4

@@ -3,8 +3,8 @@
 import json
 
 import colibri_py
-from colibri_py.server.anthropic_requests import read_message
-from colibri_py.server.openai_requests import read_chat
+from colibri_py.server.anthropic.requests import read_message
+from colibri_py.server.openai.requests import read_chat
 from colibri_py.server.served_model import ServedModel
 from colibri_py.text import load_tokenizer
 from tests.support.tiny_models import write_granite, write_k3

@@ -7,7 +7,7 @@ import tokenizers
 from colibri_py import Model
 from colibri_py.errors import InputError
 from colibri_py.text import ChatRequest, load_chat_format, load_tokenizer
-from tests.api.scripted import VOCAB_SIZE, AsciiChatFormat, AsciiTokenizer, ScriptedEngine
+from tests.generate.scripted import VOCAB_SIZE, AsciiChatFormat, AsciiTokenizer, ScriptedEngine
 from tests.text.chats import WEATHER, controls, spell, user
 from tests.text.vocabularies import write_tiktoken_files, write_tokenizer_json_files
 

@@ -4,7 +4,7 @@ import pytest
 
 from colibri_py.errors import InputError
 from colibri_py.text import ChatRequest, Piece, ToolCall, load_chat_format, load_tokenizer
-from colibri_py.text.reply import joined
+from colibri_py.text.replies.pieces import joined
 from tests.text.chats import WEATHER, calling, controls, conversation_full_of, parse, spell, user
 from tests.text.vocabularies import write_tokenizer_json_files
 

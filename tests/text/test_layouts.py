@@ -7,7 +7,8 @@ import random
 import pytest
 
 from colibri_py.errors import InputError
-from colibri_py.text import ChatRequest, load_chat_format, load_tokenizer, template_sandbox
+from colibri_py.text import ChatRequest, load_chat_format, load_tokenizer
+from colibri_py.text.chat.templates import sandbox as template_sandbox
 from tests.text.chats import WEATHER, calling, controls, spell, user
 from tests.text.test_families import kimi_linear, olmoe
 from tests.text.test_glm import TEMPLATE, TOKENS

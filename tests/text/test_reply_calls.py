@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from colibri_py import ToolCall
-from colibri_py.decoding import Decoding
-from colibri_py.sampling import Sampler
+from colibri_py.generate.sampler import Sampler
+from colibri_py.options import Sampling
 from colibri_py.text import StopStrings
-from colibri_py.text.reply import joined
-from tests.api.playback import (
+from colibri_py.text.replies.pieces import joined
+from tests.generate.playback import (
     FORMATS,
     GLM,
     GRANITE,
@@ -208,7 +208,7 @@ def test_the_token_that_opens_a_forbidden_call_is_never_drawn(form, tag):
     "options", [{}, {"temperature": 0}, {"temperature": 1e300, "top_p": 1}, {"top_k": 3}]
 )
 def test_a_forbidden_token_has_no_chance(options):
-    sampler, logits = Sampler(Decoding(seed=0, **options)), np.float32([0, 9, 0, 9])
+    sampler, logits = Sampler(Sampling(seed=0, **options)), np.float32([0, 9, 0, 9])
     assert {sampler.sample(logits, [1, 3]) for _ in range(200)} <= {0, 2}
     assert logits[1] == 9
 

@@ -3,8 +3,8 @@
 import pytest
 
 from colibri_py.errors import ContextError, InputError
-from colibri_py.server.anthropic_requests import count_message_tokens, read_message
-from colibri_py.server.openai_requests import read_chat, read_completion
+from colibri_py.server.anthropic.requests import count_message_tokens, read_message
+from colibri_py.server.openai.requests import read_chat, read_completion
 from tests.text.chats import WEATHER, calling, user
 from tests.text.served import Served, write_model
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from colibri_py.cli.bench import bench
-from colibri_py.cli.chat import chat
+from colibri_py.cli.chat.command import chat
 from colibri_py.cli.check import check
 from colibri_py.cli.convert import convert
 from colibri_py.cli.plan import plan

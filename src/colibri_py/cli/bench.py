@@ -14,10 +14,10 @@ from colibri_py.cli.combinations import flag, is_given, refuse_given
 from colibri_py.cli.options import json_option, load_options, model_argument, yes_option
 from colibri_py.cli.terminal import progress_bar, show
 from colibri_py.errors import InputError
-from colibri_py.settings import Settings
+from colibri_py.options import Settings
 
 if TYPE_CHECKING:
-    from colibri_py.synthetic import Synthetic
+    from colibri_py.weights.sources.synthetic import Synthetic
 
 _COUNT = click.IntRange(min=1)
 
@@ -95,12 +95,12 @@ def bench(
 
     MODEL is a folder or a Hugging Face id, and needs a tokenizer only for --quality.
     """
-    from colibri_py.benchmark import Lengths
     from colibri_py.cli.bench_quality import quality_report
     from colibri_py.cli.bench_speed import speed_report
-    from colibri_py.storage.cache import cache_folder
-    from colibri_py.synthetic import Synthetic
-    from colibri_py.synthetic.scratch_file import with_expert_file
+    from colibri_py.tools.benchmark import Lengths
+    from colibri_py.weights.cache import cache_folder
+    from colibri_py.weights.sources.synthetic import Synthetic
+    from colibri_py.weights.sources.synthetic.scratch_file import with_expert_file
 
     sizes = {name: count for name, count in [("layers", layers), ("experts", experts)] if count}
     if (source is None) == (synthetic is None):
@@ -138,8 +138,8 @@ def _check_combination() -> None:
 def _model(
     source: str | None, sizes: dict[str, int], settings: Settings, yes: bool
 ) -> Path | Synthetic:
-    from colibri_py.preflight import locate_for
-    from colibri_py.synthetic import kimi_k3
+    from colibri_py.engine.preflight import locate_for
+    from colibri_py.weights.sources.synthetic import kimi_k3
 
     if source is not None:
         return locate_for("weights", source, settings, yes=yes)

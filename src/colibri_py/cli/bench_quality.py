@@ -7,15 +7,15 @@ from typing import Any
 
 import click
 
-from colibri_py.checkpoint.config import Config
-from colibri_py.checkpoint.container import CONFIG_KEY
 from colibri_py.cli.terminal import note, progress_bar
 from colibri_py.engine import Engine, load_engine
 from colibri_py.errors import InputError
-from colibri_py.quality import WINDOW, Reference, predictions, text_windows
-from colibri_py.settings import Settings
-from colibri_py.storage.cache import cache_folder
+from colibri_py.options import Settings
 from colibri_py.text import load_tokenizer
+from colibri_py.tools.quality import WINDOW, Reference, predictions, text_windows
+from colibri_py.weights.cache import cache_folder
+from colibri_py.weights.config import Config
+from colibri_py.weights.sources.container import CONFIG_KEY
 
 
 def quality_report(

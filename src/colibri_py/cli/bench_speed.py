@@ -8,16 +8,16 @@ from statistics import median
 from time import perf_counter
 from typing import Any
 
-from colibri_py.benchmark import Lengths, measurements, peak_rss_bytes
 from colibri_py.cli.terminal import note, progress_bar
 from colibri_py.engine import Engine, load_engine
-from colibri_py.engine.planner import DEFAULT_CONTEXT
-from colibri_py.profiling.limits import measure_limits
-from colibri_py.profiling.profile import Timings, time_operations, totals
-from colibri_py.settings import Settings
-from colibri_py.synthetic import Synthetic
-from colibri_py.synthetic.trace import RoutingTrace
-from colibri_py.synthetic.traced_graph import TracedGraph
+from colibri_py.memory.planner import DEFAULT_CONTEXT
+from colibri_py.options import Settings
+from colibri_py.tools.benchmark import Lengths, measurements, peak_rss_bytes
+from colibri_py.tools.profiling.limits import measure_limits
+from colibri_py.tools.profiling.profile import Timings, time_operations, totals
+from colibri_py.tools.routing_trace import RoutingTrace
+from colibri_py.tools.traced_graph import TracedGraph
+from colibri_py.weights.sources.synthetic import Synthetic
 
 
 def speed_report(

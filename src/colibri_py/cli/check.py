@@ -11,7 +11,7 @@ import click
 from colibri_py.cli.options import dirs_option, model_argument
 from colibri_py.cli.terminal import progress_bar, show
 from colibri_py.errors import CheckpointError
-from colibri_py.settings import expand_folder
+from colibri_py.files import expand_folder
 
 if TYPE_CHECKING:
     from colibri_py._native import File
@@ -27,8 +27,8 @@ def check(source: str, deep: bool, dirs: Sequence[str]) -> None:
     MODEL is a folder, or a Hugging Face id in the cache: nothing is downloaded. The exit status
     is 1 if anything is wrong.
     """
-    from colibri_py.checkpoint.locate import locate_offline
-    from colibri_py.engine.budget import size_text
+    from colibri_py.hub.locate import locate_offline
+    from colibri_py.memory.budget import size_text
 
     gc.disable()  # it would go through a large model's tensors again and again, for nothing
     folder = locate_offline(source)
@@ -44,11 +44,11 @@ def check(source: str, deep: bool, dirs: Sequence[str]) -> None:
 
 def _inspect(folder: Path, dirs: Sequence[Path]) -> tuple[list[str], list[Path]]:
     """What is wrong, and the shards and copies that are there."""
-    from colibri_py.checkpoint.config import Config
-    from colibri_py.checkpoint.shards import Checkpoint, shard_copies
-    from colibri_py.checkpoint.store import FileStore
-    from colibri_py.engine.needs import tensor_problems
     from colibri_py.models.families import family_of
+    from colibri_py.weights.config import Config
+    from colibri_py.weights.needs import tensor_problems
+    from colibri_py.weights.sources.shards import Checkpoint, shard_copies
+    from colibri_py.weights.store import FileStore
 
     config = Config.read(folder)
     family_of(config)
@@ -63,9 +63,9 @@ def _inspect(folder: Path, dirs: Sequence[Path]) -> tuple[list[str], list[Path]]
 
 def _read_through(files: Sequence[Path]) -> list[str]:
     """Hold each file to the checksums that it has, and each copy to its shard's first."""
-    from colibri_py.checkpoint.checksums import block_scan, recorded_sha256, run_scans, sha256_scan
-    from colibri_py.checkpoint.copies import check_copy, compare_copies
     from colibri_py.runtime.machine import default_threads
+    from colibri_py.weights.checksums import block_scan, recorded_sha256, run_scans, sha256_scan
+    from colibri_py.weights.sources.copies import check_copy, compare_copies
 
     # A copy has no record of its own, and is held to that of the shard with its name.
     recorded = {file.name: digest for file in reversed(files) if (digest := recorded_sha256(file))}
@@ -94,7 +94,7 @@ def _read_through(files: Sequence[Path]) -> list[str]:
 
 def _with_sound_headers(paths: Sequence[Path]) -> list["File"]:
     from colibri_py._native import File
-    from colibri_py.checkpoint.safetensors import read_tensors
+    from colibri_py.weights.sources.safetensors import read_tensors
 
     opened = []
     for path in paths:

@@ -5,7 +5,8 @@ import click
 from colibri_py.cli.environment import EnvironmentOption
 from colibri_py.cli.options import dirs_option, model_argument, yes_option
 from colibri_py.cli.terminal import note, progress_bar
-from colibri_py.settings import BITS, Settings, expand_folder
+from colibri_py.files import expand_folder
+from colibri_py.options import BITS, Settings
 
 
 @click.command()
@@ -39,9 +40,9 @@ def convert(
     MODEL is a folder or a Hugging Face id, and OUT a new or empty folder. If the command is
     interrupted, run it again: it carries on from the last whole shard.
     """
-    from colibri_py.engine.budget import size_text
-    from colibri_py.preflight import locate_for
-    from colibri_py.storage.convert import Conversion
+    from colibri_py.engine.preflight import locate_for
+    from colibri_py.memory.budget import size_text
+    from colibri_py.tools.convert import Conversion
 
     settings = Settings(bits=bits, threads=threads, dirs=dirs)
     conversion = Conversion(

@@ -11,9 +11,16 @@ from click.core import ParameterSource
 
 from colibri_py.cli.combinations import as_usage_error
 from colibri_py.cli.environment import EnvironmentOption, metal_is_requested
-from colibri_py.decoding import RAW_MAX_TOKENS, Decoding
 from colibri_py.errors import InputError
-from colibri_py.settings import BACKENDS, BITS, DEFAULT_STATE_SIZE, PREFER_METAL, Settings
+from colibri_py.options import (
+    BACKENDS,
+    BITS,
+    DEFAULT_STATE_SIZE,
+    PREFER_METAL,
+    RAW_MAX_TOKENS,
+    Sampling,
+    Settings,
+)
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
@@ -158,13 +165,13 @@ load_and_reuse_options = _option_group(
 
 
 def _unless_the_model_says(text: str, name: str) -> str:
-    return f"{text} By default the model's own, or else {getattr(Decoding, name):g}."
+    return f"{text} By default the model's own, or else {getattr(Sampling, name):g}."
 
 
 # Only the options that are given are passed on, so that the model's defaults fill the others.
-decoding_options = _option_group(
-    Decoding,
-    "decoding",
+sampling_options = _option_group(
+    Sampling,
+    "sampling",
     {
         "-n --max-tokens --ngen max_tokens": {
             "type": int,

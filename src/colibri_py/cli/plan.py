@@ -8,7 +8,7 @@ import click
 from colibri_py.cli.combinations import refuse_given
 from colibri_py.cli.options import json_option, load_options, model_argument
 from colibri_py.cli.terminal import show
-from colibri_py.settings import Settings
+from colibri_py.options import Settings
 
 _Row = tuple[str, str, str]  # a label, a figure and a remark
 
@@ -23,8 +23,8 @@ def plan(source: str, settings: Settings, as_json: bool) -> None:
     MODEL is a folder, which needs only config.json, or a Hugging Face id, of which only the config
     is fetched. --ram and --vram may be more than this machine has.
     """
-    from colibri_py.checkpoint.locate import locate_config
-    from colibri_py.forecast.report import forecast
+    from colibri_py.hub.locate import locate_config
+    from colibri_py.tools.forecast.report import forecast
 
     refuse_given(["cache_dir"], "has no effect on a plan, which prepares no weights")
     report = forecast(locate_config(source), settings)
@@ -118,6 +118,6 @@ def _estimate_rows(estimate: dict[str, Any]) -> list[_Row]:
 
 
 def _size(size: float) -> str:
-    from colibri_py.engine.budget import size_text
+    from colibri_py.memory.budget import size_text
 
     return size_text(size) if size else "nothing"

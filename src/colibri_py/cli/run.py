@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import colibri_py
-from colibri_py.cli.chat_check import check_chat
+from colibri_py.cli.chat.check import check_chat
 from colibri_py.cli.combinations import as_usage_error, refuse_given
 from colibri_py.cli.environment import is_from_environment, validation_variables
 from colibri_py.cli.options import (
-    decoding_options,
     json_option,
     load_and_reuse_options,
     model_argument,
+    sampling_options,
     think_option,
     yes_option,
 )
@@ -27,13 +27,12 @@ from colibri_py.cli.prompt import Prompt, check_text, read_prompt
 from colibri_py.cli.reply import print_ids, print_pieces, speed_line
 from colibri_py.cli.stdin import refuse_late_text
 from colibri_py.cli.terminal import note, progress_bar
-from colibri_py.decoding import DecodingOptions
 from colibri_py.errors import InputError
-from colibri_py.settings import Settings
+from colibri_py.options import SamplingOptions, Settings
 
 if TYPE_CHECKING:
     from colibri_py import Model, Stream
-    from colibri_py.text.chat import Think
+    from colibri_py.text.chat.request import Think
 
 
 @click.command()
@@ -44,7 +43,7 @@ if TYPE_CHECKING:
 @click.option("--ids", metavar='"1 2,3"', help="Continue these token ids; needs no tokenizer.")
 @click.option("--system", metavar="TEXT", callback=check_text, help="The chat's system message.")
 @think_option
-@decoding_options
+@sampling_options
 @load_and_reuse_options
 @yes_option
 @json_option
@@ -55,7 +54,7 @@ def run(
     ids: str | None,
     system: str | None,
     think: Think | None,
-    decoding: DecodingOptions,
+    sampling: SamplingOptions,
     settings: Settings,
     yes: bool,
     as_json: bool,
@@ -75,7 +74,7 @@ def run(
         check_chat(source, settings, yes, think)
     with _loaded(source, settings, yes) as model:
         with progress_bar("Reading the prompt") as progress:
-            stream = _start(model, prompt, system, think, **decoding, progress=progress)
+            stream = _start(model, prompt, system, think, **sampling, progress=progress)
             note(model.summary)
             progress(0)
             first_piece = next(stream)
@@ -94,7 +93,7 @@ def run(
 
 @contextmanager
 def _loaded(source: str, settings: Settings, yes: bool) -> Iterator[Model]:
-    from colibri_py.verify.variables import validation_hooks
+    from colibri_py.tools.verify.variables import validation_hooks
 
     with ExitStack() as cleanup:
         with as_usage_error():

@@ -15,8 +15,9 @@ import colibri_py
 from colibri_py.cli.combinations import as_usage_error, flag, is_given, refuse_given
 from colibri_py.cli.options import load_and_reuse_options, model_argument, yes_option
 from colibri_py.cli.terminal import note, progress_bar
+from colibri_py.files import expand_folder
+from colibri_py.options import Settings
 from colibri_py.server.options import ServerOptions
-from colibri_py.settings import Settings, expand_folder
 
 _EXTRA_MODULES = ("fastapi", "uvicorn", "prometheus_client")
 
@@ -151,7 +152,7 @@ def _model_name(source: str) -> str:
 
 def _folders(settings: Settings) -> list[Path]:
     """Those beside the model's that an error may name."""
-    from colibri_py.storage.cache import cache_folder
+    from colibri_py.weights.cache import cache_folder
 
     state = [] if settings.state_dir is None else [expand_folder(settings.state_dir)]
     return [*settings.shard_folders, cache_folder(settings.cache_dir), *state]

@@ -8,7 +8,7 @@ import click
 from colibri_py.cli.combinations import refuse_given
 from colibri_py.cli.options import json_option, load_options, model_argument, yes_option
 from colibri_py.cli.terminal import progress_bar, show
-from colibri_py.settings import PREFER_METAL, Settings
+from colibri_py.options import PREFER_METAL, Settings
 
 
 @click.command()
@@ -41,10 +41,10 @@ def verify(
 
 
 def _compare(source: str | None, settings: Settings, yes: bool, as_json: bool) -> None:
-    from colibri_py.preflight import locate_for
-    from colibri_py.verify import report
-    from colibri_py.verify.sides import choose_sides
-    from colibri_py.verify.suite import run_checks
+    from colibri_py.engine.preflight import locate_for
+    from colibri_py.tools.verify import report
+    from colibri_py.tools.verify.sides import choose_sides
+    from colibri_py.tools.verify.suite import run_checks
 
     if source is None:
         refuse_given(["dirs", "cache_dir", "yes"], "needs a MODEL")
@@ -61,7 +61,7 @@ def _compare(source: str | None, settings: Settings, yes: bool, as_json: bool) -
 
 def _compile(as_json: bool) -> None:
     from colibri_py import _native
-    from colibri_py.verify.report import system
+    from colibri_py.tools.verify.report import system
 
     kernels, emulated = _native.compile_metal_kernels(), _native.metal_is_emulated()
     if as_json:

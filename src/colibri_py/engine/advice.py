@@ -4,12 +4,12 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
-from colibri_py.engine.budget import Budget
-from colibri_py.engine.planner import make_plan
 from colibri_py.errors import ComputeError
-from colibri_py.settings import Settings
-from colibri_py.synthetic import Synthetic
-from colibri_py.synthetic.store import RandomStore
+from colibri_py.memory.budget import Budget
+from colibri_py.memory.planner import make_plan
+from colibri_py.options import Settings
+from colibri_py.weights.sources.synthetic import Synthetic
+from colibri_py.weights.sources.synthetic.store import RandomStore
 
 
 def what_would_fit(model: Synthetic, settings: Settings, available: Budget) -> str:

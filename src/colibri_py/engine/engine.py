@@ -8,13 +8,13 @@ from typing import TypeVar
 import numpy as np
 
 from colibri_py._native import all_finite
-from colibri_py.checkpoint.loading import Progress, progress_within
 from colibri_py.engine.forward import Floats, GraphMaker, NotFiniteError, Taps, Trace
 from colibri_py.engine.history import History, Tokens
 from colibri_py.engine.runner import Runner
 from colibri_py.errors import ComputeError, ContextError, DeviceError, InputError
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.state import State
+from colibri_py.weights.loading import Progress, progress_within
 
 Observer = Callable[[int, Trace], None]
 Inputs = Callable[[int, int], Floats]

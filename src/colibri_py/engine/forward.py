@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_py._native import Matrix, all_finite
-from colibri_py.checkpoint.loading import Progress
 from colibri_py.errors import ComputeError
 from colibri_py.models.families import Network
 from colibri_py.runtime.backend import Backend, Memory, Step
 from colibri_py.runtime.graph import Graph, KdaWeights
 from colibri_py.runtime.state import State
 from colibri_py.runtime.tensor import Tensor
+from colibri_py.weights.loading import Progress
 
 Floats = NDArray[np.float32]
 Trace = dict[str, NDArray[Any]]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from colibri_py.engine.forward import Floats
+from colibri_py.runtime.tensor import Floats
 
 
 class Tokens(NamedTuple):

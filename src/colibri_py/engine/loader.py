@@ -4,27 +4,27 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from colibri_py.checkpoint.config import Config, stop_ids
-from colibri_py.checkpoint.loading import Progress, split_progress
-from colibri_py.checkpoint.shards import Checkpoint
-from colibri_py.checkpoint.store import FileStore, WeightStore
 from colibri_py.engine.advice import what_would_fit
-from colibri_py.engine.budget import plannable_memory, within_free_memory
-from colibri_py.engine.claims import Claim, planning_alone
 from colibri_py.engine.engine import Engine, Inputs, Observer
-from colibri_py.engine.plan import Plan
-from colibri_py.engine.planner import make_plan
 from colibri_py.engine.runner import Runner
 from colibri_py.engine.selection import refuse_small_card, start_on_best_backend
 from colibri_py.errors import CheckpointError, ComputeError
+from colibri_py.memory.budget import plannable_memory, within_free_memory
+from colibri_py.memory.claims import Claim, planning_alone
+from colibri_py.memory.plan import Plan
+from colibri_py.memory.planner import make_plan
 from colibri_py.models.families import family_of
+from colibri_py.options import Settings
 from colibri_py.runtime.backend import Backend, cpu_backend
 from colibri_py.runtime.machine import default_threads
-from colibri_py.settings import Settings
-from colibri_py.storage.compared import CopyComparison
-from colibri_py.storage.prepared import PreparedWeights
-from colibri_py.synthetic import Synthetic
-from colibri_py.synthetic.store import RandomStore
+from colibri_py.weights.compared import CopyComparison
+from colibri_py.weights.config import Config, stop_ids
+from colibri_py.weights.loading import Progress, split_progress
+from colibri_py.weights.prepared import PreparedWeights
+from colibri_py.weights.sources.shards import Checkpoint
+from colibri_py.weights.sources.synthetic import Synthetic
+from colibri_py.weights.sources.synthetic.store import RandomStore
+from colibri_py.weights.store import FileStore, WeightStore
 
 _OBSERVED_CHUNK = 32  # a traced chunk keeps every layer's tensors: 13 MB a row for Kimi K3
 _COMPARING_SHARE = 0.5  # of the progress of a start that has copies of shards to compare

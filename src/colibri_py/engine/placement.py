@@ -1,20 +1,20 @@
 """Puts each weight where the plan says, and keeps what moves weights while the model runs."""
 
 from colibri_py._native import Buffer
-from colibri_py.checkpoint.experts import ExpertGroup, ExpertSource, StreamableGroup
-from colibri_py.checkpoint.loading import Loading
-from colibri_py.checkpoint.store import WeightStore
-from colibri_py.engine.plan import Plan
-from colibri_py.engine.trunk import TrunkStreamer
-from colibri_py.experts.card import Card
-from colibri_py.experts.resident import HostExperts, hold_experts
-from colibri_py.experts.streaming import COUNTERS, ExpertStreamer
-from colibri_py.experts.workplace import InPlace, Workplace
-from colibri_py.models.weights import Room
+from colibri_py.memory.plan import Plan
 from colibri_py.runtime.backend import Backend, Memory, Step, cpu_backend
 from colibri_py.runtime.bus import PinnedMemory
 from colibri_py.runtime.moe_block import Experts
 from colibri_py.runtime.slots import allocate_slots
+from colibri_py.streaming.card import Card
+from colibri_py.streaming.resident import HostExperts, hold_experts
+from colibri_py.streaming.streamer import COUNTERS, ExpertStreamer
+from colibri_py.streaming.trunk import TrunkStreamer
+from colibri_py.streaming.workplace import InPlace, Workplace
+from colibri_py.weights.builder import Room
+from colibri_py.weights.experts import ExpertGroup, ExpertSource, StreamableGroup
+from colibri_py.weights.loading import Loading
+from colibri_py.weights.store import WeightStore
 
 
 class Placement:

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
-from colibri_py.checkpoint.config import Config
-from colibri_py.checkpoint.loading import Loading, Progress
-from colibri_py.checkpoint.store import WeightStore
-from colibri_py.engine.checked_weights import CheckedWeights
-from colibri_py.engine.claims import Claim
 from colibri_py.engine.forward import Floats, ForwardPass, GraphMaker, PassKind, Taps, Trace
 from colibri_py.engine.placement import Placement
-from colibri_py.engine.plan import Plan
 from colibri_py.errors import CheckpointError
+from colibri_py.memory.claims import Claim
+from colibri_py.memory.plan import Plan
 from colibri_py.models.families import family_of
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.state import State
+from colibri_py.weights.checked import CheckedWeights
+from colibri_py.weights.config import Config
+from colibri_py.weights.loading import Loading, Progress
+from colibri_py.weights.store import WeightStore
 
 # With more, a token takes so long on a CPU that a cancel should not have to wait for its end.
 _SLOW_TRUNK_BYTES = 10**9

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from colibri_py import _native
-from colibri_py.engine.budget import size_text
-from colibri_py.engine.plan import Plan
 from colibri_py.errors import ComputeError, DeviceError, InputError
+from colibri_py.memory.budget import size_text
+from colibri_py.memory.plan import Plan
+from colibri_py.options import PREFER_METAL, Settings
 from colibri_py.runtime.backend import Backend, cpu_backend, gpu_backend
 from colibri_py.runtime.self_check import self_check
-from colibri_py.settings import PREFER_METAL, Settings
 
 
 class _Remarked(Protocol):

@@ -3,20 +3,20 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from colibri_py.checkpoint.config import Config
 from colibri_py.errors import CheckpointError
 from colibri_py.models.glm import Glm
 from colibri_py.models.granite import GraniteMoe
-from colibri_py.models.indexer import has_indexers
 from colibri_py.models.kimi_k3 import KimiK3
 from colibri_py.models.kimi_k31 import KimiK31
 from colibri_py.models.kimi_linear import KimiLinear
-from colibri_py.models.layers import Vocabulary
 from colibri_py.models.olmoe import Olmoe
-from colibri_py.models.weights import Weights
+from colibri_py.nn.indexer import has_indexers
+from colibri_py.nn.layers import Vocabulary
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.state import State
 from colibri_py.runtime.tensor import Tensor
+from colibri_py.weights.builder import Weights
+from colibri_py.weights.config import Config
 
 
 class Network(Protocol):

@@ -5,8 +5,7 @@ The layer after the last, which predicts further tokens, is not read.
 
 from collections.abc import Iterator
 
-from colibri_py.checkpoint.config import Config
-from colibri_py.models.decoder import (
+from colibri_py.nn.decoder import (
     Decoder,
     Mlp,
     is_moe_layer,
@@ -15,7 +14,7 @@ from colibri_py.models.decoder import (
     layer_name,
     require_silu,
 )
-from colibri_py.models.indexer import (
+from colibri_py.nn.indexer import (
     Indexer,
     IndexerShape,
     Selection,
@@ -23,9 +22,9 @@ from colibri_py.models.indexer import (
     has_indexers,
     indexer_name,
 )
-from colibri_py.models.layers import GatedMlp, Rope
-from colibri_py.models.mla import Mla
-from colibri_py.models.moe import (
+from colibri_py.nn.layers import GatedMlp, Rope
+from colibri_py.nn.mla import Mla
+from colibri_py.nn.moe import (
     Moe,
     RoutedExperts,
     refuse_grouped_routing,
@@ -33,8 +32,9 @@ from colibri_py.models.moe import (
     shared_experts,
     sigmoid_router,
 )
-from colibri_py.models.weights import Weights
 from colibri_py.runtime.graph import SILU
+from colibri_py.weights.builder import Weights
+from colibri_py.weights.config import Config
 
 _KEY_EPSILON = 1e-6  # fixed in the model's code, whatever rms_norm_eps is
 _SELECTS = {"full": True, "shared": False, "F": True, "S": False}

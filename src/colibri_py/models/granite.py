@@ -2,16 +2,16 @@
 
 from functools import partial
 
-from colibri_py.checkpoint.config import Config
-from colibri_py.checkpoint.experts import ExpertParts
-from colibri_py.checkpoint.matrices import Part
-from colibri_py.models.decoder import Decoder, Sublayers, layer_indices, layer_name, require_silu
-from colibri_py.models.gqa import Gqa, refuse_local_attention
-from colibri_py.models.moe import Moe, RoutedExperts, softmax_router
-from colibri_py.models.weights import Weights
+from colibri_py.nn.decoder import Decoder, Sublayers, layer_indices, layer_name, require_silu
+from colibri_py.nn.gqa import Gqa, refuse_local_attention
+from colibri_py.nn.moe import Moe, RoutedExperts, softmax_router
 from colibri_py.runtime.graph import SILU, Graph
 from colibri_py.runtime.state import State
 from colibri_py.runtime.tensor import Tensor
+from colibri_py.weights.builder import Weights
+from colibri_py.weights.config import Config
+from colibri_py.weights.experts import ExpertParts
+from colibri_py.weights.matrices import Part
 
 
 def _moe(config: Config, weights: Weights, name: str) -> Moe:

@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from functools import partial
 
 from colibri_py._native import Activation
-from colibri_py.checkpoint.config import Config
-from colibri_py.checkpoint.matrices import Part
-from colibri_py.models.decoder import is_moe_layer, layer_indices, layer_name
-from colibri_py.models.indexer import Indexer
 from colibri_py.models.kimi_linear import attention, dense_mlp, moe_parts
-from colibri_py.models.layers import GatedMlp, Norm, Vocabulary
-from colibri_py.models.moe import link
-from colibri_py.models.weights import Weights
+from colibri_py.nn.decoder import is_moe_layer, layer_indices, layer_name
+from colibri_py.nn.indexer import Indexer
+from colibri_py.nn.layers import GatedMlp, Norm, Vocabulary
+from colibri_py.nn.moe import link
 from colibri_py.runtime.graph import Graph, situ
 from colibri_py.runtime.state import State
 from colibri_py.runtime.tensor import Tensor
+from colibri_py.weights.builder import Weights
+from colibri_py.weights.config import Config
+from colibri_py.weights.matrices import Part
 
 
 def _activation(config: Config) -> Activation:

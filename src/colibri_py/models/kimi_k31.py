@@ -1,11 +1,11 @@
 """Kimi K3.1: Kimi K3 with an indexer on each MLA layer."""
 
-from colibri_py.checkpoint.config import Config
-from colibri_py.models.decoder import layer_indices
-from colibri_py.models.indexer import Indexer, IndexerShape, has_indexers, indexer_name
 from colibri_py.models.kimi_k3 import KimiK3
 from colibri_py.models.kimi_linear import is_kda_layer
-from colibri_py.models.weights import Weights
+from colibri_py.nn.decoder import layer_indices
+from colibri_py.nn.indexer import Indexer, IndexerShape, has_indexers, indexer_name
+from colibri_py.weights.builder import Weights
+from colibri_py.weights.config import Config
 
 
 def _indexer_shape(config: Config) -> IndexerShape:

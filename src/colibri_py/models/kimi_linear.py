@@ -1,8 +1,7 @@
 """Kimi Linear: KDA and MLA layers with plain residuals. Kimi K3 builds on these parts."""
 
 from colibri_py._native import Activation
-from colibri_py.checkpoint.config import Config
-from colibri_py.models.decoder import (
+from colibri_py.nn.decoder import (
     Decoder,
     Sublayers,
     is_moe_layer,
@@ -11,11 +10,11 @@ from colibri_py.models.decoder import (
     layer_name,
     require_silu,
 )
-from colibri_py.models.indexer import Indexer
-from colibri_py.models.kda import Kda
-from colibri_py.models.layers import GatedMlp
-from colibri_py.models.mla import Mla
-from colibri_py.models.moe import (
+from colibri_py.nn.indexer import Indexer
+from colibri_py.nn.kda import Kda
+from colibri_py.nn.layers import GatedMlp
+from colibri_py.nn.mla import Mla
+from colibri_py.nn.moe import (
     Moe,
     RoutedExperts,
     refuse_grouped_routing,
@@ -23,8 +22,9 @@ from colibri_py.models.moe import (
     shared_experts,
     sigmoid_router,
 )
-from colibri_py.models.weights import Weights
 from colibri_py.runtime.graph import SILU
+from colibri_py.weights.builder import Weights
+from colibri_py.weights.config import Config
 
 _IS_KDA = {"linear_attention": True, "full_attention": False, "mamba": True, "attention": False}
 _MLA_PERIOD = 4  # where a config does not list its layers

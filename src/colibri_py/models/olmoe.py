@@ -2,12 +2,12 @@
 
 import math
 
-from colibri_py.checkpoint.config import Config
-from colibri_py.models.decoder import Decoder, Sublayers, layer_indices, layer_name, require_silu
-from colibri_py.models.gqa import Gqa, refuse_local_attention
-from colibri_py.models.moe import Moe, RoutedExperts, separate_experts, softmax_router
-from colibri_py.models.weights import Weights
+from colibri_py.nn.decoder import Decoder, Sublayers, layer_indices, layer_name, require_silu
+from colibri_py.nn.gqa import Gqa, refuse_local_attention
+from colibri_py.nn.moe import Moe, RoutedExperts, separate_experts, softmax_router
 from colibri_py.runtime.graph import SILU
+from colibri_py.weights.builder import Weights
+from colibri_py.weights.config import Config
 
 
 def _sublayers(config: Config, weights: Weights, name: str) -> Sublayers:

@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from colibri_py.checks import check_integer
 from colibri_py.ops.call import Call, Floats, checked_array
 from colibri_py.ops.guards import operation
 from colibri_py.runtime.backend import Backend
+from colibri_py.runtime.checks import check_integer
 from colibri_py.runtime.graph import rope_frequencies
 from colibri_py.runtime.tensor import Tensor
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from colibri_py.checks import check_integer
 from colibri_py.errors import InputError
 from colibri_py.ops.backends import cpu_backend, is_inherited
 from colibri_py.runtime.backend import Backend
+from colibri_py.runtime.checks import check_integer
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.tensor import Tensor
 

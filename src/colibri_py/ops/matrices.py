@@ -8,12 +8,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from colibri_py import _native
 from colibri_py._native import Format, Matrix, MatrixLayout
-from colibri_py.checks import check_integer
 from colibri_py.errors import InputError
 from colibri_py.ops.call import Call, Floats, as_array, checked_array
 from colibri_py.ops.guards import checked, operation
 from colibri_py.ops.narrow_formats import NarrowFormat, encode, widen
 from colibri_py.runtime.backend import Backend
+from colibri_py.runtime.checks import check_integer
 
 _FP8_BLOCK = 128  # rows and columns that share a scale
 _LARGEST_WEIGHT = 65504  # as in the native quantizers

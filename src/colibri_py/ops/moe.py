@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from colibri_py._native import Activation, Buffer, ExpertLayout, MatrixLayout, Scoring
-from colibri_py.checks import check_choice, check_integer
 from colibri_py.errors import InputError
 from colibri_py.ops.call import Call, Floats
 from colibri_py.ops.guards import as_number, operation
 from colibri_py.ops.matrices import Weights, pack
 from colibri_py.runtime.backend import Backend
+from colibri_py.runtime.checks import check_choice, check_integer
 from colibri_py.runtime.graph import SILU, situ
 from colibri_py.runtime.moe_block import Experts, MoeBlock, Routing
 

@@ -2,10 +2,15 @@
 
 from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from colibri_py import _native
 from colibri_py.errors import InputError
 
 ELEMENT_BYTES = 4
+
+Floats = NDArray[np.float32]
 
 
 class Tensor(_native.Tensor):

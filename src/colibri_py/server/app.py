@@ -9,14 +9,14 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from colibri_py.server.anthropic_requests import count_message_tokens, read_message
+from colibri_py.server.anthropic.requests import count_message_tokens, read_message
 from colibri_py.server.body import Json, parse_body
 from colibri_py.server.delivery import Delivery
 from colibri_py.server.errors import ApiError, as_api_error
 from colibri_py.server.guards import Guards, owner_of, owners_of_keys
 from colibri_py.server.intake import Intake
 from colibri_py.server.metrics import CountResponses, Metrics
-from colibri_py.server.openai_requests import read_chat, read_completion
+from colibri_py.server.openai.requests import read_chat, read_completion
 from colibri_py.server.options import ServerOptions
 from colibri_py.server.paths import PathHider
 from colibri_py.server.reply import Reply

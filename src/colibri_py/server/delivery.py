@@ -7,7 +7,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from colibri_py.result import Result
+from colibri_py.generate.result import Result
 from colibri_py.server.errors import ApiError, client_left
 from colibri_py.server.metrics import Metrics
 from colibri_py.server.reply import Reply

@@ -2,7 +2,7 @@
 
 from colibri_py.errors import InputError
 from colibri_py.server.body import Json, optional
-from colibri_py.text.chat import Think
+from colibri_py.text.chat.request import Think
 
 _THINK_OF_EFFORT: dict[str, Think] = {
     "none": "off",

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from colibri_py.result import Stats
+from colibri_py.generate.result import Stats
 from colibri_py.server.guards import owner_of
 
 # The fields of `Stats` that add up, each with its metric's name and help.

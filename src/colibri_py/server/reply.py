@@ -5,8 +5,8 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from colibri_py.generation import Stream
-from colibri_py.result import Result
+from colibri_py.generate.result import Result
+from colibri_py.generate.stream import Stream
 from colibri_py.server.body import Json
 from colibri_py.server.errors import ApiError
 from colibri_py.text import CallFragment, Piece

@@ -5,12 +5,12 @@ import time
 from dataclasses import replace
 from typing import Self, cast
 
-from colibri_py.decoding import DecodingOptions
+from colibri_py.api import Model
 from colibri_py.errors import ContextError, InputError
-from colibri_py.generation import Stream
-from colibri_py.model import Model
+from colibri_py.generate.stream import Stream
+from colibri_py.options import SamplingOptions
 from colibri_py.server.body import Json
-from colibri_py.text.chat import ChatRequest
+from colibri_py.text.chat.request import ChatRequest
 
 # OpenAI's names, and then those of llama.cpp, Ollama and SGLang.
 _LIMITS = ("max_completion_tokens", "max_tokens", "n_predict", "num_predict", "max_new_tokens")
@@ -36,10 +36,10 @@ class ServedModel:
         view._owner = owner
         return view
 
-    def complete(self, prompt: str | list[int], options: DecodingOptions) -> Stream:
+    def complete(self, prompt: str | list[int], options: SamplingOptions) -> Stream:
         return self._model.stream(prompt, **(options | {"owner": self._owner}))
 
-    def chat(self, chat: ChatRequest, options: DecodingOptions) -> Stream:
+    def chat(self, chat: ChatRequest, options: SamplingOptions) -> Stream:
         return self._model.answer(self._feasible(chat), **(options | {"owner": self._owner}))
 
     def count_tokens(self, chat: ChatRequest) -> int:
@@ -59,7 +59,7 @@ class ServedModel:
         return True
 
 
-def decoding_options(body: Json, context: int, *, stop: object) -> DecodingOptions:
+def sampling_options(body: Json, context: int, *, stop: object) -> SamplingOptions:
     """The options that the request gives. The model checks them."""
     options = {name: body.get(name) for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
     options |= {"max_tokens": _max_tokens(body, context), "stop": stop or None}
@@ -68,7 +68,7 @@ def decoding_options(body: Json, context: int, *, stop: object) -> DecodingOptio
             options[name] = None
     if isinstance(options["seed"], int) and options["seed"] < 0:
         options["seed"] %= 2**64
-    return cast(DecodingOptions, {key: val for key, val in options.items() if val is not None})
+    return cast(SamplingOptions, {key: val for key, val in options.items() if val is not None})
 
 
 def _max_tokens(body: Json, context: int) -> object:

@@ -4,8 +4,8 @@ import asyncio
 import threading
 from collections import deque
 
-from colibri_py.generation import Stream
-from colibri_py.result import Result
+from colibri_py.generate.result import Result
+from colibri_py.generate.stream import Stream
 from colibri_py.server.errors import ApiError, as_api_error
 from colibri_py.server.metrics import Metrics
 from colibri_py.server.paths import PathHider

@@ -1,10 +1,10 @@
 """Text in and out: tokenizers, chat formats and the parsing of replies."""
 
-from colibri_py.text.chat import ChatFormat, ChatRequest
+from colibri_py.text.chat.request import ChatFormat, ChatRequest
 from colibri_py.text.loading import load_chat_format, load_tokenizer
-from colibri_py.text.reply import CallFragment, Piece, PlainParser, ReplyParser, ToolCall
-from colibri_py.text.stop_strings import StopStrings
-from colibri_py.text.tokenizer import Detokenizer, Tokenizer
+from colibri_py.text.replies.pieces import CallFragment, Piece, PlainParser, ReplyParser, ToolCall
+from colibri_py.text.replies.stop_strings import StopStrings
+from colibri_py.text.tokenizers.base import Detokenizer, Tokenizer
 
 __all__ = [
     "CallFragment",

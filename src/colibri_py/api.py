@@ -1,0 +1,366 @@
+"""The Python API: `load` a model, then continue text or chat with it."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_py.engine import Engine, load_engine
+from colibri_py.engine.engine import Inputs, Observer
+from colibri_py.engine.preflight import locate_for
+from colibri_py.errors import ContextError, InputError
+from colibri_py.files import Folder
+from colibri_py.generate.opening import model_stamps, open_prefiller, prepare_state_dir
+from colibri_py.generate.result import Result
+from colibri_py.generate.reuse import Prefiller
+from colibri_py.generate.shared_engine import SharedEngine
+from colibri_py.generate.stream import Progress, Request, Stream
+from colibri_py.options import RAW_MAX_TOKENS, Sampling, SamplingOptions, Settings
+from colibri_py.runtime.checks import check_flag
+from colibri_py.text import (
+    ChatFormat,
+    ChatRequest,
+    PlainParser,
+    Tokenizer,
+    load_chat_format,
+    load_tokenizer,
+)
+from colibri_py.text.chat.length import check_raw_length
+from colibri_py.text.chat.request import Think, preamble_length
+from colibri_py.text.generation_config import model_sampling
+
+JsonObject = Mapping[str, Any]
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    backend: str = Settings.backend,
+    bits: int | None = None,
+    exact: bool = Settings.exact,
+    threads: int | None = None,
+    chunk: int | None = None,
+    ctx: int | None = None,
+    expert_cache: float | None = None,
+    ram: float | None = None,
+    vram: float | None = None,
+    dirs: Sequence[Folder] = (),
+    cache_dir: Folder | None = None,
+    reuse: bool = True,
+    state_dir: Folder | None = None,
+    state_size: float | None = None,
+    yes: bool = False,
+    progress: Progress | None = None,
+    _reserved: int = 0,
+    _observer: Observer | None = None,
+    _inputs: Inputs | None = None,
+) -> "Model":
+    """Load a model from a folder, or from a Hugging Face id, which is downloaded if need be.
+
+    Args:
+        model: The folder or id.
+        backend: "cpu", "metal" or "cuda"; "auto" takes the best that works here. If a GPU fails
+            later, a warning is logged and the model carries on with the CPU.
+        bits: Hold float weights at 4, 8, 16 or 32 bits. By default 8, or 4 if 8 would not fit.
+        exact: Compute in float32, with results that do not depend on the settings below.
+        threads: Compute threads.
+        chunk: The most prompt tokens that go through a layer at once.
+        ctx: The most tokens in a sequence, prompt and reply together.
+        expert_cache: Memory for routed experts, in GB of 10^9 bytes. 0 holds a single expert.
+        ram: The most memory that the whole process may take, in GB. By default what is free.
+        vram: The most memory that the model may take on a GPU, in GB. By default what is free.
+        dirs: More folders that hold other shards of the model, or copies of shards.
+        cache_dir: Where quantized weights are kept for the next start.
+        reuse: Resume each prompt from a snapshot of what earlier ones began with.
+        state_dir: Where snapshots are also kept for later starts.
+        state_size: The most that they may take there, in GB. By default 20.
+        yes: Download more than 20 GB without asking on the terminal.
+        progress: Called with the fraction of the weights loaded so far.
+
+    Raises:
+        InputError: A setting is not valid.
+        CheckpointError: The model's files are missing, damaged or of an unknown kind.
+        DeviceError: The GPU that `backend` names cannot start.
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"model must be a folder or a Hugging Face id, got {model!r}")
+    check_flag("reuse", reuse)
+    check_flag("yes", yes)
+    _check_progress(progress)
+    settings = Settings(
+        backend=backend,
+        bits=bits,
+        exact=exact,
+        threads=threads,
+        chunk=chunk,
+        ctx=ctx,
+        expert_cache=expert_cache,
+        ram=ram,
+        vram=vram,
+        dirs=dirs,
+        cache_dir=cache_dir,
+        reuse=reuse and not (_observer or _inputs),  # these two must see every position
+        state_dir=state_dir,
+        state_size=state_size,
+        _reserved=_reserved,
+    )
+    folder = locate_for("text", model, settings, yes=yes)
+    prepare_state_dir(folder, settings)
+    stamps = model_stamps(folder, settings)
+    sampling = model_sampling(folder)
+    tokenizer = load_tokenizer(folder)  # First, since the weights can take minutes.
+    engine = load_engine(
+        folder, settings, progress, fall_back=True, observer=_observer, inputs=_inputs
+    )
+    try:
+        chat_format = load_chat_format(folder, engine.model_type, tokenizer) if tokenizer else None
+        prefiller = open_prefiller(engine, folder, settings, stamps)
+    except BaseException:
+        engine.close()
+        raise
+    return Model(folder, engine, tokenizer, chat_format, prefiller, sampling)
+
+
+class Model:
+    """A loaded model, as `load` returns it. Close it, or use it in a `with`, to free its memory.
+
+    A request depends on no earlier one, though it may reuse their work, and its first step ends
+    any unfinished stream. Calls from several threads wait for each other. After a fork, only the
+    parent can use the model. The `options` of the generating methods are `max_tokens`,
+    `temperature`, `top_k`, `top_p`, `min_p`, `seed`, `stop` and `owner`, which
+    `colibri_py.options.Sampling` describes. Sampling defaults to the model's own, if it has any.
+
+    Attributes:
+        folder: Where the model's files are.
+        vocab_size: Token ids run from 0 to one less than this.
+        context: The most tokens in a sequence, prompt and reply together.
+        has_tokenizer: Whether the model takes and gives text, rather than ids alone.
+        can_chat: Whether the model has a chat format.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        engine: Engine,
+        tokenizer: Tokenizer | None,
+        chat_format: ChatFormat | None,
+        prefiller: Prefiller | None = None,
+        sampling: SamplingOptions | None = None,
+    ) -> None:
+        self.folder = folder
+        self.vocab_size = engine.vocab_size
+        self.context = engine.context
+        self._context_reason = engine.context_reason
+        self._summary: Callable[[], str] = lambda: engine.summary
+        self.has_tokenizer = tokenizer is not None
+        self.can_chat = chat_format is not None
+        self._prefiller = prefiller or Prefiller(engine)
+        self._engine = SharedEngine(engine, self._prefiller.close)
+        self._default_sampling = sampling or {}
+        self._tokenizer = tokenizer
+        self._chat_format = chat_format
+        self._stop_ids = engine.stop_ids.union(tokenizer.stop_ids if tokenizer else ())
+        self._sampled_ids = tokenizer.vocab_size if tokenizer else engine.vocab_size
+
+    @property
+    def summary(self) -> str:
+        """One line on what runs where. It changes if the model moves from a GPU to the CPU."""
+        return self._summary()
+
+    def generate(self, prompt: str | Iterable[int], **options: Unpack[SamplingOptions]) -> Result:
+        """Continue plain text, or token ids taken exactly as given."""
+        return self._run_to_end(self.stream(prompt, **options))
+
+    def chat(
+        self,
+        messages: Sequence[JsonObject],
+        tools: Sequence[JsonObject] | None = None,
+        *,
+        think: Think | None = None,
+        tool_choice: str | JsonObject | None = None,
+        response_format: JsonObject | None = None,
+        **options: Unpack[SamplingOptions],
+    ) -> Result:
+        """Write the assistant's next turn.
+
+        Args:
+            messages: The conversation in OpenAI's shape, each with a "role" and "content".
+            tools: The functions that the model may call, in OpenAI's shape.
+            think: "off", "low", "high" or "max", or the nearest of them that the model has. By
+                default, what the model's format chooses.
+            tool_choice: "auto", "none", "required", or a function's name in OpenAI's shape.
+            response_format: In OpenAI's shape. The model is asked, not forced.
+        """
+        stream = self.stream_chat(
+            messages,
+            tools,
+            think=think,
+            tool_choice=tool_choice,
+            response_format=response_format,
+            **options,
+        )
+        return self._run_to_end(stream)
+
+    def stream(
+        self,
+        prompt: str | Iterable[int],
+        *,
+        progress: Progress | None = None,
+        **options: Unpack[SamplingOptions],
+    ) -> Stream:
+        """`generate`, piece by piece. `progress` gets the fraction of the prompt processed."""
+        sampling = Sampling.of({**self._default_sampling, **options})
+        if isinstance(prompt, str):
+            tokenizer = self._need_tokenizer("a text prompt")
+            with self._explaining_context():
+                check_raw_length(prompt, tokenizer, self.context)
+            prompt = tokenizer.encode_prompt(prompt)
+        if sampling.stop_strings:
+            self._need_tokenizer("a stop string")
+        prompt_ids = self._checked_ids(prompt)
+        request = Request(
+            prompt_ids=prompt_ids,
+            max_tokens=min(sampling.max_tokens or RAW_MAX_TOKENS, self._room_after(prompt_ids)),
+            sampling=sampling,
+            stop_ids=self._stop_ids,
+            sampled_ids=self._sampled_ids,
+            parser=PlainParser(self._tokenizer) if self._tokenizer else None,
+            progress=progress,
+        )
+        return self._stream(request)
+
+    def stream_chat(
+        self,
+        messages: Sequence[JsonObject],
+        tools: Sequence[JsonObject] | None = None,
+        *,
+        think: Think | None = None,
+        tool_choice: str | JsonObject | None = None,
+        response_format: JsonObject | None = None,
+        progress: Progress | None = None,
+        **options: Unpack[SamplingOptions],
+    ) -> Stream:
+        """`chat`, piece by piece. `progress` gets the fraction of the prompt processed."""
+        chat = ChatRequest(messages, tools, think, tool_choice, response_format)
+        return self.answer(chat, progress=progress, **options)
+
+    def answer(
+        self,
+        chat: ChatRequest,
+        *,
+        progress: Progress | None = None,
+        **options: Unpack[SamplingOptions],
+    ) -> Stream:
+        """`stream_chat` for a request that is already put together, as the server's are."""
+        sampling = Sampling.of({**self._default_sampling, **options})
+        chat_format = self._need_chat_format()
+        chat = replace(chat, context=self.context)
+        with self._explaining_context():
+            prompt_ids = self._checked_ids(chat_format.render(chat))
+        request = Request(
+            prompt_ids=prompt_ids,
+            max_tokens=min(sampling.max_tokens or self.context, self._room_after(prompt_ids)),
+            sampling=sampling,
+            stop_ids=self._stop_ids.union(chat_format.stop_ids),
+            sampled_ids=self._sampled_ids,
+            parser=chat_format.parser(chat, prompt_ids),
+            progress=progress,
+            preamble=preamble_length(chat_format, chat, prompt_ids),
+        )
+        return self._stream(request)
+
+    def count_tokens(self, chat: ChatRequest) -> int:
+        """The length of a chat's prompt, even one beyond the context."""
+        return self._need_chat_format().count(chat)
+
+    def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
+        """The logits after each of `ids`, as `[len(ids), vocab]`, from a fresh state."""
+        checked = self._checked_ids(ids)
+        shared = self._engine
+
+        def compute(engine: Engine) -> NDArray[np.float32]:
+            engine.reset()
+            return engine.forward(checked, all_logits=True, progress=lambda _: shared.check_open())
+
+        return shared.alone(lambda: shared.step(shared.new_turn(), compute))
+
+    def close(self) -> None:
+        """Free the weights, caches and threads, ending any request. Closing twice does no harm."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _stream(self, request: Request) -> Stream:
+        _check_progress(request.progress)
+        self._engine.check_open()
+        return Stream(self._engine, self._prefiller, request)
+
+    def _run_to_end(self, stream: Stream) -> Result:
+        self._engine.alone(lambda: list(stream))
+        return stream.result
+
+    def _need_tokenizer(self, purpose: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise InputError(
+                f"{purpose} needs a tokenizer, and {self.folder} has none: it takes only token ids"
+            )
+        return self._tokenizer
+
+    def _need_chat_format(self) -> ChatFormat:
+        self._need_tokenizer("a chat")
+        if self._chat_format is None:
+            raise InputError("this model has no chat format: it can only continue plain text")
+        return self._chat_format
+
+    def _checked_ids(self, ids: Iterable[int]) -> list[int]:
+        is_scalar = not isinstance(ids, Iterable) or getattr(ids, "ndim", None) == 0
+        if is_scalar or isinstance(ids, str | bytes | bytearray | Set | Mapping):
+            raise InputError(f"expected a sequence of token ids, got {type(ids).__name__}")
+        # An iterator may never end.
+        checked = [_checked_id(token, self.vocab_size) for token in islice(ids, self.context + 1)]
+        if not checked:
+            raise InputError("the prompt is empty")
+        if len(checked) > self.context:
+            if isinstance(ids, Sized):
+                raise self._too_long(len(ids))
+            raise self._too_long(len(checked), is_exact=False)
+        return checked
+
+    @contextmanager
+    def _explaining_context(self) -> Iterator[None]:
+        try:
+            yield
+        except ContextError as error:
+            raise self._too_long(error.tokens, error.is_exact) from None
+
+    def _too_long(self, tokens: int, is_exact: bool = True) -> ContextError:
+        return ContextError(tokens, self.context, is_exact, self._context_reason)
+
+    def _room_after(self, prompt_ids: list[int]) -> int:
+        if len(prompt_ids) == self.context:
+            raise self._too_long(len(prompt_ids))
+        return self.context - len(prompt_ids)
+
+
+def _checked_id(token: object, vocab_size: int) -> int:
+    if isinstance(token, bool) or not isinstance(token, Integral):
+        raise InputError(f"token ids must be integers, got {token!r}")
+    if not 0 <= int(token) < vocab_size:
+        raise InputError(f"token id {token} is out of range: ids run from 0 to {vocab_size - 1}")
+    return int(token)
+
+
+def _check_progress(progress: object) -> None:
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress must be a function, got {progress!r}")

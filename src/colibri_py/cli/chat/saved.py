@@ -1,0 +1,119 @@
+"""A saved conversation. docs/usage.md describes the format."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from colibri_py.errors import InputError
+
+if TYPE_CHECKING:
+    from colibri_py.text.chat.request import Think
+
+Message = dict[str, str]
+
+THINK_LEVELS: tuple[Think | None, ...] = ("off", "low", "high", "max", None)
+
+_FORMAT = "colibri-chat"
+_VERSION = 1
+_MAX_BYTES = 256_000_000  # far beyond any context; spares reading a shard named by mistake
+_ROLES = ("system", "user", "assistant")
+_MESSAGE_KEYS = {"role", "content", "reasoning_content"}
+
+
+@dataclass(frozen=True)
+class SavedChat:
+    messages: list[Message]
+    think: Think | None
+
+
+def read_chat(path: Path) -> SavedChat:
+    document = _read_json(path)
+    if not isinstance(document, dict) or document.get("format") != _FORMAT:
+        raise InputError(f"{path} is not a saved conversation")
+    version = document.get("version")
+    if type(version) is not int or version < 1:
+        raise InputError(f"{path} is damaged: it has no valid version")
+    if version > _VERSION:
+        raise InputError(
+            f"{path} has version {version}, from a newer colibri: this one reads version {_VERSION}"
+        )
+    messages, think = document.get("messages"), document.get("think")
+    if think not in THINK_LEVELS:
+        raise InputError(f"{path} is damaged: think cannot be {think!r}")
+    if not isinstance(messages, list):
+        raise InputError(f"{path} is damaged: it has no list of messages")
+    for index, message in enumerate(messages):
+        if not _is_message(message):
+            raise InputError(f"{path} is damaged: messages[{index}] is not a valid message")
+    return SavedChat(messages, think)
+
+
+def write_chat(path: Path, chat: SavedChat) -> None:
+    """The file appears whole or not at all, and replaces nothing but a conversation."""
+    document = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "think": chat.think,
+        "messages": chat.messages,
+    }
+    try:
+        if path.exists():
+            _check_replaceable(path)
+        _write_atomically(path, json.dumps(document, ensure_ascii=False, indent=2) + "\n")
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}") from error
+
+
+def _check_replaceable(path: Path) -> None:
+    try:
+        read_chat(path)
+    except InputError as error:
+        raise InputError(f"{error}. It is left as it is: choose another name") from error
+
+
+def _write_atomically(path: Path, text: str) -> None:
+    descriptor, partial = tempfile.mkstemp(".partial", dir=path.parent)  # owner only
+    try:
+        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(descriptor)
+        Path(partial).replace(path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        if path.stat().st_size > _MAX_BYTES or not path.is_file():
+            raise InputError(f"{path} is not a saved conversation")
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from error
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged, or is not a saved conversation: {error}") from error
+
+
+def _is_message(message: object) -> bool:
+    if not isinstance(message, dict) or message.get("role") not in _ROLES:
+        return False
+    if "content" not in message or not message.keys() <= _MESSAGE_KEYS:
+        return False
+    return all(map(_is_text, message.values()))
+
+
+def _is_text(value: object) -> bool:
+    if not isinstance(value, str):
+        return False
+    try:
+        value.encode()
+    except UnicodeEncodeError:  # JSON can spell half of a surrogate pair.
+        return False
+    return True

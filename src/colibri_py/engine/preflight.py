@@ -1,0 +1,78 @@
+"""Find a model, and refuse what its small files can show before its weights are downloaded."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from colibri_py.errors import CheckpointError, InputError
+from colibri_py.files import Folder, read_json_table
+from colibri_py.hub.locate import locate
+from colibri_py.memory.footprint import Footprint
+from colibri_py.memory.planner import choose_context
+from colibri_py.models.families import family_of
+from colibri_py.options import Settings
+from colibri_py.text import ChatRequest, load_chat_format, load_tokenizer
+from colibri_py.text.generation_config import model_sampling
+from colibri_py.weights.config import Config, stop_ids
+from colibri_py.weights.config_store import ConfigStore
+from colibri_py.weights.matrices import Part
+from colibri_py.weights.needs import AS_STORED
+from colibri_py.weights.sources.shards import INDEX_FILE
+from colibri_py.weights.store import converted_bits
+
+Use = Literal["weights", "text", "chat"]  # each needs what the one before it does, and more
+
+
+def locate_for(use: Use, model: Folder, settings: Settings, *, yes: bool) -> Path:
+    """As `locate`, but no shard is fetched for a model that could not be used in this way."""
+    return locate(model, settings.dirs, yes=yes, check=partial(_check, use, settings))
+
+
+def _check(use: Use, settings: Settings, folder: Path) -> None:
+    config = Config.read(folder)
+    family_of(config)
+    converted_bits(config, settings.bits)
+    stop_ids(folder)
+    listed = _listed_tensors(folder)
+    asked = ConfigStore(config, listed=listed)
+    Footprint(config, asked, AS_STORED, context=1)
+    choose_context(config, asked.has, settings.ctx)
+    if listed is not None:
+        for part in _matrices(asked):
+            if listed.isdisjoint(_possible_names(part)):
+                raise CheckpointError(f"{folder / INDEX_FILE} has no tensor {part.name}.weight")
+    if use != "weights":
+        _check_text(use, folder, config.model_type)
+
+
+def _check_text(use: Use, folder: Path, model_type: str) -> None:
+    model_sampling(folder)
+    tokenizer = load_tokenizer(folder)
+    chat_format = load_chat_format(folder, model_type, tokenizer) if tokenizer else None
+    if use == "chat":
+        if chat_format is None:
+            lacking = "chat format" if tokenizer else "tokenizer"
+            raise InputError(f"a chat needs a {lacking}, and {folder} has none")
+        chat_format.render(ChatRequest([{"role": "user", "content": "?"}]))
+
+
+def _listed_tensors(folder: Path) -> set[str] | None:
+    """`locate` has already read the index for the names of its shards, so it is valid."""
+    if not (folder / INDEX_FILE).exists():
+        return None
+    names = read_json_table(folder / INDEX_FILE)["weight_map"]
+    return {name.removeprefix("language_model.") for name in names}
+
+
+def _matrices(asked: ConfigStore) -> Iterator[Part]:
+    """Of each layer's experts only the first, since pruning may have left fewer than it says."""
+    for parts in asked.matrices:
+        yield from parts
+    for _, parts_of in asked.expert_layers.values():
+        yield from parts_of(0)
+
+
+def _possible_names(part: Part) -> set[str]:
+    merged = f"{part.name.rpartition('.')[0]}.merged_weight"
+    return {f"{part.name}.weight", f"{part.name}.weight_packed", part.own_tensor, merged}

@@ -1,1 +1,0 @@
-"""Which routed expert is where: all in memory, or streamed from disk through a cache."""

@@ -1,0 +1,1 @@
+"""Requests to tokens: the scheduler, sampling, and a reply as a stream."""

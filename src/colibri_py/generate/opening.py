@@ -1,0 +1,54 @@
+"""From a model's settings to what takes in its prompts."""
+
+import hashlib
+from pathlib import Path
+
+from colibri_py.engine import Engine
+from colibri_py.errors import CheckpointError, InputError
+from colibri_py.files import expand_folder
+from colibri_py.generate.reuse import Prefiller, ReusingPrefiller
+from colibri_py.memory.budget import GB
+from colibri_py.options import DEFAULT_STATE_SIZE, Settings
+from colibri_py.state.folder import SnapshotFolder, make_folder
+from colibri_py.weights.inventory import file_stamp
+from colibri_py.weights.pieces import QUANTIZER_VERSION
+from colibri_py.weights.sources.open_files import FileStamp
+from colibri_py.weights.sources.shards import shard_copies
+
+
+def prepare_state_dir(model: Path, settings: Settings) -> None:
+    """Refuses bad settings before the weights are loaded."""
+    if settings.state_dir is None:
+        if settings.state_size is not None:
+            raise InputError("state_size needs a state_dir")
+    elif not settings.reuse:
+        raise InputError("state_dir keeps snapshots, so reuse cannot be off")
+    else:
+        make_folder(expand_folder(settings.state_dir), model)
+
+
+def model_stamps(model: Path, settings: Settings) -> list[FileStamp]:
+    """What state files know a model's files by. Take them before the model is loaded."""
+    if settings.state_dir is None:
+        return []
+    shards = shard_copies(model, settings.shard_folders)
+    files = [model / "config.json", *(path for path, *_ in shards)]
+    return sorted(file_stamp(path.resolve()) for path in files if path.exists())
+
+
+def open_prefiller(
+    engine: Engine, model: Path, settings: Settings, stamps: list[FileStamp]
+) -> Prefiller:
+    if not settings.reuse:
+        return Prefiller(engine)
+    if settings.state_dir is None:
+        return ReusingPrefiller(engine, None)
+    if changed := set(stamps).symmetric_difference(model_stamps(model, settings)):
+        raise CheckpointError(f"{min(changed)[0]} of {model} changed while it was being loaded")
+    origin = stamps, engine.bits, QUANTIZER_VERSION, settings.exact
+    identity = hashlib.sha256(ascii(origin).encode()).digest()
+    size = DEFAULT_STATE_SIZE if settings.state_size is None else settings.state_size
+    folder = expand_folder(settings.state_dir).absolute()
+    return ReusingPrefiller(
+        engine, SnapshotFolder(folder, identity, int(size * GB), engine.context)
+    )

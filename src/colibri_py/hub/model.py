@@ -1,0 +1,176 @@
+"""A model that is named by its Hugging Face id: what it needs, and what the cache lacks of that."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub.errors import RevisionNotFoundError
+
+from colibri_py.errors import CheckpointError
+from colibri_py.files import MOST_TABLE_BYTES, is_present, read_json
+from colibri_py.hub.cache import Listing, Snapshot
+from colibri_py.hub.client import Hub, talking_to_hub
+from colibri_py.hub.download import download
+from colibri_py.weights.sources import foreign
+from colibri_py.weights.sources.safetensors import read_header
+from colibri_py.weights.sources.shards import INDEX_FILE, SINGLE_FILE, needed_shards, shard_files
+
+_VOCABULARY_FILES = {"tokenizer.json", "tiktoken.model"}
+_CONFIG_FILES = {"config.json", foreign.QUANTIZER_FILE}
+_SMALL_FILES = {
+    *_CONFIG_FILES,
+    *_VOCABULARY_FILES,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    INDEX_FILE,
+}
+_NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[^/]+\.jinja")
+
+
+def whole_model(
+    hub_id: str, dirs: Sequence[Path], yes: bool, check: Callable[[Path], None] | None
+) -> Path:
+    """The model's folder in the cache, after fetching whatever is missing or damaged there."""
+    cached = Snapshot.current(hub_id)
+    if cached and cached.listing() is not None and not _lacking(cached, dirs):
+        return cached.folder
+    try:
+        with talking_to_hub(hub_id):
+            return _complete(Hub(hub_id), cached, dirs, yes, check)
+    except CheckpointError as error:
+        if cached is None:
+            raise
+        needed = [name for name in _lacking(cached, dirs) if not _is_spared(cached, name)]
+        if not needed:  # a cache that has no listing may be whole
+            return cached.folder
+        if not _has_weights(cached):
+            raise
+        path = cached.folder / needed[0]
+        raise CheckpointError(f"{path} is missing or damaged: {error}") from None
+
+
+def config_folder(hub_id: str) -> Path:
+    """A folder in the cache that holds at least the model's config."""
+    cached = Snapshot.current(hub_id)
+    if cached:
+        listing = cached.listing() or {}
+        if not _unsound(cached, listing, {"config.json", *_CONFIG_FILES.intersection(listing)}):
+            return cached.folder
+    with talking_to_hub(hub_id):
+        hub = Hub(hub_id)
+        snapshot, listing = _choose_commit(hub, cached, ())
+        _fetch_small_files(hub, snapshot, listing, _CONFIG_FILES.intersection(listing))
+    return snapshot.folder
+
+
+def _complete(
+    hub: Hub,
+    cached: Snapshot | None,
+    dirs: Sequence[Path],
+    yes: bool,
+    check: Callable[[Path], None] | None,
+) -> Path:
+    """The small files come first: they show whether the model can run, and which shards it has."""
+    snapshot, listing = _choose_commit(hub, cached, dirs)
+    _fetch_small_files(hub, snapshot, listing, _small_files(listing))
+    foreign.refuse_foreign_config(snapshot.folder, read_json(snapshot.folder / "config.json"))
+    shards = _lacking_shards(snapshot, listing, dirs)
+    if shards and check:
+        check(snapshot.folder)
+    for name in shards:
+        if name not in listing:
+            raise CheckpointError(f"{hub.hub_id} has no {name} on Hugging Face")
+    download(hub, snapshot, shards, yes)
+    return snapshot.folder
+
+
+def _choose_commit(
+    hub: Hub, cached: Snapshot | None, dirs: Sequence[Path]
+) -> tuple[Snapshot, Listing]:
+    """The latest, unless weights of another are there: mending must not change the model."""
+    snapshot, listing = None, {}
+    if cached and (_has_weights(cached) or dirs):
+        with suppress(RevisionNotFoundError):
+            snapshot, listing = cached, hub.listing(cached.commit)
+    if snapshot is None:
+        snapshot = Snapshot(hub.hub_id, hub.latest_commit())
+        listing = hub.listing(snapshot.commit)
+    foreign.refuse_gguf(hub.hub_id, listing)
+    if "config.json" not in listing:
+        raise CheckpointError(f"{hub.hub_id} has no config.json on Hugging Face")
+    snapshot.make_current(listing)
+    return snapshot, listing
+
+
+def _fetch_small_files(
+    hub: Hub, snapshot: Snapshot, listing: Listing, names: Iterable[str]
+) -> None:
+    names = _unsound(snapshot, listing, names)
+    for name in names:
+        if listing[name] > MOST_TABLE_BYTES:
+            raise CheckpointError(
+                f"{name} of {hub.hub_id} has {listing[name]:,} bytes, "
+                f"but the limit is {MOST_TABLE_BYTES:,}"
+            )
+    download(hub, snapshot, names, yes=True)
+
+
+def _lacking(snapshot: Snapshot, dirs: Sequence[Path]) -> list[str]:
+    """The files to fetch, as far as the cache can tell. The shards follow from the small files."""
+    if (listing := snapshot.listing()) is not None:
+        small = _unsound(snapshot, listing, _small_files(listing))
+        if not _VOCABULARY_FILES.issuperset(small):
+            return small
+        with suppress(CheckpointError):  # a broken index, which the hub may have mended since
+            return small + _lacking_shards(snapshot, listing, dirs)
+        return [INDEX_FILE]
+    there = {name for name in _SMALL_FILES if is_present(snapshot.folder / name)}
+    if small := _unsound(snapshot, {}, {"config.json", *there}):
+        return small
+    shards = shard_files(snapshot.folder) or [snapshot.folder / "model.safetensors"]
+    return [
+        path.name
+        for path in shards
+        if not _is_elsewhere(path, dirs) and not _has_all_its_tensors(path)
+    ]
+
+
+def _lacking_shards(snapshot: Snapshot, listing: Listing, dirs: Sequence[Path]) -> list[str]:
+    if INDEX_FILE in listing and SINGLE_FILE not in listing:
+        names = [path.name for path in shard_files(snapshot.folder)]
+    else:
+        names = needed_shards(name for name in listing if "/" not in name)
+    here = [name for name in names if not _is_elsewhere(snapshot.folder / name, dirs)]
+    return _unsound(snapshot, listing, here)
+
+
+def _small_files(listing: Listing) -> list[str]:
+    return [name for name in listing if name in _SMALL_FILES or _NAMED_TEMPLATE.fullmatch(name)]
+
+
+def _unsound(snapshot: Snapshot, listing: Listing, names: Iterable[str]) -> list[str]:
+    return sorted(name for name in names if not snapshot.holds(name, listing.get(name)))
+
+
+def _is_elsewhere(shard: Path, dirs: Sequence[Path]) -> bool:
+    return not shard.exists() and any((folder / shard.name).exists() for folder in dirs)
+
+
+def _is_spared(snapshot: Snapshot, name: str) -> bool:
+    """Token ids can be run without a tokenizer."""
+    return name in _VOCABULARY_FILES and not is_present(snapshot.folder / name)
+
+
+def _has_weights(snapshot: Snapshot) -> bool:
+    return any(snapshot.folder.glob("*.safetensors"))
+
+
+def _has_all_its_tensors(shard: Path) -> bool:
+    with suppress(CheckpointError):
+        return bool(read_header(shard))
+    return False

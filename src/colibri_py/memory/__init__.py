@@ -1,0 +1,1 @@
+"""The budget, and the plan that fits a model into it."""

@@ -1,0 +1,96 @@
+"""How much memory a model may take."""
+
+from typing import NamedTuple
+
+from colibri_py.memory.claims import pending_claims
+from colibri_py.options import Settings
+from colibri_py.runtime.backend import Backend
+from colibri_py.runtime.machine import (
+    available_memory,
+    default_threads,
+    resident_memory,
+    total_memory,
+)
+
+GB = 10**9
+_USABLE_SHARE = 0.9  # of free memory: a cache that grows into memory pressure is slower than none
+_GPU_SCRATCH = GB  # what a GPU backend takes for itself while it runs a large model
+# What no plan sees: loading's temporary arrays, the kernels' working memory and Python's objects.
+_WORKING_BYTES = 160_000_000
+_THREAD_BYTES = 12_000_000  # a piece of a shard on its way in, and a panel of weights
+# What the default bits reckon with. A Mac's GPU may take about three quarters of its memory.
+_NOMINAL_SHARE = 0.7
+_NOMINAL_OVERHEAD = 400_000_000
+
+
+def nominal_memory(settings: Settings) -> int:
+    """The bytes that the default bits are chosen for. They do not follow what is free just now."""
+    room = _asked(settings.ram, default=int(total_memory() * _NOMINAL_SHARE)) - _NOMINAL_OVERHEAD
+    return room if settings.vram is None else min(room, _less_scratch(int(settings.vram * GB)))
+
+
+def process_overhead(settings: Settings) -> int:
+    """The bytes of a `ram` budget that are not the model's: taken already, or needed in passing."""
+    threads = settings.threads or default_threads()
+    return resident_memory() + _WORKING_BYTES + threads * _THREAD_BYTES + settings._reserved
+
+
+class Budget(NamedTuple):
+    """The bytes for weights, cache, state and scratch."""
+
+    own: int  # in the memory that the backend computes from
+    host: int = 0  # behind a discrete card
+    on_gpu: bool = False
+
+
+def plannable_memory(backend: Backend, settings: Settings) -> Budget:
+    """A `ram` or `vram` above this machine's is believed."""
+    if not backend.uses_host_memory:
+        return card_budget(settings, backend.free_memory())
+    room = _host_room(settings, _unclaimed(backend.free_memory()))
+    if backend.name == "cpu":
+        return Budget(room)
+    return Budget(_less_scratch(min(room, _asked(settings.vram, default=room))), on_gpu=True)
+
+
+def card_budget(settings: Settings, free_on_card: int) -> Budget:
+    card = _asked(settings.vram, default=int(free_on_card * _USABLE_SHARE))
+    return Budget(
+        _less_scratch(card), _host_room(settings, _unclaimed(available_memory())), on_gpu=True
+    )
+
+
+def within_free_memory(budget: Budget, backend: Backend) -> Budget:
+    """A budget allows memory, but cannot make it free."""
+    free = _unclaimed(backend.free_memory()) if backend.uses_host_memory else backend.free_memory()
+    host = min(budget.host, _unclaimed(available_memory()))
+    own = free if backend.name == "cpu" else _less_scratch(free)
+    return Budget(min(budget.own, own), host, budget.on_gpu)
+
+
+def least_vram(plannable: int) -> int:
+    """The `vram` that leaves this much to plan with."""
+    return plannable + min(_GPU_SCRATCH, plannable // 3 + 1)
+
+
+def _unclaimed(free: int) -> int:
+    return max(0, free - sum(pending_claims().values()))
+
+
+def _asked(gigabytes: float | None, default: int) -> int:
+    return default if gigabytes is None else int(gigabytes * GB)
+
+
+def _host_room(settings: Settings, free: int) -> int:
+    if settings.ram is None:
+        return max(0, int(free * _USABLE_SHARE) - settings._reserved)
+    return max(0, int(settings.ram * GB) - process_overhead(settings))
+
+
+def _less_scratch(room: int) -> int:
+    """A GPU with little room can hold only a small model, whose scratch is small too."""
+    return room - min(_GPU_SCRATCH, room // 4)
+
+
+def size_text(size: float) -> str:
+    return f"{size / GB:,.1f} GB" if size >= GB else f"{size / 1e6:,.1f} MB"

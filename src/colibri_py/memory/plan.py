@@ -1,0 +1,87 @@
+"""What is held where, and how much of it. `planner` decides that."""
+
+from dataclasses import dataclass
+
+from colibri_py.memory.budget import size_text
+from colibri_py.memory.host_tier import HostTier
+from colibri_py.streaming.trunk import buffer_sizes
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sizes are in bytes."""
+
+    bits: int
+    bits_reason: str  # empty if the user chose them
+    context: int
+    context_reason: str  # why no larger one can be had, if the config does not show it
+    chunk: int
+    tile_rows: int
+    trunk_bytes: int
+    streamed_layer_bytes: dict[int, int]  # by layer, for those whose trunk is not resident
+    trunk_buffers: int  # that those layers take turns in
+    state_bytes: int
+    scratch_bytes: int  # of a whole chunk
+    snapshot_bytes: int  # in the host's memory
+    expert_bytes: int  # of all routed experts
+    slot_bytes: int
+    cache_slots: int | None  # None if all experts are resident
+    host: HostTier
+
+    @property
+    def streamed_layers(self) -> int:
+        return len(self.streamed_layer_bytes)
+
+    @property
+    def streamed_trunk_bytes(self) -> int:
+        """Fetched again for every token."""
+        return sum(self.streamed_layer_bytes.values())
+
+    @property
+    def disk_trunk_bytes(self) -> int:
+        return self.streamed_trunk_bytes - self.host.trunk_bytes
+
+    @property
+    def resident_trunk_bytes(self) -> int:
+        return self.trunk_bytes - self.streamed_trunk_bytes
+
+    @property
+    def trunk_buffer_bytes(self) -> int:
+        return sum(buffer_sizes([*self.streamed_layer_bytes.values()], self.trunk_buffers))
+
+    @property
+    def held_expert_bytes(self) -> int:
+        return self.expert_bytes if self.cache_slots is None else self.cache_slots * self.slot_bytes
+
+    @property
+    def held_bytes(self) -> int:
+        """The weights and caches of weights in memory."""
+        return self.resident_trunk_bytes + self.trunk_buffer_bytes + self.held_expert_bytes
+
+    def host_bytes(self, *, on_card: bool) -> int:
+        """The most that the model takes of the host's memory."""
+        own = 0 if on_card else self.held_bytes + self.state_bytes + self.scratch_bytes
+        return own + self.host.held_bytes + self.snapshot_bytes
+
+    def describe(self) -> str:
+        return f"{self.bits} bits{self.bits_reason}, {self._trunk_text()}, {self._experts_text()}"
+
+    def _trunk_text(self) -> str:
+        parts = []
+        if count := len(self.host.layers):
+            parts.append(f"{count} layers ({size_text(self.host.trunk_bytes)}) streamed from RAM")
+        if count := self.streamed_layers - len(self.host.layers):
+            parts.append(f"{count} layers ({size_text(self.disk_trunk_bytes)}) streamed from disk")
+        trunk = f"trunk {size_text(self.trunk_bytes)}"
+        return f"{trunk} with {' and '.join(parts)}" if parts else trunk
+
+    def _experts_text(self) -> str:
+        experts = f"experts ({size_text(self.expert_bytes)})"
+        cache = f"a cache of {size_text(self.held_expert_bytes)}"
+        if self.cache_slots is None:
+            return f"all {experts} in memory"
+        if self.host.cache_slots is None:
+            return f"all {experts} in RAM, with {cache} on the card"
+        if self.host.holds_experts:
+            cache += f" on the card and one of {size_text(self.host.expert_bytes)} in RAM"
+        return f"{experts} streamed from disk through {cache}"

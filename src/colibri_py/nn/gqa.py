@@ -1,0 +1,87 @@
+"""Grouped-query attention with rotary positions."""
+
+import math
+
+from colibri_py.nn.decoder import layer_kinds
+from colibri_py.nn.layers import Norm, Rope
+from colibri_py.runtime.graph import Graph
+from colibri_py.runtime.state import State
+from colibri_py.runtime.tensor import Tensor
+from colibri_py.weights.builder import Weights
+from colibri_py.weights.config import Config
+from colibri_py.weights.matrices import Part, Precision
+
+
+def refuse_local_attention(config: Config) -> None:
+    """A window that holds the longest sequence, or that no layer uses, changes nothing."""
+    if config.has("layer_types"):
+        layer_kinds(config, "layer_types", ("full_attention", "attention"))
+    elif config.flag("use_sliding_window", True):
+        longest = config.size("max_position_embeddings")
+        for key in ("sliding_window", "attention_chunk_size"):
+            if config.is_filled(key) and config.number(key) < longest:
+                raise config.refuse(key, "only attention to the whole context is supported")
+
+
+class Gqa:
+    """The scores' `scale` is one over the root of a head's width, unless it is given.
+
+    Args:
+        normed: Queries and keys pass through an RMSNorm over all their heads together.
+        limit: Queries, keys and values are then clamped to this magnitude.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        weights: Weights,
+        name: str,
+        scale: float | None = None,
+        *,
+        normed: bool = False,
+        limit: float = math.inf,
+    ) -> None:
+        if config.flag("attention_bias", False):
+            raise config.refuse("attention_bias", "biases are not supported")
+        width = config.size("hidden_size")
+        self._heads = heads = config.size("num_attention_heads")
+        self._kv_heads = kv_heads = config.size("num_key_value_heads", heads)
+        self._dim = dim = config.size("head_dim", width // heads)
+        if heads % kv_heads:
+            raise config.refuse("num_key_value_heads", f"it must divide the {heads} query heads")
+        if dim == 0:
+            raise config.refuse("num_attention_heads", f"hidden_size is only {width}")
+        self._scale = dim**-0.5 if scale is None else scale
+        self._limit = limit
+        self._query = weights.matrix(Part(f"{name}.q_proj", heads * dim, width))
+        # These are small, and every query head of a group and every later token reads their errors.
+        self._key_value = weights.matrix(
+            Part(f"{name}.k_proj", kv_heads * dim, width),
+            Part(f"{name}.v_proj", kv_heads * dim, width),
+            precision=Precision.SENSITIVE,
+        )
+        self._output = weights.matrix(Part(f"{name}.o_proj", width, heads * dim))
+        self._rope = Rope(config, weights, dim)
+        self._norms: tuple[Norm, Norm] | None = None
+        if normed:
+            epsilon = config.number("rms_norm_eps")
+            self._norms = (
+                Norm(weights, f"{name}.q_norm", heads * dim, epsilon),
+                Norm(weights, f"{name}.k_norm", kv_heads * dim, epsilon),
+            )
+
+    def __call__(self, g: Graph, state: State, x: Tensor) -> Tensor:
+        heads, kv_heads, dim = self._heads, self._kv_heads, self._dim
+        q = g.matmul(x, self._query)
+        k, v = g.matmul(x, self._key_value).split(kv_heads * dim, kv_heads * dim)
+        if self._norms:
+            q, k = self._norms[0](g, q), self._norms[1](g, k)
+        if self._limit < math.inf:
+            q, k, v = (g.clamp(part, self._limit) for part in (q, k, v))
+        q, k = self._rope(g, q), self._rope(g, k)
+        cache = state.cache(self, kv_heads, 2 * dim)
+        g.kv_write(k, v, cache, kv_heads=kv_heads)
+        attended = g.attention(
+            q, cache, heads=heads, kv_heads=kv_heads, values=range(dim, 2 * dim), scale=self._scale
+        )
+        return g.matmul(attended, self._output)

@@ -1,0 +1,125 @@
+"""Multi-head latent attention, in its absorbed form.
+
+Each head's key map is folded into its query and its value map applied after the softmax, so the
+cache holds one latent and one shared key for a token, whatever the number of heads.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_py._native import Matrix
+from colibri_py.nn.indexer import Selection
+from colibri_py.nn.layers import Norm, Rope
+from colibri_py.runtime.graph import SIGMOID, Graph
+from colibri_py.runtime.state import State
+from colibri_py.runtime.tensor import Tensor
+from colibri_py.weights.builder import Weights
+from colibri_py.weights.config import Config
+from colibri_py.weights.matrices import Part, Precision
+
+_LATENT_EPSILON = 1e-6  # fixed in the models' code, whatever rms_norm_eps is
+
+
+class Mla:
+    """The config says whether queries have a latent too.
+
+    Args:
+        rope: Turns the shared key and its part of each query. Without it there are no positions.
+        selection: Limits what each row attends to.
+        gated: The output passes a sigmoid gate.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        weights: Weights,
+        name: str,
+        rope: Rope | None = None,
+        selection: Selection | None = None,
+        *,
+        gated: bool = False,
+    ) -> None:
+        if config.flag("attention_bias", False):
+            raise config.refuse("attention_bias", "biases are not supported")
+        self._rope, self._selection = rope, selection
+        width = config.size("hidden_size")
+        self._heads = heads = config.size("num_attention_heads")
+        self._own_dim = own = config.size("qk_nope_head_dim")
+        self._shared_dim = shared = config.size("qk_rope_head_dim")
+        self._rank = rank = config.size("kv_lora_rank")
+        value_dim = config.size("v_head_dim")
+
+        self._kv_norm = Norm(weights, f"{name}.kv_a_layernorm", rank, _LATENT_EPSILON)
+        q_width = heads * (own + shared)
+        query = Part(f"{name}.q_proj", q_width, width)
+        self._q_latent: tuple[Norm, Matrix] | None = None
+        if config.has("q_lora_rank"):
+            query = Part(f"{name}.q_a_proj", config.size("q_lora_rank"), width)
+            self._q_latent = (
+                Norm(weights, f"{name}.q_a_layernorm", query.rows, _LATENT_EPSILON),
+                weights.matrix(Part(f"{name}.q_b_proj", q_width, query.rows)),
+            )
+        inputs = [query, Part(f"{name}.kv_a_proj_with_mqa", rank + shared, width)]
+        if gated:
+            inputs.append(Part(f"{name}.g_proj", heads * value_dim, width))
+        self._inputs = weights.matrix(*inputs)
+        self._input_widths = [part.rows for part in inputs]
+        self._output = weights.matrix(Part(f"{name}.o_proj", width, heads * value_dim))
+
+        kv_up = weights.floats(f"{name}.kv_b_proj.weight", heads * (own + value_dim), rank)
+
+        def by_head() -> NDArray[np.float32]:
+            return kv_up().reshape(heads, own + value_dim, rank)
+
+        self._key_maps_transposed = weights.derived_matrix(
+            Part(f"{name}.key_maps_transposed", heads * rank, own),
+            lambda: by_head()[:, :own].swapaxes(1, 2),
+            Precision.SENSITIVE,
+        )
+        self._value_maps = weights.derived_matrix(
+            Part(f"{name}.value_maps", heads * value_dim, rank),
+            lambda: by_head()[:, own:],
+            Precision.SENSITIVE,
+        )
+
+    def __call__(self, g: Graph, state: State, x: Tensor) -> Tensor:
+        heads, rank, entry = self._heads, self._rank, self._rank + self._shared_dim
+        q, kv, *gate = g.matmul(x, self._inputs).split(*self._input_widths)
+        latent, shared_key = kv.split(rank, self._shared_dim)
+        if self._rope:
+            shared_key = self._rope(g, shared_key)
+        cache = state.cache(self, 1, entry)
+        g.kv_write(self._kv_norm(g, latent), shared_key, cache, kv_heads=1)
+
+        selected = None
+        if self._q_latent:
+            norm, up = self._q_latent
+            q_latent = norm(g, q)
+            q = g.matmul(q_latent, up)
+            selected = self._selection(g, state, x, q_latent) if self._selection else None
+        latents = g.attention(
+            self._absorbed(g, q),
+            cache,
+            heads=heads,
+            kv_heads=1,
+            values=range(rank),
+            scale=(self._own_dim + self._shared_dim) ** -0.5,
+            selected=selected,
+        )
+        values = g.matmul(latents.with_cols(rank), self._value_maps, heads=heads)
+        values = values.with_cols(heads * values.cols)
+        return g.matmul(g.gate(gate[0], values, SIGMOID) if gate else values, self._output)
+
+    def _absorbed(self, g: Graph, q: Tensor) -> Tensor:
+        """Each head's query as it meets a cache entry."""
+        heads, rank, shared = self._heads, self._rank, self._shared_dim
+        if not q.contiguous:
+            q = g.scale(q, 1.0)
+        q_own, q_shared = q.with_cols(self._own_dim + shared).split(self._own_dim, shared)
+        query = g.empty(q.rows * heads, rank + shared)
+        g.matmul(q_own, self._key_maps_transposed, heads=heads, out=query.columns(0, rank))
+        if self._rope:
+            self._rope(g, q_shared, heads, out=query.columns(rank, shared))
+        else:
+            g.copy(q_shared, query.columns(rank, shared))
+        return query.with_cols(heads * query.cols)

@@ -1,0 +1,1 @@
+"""Sequences, batches, the pages that hold their state, and snapshots of it."""

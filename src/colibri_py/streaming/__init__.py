@@ -1,0 +1,1 @@
+"""Weights that move during a pass: experts through a cache, and a trunk that does not fit."""

@@ -1,0 +1,87 @@
+"""Where experts are computed once they are in the memory that the readers fill."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from colibri_py._native import Buffer
+from colibri_py.runtime.backend import Backend
+from colibri_py.runtime.moe_block import Experts, ExpertSupply, LateExperts
+from colibri_py.runtime.slots import Slot
+from colibri_py.runtime.tensor import Tensor
+from colibri_py.streaming.cache import Use
+from colibri_py.weights.experts import ExpertGroup
+
+Places = Mapping[int, Slot]  # by expert: where its first byte is
+
+
+class Workplace(Protocol):
+    """Serves one layer at a time. An expert's place is in use until a wait for the backend.
+
+    Attributes:
+        computes_at_once: No wait is needed, since `compute` returns when the work is done.
+    """
+
+    computes_at_once: bool
+
+    def add_layer(
+        self, source: ExpertGroup, storage: Sequence[Buffer], supply: ExpertSupply
+    ) -> Experts:
+        """Layers are numbered in the order added. `storage` is what their places lie in."""
+
+    def begin(self, layer: int, use: Use, ready: Places) -> None:
+        """List experts for the MoE operation that runs next. Some may be left to `compute`."""
+
+    def compute(self, landed: Places, late: LateExperts) -> None:
+        """Compute these experts, and any that `begin` left."""
+
+    def abandon(self) -> None:
+        """Give up a layer that an error or Ctrl-C left half done."""
+
+    def forget(self) -> None:
+        """After `abandon`: drop any copies of experts."""
+
+    def counters(self) -> dict[str, int]: ...
+
+
+class InPlace:
+    """The backend computes experts where they lie."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.computes_at_once = backend.name == "cpu"  # a GPU only queues its work
+        self._backend = backend
+        self._tables: list[Tensor] = []
+        self._layer = 0
+
+    def add_layer(
+        self, source: ExpertGroup, storage: Sequence[Buffer], supply: ExpertSupply
+    ) -> Experts:
+        self._tables.append(self._backend.lasting_tensor(1, 2 * source.count))
+        return Experts(source.layout, self._tables[-1], storage, supply)
+
+    def begin(self, layer: int, use: Use, ready: Places) -> None:
+        self._layer = layer
+        write_table(self._backend, self._tables[layer], ready)
+
+    def compute(self, landed: Places, late: LateExperts) -> None:
+        if landed:
+            write_table(self._backend, self._tables[self._layer], landed)
+            late.compute()
+
+    def abandon(self) -> None:
+        pass
+
+    def forget(self) -> None:
+        pass
+
+    def counters(self) -> dict[str, int]:
+        return {}
+
+
+def write_table(backend: Backend, table: Tensor, places: Places) -> None:
+    """Make these experts the only ones that the next MoE operation on `table` computes."""
+    addresses = np.zeros(table.cols // 2, np.uint64)
+    for expert, (buffer, offset) in places.items():
+        addresses[expert] = buffer.address + offset
+    backend.write(table, addresses)

@@ -1,0 +1,1 @@
+"""A conversation, written as a model's prompt."""

@@ -1,0 +1,1 @@
+"""Chat formats that come as Jinja templates."""

@@ -1,0 +1,1 @@
+"""A model's tokens, sorted into answer, reasoning and tool calls."""

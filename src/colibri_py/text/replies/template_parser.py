@@ -1,0 +1,153 @@
+"""Reads the reply of a model with a chat template: reasoning, an answer and tool calls."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from colibri_py.text.replies.symbols import END, Mismatch, Reading
+from colibri_py.text.replies.tool_calls import (
+    CLOSE_CALL,
+    OPEN_CALL,
+    TOOL_CALL,
+    JsonCall,
+    TaggedCalls,
+)
+from colibri_py.text.replies.turn_parser import TurnParser
+from colibri_py.text.tokenizers.base import Tokenizer, decode
+
+__all__ = ["END_THINK", "THINK", "TOOL_CALL", "TemplateParser"]
+
+THINK = "<think>"
+END_THINK = "</think>"
+_LAYOUT = ("\n",)  # after a tag, where the template puts it back
+
+
+class TemplateParser(TurnParser):
+    """The parser of template formats. Markup that it cannot read is spelled out."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        tools: Sequence[Mapping[str, Any]],
+        *,
+        may_call: bool = True,
+    ) -> None:
+        super().__init__(tokenizer)
+        self._may_call = may_call
+        self._prompt_end = _final_tag(prompt_ids, tokenizer)
+        functions = [tool.get("function", tool) for tool in tools]
+        self._parameters = {function["name"]: function.get("parameters") for function in functions}
+        known = tokenizer.control_ids
+        self._opening_ids = [known[tag] for tag in (TOOL_CALL, OPEN_CALL) if tag in known]
+        # Where the tag has a token of its own, its spelling is how the model talks about it.
+        self._spells_tags = bool(tools) and OPEN_CALL not in known
+
+    def forbidden_ids(self) -> Sequence[int]:
+        return () if self._may_call else self._opening_ids
+
+    def _read_turn(self) -> Reading[None]:
+        symbols = self._symbols
+        if self._prompt_end == THINK:
+            yield from symbols.accept([THINK])
+            yield from self._read_reasoning()
+        elif (first := (yield from symbols.peek_past_space())) in (THINK, END_THINK):
+            if first == THINK:
+                symbols.take()
+                yield from symbols.take_while(_LAYOUT)
+            yield from self._read_reasoning()
+            if self.reasoning_was_the_answer and self._prompt_end == END_THINK:
+                symbols.position = 0  # With thinking off, a lone tag is a word of the answer.
+        else:
+            symbols.position = 0
+        yield from self._read_answer()
+
+    def _read_reasoning(self) -> Reading[None]:
+        symbols = self._symbols
+        start = symbols.position
+        while (symbol := (yield from symbols.peek())) not in (END_THINK, END):
+            self._draft.add_reasoning(symbols.take())
+        if symbol == END_THINK:
+            symbols.take()
+            yield from symbols.take_while(_LAYOUT)
+        elif symbols.ends_turn:
+            self.reasoning_was_the_answer = True
+            symbols.position = start
+
+    def _read_answer(self) -> Reading[None]:
+        if self._may_call and self._spells_tags:
+            # Once its history holds a call, Granite opens a turn of calls with no tag at all.
+            start = self._symbols.position
+            if (yield from self._symbols.peek_past_space()) in ("[", "{"):
+                yield from self._read_calls(start, tag="")
+            else:
+                self._symbols.position = start
+        while (yield from self._symbols.peek()) != END:
+            start = self._symbols.position
+            if self._may_call and (yield from self._accept_tag(TOOL_CALL, OPEN_CALL)):
+                yield from self._read_calls(start, self._symbols.since(start))
+            else:
+                self._draft.add_text(self._symbols.take())
+
+    def _accept_tag(self, *tags: str) -> Reading[bool]:
+        symbol = yield from self._symbols.peek()
+        if symbol in tags:
+            self._symbols.take()
+            return True
+        for tag in tags if self._spells_tags and symbol == "<" else ():
+            if (yield from self._symbols.accept(tag)):
+                return True
+        return False
+
+    def _read_calls(self, start: int, tag: str) -> Reading[None]:
+        """Read what follows the tag at `start`. All since the last complete call may be text."""
+        symbols = self._symbols
+        may_be_tagged = tag == OPEN_CALL and not self._spells_tags
+        untagged_names = None if tag else self._parameters
+        try:
+            first = yield from symbols.peek_past_space()
+            if first not in ("[", "{") and may_be_tagged:
+                yield from TaggedCalls(symbols, self._draft, self._parameters).read()
+            else:
+                yield from symbols.accept("[")
+                yield from symbols.peek_past_space()
+                while True:
+                    yield from JsonCall(symbols, self._draft, untagged_names).read()
+                    if not (yield from self._has_next_entry()):
+                        break
+                    start = symbols.position
+                if first == "[":
+                    yield from self._accept_after_space("]")
+        except Mismatch:
+            yield from self._abandon_call()
+            self._draft.add_text(symbols.since(start))
+            return
+        yield from self._accept_after_space(CLOSE_CALL)
+        yield from self._drop_layout()
+
+    def _has_next_entry(self) -> Reading[bool]:
+        yield from self._accept_after_space(",")
+        start = self._symbols.position
+        if (yield from self._symbols.peek_past_space()) == "{":
+            return True
+        self._symbols.position = start
+        return False
+
+    def _accept_after_space(self, mark: str) -> Reading[None]:
+        start = self._symbols.position
+        yield from self._symbols.peek_past_space()
+        if not (yield from self._accept_tag(mark)):
+            self._symbols.position = start
+
+    def _drop_layout(self) -> Reading[None]:
+        """After a call, space is layout if nothing but calls follows it, and line breaks always."""
+        start = self._symbols.position
+        if (yield from self._symbols.peek_past_space()) not in (END, OPEN_CALL, TOOL_CALL):
+            self._symbols.position = start
+            yield from self._symbols.take_while(_LAYOUT)
+
+
+def _final_tag(prompt_ids: Sequence[int], tokenizer: Tokenizer) -> str | None:
+    for token in reversed(prompt_ids):
+        if spelling := decode(tokenizer, [token]).strip():
+            return spelling if tokenizer.is_control(token) else None
+    return None

@@ -1,0 +1,1 @@
+"""What `bench`, `plan`, `convert` and `verify` compute."""

@@ -1,0 +1,241 @@
+"""Every operation on seeded inputs, in the shapes that send it to each of its kernels."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_py import ops
+from colibri_py.ops import Backend, Format
+from colibri_py.ops.call import Call
+from colibri_py.ops.matrices import upload_matrix
+from colibri_py.runtime.graph import SILU
+from colibri_py.tools.verify.difference import Check, Difference
+from colibri_py.tools.verify.random_weights import random_weights
+from colibri_py.tools.verify.tolerance import IN_FLOAT32, Tolerance
+
+Random = np.random.Generator
+
+_ROW_COUNTS = (1, 3, 37)  # a decode step, a few rows, and a prompt that fills no tile evenly
+_TWO_BLOCKS = 150  # rows: a whole block of the matrix units, and a narrow one
+_K3_EXPERTS = 896
+# Widths that end within a lane's columns, in the formats that allow it.
+_ODD_WIDTHS = {
+    Format.F32: 77,
+    Format.BF16: 77,
+    Format.F16: 77,
+    Format.INT8_ROW: 77,
+    Format.INT4_GROUPED: 77,
+    Format.FP8: 77,
+    Format.MXFP4: 96,
+    Format.Q8: 96,
+    Format.Q4: 96,
+}
+
+
+class Case(NamedTuple):
+    name: str
+    tolerance: float
+    run: Callable[..., Any]  # takes `backend`, and gives an array or a tuple of them
+
+
+def compare_kernels(tested: Backend, reference: Backend, tolerance: Tolerance) -> Iterator[Check]:
+    for case in _cases(tolerance):
+        actual, expected = case.run(backend=tested), case.run(backend=reference)
+        if not isinstance(expected, tuple):
+            actual, expected = (actual,), (expected,)
+        results = []
+        for pair in zip(actual, expected, strict=True):
+            difference = Difference(case.name, case.tolerance)
+            difference.add(*pair)
+            results.append(difference.check())
+        yield max(results, key=lambda check: (not check.passed, check.error, not check.bits_equal))
+
+
+def _cases(tolerance: Tolerance) -> Iterator[Case]:
+    rng = np.random.default_rng(0)
+    yield from _rowwise(rng)
+    for format in Format:
+        yield from _products(rng, format, tolerance)
+    yield from _routers(rng)
+    for format in Format:
+        yield from _experts(rng, format, tolerance)
+    yield from _caches(rng)
+    yield from _attention(rng, tolerance)
+    yield from _sparse_attention(rng, tolerance)
+    yield from _kda(rng)
+
+
+def _normal(rng: Random, *shape: int) -> NDArray[np.float32]:
+    return rng.standard_normal(shape, np.float32)
+
+
+def _rowwise(rng: Random) -> Iterator[Case]:
+    for rows, width in (1, 7168), (5, 73):
+        x, y = 4 * _normal(rng, 2, rows, width)
+        vectors, scorer = _normal(rng, 4, rows, width), _normal(rng, width) / np.sqrt(width)
+        calls = {
+            "add": partial(ops.add, x, y),
+            "scale": partial(_scale, x, 0.3),
+            "rms_norm": partial(ops.rms_norm, x, y[0]),
+            "layer_norm": partial(ops.layer_norm, x, y[0], vectors[0, 0]),
+            "clamp": partial(ops.clamp, x, 3.0),
+            "silu_gate": partial(ops.silu_gate, x, y),
+            "sigmoid_gate": partial(ops.sigmoid_gate, x, y),
+            "situ_gate": partial(ops.situ_gate, 20 * x, 20 * y),  # far into both caps
+            "attn_res_mix": partial(ops.attn_res_mix, vectors, y[0] / 4, scorer),
+        }
+        for name, call in calls.items():
+            yield Case(f"{name} {rows}x{width}", IN_FLOAT32.product, call)
+
+
+def _scale(x: NDArray[np.float32], factor: float, *, backend: Backend) -> NDArray[np.float32]:
+    """Models use this operation, but `ops` has no need of it."""
+    call = Call("scale", backend)
+    return call.result(call.g.scale(call.upload(x), factor), *x.shape)
+
+
+def _products(rng: Random, format: Format, tolerance: Tolerance) -> Iterator[Case]:
+    def case(weights: ops.Weights, rows: int, heads: int = 1) -> Case:
+        outputs, cols = weights.shape
+        name = f"matmul {format.name} {rows}x{cols}x{outputs // heads}"
+        call = partial(ops.matmul, _normal(rng, rows, cols), weights, heads=heads)
+        return Case(name + (" by head" if heads > 1 else ""), tolerance.product, call)
+
+    weights = random_weights(rng, format, 201, 1280)
+    yield from (case(weights, rows) for rows in _ROW_COUNTS)
+    if format == Format.Q4:
+        yield case(weights, _TWO_BLOCKS)
+        for name in "norm", "gate":
+            call = partial(_product_after, name, _normal(rng, 2, 2, 1280), weights)
+            yield Case(f"matmul {format.name} after a {name}", tolerance.product, call)
+    yield from (case(weights, rows, heads=3) for rows in (3, 51))
+    if format in _ODD_WIDTHS:
+        odd = random_weights(rng, format, 67, _ODD_WIDTHS[format])
+        yield from (case(odd, rows) for rows in (1, 37))
+    if format != Format.LATTICE:  # whose rows are rotated, so that it cannot be a table
+        call = partial(ops.embed, weights, [200, 0, 77])
+        yield Case(f"embed {format.name}", IN_FLOAT32.product, call)
+
+
+def _product_after(
+    name: str, inputs: NDArray[np.float32], weights: ops.Weights, *, backend: Backend
+) -> NDArray[np.float32]:
+    """In one program, so that a GPU may fuse a part of the product with what makes its input."""
+    call = Call("matmul", backend)
+    x, y = (call.upload(values) for values in inputs)
+    if name == "norm":
+        made = call.g.rms_norm(x, y.row_range(0, 1), 1e-5)
+    else:
+        made = call.g.gate(x, y, SILU)
+    return call.result(call.g.matmul(made, upload_matrix(call, weights)), x.rows, weights.shape[0])
+
+
+def _routers(rng: Random) -> Iterator[Case]:
+    """The scores lie on a grid, with some equal, so that no choice hangs on a rounding."""
+    bias = rng.integers(2, size=_K3_EXPERTS) / 16
+    for rows in 1, 9:
+        logits = rng.integers(-256, 256, (rows, _K3_EXPERTS)) / 128
+        call = partial(ops.route, logits, 16, bias=bias, scale=2.5)
+        yield Case(f"route sigmoid {rows}x{_K3_EXPERTS}", IN_FLOAT32.product, call)
+        call = partial(ops.route, logits[:, :37], 8, scoring="softmax")
+        yield Case(f"route softmax {rows}x37", IN_FLOAT32.product, call)
+        call = partial(call, normalize=False)
+        yield Case(f"route softmax over all {rows}x37", IN_FLOAT32.product, call)
+
+
+def _experts(rng: Random, format: Format, tolerance: Tolerance) -> Iterator[Case]:
+    width, hidden = 256, 256 if format == Format.LATTICE else 96
+    shapes = (hidden, width), (hidden, width), (width, hidden)
+    experts = {
+        id_: ops.Expert(*(random_weights(rng, format, *shape) for shape in shapes))
+        for id_ in (0, 7, 300, _K3_EXPERTS - 1)
+    }
+    for rows in _ROW_COUNTS:
+        ids = np.stack([rng.permutation(list(experts))[:3] for _ in range(rows)])
+        inputs = _normal(rng, rows, width), ids, rng.uniform(0.1, 1, ids.shape)
+        caps = (4.0, 25.0) if format == Format.MXFP4 else None  # as in Kimi K3
+        call = partial(_in_two_lots, inputs, experts, caps)
+        yield Case(f"experts {format.name} {rows}x{width}", tolerance.two_products, call)
+
+
+def _in_two_lots(
+    inputs: tuple[NDArray[Any], NDArray[Any], NDArray[Any]],
+    experts: dict[int, ops.Expert],
+    caps: tuple[float, float] | None,
+    *,
+    backend: Backend,
+) -> NDArray[np.float32]:
+    """As when some experts are in the cache and the others come from disk."""
+    at_hand = dict(list(experts.items())[::2])
+    pending = ops.moe_block_begin(*inputs, at_hand, situ_caps=caps, backend=backend)
+    return ops.moe_block_end(pending, experts)
+
+
+def _caches(rng: Random) -> Iterator[Case]:
+    x, cache = _normal(rng, 5, 2, 66), _normal(rng, 2, 40, 66 + 23)
+    calls = {
+        "rope": partial(ops.rope, x, 999_999),
+        "rope interleaved": partial(ops.rope, x, 3, interleaved=True),
+        "kv_write": partial(ops.kv_write, cache, x, _normal(rng, 5, 2, 23), 15),
+        "kv_clear": partial(ops.kv_clear, cache, 5, 20),
+    }
+    for name, call in calls.items():
+        yield Case(name, IN_FLOAT32.product, call)
+
+
+def _attention(rng: Random, tolerance: Tolerance) -> Iterator[Case]:
+    # Heads, key width, key/value heads, entry width, and the latent's width if there is one.
+    kinds = {
+        "grouped": (4, 64, 2, 128, None),
+        "grouped odd": (6, 56, 2, 56 + 24, None),
+        "latent": (3, 576, 1, 576, 512),
+    }
+    for kind, (heads, key_dim, kv_heads, entry, latent_dim) in kinds.items():
+        cache = _normal(rng, kv_heads, 400, entry)
+        for rows, position in (1, 390), (19, 0), (19, 250):
+            q = _normal(rng, rows, heads, key_dim)
+            call = partial(
+                ops.attention, q, cache, position, scale=key_dim**-0.5, latent_dim=latent_dim
+            )
+            yield Case(f"attention {kind} {rows} at {position}", tolerance.two_products, call)
+
+
+def _sparse_attention(rng: Random, tolerance: Tolerance) -> Iterator[Case]:
+    """The indexer's inputs are small integers, so that no choice hangs on a rounding."""
+    keys, cache = rng.integers(-3, 4, (400, 32)), _normal(rng, 1, 400, 72)
+    for rows, position, heads in (1, 390, 20), (5, 137, 4):
+        q, weights = rng.integers(-3, 4, (rows, heads, 32)), rng.integers(-3, 4, (rows, heads))
+        select = partial(ops.index_select, q, weights, keys, position, 140)
+        yield Case(f"index_select {rows} at {position}", 0, select)
+        call = partial(ops.attention, _normal(rng, rows, heads, 72), cache, position, scale=0.1)
+        call = partial(call, latent_dim=64, selected=select())
+        yield Case(f"attention sparse {rows} at {position}", tolerance.two_products, call)
+
+
+def _kda(rng: Random) -> Iterator[Case]:
+    for rows, heads, dim in (1, 2, 128), (19, 2, 128), (1, 3, 40), (7, 3, 40):
+        inner = heads * dim
+        state, qkv = _normal(rng, heads, dim, dim), _normal(rng, rows, 3 * inner)
+        window, taps = _normal(rng, 3, 3 * inner), _normal(rng, 4, 3 * inner)
+        q, k, v = _normal(rng, 3, rows, heads, dim) / np.sqrt(dim)
+        decay, beta = rng.random((rows, heads, dim)), rng.random((rows, heads))
+        step: dict[str, Any] = {
+            "decay_logits": _normal(rng, rows, inner),
+            "beta_logits": _normal(rng, rows, heads),
+            "gate_logits": _normal(rng, rows, inner),
+            "decay_bias": _normal(rng, inner),
+            "a_log": _normal(rng, heads),
+            "norm_weight": _normal(rng, dim),
+        }
+        calls: dict[str, Callable[..., Any]] = {
+            "kda_conv_silu": partial(ops.kda_conv_silu, qkv, window, taps),
+            "kda_l2_norm": partial(ops.kda_l2_norm, q, k),
+            "kda_state": partial(ops.kda_state, state, q, k, v, decay, beta),
+            "kda_step": partial(ops.kda_step, state, window, qkv, taps=taps, **step),
+        }
+        calls["kda_step unbounded"] = partial(calls["kda_step"], lower_bound=-np.inf)
+        for name, call in calls.items():
+            yield Case(f"{name} {rows}x{heads}x{dim}", IN_FLOAT32.two_products, call)

@@ -1,0 +1,1 @@
+"""What weights a model has, and how they are loaded and prepared."""

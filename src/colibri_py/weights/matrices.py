@@ -1,0 +1,165 @@
+"""Where a matrix's bytes lie on disk, and the format that it is held in once loaded."""
+
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from colibri_py._native import File, Format, Matrix, MatrixLayout, Transfer
+from colibri_py.errors import CheckpointError
+from colibri_py.weights.sources.safetensors import StoredTensor
+from colibri_py.weights.sources.upstream import Numbered
+
+FLOAT_FORMATS = {"F32": Format.F32, "BF16": Format.BF16, "F16": Format.F16}
+_GROUP = 32  # columns for one scale, in MXFP4 and in our own formats
+_PIECE_BYTES = 4 << 20  # read and quantized at once: this bounds the memory that loading takes
+
+
+class Tensors(Protocol):
+    """A `Checkpoint`, perhaps with prepared weights in front of its own."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def tensor(self, name: str, shape: Sequence[int] | None = None) -> StoredTensor: ...
+
+    def stamp(self, name: str) -> Numbered | None: ...
+
+
+class Part(NamedTuple):
+    """A matrix of the checkpoint, as a model asks for it.
+
+    Attributes:
+        name: The tensor's name without ".weight".
+        within: The tensor's shape, if it holds more than this matrix.
+        first_row: Where the matrix starts in such a tensor, taken as rows of `cols`.
+    """
+
+    name: str
+    rows: int
+    cols: int
+    within: tuple[int, ...] | None = None
+    first_row: int = 0
+
+    @property
+    def own_tensor(self) -> str:
+        """The name of a tensor that holds just this matrix, as a container's do."""
+        if self.within:
+            return f"{self.name}.from_row_{self.first_row}.weight"
+        return f"{self.name}.weight"
+
+
+class Precision(Enum):
+    """How far `bits` may reduce a matrix that is stored as floats."""
+
+    ORDINARY = auto()
+    SENSITIVE = auto()  # not below 8 bits
+    FULL = auto()  # never quantized
+
+
+class Extent(NamedTuple):
+    file: File
+    offset: int
+    size: int
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
+
+
+class StoredMatrix(NamedTuple):
+    """A matrix on disk.
+
+    Attributes:
+        layout: Packed, and in the format that holds its values unchanged.
+        narrow_bits: 2 or 3 if the codes on disk are narrower than the nibbles that hold them.
+        has_block_scales: Whether 128 rows share their scales on disk, as they do not in memory.
+    """
+
+    name: str
+    layout: MatrixLayout
+    codes: Extent
+    scales: Extent | None
+    narrow_bits: int = 0
+    has_block_scales: bool = False
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.layout.format not in FLOAT_FORMATS.values()
+
+    @property
+    def is_verbatim(self) -> bool:
+        """Whether its planes lie on disk as `layout` holds them."""
+        return not (self.narrow_bits or self.has_block_scales)
+
+    def planes(self, held: MatrixLayout) -> Iterator[tuple[Extent, int]]:
+        """Each run of bytes with its offset in `held`, which has the same format."""
+        yield self.codes, held.codes
+        if self.scales:
+            yield self.scales, held.scales
+
+    def transfers(self, target: Matrix, *, whole_planes: bool = False) -> Iterator[Transfer]:
+        """The reads that fill `target`, converting floats if its format is another."""
+        if same_format(target.layout, self.layout):
+            yield from self._unconverted(target, whole_planes)
+            return
+        if self.is_quantized:
+            raise CheckpointError(
+                f"{self.codes.path}: {self.name} is not in the format of the matrices beside it"
+            )
+        row_bytes = self.layout.code_row_bytes
+        step = max(1, _PIECE_BYTES // row_bytes)
+        for first in range(0, self.layout.rows, step):
+            rows = target.layout.row_range(first, min(step, self.layout.rows - first))
+            source = self.codes.file, self.codes.offset + first * row_bytes
+            piece = Matrix(target.buffer, rows)
+            yield Transfer.convert(*source, self.layout.format, piece, self.name)
+
+    def _unconverted(self, target: Matrix, whole_planes: bool) -> Iterator[Transfer]:
+        for extent, offset in self.planes(target.layout):
+            if extent is self.codes and self.narrow_bits:
+                yield Transfer.widen(extent.file, extent.offset, self.narrow_bits, target)
+            elif extent is self.scales and self.has_block_scales:
+                yield Transfer.block_scales(extent.file, extent.offset, target)
+            else:
+                step = extent.size if whole_planes else _PIECE_BYTES
+                for start in range(0, extent.size, step):
+                    size = min(step, extent.size - start)
+                    source = extent.file, extent.offset + start
+                    yield Transfer.copy(*source, size, target.buffer, offset + start)
+
+
+def same_format(first: MatrixLayout, second: MatrixLayout) -> bool:
+    return (first.format, first.group) == (second.format, second.group)
+
+
+def is_mixed(stored: Sequence[StoredMatrix]) -> bool:
+    """Whether some are quantized, and yet they have no format in common."""
+    differ = any(not same_format(matrix.layout, stored[0].layout) for matrix in stored[1:])
+    return differ and any(matrix.is_quantized for matrix in stored)
+
+
+def held_layout(stored: Sequence[StoredMatrix], bits: int, precision: Precision) -> MatrixLayout:
+    """How to hold some matrices of equal width, stacked. Quantized ones are never re-encoded."""
+    first = stored[0].layout
+    rows = sum(matrix.layout.rows for matrix in stored)
+    if is_mixed(stored):
+        return MatrixLayout.packed(Format.F32, rows, first.cols)
+    if stored[0].is_quantized:
+        return MatrixLayout.packed(first.format, rows, first.cols, first.group)
+    alike = all(matrix.layout.format == first.format for matrix in stored)
+    held = format_for_floats(first.format if alike else Format.F32, first.cols, bits, precision)
+    return MatrixLayout.packed(held, rows, first.cols)
+
+
+def stacked_layout(held: Format, parts: Sequence[Part]) -> MatrixLayout:
+    return MatrixLayout.packed(held, sum(part.rows for part in parts), parts[0].cols)
+
+
+def format_for_floats(stored: Format, cols: int, bits: int, precision: Precision) -> Format:
+    if bits == 32:
+        return Format.F32
+    if bits == 16 or precision is Precision.FULL:
+        return stored
+    if cols % _GROUP:
+        return Format.INT8_ROW
+    return Format.Q4 if bits == 4 and precision is Precision.ORDINARY else Format.Q8

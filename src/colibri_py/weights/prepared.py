@@ -1,0 +1,125 @@
+"""Weights that are quantized once, and kept in the user's cache for every later start."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from colibri_py._native import File
+from colibri_py.errors import CheckpointError
+from colibri_py.files import Folder
+from colibri_py.weights import cache
+from colibri_py.weights.cache import cache_folder
+from colibri_py.weights.checksums import verify_blocks
+from colibri_py.weights.config import Config
+from colibri_py.weights.inventory import HeldMatrix, Inventory, digest, file_stamp
+from colibri_py.weights.loading import Progress, split_progress
+from colibri_py.weights.pieces import QUANTIZER_VERSION
+from colibri_py.weights.sources import container
+from colibri_py.weights.sources.open_files import opened_stamp
+from colibri_py.weights.sources.safetensors import StoredTensor, read_tensors
+from colibri_py.weights.sources.shards import Checkpoint
+from colibri_py.weights.store import FileStore
+from colibri_py.weights.writer import ContainerFile, require_space
+
+_QUANTIZING_BITS = (4, 8)
+_PREPARING_SHARE = 0.9  # of a first start's progress: copying the result in is quick
+
+_log = logging.getLogger(__name__)
+
+
+class PreparedWeights:
+    """One model's part of the cache. It holds open each file that it has handed out."""
+
+    def __init__(self, config: Config, checkpoint: Checkpoint, cache_dir: Folder | None) -> None:
+        self._config = config
+        stamps = [opened_stamp(file) for file, *_ in checkpoint.files]
+        self._source = digest([file_stamp(config.path), *stamps])
+        self._checkpoint = checkpoint
+        self._model = checkpoint.folder.resolve()
+        name = f"{self._model.name[:64]}-{digest(str(self._model))}"
+        self._folder = cache_folder(cache_dir) / "prepared" / name
+        self._opened: dict[int, tuple[File, dict[str, StoredTensor]]] = {}  # by bits
+        self._damaged: set[Path] = set()  # in case the cache cannot be told
+        self._given_up = False
+
+    def open(
+        self, bits: int, threads: int, progress: Progress | None
+    ) -> tuple[FileStore, Progress | None]:
+        """A store that needs no quantizing if that can be had, and the rest of `progress`."""
+        unprepared = FileStore(self._checkpoint), progress
+        if bits not in _QUANTIZING_BITS or self._config.has(container.CONFIG_KEY) or self._given_up:
+            return unprepared
+        if bits not in self._opened:
+            inventory = Inventory(self._config, self._checkpoint, bits)
+            trunk = [[matrix] for matrix in inventory.matrices.values() if not matrix.is_copy]
+            recipe = _recipe([*trunk, *inventory.first_experts()])
+            path = self._folder / f"{self._source}-{bits}bit-{recipe}.safetensors"
+            if not self._adopt(path, bits):
+                runs = [*trunk, *inventory.routed_experts(skip_copied_layers=True)]
+                preparing, progress = split_progress(progress, _PREPARING_SHARE)
+                try:
+                    self._make(ContainerFile(runs, path.stem), path, bits, threads, preparing)
+                except OSError as error:
+                    self._give_up(error)
+                    return unprepared
+        return FileStore(self._checkpoint, self._opened[bits][1]), progress
+
+    def discard_damaged(self) -> bool:
+        """After a failed read: whether a prepared file was at fault, and will be made again."""
+        damaged = [bits for bits, (file, _) in self._opened.items() if file.has_failed]
+        for bits in damaged:
+            file, _ = self._opened.pop(bits)
+            self._damaged.add(file.path)
+            cache.note_damage(file.path)
+        return bool(damaged)
+
+    def _adopt(self, path: Path, bits: int, *, is_new: bool = False) -> bool:
+        """Open the file, unless it is absent, damaged, or another under its name."""
+        if not is_new and (path in self._damaged or not cache.is_vouched_for(path)):
+            return False
+        try:
+            file = File(path)
+            cache.hold(file)
+            tensors = read_tensors(file, origin=path.stem)
+            if is_new or not cache.is_as_noted(file):
+                if not is_new:  # or else damage to a streamed expert would show in mid-reply
+                    verify_blocks(file)
+                cache.note_sound(file, self._model)
+        except CheckpointError:
+            return False
+        cache.note_use(path)
+        self._opened[bits] = file, tensors
+        return True
+
+    def _make(
+        self, file: ContainerFile, path: Path, bits: int, threads: int, progress: Progress
+    ) -> None:
+        if Path(os.path.realpath(self._folder)).is_relative_to(self._model):
+            raise OSError("it is inside the model's folder")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        progress(0)
+        with cache.locked(self._folder):
+            if self._adopt(path, bits):  # another process made it while this one waited
+                return
+            self._folder.mkdir(exist_ok=True)  # or removed the folder, as it was empty
+            cache.make_room(path, file.size)
+            require_space(self._folder, file.size)
+            file.write(path, threads, lambda done: progress(done / file.size))
+            if not self._adopt(path, bits, is_new=True):
+                raise OSError("what was written there cannot be read back")
+
+    def _give_up(self, error: OSError) -> None:
+        self._given_up = True
+        _log.warning(
+            "quantized weights cannot be kept in %s (%s), so every start will make them again; "
+            "--cache-dir names another folder",
+            self._folder,
+            error.strerror or error,
+        )
+
+
+def _recipe(runs: Sequence[Sequence[HeldMatrix]]) -> str:
+    """Names all that decides the bytes, apart from the source."""
+    formats = [(matrix.name, matrix.layout.format.name) for run in runs for matrix in run]
+    return digest((container.VERSION, QUANTIZER_VERSION, formats))

@@ -1,1 +1,0 @@
-"""Tests of reading a model's files."""

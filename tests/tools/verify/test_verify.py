@@ -1,0 +1,176 @@
+"""`colibri verify`, with the CPU on both sides: as it is, and with faults planted in one."""
+
+import json
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from colibri_py import _native
+from colibri_py.cli import main
+from colibri_py.runtime.graph import Graph
+from colibri_py.tools.verify import sides, suite
+from colibri_py.tools.verify.difference import Difference
+from colibri_py.tools.verify.layers import Checker, Recorder
+from colibri_py.tools.verify.probe import Choice
+from colibri_py.tools.verify.sides import Sides
+from colibri_py.tools.verify.tolerance import IN_FLOAT32
+from tests.cli.command import assert_fails, colibri
+from tests.support.backends import WHY_MISSING
+
+ON_CPU = ("--backend", "cpu", "--threads", 1)
+
+
+def verify(*arguments):
+    result = CliRunner().invoke(main, ["verify", *map(str, arguments)], catch_exceptions=False)
+    return result.exit_code, result.stdout
+
+
+def verify_json(*arguments):
+    status, text = verify(*arguments, *ON_CPU, "--json")
+    report = json.loads(text, parse_constant=pytest.fail)
+    assert status == (0 if report["passed"] else 1)
+    return report
+
+
+def failures(checks):
+    return [check["name"] for check in checks if check["first_bad_row"] is not None]
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Makes one operation wrong by a factor, on the backend under test alone."""
+    make_backend = Sides.tested
+
+    def tested(self, *, exact):
+        backend = make_backend(self, exact=exact)
+        backend.is_faulty = True
+        return backend
+
+    def plant(operation, factor, where=lambda g, x: True):
+        record = getattr(Graph, operation)
+
+        def faulty(g, x, *arguments, **options):
+            out = record(g, x, *arguments, **options)
+            if hasattr(g._memory, "is_faulty") and where(g, x):
+                g.recording.scale(out, factor, out)
+            return out
+
+        monkeypatch.setattr(Graph, operation, faulty)
+
+    monkeypatch.setattr(Sides, "tested", tested)
+    return plant
+
+
+def test_the_kernels_and_93_layers_pass_in_fast():
+    report = verify_json()
+
+    assert report["passed"]
+    assert "portable" in report["reference"]
+    assert all(check["bits_equal"] for check in report["kernels"]["exact"])
+    assert not all(check["bits_equal"] for check in report["kernels"]["fast"])
+    layers = {check["name"]: check for check in report["model"]["checks"]}
+    assert 0 < layers["layer.92.mlp"]["mae"] < layers["layer.92.mlp"]["max_abs"]
+
+
+def test_auto_says_that_there_is_no_gpu_and_exact_has_equal_bits(monkeypatch):
+    monkeypatch.setattr(sides._native, "built_gpu_backends", list)
+    status, text = verify("--exact", "--threads", 1)
+
+    assert status == 0
+    for fact in "colibri", "python", "os ", "no GPU to verify", "maxAbs", "MAE", "matmul MXFP4":
+        assert fact in text
+    assert "differ" not in text
+    assert text.splitlines()[-1].startswith("PASSED on CPU")
+
+
+def test_a_wrong_kernel_fails_in_fast_and_nothing_else_does(plant):
+    plant("attention", 1.25, where=lambda g, q: q.rows == 1)
+    report = verify_json()
+
+    assert report["first_divergence"] == "attention grouped 1 at 390"
+    assert len(failures(report["kernels"]["fast"])) == 4
+    mla_layers = [*range(3, 93, 4), 92]
+    assert failures(report["model"]["checks"]) == [f"layer.{i}.att" for i in mla_layers]
+
+
+@pytest.mark.parametrize("family", ["tiny_k3", "tiny_granite"])
+@pytest.mark.parametrize(
+    "options", [("--exact", "--expert-cache", 0, "--chunk", 50), ("--bits", 4, "--ctx", 40)]
+)
+def test_a_model_passes(request, family, options):
+    report = verify_json(request.getfixturevalue(family), *options)
+    model = report["model"]
+
+    assert report["passed"]
+    assert report["bits_equal"] == ("--exact" in options) == ("streamed" in model["summary"])
+    names = {check["name"] for check in model["checks"]}
+    assert {f"layer.2.{name}" for name in ("nrm_attn", "att", "nrm_mlp", "mlp", "hidden")} < names
+    if report["bits_equal"]:
+        assert model["free_run"]["same_tokens"] == model["same_tokens"] == 33
+
+
+@pytest.mark.parametrize("factor", [1.001, np.nan])
+def test_the_first_layer_tensor_and_position_that_diverge_are_named(tiny_k3, plant, factor):
+    plant("kda_step", factor, where=lambda g, x: g._tap_prefix == "layer.2." and x.rows == 1)
+    status, text = verify(tiny_k3, "--exact", *ON_CPU)
+
+    assert status == 1
+    assert text.splitlines()[-1].startswith("FAILED: layer.2.att diverges first, at row 104 (1 of")
+    assert verify_json(tiny_k3, "--exact")["first_divergence"] == "layer.2.att"
+
+
+def test_other_roundings_pass_and_are_reported(tiny_k3, plant):
+    plant("rms_norm", 1 + 2.0**-22)
+    report = verify_json(tiny_k3, "--exact")
+    assert (report["passed"], report["bits_equal"]) == (True, False)
+
+
+def test_a_fault_that_shows_only_without_pauses_fails(tiny_k3, plant):
+    plant("rms_norm", 1 + 2.0**-22, where=lambda g, x: type(g) is Graph)
+    assert verify_json(tiny_k3, "--exact")["first_divergence"] == "free-running logits"
+
+
+def test_a_breakdown_is_reported_with_the_checks_before_it(monkeypatch):
+    def break_down(*arguments):
+        raise sides.DeviceError("the GPU hung")
+
+    monkeypatch.setattr(suite, "compare_model", break_down)
+    report = verify_json("--exact")
+    assert (report["passed"], report["error"]) == (False, "the GPU hung")
+    assert report["kernels"]["exact"]
+
+
+@pytest.mark.parametrize(("expert", "passes"), [(2, True), (3, False), (-1, False), (4, False)])
+def test_only_a_near_tie_may_flip_a_route(tmp_path, expert, passes):
+    scores = np.array([[0.9, 0.5, 0.5 - 1e-7, 0.49]])
+    weights = np.ones((1, 2), np.float32)
+    with (tmp_path / "tape").open("w+b") as tape:
+        Recorder(tape).choice("", Choice(np.array([[0, 1]]), weights), scores)
+        tape.seek(0)
+        checker = Checker(tape, IN_FLOAT32)
+        kept = checker.choice("", Choice(np.array([[0, expert]]), 2 * weights), scores)
+
+    assert kept.ids.tolist() == [[0, 1]]
+    assert checker.flipped_routes == 1
+    assert all(check.passed for check in checker.checks()) == passes
+
+
+def test_the_figures_of_a_difference():
+    difference = Difference("x", tolerance=0.15)
+    difference.add(np.array([[3.0, 4.5], [0.0, 0.5]]), np.array([[3.0, 4.0], [0.0, 0.0]]))
+    difference.add(np.array([[6.0, 10.0]]), np.array([[6.0, 8.0]]))
+    check = difference.check()
+    assert (check.max_abs, check.mae, check.error, check.first_bad_row) == (2, 0.5, 0.2, 2)
+
+
+@pytest.mark.parametrize("name", WHY_MISSING)
+def test_a_named_gpu_is_never_replaced_by_the_cpu(name):
+    assert_fails(colibri("verify", "--backend", name), WHY_MISSING[name].partition(": ")[2])
+
+
+def test_compile_only_refuses_what_it_cannot_do(tiny_k3):
+    assert_fails(colibri("verify", tiny_k3, "--compile-only"), "takes no MODEL")
+    assert_fails(colibri("verify", "--compile-only", "--backend", "cpu"), "is for Metal")
+    if "metal" not in _native.built_gpu_backends():
+        assert_fails(colibri("verify", "--compile-only"), "no metal backend")
