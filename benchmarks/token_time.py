@@ -5,6 +5,7 @@ a token = attention and routers + max(missed expert bytes / drive bandwidth, the
 
 import random
 import sys
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from statistics import median
@@ -17,8 +18,7 @@ from benchmarks.drives import EXPERT_BYTES, bandwidth
 from colibri_py.engine import Engine, load_engine
 from colibri_py.options import Settings
 from colibri_py.runtime.graph import Graph
-from colibri_py.runtime.moe_block import MoeBlock
-from colibri_py.runtime.tensor import Tensor
+from colibri_py.runtime.hook import Hook
 from colibri_py.weights.sources.shards import shard_files
 
 TARGET = 1.1
@@ -27,7 +27,7 @@ STEPS = 6
 FILLING_PROMPT = 64
 
 
-class MoeClock:
+class MoeClock(Hook):
     """Adds up the time from the start of each layer's routed experts to their sum."""
 
     def __init__(self) -> None:
@@ -39,20 +39,12 @@ class MoeClock:
     def stop(self) -> None:
         self.seconds += perf_counter()
 
-    def graph(self, *arguments: Any, **options: Any) -> Graph:
-        clock = self
-
-        class TimedGraph(Graph):
-            def moe_block_begin(self, *arguments: Any, **options: Any) -> MoeBlock:
-                self._call_python(clock.start)
-                return super().moe_block_begin(*arguments, **options)
-
-            def moe_block_end(self, block: MoeBlock) -> Tensor:
-                total = super().moe_block_end(block)
-                self._call_python(clock.stop)
-                return total
-
-        return TimedGraph(*arguments, **options)
+    def operation(self, g: Graph, name: str, arguments: Sequence[Any]) -> None:
+        if name == "moe_block_begin":
+            g.pause(self.start)
+        super().operation(g, name, arguments)
+        if name == "moe_block_end":
+            g.pause(self.stop)
 
 
 def load(model: Path, cache: float | None) -> Engine:
@@ -99,7 +91,7 @@ def main(model: Path, caches: tuple[float, ...]) -> None:
     click.echo("|---|---|---|---|---|---|")
     ratios = []
     with closing(load(model, None)) as resident:
-        resident.record_with(clock.graph)
+        resident.record_with(clock)
         for cache in caches:
             *seconds, ratio = measure(model, resident, clock, cache)
             cells = " | ".join(f"{1000 * value:.0f}" for value in seconds)

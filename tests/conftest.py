@@ -34,6 +34,12 @@ def _temporary_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _no_claims(monkeypatch):
+    """Tests that pretend to have little memory must not share it with other tests' models."""
+    monkeypatch.setattr("colibri_py.memory.budget.pending_claims", dict)
+
+
 @pytest.fixture(scope="session")
 def golden():
     """Checkpoints and expected values from the models' own code, kept outside the repository."""

@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_py.engine import Engine, load_engine
-from colibri_py.engine.engine import Inputs, Observer
 from colibri_py.engine.preflight import locate_for
 from colibri_py.errors import ContextError, InputError
 from colibri_py.files import Folder
@@ -24,6 +23,7 @@ from colibri_py.generate.shared_engine import SharedEngine
 from colibri_py.generate.stream import Progress, Request, Stream
 from colibri_py.options import RAW_MAX_TOKENS, Sampling, SamplingOptions, Settings
 from colibri_py.runtime.checks import check_flag
+from colibri_py.runtime.hook import Hook
 from colibri_py.text import (
     ChatFormat,
     ChatRequest,
@@ -59,8 +59,7 @@ def load(
     yes: bool = False,
     progress: Progress | None = None,
     _reserved: int = 0,
-    _observer: Observer | None = None,
-    _inputs: Inputs | None = None,
+    _hook: Hook | None = None,
 ) -> "Model":
     """Load a model from a folder, or from a Hugging Face id, which is downloaded if need be.
 
@@ -106,7 +105,7 @@ def load(
         vram=vram,
         dirs=dirs,
         cache_dir=cache_dir,
-        reuse=reuse and not (_observer or _inputs),  # these two must see every position
+        reuse=reuse and not _hook,  # which must see every position
         state_dir=state_dir,
         state_size=state_size,
         _reserved=_reserved,
@@ -116,10 +115,10 @@ def load(
     stamps = model_stamps(folder, settings)
     sampling = model_sampling(folder)
     tokenizer = load_tokenizer(folder)  # First, since the weights can take minutes.
-    engine = load_engine(
-        folder, settings, progress, fall_back=True, observer=_observer, inputs=_inputs
-    )
+    engine = load_engine(folder, settings, progress, fall_back=True)
     try:
+        if _hook:
+            engine.record_with(_hook)
         chat_format = load_chat_format(folder, engine.model_type, tokenizer) if tokenizer else None
         prefiller = open_prefiller(engine, folder, settings, stamps)
     except BaseException:

@@ -1,10 +1,13 @@
 """Loading and running an engine as the model-level tests do."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from colibri_py.engine import load_engine
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import cpu_backend
+from colibri_py.runtime.hook import Hook
 
 # Relative L2 for a float32 path. Rounding gives about 1e-6, a mistake in a formula 1e-1.
 FLOAT32_BOUND = 1e-4
@@ -26,6 +29,27 @@ def prefill_then_decode(engine, ids, decoded=4):
     rows = [engine.forward(ids[:-decoded], all_logits=True)]
     rows += [engine.forward([token]) for token in ids[-decoded:]]
     return np.concatenate(rows)
+
+
+class Tracer(Hook):
+    """Keeps every named tensor of the runs, but for the routers' logits and the embedding."""
+
+    def __init__(self):
+        self.seen = defaultdict(list)
+
+    def tensor(self, g, name, tensor):
+        if not name.endswith(("router", "embedding")):
+            backend, dtype = g.backend, np.int32 if name.endswith("_ids") else np.float32
+            g.pause(lambda x: self.seen[name].append(backend.read(x, dtype)), tensor)
+        return tensor
+
+
+def trace(engine, ids):
+    """Each layer's tensors by name, and "logits"."""
+    engine.record_with(tracer := Tracer())
+    logits = engine.forward(ids, all_logits=True)
+    engine.record_with(None)
+    return {name: np.concatenate(parts) for name, parts in tracer.seen.items()} | {"logits": logits}
 
 
 def greedy(engine, ids, count):

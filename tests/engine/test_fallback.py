@@ -3,7 +3,6 @@
 import gc
 import weakref
 
-import numpy as np
 import pytest
 
 import colibri_py
@@ -62,27 +61,10 @@ def test_no_row_of_logits_is_lost_or_repeated(folder, gpu):
         if fraction > 0.5:
             gpu.runs_left = 0
 
-    positions = []
     engine = load_engine(folder, Settings("cuda", **EXACT), fall_back=True)
-    engine.observer = lambda position, trace: positions.append(position)
     logits = engine.forward(prompt(14), all_logits=True, progress=fail_half_way)
-    assert (engine.backend_name, positions) == ("cpu", [0, 4, 8, 12])
-    assert_same_bits(logits, load(folder, bits=8).forward(prompt(14), all_logits=True))
-
-
-def test_given_embeddings_are_taken_in_again(tiny_k3, gpu):
-    engine, twin = (
-        load_engine(tiny_k3, Settings("cuda", **EXACT), fall_back=True),
-        load(tiny_k3, bits=8),
-    )
-    rows = np.random.default_rng(0).standard_normal((6, engine.hidden_size), np.float32)
-    for each in engine, twin:
-        each.forward([1, 2])
-        each.forward([0] * 6, embeddings=rows)
-        each.trace([3])
-    gpu.runs_left = 0
-    assert_same_bits(engine.forward([4]), twin.forward([4]))
     assert engine.backend_name == "cpu"
+    assert_same_bits(logits, load(folder, bits=8).forward(prompt(14), all_logits=True))
 
 
 def test_the_cpu_keeps_the_bits_that_the_gpu_had_room_for(tiny_k3):

@@ -15,6 +15,7 @@ from colibri_py.weights.config import Config
 from colibri_py.weights.sources.synthetic import kimi_k3, kimi_k3_miniature
 from colibri_py.weights.sources.synthetic.store import RandomStore
 from colibri_py.weights.store import FileStore
+from tests.engine import running
 from tests.engine.pretend_gpu import PretendGpu
 from tests.engine.running import assert_same_bits, load
 from tests.memory.test_plan import ShapesOnly
@@ -24,7 +25,7 @@ SHALLOW = replace(kimi_k3_miniature(), layers=5)
 
 @pytest.mark.parametrize("bits", [4, 32])
 def test_93_layers_keep_their_scale_and_use_their_experts(bits):
-    trace = load(kimi_k3_miniature(), bits=bits).trace(range(64))
+    trace = running.trace(load(kimi_k3_miniature(), bits=bits), range(64))
     assert 0.5 < trace["logits"].std() < 2
     for layer in range(1, 93):
         assert 0.1 < trace[f"layer.{layer}.mlp"].std() < 10

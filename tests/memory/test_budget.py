@@ -49,8 +49,7 @@ def test_no_control_groups(tmp_path):
     assert cgroup_room(tmp_path) is None
 
 
-def test_a_gpu_keeps_room_for_its_own_scratch(monkeypatch):
-    monkeypatch.setattr("colibri_py.memory.budget.pending_claims", dict)
+def test_a_gpu_keeps_room_for_its_own_scratch():
     assert plannable_memory(PretendGpu(free=80 * 10**9), Settings()).own == 71 * 10**9
     assert plannable_memory(PretendGpu(free=400), Settings()).own == 270
 

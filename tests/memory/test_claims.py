@@ -14,7 +14,8 @@ MB = 10**6
 
 
 @pytest.fixture(autouse=True)
-def _own_claims(tmp_path, monkeypatch):
+def _no_claims(tmp_path, monkeypatch):
+    """In place of the suite's fixture: claims count here, but only those of the test."""
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(tempfile, "tempdir", None)
 

@@ -3,6 +3,7 @@
 import pytest
 
 from colibri_py.runtime.backend import Memory
+from tests.engine import running
 from tests.engine.running import (
     assert_close,
     assert_traces_agree,
@@ -35,7 +36,7 @@ def test_every_layer_in_prefill_and_the_logits_in_decode(tmp_path, variant):
     folder, ids = write(tmp_path, **options), prompt(19)
     expected = reference(folder, ids)
 
-    assert_traces_agree(load(folder).trace(ids), expected)
+    assert_traces_agree(running.trace(load(folder), ids), expected)
     for expert_cache in None, 0:
         engine = load(folder, expert_cache=expert_cache)
         assert_close(prefill_then_decode(engine, ids, decoded=12), expected["logits"])
@@ -60,7 +61,7 @@ def test_float_weights_lose_nothing(tmp_path, write, reference, bits, exact):
     """Only the first sublayer is compared in fast, as MXFP4 experts round their inputs."""
     folder, ids = write(tmp_path), prompt(9)
     name = "logits" if exact else "layer.0.att"
-    actual = load(folder, bits=bits, exact=exact).trace(ids)
+    actual = running.trace(load(folder, bits=bits, exact=exact), ids)
     assert_close(actual[name], reference(folder, ids)[name], name)
 
 
@@ -71,6 +72,6 @@ def test_quantized_equals_the_reference_on_dequantized_weights(tmp_path, write, 
     expected = reference(write_dequantized(folder, tmp_path / "dequantized", bits), ids)
     engine = load(folder, bits=bits)
 
-    assert_traces_agree(engine.trace(ids), expected)
+    assert_traces_agree(running.trace(engine, ids), expected)
     engine.reset()
     assert_close(prefill_then_decode(engine, ids), expected["logits"])

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from tests.engine import running
 from tests.engine.running import (
     assert_golden_prompt,
     assert_traces_agree,
@@ -41,4 +42,4 @@ def test_every_layer_and_its_routing(folder, prompts, expected):
         for name, values in expected.items()
         if name.startswith("short.") and name != "short.greedy_logits"
     }
-    assert_traces_agree(load(folder).trace(prompts["short"]["ids"]), tensors)
+    assert_traces_agree(running.trace(load(folder), prompts["short"]["ids"]), tensors)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from colibri_py.runtime.graph import Graph
+from tests.engine import running
 from tests.engine.running import assert_golden_prompt, greedy, load
 from tests.reference.weights import read_safetensors
 
@@ -75,7 +76,7 @@ def test_k31_selects_the_expected_positions(k31, monkeypatch):
         select(g, *arguments, out=out)
 
     monkeypatch.setattr(Graph, "index_select", tapped)
-    trace = load(folder).trace(prompts["long"]["ids"] + prompts["long"]["greedy_ids"][:-1])
+    trace = running.trace(load(folder), prompts["long"]["ids"] + prompts["long"]["greedy_ids"][:-1])
     for layer in 3, 7, 8:
         rows = zip(
             trace[f"layer.{layer}.position_ids"],

@@ -4,7 +4,7 @@ import time
 
 import colibri_py
 from colibri_py.cli import main
-from tests.api import scripted
+from tests.generate import scripted
 from tests.generate.scripted import CALL, CHAT_STOP, END_OF_THOUGHT, script
 
 

@@ -12,6 +12,7 @@ from colibri_py.streaming.prefetch import PrefetchPolicy
 from colibri_py.streaming.streamer import ExpertStreamer
 from colibri_py.weights.sources.shards import Checkpoint
 from colibri_py.weights.store import FileStore
+from tests.engine import running
 from tests.engine.pretend_gpu import PretendGpu
 from tests.engine.running import assert_same_bits, load, prompt
 
@@ -107,7 +108,7 @@ def decode(engine):
 
 def force_guesses(monkeypatch, folder, *, right):
     """Have every layer guess, and read, just the next layer's experts or just others."""
-    trace = load(folder).trace(IDS)
+    trace = running.trace(load(folder), IDS)
     routed = [ids for name, ids in trace.items() if name.endswith("expert_ids")]
     experts = range(1 + max(ids.max() for ids in routed))
     chosen = (ids[token].tolist() for token in range(len(IDS)) for ids in routed[1:])
@@ -151,7 +152,7 @@ def test_each_family_guesses_right_in_decode_and_never_in_prefill(request, model
 def test_the_guesses_are_the_next_routers_choice_for_this_layers_input(tiny_granite, monkeypatch):
     guessed = []
     monkeypatch.setattr(ExpertStreamer, "_plan_guesses", lambda _, ranked: guessed.append(ranked))
-    trace = load(tiny_granite, expert_cache=ONE_SLOT).trace([7])
+    trace = running.trace(load(tiny_granite, expert_cache=ONE_SLOT), [7])
     assert len(guessed) == sum(name.endswith("expert_ids") for name in trace) - 1 > 0
     for layer, ranked in enumerate(guessed):
         name = f"model.layers.{layer + 1}.block_sparse_moe.router.layer.weight"

@@ -2,15 +2,14 @@
 
 import shutil
 from dataclasses import replace
-from functools import partial
 
 import pytest
 
 from colibri_py.errors import InputError
-from colibri_py.tools.routing_trace import RoutingTrace
-from colibri_py.tools.traced_graph import TracedGraph
+from colibri_py.tools.routing_trace import RouteByTrace, RoutingTrace
 from colibri_py.weights.sources.synthetic import kimi_k3_miniature, scratch_file
 from colibri_py.weights.sources.synthetic.scratch_file import with_expert_file
+from tests.engine import running
 from tests.engine.running import assert_same_bits, load, prefill_then_decode
 
 SHALLOW = replace(kimi_k3_miniature(), layers=4)
@@ -25,7 +24,7 @@ def test_streamed_experts_are_the_resident_ones_and_the_file_goes(tmp_path, monk
         engine = load(model, expert_cache=0)
         assert_same_bits(prefill_then_decode(engine, IDS), prefill_then_decode(load(model), IDS))
         assert engine.counters()["disk_bytes"] > 0
-        assert 0.1 < engine.trace(IDS)["layer.1.mlp"].std() < 10
+        assert 0.1 < running.trace(engine, IDS)["layer.1.mlp"].std() < 10
     assert not list(tmp_path.iterdir())
 
 
@@ -48,6 +47,6 @@ def test_the_trace_decides_which_experts_are_read(tmp_path):
         engine = load(model, expert_cache=0)
         trace = RoutingTrace(8, 2)
         trace.route = lambda layer: [layer, 7]
-        engine.record_with(partial(TracedGraph, trace))
+        engine.record_with(RouteByTrace(trace))
         engine.forward(IDS)
         assert engine.counters()["disk_reads"] == 3 * 2

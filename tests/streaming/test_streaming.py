@@ -12,6 +12,7 @@ from colibri_py.errors import CheckpointError
 from colibri_py.streaming import cache, prefetch
 from colibri_py.streaming import streamer as streaming
 from colibri_py.weights.sources.shards import Checkpoint
+from tests.engine import running
 from tests.engine.running import assert_same_bits, load, prompt
 from tests.support.tiny_models import write_k3
 
@@ -31,7 +32,7 @@ def allows_unbuffered_reads(path):
 @pytest.mark.parametrize(("scattered", "reads"), [(False, 1), (True, 6)])
 def test_a_chunk_reads_each_expert_once_even_with_one_slot(tmp_path, scattered, reads):
     folder, ids = write_k3(tmp_path, scatter_experts=scattered), prompt(300)
-    trace = load(folder).trace(ids)
+    trace = running.trace(load(folder), ids)
     routed = sum(len(np.unique(trace[name])) for name in trace if name.endswith("expert_ids"))
     engine = load(folder, expert_cache=0)
     engine.forward(ids)

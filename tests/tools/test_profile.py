@@ -1,5 +1,4 @@
 from contextlib import closing
-from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ from colibri_py.options import Settings
 from colibri_py.tools.benchmark import Lengths
 from colibri_py.tools.profiling.limits import Limits
 from colibri_py.tools.profiling.profile import time_operations, totals
-from colibri_py.tools.profiling.timed_graph import TimedGraph, Timing
+from colibri_py.tools.profiling.timing import Timer, Timing
 from colibri_py.tools.profiling.work import Work
 from colibri_py.weights.config import Config
 from tests.support.backends import STARTED_GPUS
@@ -19,12 +18,12 @@ from tests.support.backends import STARTED_GPUS
 @pytest.mark.parametrize("expert_cache", [None, 0])
 def test_timing_changes_no_logit(tiny_k3, backend, expert_cache):
     settings = Settings(backend=backend, exact=True, expert_cache=expert_cache)
-    timings = []
     with closing(load_engine(tiny_k3, settings)) as engine:
         expected = [engine.forward(ids) for ids in ([1, 2], [3])]
         engine.reset()
-        engine.record_with(partial(TimedGraph, timings))
+        engine.record_with(timer := Timer(engine.backend))
         np.testing.assert_array_equal([engine.forward(ids) for ids in ([1, 2], [3])], expected)
+    timings = timer.timings
     labels = {timing.label for timing in timings}
     assert labels >= {"kda_step", "attention"}
     assert ("streaming" in labels) == (expert_cache == 0)

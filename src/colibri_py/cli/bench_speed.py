@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -15,8 +14,7 @@ from colibri_py.options import Settings
 from colibri_py.tools.benchmark import Lengths, measurements, peak_rss_bytes
 from colibri_py.tools.profiling.limits import measure_limits
 from colibri_py.tools.profiling.profile import Timings, time_operations, totals
-from colibri_py.tools.routing_trace import RoutingTrace
-from colibri_py.tools.traced_graph import TracedGraph
+from colibri_py.tools.routing_trace import RouteByTrace, RoutingTrace
 from colibri_py.weights.sources.synthetic import Synthetic
 
 
@@ -62,7 +60,7 @@ def speed_report(
 def _route_by_trace(engine: Engine, model: Path | Synthetic) -> None:
     assert isinstance(model, Synthetic)
     trace = RoutingTrace(model.experts, model.widths.num_experts_per_token)
-    engine.record_with(partial(TracedGraph, trace))
+    engine.record_with(RouteByTrace(trace))
 
 
 def _timed_runs(engine: Engine, lengths: Lengths, repeats: int) -> dict[str, Any]:

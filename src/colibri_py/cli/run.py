@@ -93,15 +93,19 @@ def run(
 
 @contextmanager
 def _loaded(source: str, settings: Settings, yes: bool) -> Iterator[Model]:
-    from colibri_py.tools.verify.variables import validation_hooks
+    from colibri_py.tools.verify.variables import DUMPED_CHUNK, validation_hook
 
     with ExitStack() as cleanup:
         with as_usage_error():
-            hooks = cleanup.enter_context(validation_hooks(source, validation_variables()))
-        if any(hooks.values()):  # they must see every position
+            hook = cleanup.enter_context(validation_hook(source, validation_variables()))
+        if hook and hook.dumps and settings.chunk is None:
+            settings = replace(settings, chunk=DUMPED_CHUNK)
+        if hook:  # it must see every position
             refuse_given(["state_dir"], "does not go with K3_VALIDATE_LAYER, K3_DEBUG_OUT or K3_X0")
         with progress_bar("Loading") as progress:
-            model = colibri_py.load(source, **asdict(settings), yes=yes, progress=progress, **hooks)
+            model = colibri_py.load(
+                source, **asdict(settings), yes=yes, progress=progress, _hook=hook
+            )
         with model:
             yield model
 

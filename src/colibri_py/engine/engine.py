@@ -8,16 +8,15 @@ from typing import TypeVar
 import numpy as np
 
 from colibri_py._native import all_finite
-from colibri_py.engine.forward import Floats, GraphMaker, NotFiniteError, Taps, Trace
-from colibri_py.engine.history import History, Tokens
+from colibri_py.engine.history import History
+from colibri_py.engine.not_finite import NotFiniteError, StopAtNotFinite
 from colibri_py.engine.runner import Runner
 from colibri_py.errors import ComputeError, ContextError, DeviceError, InputError
 from colibri_py.runtime.backend import Backend
+from colibri_py.runtime.hook import Hook
 from colibri_py.runtime.state import State
+from colibri_py.runtime.tensor import Floats
 from colibri_py.weights.loading import Progress, progress_within
-
-Observer = Callable[[int, Trace], None]
-Inputs = Callable[[int, int], Floats]
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
@@ -38,9 +37,6 @@ class Engine:
         intact: The state is that of `ids`. If not, the caches' rows for them are still right.
         repeatable: No result depends on timing or on what the caches hold.
         steady: Nor on how the ids are cut into calls and chunks.
-        observer: Called for each chunk of `forward` with its first position and what `trace`
-            would return, to which are added the first KDA step's arguments as they were before it.
-        inputs: Given a position and a number of rows, the embeddings to use there.
     """
 
     def __init__(
@@ -67,8 +63,7 @@ class Engine:
         self.intact = True
         self.exact = exact
         self.repeatable = self.steady = False
-        self.observer: Observer | None = None
-        self.inputs: Inputs | None = None
+        self._hook: Hook | None = None
         self._name = name
         self._arithmetic = "exact" if exact else "fast"
         self._load_on_cpu = load_on_cpu
@@ -80,16 +75,20 @@ class Engine:
 
     @property
     def position(self) -> int:
-        return self._history.length
+        return len(self._history)
 
     @property
     def ids(self) -> list[int]:
-        return self._history.ids()
+        return list(self._history)
 
     @property
     def sequence(self) -> object:
         """Stands for the sequence, and is replaced when another one is started or restored."""
         return self._history
+
+    @property
+    def backend(self) -> Backend:
+        return self._surviving(lambda runner: runner.backend)
 
     def reset(self) -> None:
         """Start a new sequence."""
@@ -101,12 +100,11 @@ class Engine:
 
     def restore(self, ids: Iterable[int], fill: Callable[[Backend, State], _T]) -> _T:
         """Go on after `ids`, whose state `fill` writes as far as the present one differs."""
-        restored = History()
-        restored.append(Tokens([int(token) for token in ids], None))
+        restored = History(map(int, ids))
 
         def work(runner: Runner) -> _T:
             result = fill(runner.backend, runner.state)
-            runner.state.position = restored.length
+            runner.state.position = len(restored)
             return result
 
         try:
@@ -122,58 +120,46 @@ class Engine:
         self,
         ids: Sequence[int],
         *,
-        embeddings: Floats | None = None,
         all_logits: bool = False,
         progress: Progress | None = None,
     ) -> Floats:
         """Append `ids` to the sequence, and return the logits after the last one, or after each.
 
         A long prompt goes through in chunks, each a layer at a time, so that an expert is read
-        once for a whole chunk. `embeddings` [len(ids), hidden] replaces the ids' own.
+        once for a whole chunk.
         """
-        tokens = self._checked(ids, embeddings)
+        self._check(ids)
         start, total = self.position, len(ids)
-        taps = Taps.LAYERS_AND_KDA if self.observer else Taps.NONE
 
-        def next_chunk(runner: Runner) -> Trace:
+        def next_chunk(runner: Runner) -> Floats:
             done = self.position - start
-            chunk = tokens.part(done, runner.plan.chunk)
-            rows = len(chunk.ids)
-            report = progress and progress_within(progress, done / total, rows / total)
-            outputs = rows if all_logits or self.observer else 1
+            chunk = ids[done : done + runner.plan.chunk]
+            report = progress and progress_within(progress, done / total, len(chunk) / total)
             runner.set_repeatable(self.repeatable)
-            trace = runner.run(*chunk, outputs, taps, report, self.steady and not self.exact)
-            self._history.append(chunk)
-            return trace
+            outputs = len(chunk) if all_logits else 1
+            logits = runner.run(chunk, outputs, report, self.steady and not self.exact)
+            self._history.extend(chunk)
+            return logits
 
         results = []
         self.intact = False
-        while (position := self.position) < start + total:
-            trace = self._surviving(next_chunk)
-            if self.observer:
-                self.observer(position, trace)
-            results.append(trace["logits"] if all_logits else trace["logits"][-1:])
+        while self.position < start + total:
+            results.append(self._surviving(next_chunk))
         logits = np.concatenate(results) if all_logits else results[-1]
         if not all_finite(logits):
             spoiled, self._history = self._history, History()  # so that nothing resumes from it
             raise ComputeError(
-                f"the logits after {spoiled.length} tokens are not finite, "
+                f"the logits after {len(spoiled)} tokens are not finite, "
                 f"starting in {self._first_not_finite(spoiled)}: "
                 f"the weights in {self._name} may be damaged"
             )
         self.intact = True
         return logits
 
-    def trace(self, ids: Sequence[int], *, embeddings: Floats | None = None) -> Trace:
-        """As `forward` in one chunk, returning "logits" and each layer's tensors by name."""
-        tokens = self._checked(ids, embeddings)
-        trace = self._surviving(lambda runner: runner.run(*tokens, len(ids), Taps.LAYERS))
-        self._history.append(tokens)
-        return trace
-
-    def record_with(self, make_graph: GraphMaker) -> None:
-        """Record plain passes on this backend with a subclass of `Graph`. The sequence is kept."""
-        self._surviving(lambda runner: runner.record_with(make_graph))
+    def record_with(self, hook: Hook | None) -> None:
+        """Have `hook` see every pass from now on. The sequence is kept."""
+        self._hook = hook
+        self._surviving(lambda runner: runner.record_with(hook))
 
     def counters(self) -> dict[str, int]:
         """Running totals of the present backend, and of experts where they are streamed."""
@@ -193,14 +179,16 @@ class Engine:
 
         def replay(runner: Runner) -> None:
             runner.state.reset()
+            runner.record_with(StopAtNotFinite())
             for chunk in history.chunks(runner.plan.chunk):
-                runner.run(*chunk, taps=Taps.UNTIL_NOT_FINITE)
+                runner.run(chunk)
 
         try:
             self._surviving(replay)
         except NotFiniteError as place:
             return str(place)
         finally:
+            self.record_with(self._hook)
             self._surviving(Runner.forget_streamed)
         return "the output head, or in a layer that a second try found sound"
 
@@ -236,18 +224,18 @@ class Engine:
             raise InputError("this engine is closed")
         runner = self._load_on_cpu()
         runner.remark = self._failure
+        runner.record_with(self._hook)
         # Until the state has caught up, it must not pass for that of the history.
         history, self._history = self._history, History()
         intact, self.intact = self.intact, False
         self._adopt(runner)
         self._load_on_cpu = None
         for chunk in history.chunks(runner.plan.chunk):
-            runner.run(*chunk)
+            runner.run(chunk)
         self._history, self.intact = history, intact
         return runner
 
-    def _checked(self, ids: Sequence[int], embeddings: Floats | None) -> Tokens:
-        """A copy of the input, which the history can keep."""
+    def _check(self, ids: Sequence[int]) -> None:
         if not len(ids):
             raise InputError("the prompt is empty")
         for token in (min(ids), max(ids)):
@@ -257,13 +245,3 @@ class Engine:
                 )
         if self.position + len(ids) > self.context:
             raise ContextError(self.position + len(ids), self.context, reason=self.context_reason)
-        if embeddings is None and self.inputs:
-            embeddings = self.inputs(self.position, len(ids))
-        if embeddings is not None:
-            embeddings = np.array(embeddings, np.float32)
-            if embeddings.shape != (len(ids), self.hidden_size):
-                raise InputError(
-                    f"embeddings must have shape {[len(ids), self.hidden_size]}, "
-                    f"got {list(embeddings.shape)}"
-                )
-        return Tokens(list(ids), embeddings)

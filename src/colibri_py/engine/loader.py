@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from colibri_py.engine.advice import what_would_fit
-from colibri_py.engine.engine import Engine, Inputs, Observer
+from colibri_py.engine.engine import Engine
 from colibri_py.engine.runner import Runner
 from colibri_py.engine.selection import refuse_small_card, start_on_best_backend
 from colibri_py.errors import CheckpointError, ComputeError
@@ -26,7 +26,6 @@ from colibri_py.weights.sources.synthetic import Synthetic
 from colibri_py.weights.sources.synthetic.store import RandomStore
 from colibri_py.weights.store import FileStore, WeightStore
 
-_OBSERVED_CHUNK = 32  # a traced chunk keeps every layer's tensors: 13 MB a row for Kimi K3
 _COMPARING_SHARE = 0.5  # of the progress of a start that has copies of shards to compare
 
 
@@ -37,8 +36,6 @@ def load_engine(
     *,
     backend: Backend | None = None,
     fall_back: bool = False,
-    observer: Observer | None = None,
-    inputs: Inputs | None = None,
 ) -> Engine:
     """Load a folder, or make up a synthetic model.
 
@@ -46,13 +43,9 @@ def load_engine(
         progress: Gets the fraction loaded.
         backend: Overrides the settings' backend.
         fall_back: If the GPU fails later, warn and move to the CPU instead of raising DeviceError.
-        observer: For `Engine.observer`.
-        inputs: For `Engine.inputs`.
     """
     config, store, stops, files = _open(model, settings)
     threads = settings.threads or default_threads()
-    if observer and settings.chunk is None:
-        settings = replace(settings, chunk=_OBSERVED_CHUNK)
 
     def plan_for(backend: Backend, settings: Settings) -> Plan:
         available = plannable_memory(backend, settings)
@@ -90,7 +83,7 @@ def load_engine(
             return start(cpu, same_model, None)
         return start(cpu, replace(same_model, expert_cache=None, chunk=None), None)
 
-    engine = Engine(
+    return Engine(
         runner,
         name=store.name,
         model_type=config.model_type,
@@ -99,8 +92,6 @@ def load_engine(
         exact=settings.exact,
         load_on_cpu=load_on_cpu if fall_back else None,
     )
-    engine.observer, engine.inputs = observer, inputs
-    return engine
 
 
 class _ModelFiles:

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
-from colibri_py.engine.forward import Floats, ForwardPass, GraphMaker, PassKind, Taps, Trace
+from colibri_py.engine.forward import ForwardPass, PassKind
 from colibri_py.engine.placement import Placement
 from colibri_py.errors import CheckpointError
 from colibri_py.memory.claims import Claim
 from colibri_py.memory.plan import Plan
 from colibri_py.models.families import family_of
 from colibri_py.runtime.backend import Backend
-from colibri_py.runtime.graph import Graph
+from colibri_py.runtime.hook import Hook
 from colibri_py.runtime.state import State
+from colibri_py.runtime.tensor import Floats
 from colibri_py.weights.checked import CheckedWeights
 from colibri_py.weights.config import Config
 from colibri_py.weights.loading import Loading, Progress
@@ -49,7 +50,7 @@ class Runner:
         self.after_failed_read: Callable[[], object] = lambda: None
         self.claim: Claim | None = None
         self.state = State(backend, plan.context)
-        self._make_graph: GraphMaker = Graph
+        self._hook: Hook | None = None
         self._prefill: ForwardPass | None = None  # the latest, as each holds a chunk's scratch
         self._half_done = False
         loading = Loading()
@@ -72,27 +73,25 @@ class Runner:
         self.vocab_size = self._network.vocabulary.size
         self.hidden_size = self._network.vocabulary.embedding.layout.cols
 
-    def record_with(self, make_graph: GraphMaker) -> None:
-        self._make_graph = make_graph
+    def record_with(self, hook: Hook | None) -> None:
+        self._hook = hook
         self._single_row.clear()
         self._prefill = None
 
     def run(
         self,
         ids: Sequence[int],
-        embeddings: Floats | None,
         outputs: int = 1,
-        taps: Taps = Taps.NONE,
         progress: Progress | None = None,
         steady: bool = False,
-    ) -> Trace:
+    ) -> Floats:
         """Take in one chunk."""
-        kind = PassKind(len(ids), outputs, taps, embeddings is not None, steady)
+        kind = PassKind(len(ids), outputs, steady)
         if self._half_done:  # a second Ctrl-C cut the clearing up short
             self._placement.abandon()
         self._half_done = True
         try:
-            trace = self._pass_for(kind).run(self.backend, ids, embeddings, progress)
+            logits = self._pass_for(kind).run(self.backend, ids, progress)
         except BaseException as error:
             self._placement.abandon()
             self._half_done = False
@@ -100,7 +99,7 @@ class Runner:
                 self.after_failed_read()
             raise
         self._half_done = False
-        return trace
+        return logits
 
     def set_repeatable(self, repeatable: bool) -> None:
         """While it is, no result depends on timing or on what the caches hold."""
@@ -135,4 +134,4 @@ class Runner:
 
     def _record(self, kind: PassKind) -> ForwardPass:
         steps = self._layer_steps
-        return ForwardPass(self._network, self.backend, self.state, kind, self._make_graph, steps)
+        return ForwardPass(self._network, self.backend, self.state, kind, self._hook, steps)

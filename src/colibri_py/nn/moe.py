@@ -8,6 +8,7 @@ from colibri_py._native import Activation, Scoring
 from colibri_py.nn.layers import GatedMlp
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.moe_block import Experts, MoeBlock, Router
+from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
 from colibri_py.weights.config import Config
@@ -85,7 +86,7 @@ class RoutedExperts:
             logits, top_k, scoring, bias=bias, normalize=self.normalize, scale=self.scale
         )
         early_router = None
-        if self.next_router and self.experts.supply and x.rows == 1:
+        if self.next_router and g.is_streamed(self.experts) and g.phase is Phase.DECODE:
             # A layer changes its input only a little, so the next router can already guess.
             early_router = g.early_router(x, self.next_router)
         return g.moe_block_begin(expert_input, routing, self.experts, self.activation, early_router)

@@ -97,7 +97,7 @@ class PendingMoe:
             listed = Experts(layouts[0], self._table, self._buffers, supply=None)
             self._block = call.g.moe_block_begin(self._x, self._routing, listed, self._activation)
         else:
-            self._block.record(call.g.recording)
+            call.g.recording.moe_block_begin(*self._block.arguments())
         call.run()
         self._missing -= packed.keys()
 

@@ -1,15 +1,18 @@
 """The operations that models are written in. csrc/core/operations.h defines each one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from colibri_py import _native
 from colibri_py._native import Activation, ActivationKind, Matrix, Scoring
-from colibri_py.runtime.backend import Memory, Step
+from colibri_py.runtime.backend import Backend, Memory, Step
+from colibri_py.runtime.handles import Cache, Recurrent, Weight
+from colibri_py.runtime.hook import Hook
 from colibri_py.runtime.moe_block import (
     EarlyRouter,
     Experts,
@@ -18,9 +21,15 @@ from colibri_py.runtime.moe_block import (
     Router,
     Routing,
 )
+from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.program import Program
 from colibri_py.runtime.scratch import Scratch
+from colibri_py.runtime.state import State
 from colibri_py.runtime.tensor import Tensor
+
+MatrixLike = Matrix | Weight
+TensorLike = Tensor | Weight
+Placed = Mapping[Weight, Matrix | Tensor | Experts]
 
 SILU = Activation(ActivationKind.SILU)
 SIGMOID = Activation(ActivationKind.SIGMOID)
@@ -37,10 +46,10 @@ def rope_frequencies(head_dim: int, theta: float) -> NDArray[np.uint64]:
 
 
 class KdaWeights(NamedTuple):
-    taps: Tensor  # [width, 3 * heads * dim]
-    decay_bias: Tensor  # [1, heads * dim]
-    log_rate: Tensor  # [1, heads]
-    norm_weight: Tensor  # [1, dim]
+    taps: TensorLike  # [width, 3 * heads * dim]
+    decay_bias: TensorLike  # [1, heads * dim]
+    log_rate: TensorLike  # [1, heads]
+    norm_weight: TensorLike  # [1, dim]
     log_floor: float
     epsilon: float
 
@@ -51,8 +60,8 @@ class Graph:
     Args:
         memory: The backend to record for.
         start: `[1, 1]` int32, the position of the first row at the time of a run.
-        pause_between_layers: Return to Python after each layer, for progress and Ctrl-C.
-        tracing: Keep what is passed to `tap`, in `taps`.
+        weights: Where the weights are that layers hold handles of.
+        outputs: How many rows at the end want logits.
         steady: Give a row the same bits in any batch, in fast arithmetic too.
     """
 
@@ -61,24 +70,48 @@ class Graph:
         memory: Memory,
         start: Tensor,
         *,
-        pause_between_layers: bool = False,
-        tracing: bool = False,
+        weights: Placed | None = None,
+        state: State | None = None,
+        phase: Phase = Phase.DECODE,
+        outputs: int = 1,
+        hook: Hook | None = None,
         steady: bool = False,
     ) -> None:
-        self._steady = steady
-        self.taps: dict[str, Tensor] = {}
+        self.phase = phase
+        self.longest = state.capacity if state else 0  # no row sees more positions than this
         self.layer_steps: dict[int, Step] = {}  # what Python must do before a layer runs
-        self.recording = _native.Recording(self._steady)
+        self.recording = _native.Recording(steady)
+        self._steady = steady
         self._memory = memory
+        self._weights = weights or {}
+        self._state = state
+        self._outputs = outputs
+        self._hook = hook or Hook()
         self._scratch = Scratch(memory)
         self._steps: list[Step] = []
         self._start = start
         self._first_row = 0
         self._tiled_rows = 0  # of the whole, while a tile of it is being recorded
         self._across_layers: dict[str, Tensor] = {}
-        self._pause_between_layers = pause_between_layers
-        self._tracing = tracing
         self._tap_prefix = ""
+
+    # For hooks
+
+    @property
+    def backend(self) -> Backend:
+        assert isinstance(self._memory, Backend)
+        return self._memory
+
+    def pause(self, step: Callable[..., None], *tensors: Tensor) -> None:
+        """Have each run call `step(*tensors)` at this point."""
+        views = [tensor.unowned() for tensor in tensors]
+        self._cut()
+        self._steps.append(partial(step, *views))
+
+    def first_position(self) -> Callable[[], int]:
+        """A function that gives, during a run, the position of the present tile's first row."""
+        backend, start, first_row = self.backend, self._start, self._first_row
+        return lambda: int(backend.read(start, np.int32).item()) + first_row
 
     # The shape of the program
 
@@ -90,16 +123,23 @@ class Graph:
     def layer(self, index: int) -> Iterator[None]:
         self._tap_prefix = f"layer.{index}."
         if index in self.layer_steps:
-            self._call_python(self.layer_steps[index])
+            self._stream(self.layer_steps[index])
         yield
         self._tap_prefix = ""
-        if self._pause_between_layers or self._memory.submits_each_layer:
+        # A prompt returns to Python after each layer, for progress and Ctrl-C.
+        if self.phase is Phase.PREFILL or self._memory.submits_each_layer:
             self._cut()
 
     def tap(self, name: str, tensor: Tensor) -> Tensor:
-        if self._tracing:
-            self.taps[self._tap_prefix + name] = tensor
-        return tensor
+        """Name a tensor, for the hook."""
+        return self._hook.tensor(self, self._tap_prefix + name, tensor)
+
+    def outputs(self, x: Tensor) -> Tensor:
+        """The rows of x that want logits."""
+        return x.last_rows(self._outputs)
+
+    def is_streamed(self, experts: Experts | Weight) -> bool:
+        return self._placed(experts).supply is not None
 
     def in_tiles(self, sublayer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """`sublayer(x)`, of the same width as x, computed some rows at a time and in order."""
@@ -126,9 +166,21 @@ class Graph:
             self._steps.append(self._memory.compile(self.recording))
             self.recording = _native.Recording(self._steady)
 
-    def _call_python(self, step: Step) -> None:
-        self._cut()
-        self._steps.append(step)
+    def _stream(self, step: Step) -> None:
+        self.pause(self._hook.streaming(step))
+
+    def _record(self, name: str, *arguments: object) -> None:
+        self._hook.operation(self, name, [self._placed(argument) for argument in arguments])
+
+    def _placed(self, value: object) -> Any:
+        """The memory that a handle stands for. Anything else stays as it is."""
+        if isinstance(value, Weight):
+            return self._weights[value]
+        if self._state and isinstance(value, Cache):
+            return self._state.cache(value, value.heads, value.width)
+        if self._state and isinstance(value, Recurrent):
+            return self._state.recurrent(value, value.rows, value.cols)
+        return value
 
     def _position(self) -> _native.Position:
         return _native.Position(self._start, self._first_row)
@@ -141,69 +193,69 @@ class Graph:
 
     # Operations on rows
 
-    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
-        out = self.empty(ids.rows, table.layout.cols)
-        self.recording.embed(table, ids, out)
-        return out
+    def embed(self, table: MatrixLike, ids: Tensor) -> Tensor:
+        out = self.empty(ids.rows, self._placed(table).layout.cols)
+        self._record("embed", table, ids, out)
+        return self.tap("embedding", out)
 
     def matmul(
-        self, x: Tensor, weights: Matrix, *, heads: int = 1, out: Tensor | None = None
+        self, x: Tensor, weights: MatrixLike, *, heads: int = 1, out: Tensor | None = None
     ) -> Tensor:
-        out = out or self.empty(x.rows, weights.layout.rows // heads)
-        self.recording.matmul(x, weights, heads, out)
+        out = out or self.empty(x.rows, self._placed(weights).layout.rows // heads)
+        self._record("matmul", x, weights, heads, out)
         return out
 
     def copy(self, x: Tensor, out: Tensor) -> None:
-        self.recording.scale(x, 1.0, out)
+        self._record("scale", x, 1.0, out)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         out = self.like(x)
-        self.recording.scale(x, factor, out)
+        self._record("scale", x, factor, out)
         return out
 
     def add(self, x: Tensor, y: Tensor, y_factor: float = 1.0) -> Tensor:
         out = self.like(x)
-        self.recording.add(x, y, y_factor, out)
+        self._record("add", x, y, y_factor, out)
         return out
 
     def clamp(self, x: Tensor, limit: float) -> Tensor:
         out = self.like(x)
-        self.recording.clamp(x, limit, out)
+        self._record("clamp", x, limit, out)
         return out
 
     def gate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         out = self.like(gate)
-        self.recording.gate(gate, up, activation, out)
+        self._record("gate", gate, up, activation, out)
         return out
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def rms_norm(self, x: Tensor, weight: TensorLike, epsilon: float) -> Tensor:
         out = self.like(x)
-        self.recording.rms_norm(x, weight, epsilon, out)
+        self._record("rms_norm", x, weight, epsilon, out)
         return out
 
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    def layer_norm(self, x: Tensor, weight: TensorLike, bias: TensorLike, epsilon: float) -> Tensor:
         out = self.like(x)
-        self.recording.layer_norm(x, weight, bias, epsilon, out)
+        self._record("layer_norm", x, weight, bias, epsilon, out)
         return out
 
     def rope(
         self,
         x: Tensor,
-        frequencies: Tensor,
+        frequencies: TensorLike,
         *,
         rows_per_position: int = 1,
         interleaved: bool = False,
         out: Tensor | None = None,
     ) -> Tensor:
         out = out or self.like(x)
-        self.recording.rope(x, frequencies, self._position(), rows_per_position, interleaved, out)
+        self._record("rope", x, frequencies, self._position(), rows_per_position, interleaved, out)
         return out
 
     def attn_res_mix(
-        self, blocks: Tensor, running: Tensor, scorer: Tensor, epsilon: float
+        self, blocks: Tensor, running: Tensor, scorer: TensorLike, epsilon: float
     ) -> Tensor:
         out = self.like(running)
-        self.recording.attn_res_mix(blocks, running, scorer, epsilon, out)
+        self._record("attn_res_mix", blocks, running, scorer, epsilon, out)
         return out
 
     # Attention
@@ -216,24 +268,28 @@ class Graph:
         beta: Tensor,
         gate: Tensor,
         weights: KdaWeights,
-        window: Tensor,
-        state: Tensor,
+        window: Tensor | Recurrent,
+        state: Tensor | Recurrent,
     ) -> Tensor:
         """`decay`, `beta` and `gate` are logits."""
         out = self.like(gate)
-        self.recording.kda_step(qkv, decay, beta, gate, *weights, window, state, out)
+        self._record("kda_step", qkv, decay, beta, gate, *weights, window, state, out)
         return out
 
-    def kv_write(self, first: Tensor, second: Tensor, cache: Tensor, *, kv_heads: int) -> None:
-        self.recording.kv_write(first, second, kv_heads, self._position(), cache)
+    def kv_write(
+        self, first: Tensor, second: Tensor, cache: Tensor | Cache, *, kv_heads: int
+    ) -> None:
+        self._record("kv_write", first, second, kv_heads, self._position(), cache)
 
-    def index_select(self, q: Tensor, head_weights: Tensor, keys: Tensor, *, out: Tensor) -> None:
-        self.recording.index_select(q, head_weights, keys, self._position(), out)
+    def index_select(
+        self, q: Tensor, head_weights: Tensor, keys: Tensor | Cache, *, out: Tensor
+    ) -> None:
+        self._record("index_select", q, head_weights, keys, self._position(), out)
 
     def attention(
         self,
         q: Tensor,
-        cache: Tensor,
+        cache: Tensor | Cache,
         *,
         heads: int,
         kv_heads: int,
@@ -244,8 +300,8 @@ class Graph:
         """`values` says which columns of a cache entry are its value."""
         out = self.empty(q.rows, heads * len(values))
         position = self._position()
-        self.recording.attention(
-            q, cache, heads, kv_heads, values.start, scale, position, selected, out
+        self._record(
+            "attention", q, cache, heads, kv_heads, values.start, scale, position, selected, out
         )
         return out
 
@@ -257,48 +313,50 @@ class Graph:
         top_k: int,
         scoring: Scoring,
         *,
-        bias: Tensor | None = None,
+        bias: TensorLike | None = None,
         normalize: bool = True,
         scale: float = 1.0,
     ) -> Routing:
         routing = Routing(self.empty(logits.rows, top_k), self.empty(logits.rows, top_k))
-        self.recording.route(logits, bias, scoring, normalize, scale, *routing)
+        self.tap("router", logits)
+        self._record("route", logits, bias, scoring, normalize, scale, *routing)
         self.tap("expert_ids", routing.ids)
         self.tap("expert_weights", routing.weights)
         return routing
 
     def early_router(self, x: Tensor, router: Router) -> EarlyRouter:
         """For the `moe_block_begin` that is recorded next."""
-        logits = self.empty(x.rows, router.matrix.layout.rows)
+        matrix = self._placed(router.matrix)
+        logits = self.empty(x.rows, matrix.layout.rows)
         routing = Routing(self.empty(x.rows, router.top_k), self.empty(x.rows, router.top_k))
         early = _native.Recording()
-        early.matmul(x, router.matrix, 1, logits)
-        early.route(logits, router.bias, router.scoring, False, 1.0, *routing)
+        early.matmul(x, matrix, 1, logits)
+        early.route(logits, self._placed(router.bias), router.scoring, False, 1.0, *routing)
         return EarlyRouter(self._memory.compile(early), routing.ids.unowned())
 
     def moe_block_begin(
         self,
         x: Tensor,
         routing: Routing,
-        experts: Experts,
+        experts: Experts | Weight,
         activation: Activation,
         early_router: EarlyRouter | None = None,
     ) -> MoeBlock:
         """Compute the experts that are in memory. The rest load until `moe_block_end`."""
-        outputs = self.empty(x.rows * routing.ids.cols, experts.layout.down.rows)
-        block = MoeBlock(x, routing, experts, activation, outputs)
-        if supply := experts.supply:
-            ids = routing.ids.unowned()
-            self._call_python(lambda: supply.request(ids, early_router))
-        block.record(self.recording)
+        placed: Experts = self._placed(experts)
+        outputs = self.empty(x.rows * routing.ids.cols, placed.layout.down.rows)
+        block = MoeBlock(x, routing, placed, activation, outputs)
+        if supply := placed.supply:
+            self._stream(partial(supply.request, routing.ids.unowned(), self.phase, early_router))
+        self._record("moe_block_begin", *block.arguments())
         return block
 
     def moe_block_end(self, block: MoeBlock) -> Tensor:
         if supply := block.experts.supply:
             recording = _native.Recording(self._steady)
-            block.record(recording)
+            recording.moe_block_begin(*block.arguments())
             late = LateExperts(block.unowned(), self._memory.compile(recording))
-            self._call_python(lambda: supply.deliver(late))
+            self._stream(lambda: supply.deliver(late))
         out = self.empty(block.x.rows, block.outputs.cols)
-        self.recording.moe_block_end(block.outputs, block.routing.weights, out)
+        self._record("moe_block_end", block.outputs, block.routing.weights, out)
         return out

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from colibri_py import _native
 from colibri_py._native import Activation, ExpertLayout, Matrix, Scoring
 from colibri_py.runtime.backend import Step
+from colibri_py.runtime.handles import Weight
+from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.tensor import Tensor
 
 
@@ -18,23 +20,23 @@ class Routing(NamedTuple):
 class Router(NamedTuple):
     """All that decides which experts a layer picks."""
 
-    matrix: Matrix
+    matrix: Matrix | Weight
     top_k: int
     scoring: Scoring
-    bias: Tensor | None = None
+    bias: Tensor | Weight | None = None
 
 
 class EarlyRouter(NamedTuple):
     """The next layer's router on this layer's input. It runs only if the supply asks."""
 
     run: Step
-    ids: Tensor  # [1, top_k] int32, best first
+    ids: Tensor  # [rows, top_k] int32, best first
 
 
 class ExpertSupply(Protocol):
     """Brings one layer's experts into memory, and writes their addresses into its table."""
 
-    def request(self, ids: Tensor, early_router: EarlyRouter | None) -> None:
+    def request(self, ids: Tensor, phase: Phase, early_router: EarlyRouter | None) -> None:
         """Start on the missing experts, and list those that are in memory already."""
 
     def deliver(self, late: "LateExperts") -> None:
@@ -60,11 +62,10 @@ class MoeBlock:
     activation: Activation
     outputs: Tensor
 
-    def record(self, recording: _native.Recording) -> None:
+    def arguments(self) -> tuple[Any, ...]:
+        """Those of the native `moe_block_begin`."""
         layout, table, storage, _ = self.experts
-        recording.moe_block_begin(
-            self.x, self.routing.ids, table, storage, layout, self.activation, self.outputs
-        )
+        return self.x, self.routing.ids, table, storage, layout, self.activation, self.outputs
 
     def unowned(self) -> "MoeBlock":
         """As `Tensor.unowned`."""

@@ -7,6 +7,8 @@ from enum import Enum, auto
 import numpy as np
 from numpy.typing import NDArray
 
+from colibri_py.runtime.phase import Phase
+
 # The reads that a prefill may have under way in a full cache: enough to keep several drives
 # busy, and beyond the fewest, no more than an eighth of the slots.
 _FEWEST_SCAN_READS = 8
@@ -21,8 +23,8 @@ class Use(Enum):
     GUESS = auto()
 
     @staticmethod
-    def of_rows(rows: int) -> "Use":
-        return Use.DECODE if rows == 1 else Use.PREFILL
+    def in_phase(phase: Phase) -> "Use":
+        return Use.PREFILL if phase is Phase.PREFILL else Use.DECODE
 
 
 def by_last_use(routed: NDArray[np.int32]) -> list[int]:

@@ -8,6 +8,7 @@ import numpy as np
 from colibri_py.runtime.backend import Backend, Memory, round_up
 from colibri_py.runtime.bus import PinnedMemory
 from colibri_py.runtime.moe_block import EarlyRouter, Experts, LateExperts
+from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.slots import Slot, allocate_slots, slabs_of
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.streaming.cache import Use, by_last_use
@@ -54,10 +55,10 @@ class _HostSupply:
     layer: int
     slots: Sequence[Slot]
 
-    def request(self, ids: Tensor, early_router: EarlyRouter | None) -> None:
+    def request(self, ids: Tensor, phase: Phase, early_router: EarlyRouter | None) -> None:
         routed = by_last_use(self.backend.read(ids, np.int32))
         places = {expert: self.slots[expert] for expert in routed}
-        self.card.begin(self.layer, Use.of_rows(ids.rows), places)
+        self.card.begin(self.layer, Use.in_phase(phase), places)
 
     def deliver(self, late: LateExperts) -> None:
         self.card.compute({}, late)

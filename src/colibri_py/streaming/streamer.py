@@ -9,6 +9,7 @@ import numpy as np
 from colibri_py._native import Reader
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.moe_block import EarlyRouter, Experts, LateExperts
+from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.slots import Slot, slabs_of
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.streaming.cache import ExpertCache, Use, by_last_use
@@ -26,8 +27,8 @@ class _Supply:
     streamer: "ExpertStreamer"
     layer: int
 
-    def request(self, ids: Tensor, early_router: EarlyRouter | None) -> None:
-        self.streamer.request(self.layer, ids, early_router)
+    def request(self, ids: Tensor, phase: Phase, early_router: EarlyRouter | None) -> None:
+        self.streamer.request(self.layer, ids, phase, early_router)
 
     def deliver(self, late: LateExperts) -> None:
         self.streamer.deliver(late)
@@ -81,7 +82,9 @@ class ExpertStreamer:
         """A right guess was read from disk all the same, so it is among the misses too."""
         return {**self._counts, **self._reader.counters()}
 
-    def request(self, layer: int, ids: Tensor, early_router: EarlyRouter | None) -> None:
+    def request(
+        self, layer: int, ids: Tensor, phase: Phase, early_router: EarlyRouter | None
+    ) -> None:
         if early_router and self._prefetch.should_guess():
             early_router.run()  # before the wait, so that a GPU needs no second one
         else:
@@ -91,7 +94,7 @@ class ExpertStreamer:
         self._release_computed()
         prefetched = self._settle_guesses(order)
 
-        turn = self._turn = _Turn(layer, Use.of_rows(ids.rows), order)
+        turn = self._turn = _Turn(layer, Use.in_phase(phase), order)
         found = self._cache.claim(layer, order, turn.use)
         ready = {expert: slot for expert, slot in found.items() if slot not in self._reading}
         for expert in found.keys() - ready.keys():
@@ -103,7 +106,8 @@ class ExpertStreamer:
         self._counts["expert_misses"] += len(order) - hits
 
         if early_router:
-            self._plan_guesses(self._backend.read(early_router.ids, np.int32)[0].tolist())
+            by_rank = self._backend.read(early_router.ids, np.int32).T.ravel().tolist()
+            self._plan_guesses(list(dict.fromkeys(by_rank)))
         self._start_reads()
         self._workplace.begin(layer, turn.use, self._hand_over(ready))
 

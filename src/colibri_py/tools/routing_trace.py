@@ -4,6 +4,12 @@ from collections import defaultdict
 from itertools import accumulate
 from random import Random
 
+import numpy as np
+
+from colibri_py.runtime.graph import Graph
+from colibri_py.runtime.hook import Hook
+from colibri_py.runtime.tensor import Tensor
+
 # Depths in a layer's order of last use, and the share of a token's experts that lie there. The
 # shares follow the LRU hit rates published for Kimi K3 by the RTX 4090 fork of the C colibri.
 _BANDS = (
@@ -54,3 +60,23 @@ class RoutingTrace:
                         depths.add(depth)
                         break
         return depths
+
+
+class RouteByTrace(Hook):
+    """The routers still run, so that they are timed, and their weights go to the trace's ids."""
+
+    def __init__(self, trace: RoutingTrace) -> None:
+        self._trace = trace
+        self._layers: dict[str, int] = {}  # the number of each router, by the name of its ids
+
+    def tensor(self, g: Graph, name: str, tensor: Tensor) -> Tensor:
+        if name.endswith("expert_ids"):
+            trace, backend = self._trace, g.backend
+            layer = self._layers.setdefault(name, len(self._layers))
+
+            def overrule(ids: Tensor) -> None:
+                routes = [trace.route(layer) for _ in range(ids.rows)]
+                backend.write(ids, np.array(routes, np.int32))
+
+            g.pause(overrule, tensor)
+        return tensor

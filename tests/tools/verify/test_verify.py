@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from colibri_py import _native
 from colibri_py.cli import main
 from colibri_py.runtime.graph import Graph
+from colibri_py.runtime.hook import Hook
 from colibri_py.tools.verify import sides, suite
 from colibri_py.tools.verify.difference import Difference
 from colibri_py.tools.verify.layers import Checker, Recorder
@@ -127,7 +128,7 @@ def test_other_roundings_pass_and_are_reported(tiny_k3, plant):
 
 
 def test_a_fault_that_shows_only_without_pauses_fails(tiny_k3, plant):
-    plant("rms_norm", 1 + 2.0**-22, where=lambda g, x: type(g) is Graph)
+    plant("rms_norm", 1 + 2.0**-22, where=lambda g, x: type(g._hook) is Hook)
     assert verify_json(tiny_k3, "--exact")["first_divergence"] == "free-running logits"
 
 

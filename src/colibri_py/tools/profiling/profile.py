@@ -3,16 +3,14 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from colibri_py.engine import Engine
 from colibri_py.runtime.backend import Backend
-from colibri_py.runtime.graph import Graph
 from colibri_py.tools.benchmark import Lengths, start_at_depth
 from colibri_py.tools.profiling.limits import Limits
-from colibri_py.tools.profiling.timed_graph import TimedGraph, Timing
+from colibri_py.tools.profiling.timing import Timer, Timing
 
 _SEED = 1  # not the benchmark's, whose experts may be in the cache
 
@@ -47,20 +45,15 @@ def time_operations(engine: Engine, lengths: Lengths) -> Timings:
     random = np.random.default_rng(_SEED)
     start_at_depth(engine, lengths, random)
     ids = random.integers(engine.vocab_size, size=lengths.prompt + lengths.decode).tolist()
-    timings: list[Timing] = []
-    backends = []
-
-    def make_graph(backend: Backend, *arguments: Any, **options: Any) -> Graph:
-        backends.append(backend)
-        return TimedGraph(timings, backend, *arguments, **options)
-
-    engine.record_with(make_graph)
+    timer = Timer(engine.backend)
+    timings = timer.timings
+    engine.record_with(timer)
     engine.forward(ids[: lengths.prompt])
     in_prefill = len(timings)
     for token in ids[lengths.prompt :]:
         engine.forward([token])
-    engine.record_with(Graph)
-    return Timings(backends[0], timings[:in_prefill], timings[in_prefill:])
+    engine.record_with(None)
+    return Timings(engine.backend, timings[:in_prefill], timings[in_prefill:])
 
 
 def totals(timings: Sequence[Timing], limits: Limits, steps: int = 1) -> list[OperationTotal]:

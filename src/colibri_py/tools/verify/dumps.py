@@ -1,72 +1,91 @@
 """Upstream's text dumps of a run: one layer's five vectors, and the inside of a KDA head."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from colibri_py import ops
-from colibri_py.engine.forward import Trace
 from colibri_py.errors import InputError
+from colibri_py.runtime.backend import Backend
+from colibri_py.runtime.graph import Graph, KdaWeights
+from colibri_py.runtime.tensor import Tensor
 from colibri_py.tools.verify.probe import Array, sigmoid
 
 _LAYER_TENSORS = ("nrm_attn", "att", "nrm_mlp", "mlp", "hidden")
-_KDA_PREFIX = "layer.0.kda."
+_KDA_ARGUMENTS = ("qkv", "decay", "beta", "gate", *KdaWeights._fields, "window", "state")
 
 _log = logging.getLogger(__name__)
 
 
 class LayerDump:
-    """Observes an engine, and writes the vectors of one layer at one position."""
+    """Writes the vectors of one layer at one position."""
 
     def __init__(self, layer: int, position: int, path: Path) -> None:
         self._layer = layer
         self._position = position
         self._path = path
-        self._waiting = True
+        self._layers = 0
+        self._vectors: dict[str, Array] = {}
 
-    def observe(self, first: int, trace: Trace) -> None:
-        if not self._waiting:
-            return
-        if f"layer.{self._layer}.hidden" not in trace:
-            last = sum(name.endswith(".hidden") for name in trace) - 1
-            _log.warning("K3_VALIDATE_LAYER is %d, but layers run from 0 to %d", self._layer, last)
-            self._waiting = False
-        elif (row := self._position - first) < len(trace["logits"]):
-            vectors = {name: trace[f"layer.{self._layer}.{name}"][row] for name in _LAYER_TENSORS}
-            _write(self._path, _as_text(vectors), append=False)
-            self._waiting = False
+    def tensor(self, g: Graph, name: str, tensor: Tensor) -> None:
+        layer, _, own_name = name.removeprefix("layer.").partition(".")
+        if own_name in _LAYER_TENSORS:
+            self._layers = max(self._layers, int(layer) + 1)
+            if int(layer) == self._layer:
+                g.pause(partial(self._note, g.backend, g.first_position(), own_name), tensor)
 
     def finish(self) -> None:
-        if self._waiting:
+        if not 0 <= self._layer < self._layers:
+            last = self._layers - 1
+            _log.warning("K3_VALIDATE_LAYER is %d, but layers run from 0 to %d", self._layer, last)
+        elif not self._vectors:
             _log.warning("K3_VALIDATE_TOKEN is %d, but the run ended before it", self._position)
+
+    def _note(self, backend: Backend, first: Callable[[], int], name: str, tensor: Tensor) -> None:
+        if 0 <= (row := self._position - first()) < tensor.rows:
+            self._vectors[name] = backend.read(tensor.row_range(row, 1))[0]
+            if name == _LAYER_TENSORS[-1]:
+                _write(self._path, _as_text(self._vectors), append=False)
 
 
 class KdaDump:
-    """Observes an engine, and writes head 0 of layer 0 for the first token of each chunk."""
+    """Writes head 0 of layer 0 for the first token of each chunk."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._written = False
+        self._step_is_next = False
 
-    def observe(self, first: int, trace: Trace) -> None:
-        arguments = {
-            name.removeprefix(_KDA_PREFIX): values
-            for name, values in trace.items()
-            if name.startswith(_KDA_PREFIX)
-        }
-        if arguments:
-            text = _as_text({"position": np.array([first]), **_inside_kda(arguments)})
-            _write(self._path, text, append=self._written)
-            self._written = True
+    def tensor(self, g: Graph, name: str, tensor: Tensor) -> None:
+        self._step_is_next = name == "layer.0.nrm_attn"
+
+    def before_step(self, g: Graph, arguments: Sequence[Any]) -> None:
+        if self._step_is_next:
+            self._step_is_next = False
+            step = dict(zip(_KDA_ARGUMENTS, arguments, strict=False))
+            for name in _KDA_ARGUMENTS[:4]:
+                step[name] = step[name].row_range(0, 1).unowned()
+            g.pause(partial(self._note, g.backend, g.first_position(), step))
 
     def finish(self) -> None:
         if not self._written:
             _log.warning("K3_DEBUG_OUT is set, but layer 0 of this model is not KDA")
 
+    def _note(self, backend: Backend, first: Callable[[], int], step: dict[str, Any]) -> None:
+        values = {
+            name: backend.read(value) if isinstance(value, Tensor) else np.array(value, np.float32)
+            for name, value in step.items()
+        }
+        text = _as_text({"position": np.array([first()]), **_inside_kda(values)})
+        _write(self._path, text, append=self._written)
+        self._written = True
 
-def _inside_kda(step: Trace) -> dict[str, Array]:
+
+def _inside_kda(step: Mapping[str, Array]) -> dict[str, Array]:
     """The fused step keeps these to itself, so its stages are run again on what it read."""
     dim = step["state"].shape[1]
     convolved, _ = ops.kda_conv_silu(step["qkv"][:1], step["window"], step["taps"])

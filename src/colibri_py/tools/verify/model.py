@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
 from tempfile import TemporaryFile
 from typing import IO
 
@@ -12,10 +11,9 @@ import numpy as np
 from colibri_py.engine import Engine
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import Backend
-from colibri_py.runtime.graph import Graph
 from colibri_py.tools.verify.difference import Check, Difference
 from colibri_py.tools.verify.layers import Checker, Recorder
-from colibri_py.tools.verify.probe import Array, Probe, ProbedGraph
+from colibri_py.tools.verify.probe import Array, Probe, Probing
 from colibri_py.tools.verify.sides import Sides
 from colibri_py.tools.verify.tolerance import Tolerance
 from colibri_py.weights.loading import Progress
@@ -88,7 +86,7 @@ def compare_model(
         tape.seek(0)
         checker = Checker(tape, Tolerance.of(tested.name, exact=settings.exact))
         with closing(load(replace(settings, bits=script.bits), backend=tested)) as engine:
-            engine.record_with(partial(ProbedGraph, checker))
+            engine.record_with(Probing(checker))
             logits = _replay(engine, script, checker, _part(progress, 1))
             checks = checker.checks()
             free_run = None
@@ -116,7 +114,7 @@ def _record(
 ) -> _Script:
     recorder = Recorder(tape)
     with closing(load(replace(settings, exact=True), backend=reference)) as engine:
-        engine.record_with(partial(ProbedGraph, recorder))
+        engine.record_with(Probing(recorder))
         workload = workload.within(engine.context)
         ids = np.random.default_rng(0).integers(engine.vocab_size, size=workload.prompt_tokens)
         feeds, rows = [ids.tolist()], []
@@ -138,7 +136,7 @@ def _replay(engine: Engine, script: _Script, probe: Probe, progress: Progress) -
 
 def _run_free(engine: Engine, script: _Script, promised: bool, progress: Progress) -> FreeRun:
     """As `run` does it. Without the pauses, a fault in the order of the GPU's work can show."""
-    engine.record_with(Graph)
+    engine.record_with(None)
     engine.reset()
     logits = np.concatenate([engine.forward(feed) for feed in _feeds(script, progress)])
     difference = Difference("free-running logits", tolerance=0.0)

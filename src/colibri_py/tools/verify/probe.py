@@ -1,15 +1,14 @@
-"""A forward pass that stops at each named tensor, so that it can be read and replaced."""
+"""A hook that stops at each named tensor, so that it can be read and replaced."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from colibri_py._native import Scoring
-from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.graph import Graph
-from colibri_py.runtime.moe_block import Routing
+from colibri_py.runtime.hook import Hook
 from colibri_py.runtime.tensor import Tensor
 
 Array = NDArray[Any]
@@ -31,33 +30,26 @@ class Probe(Protocol):
         """`scores` [rows, experts] are what the router ranks by, in float64."""
 
 
-class ProbedGraph(Graph):
-    def __init__(self, probe: Probe, backend: Backend, start: Tensor, **options: Any) -> None:
-        super().__init__(backend, start, **options)
+class Probing(Hook):
+    def __init__(self, probe: Probe) -> None:
         self._probe = probe
-        self._backend = backend
+        self._layer = ""  # the start of the latest router's name
 
-    def tap(self, name: str, tensor: Tensor) -> Tensor:
-        if not name.startswith("expert_"):  # `route` shows those together
-            probe, backend, full_name = self._probe, self._backend, self._tap_prefix + name
-            self._pause(
-                lambda x: backend.write(x, probe.tensor(full_name, backend.read(x))), tensor
-            )
+    def tensor(self, g: Graph, name: str, tensor: Tensor) -> Tensor:
+        layer, _, own_name = name.rpartition(".")
+        self._layer = f"{layer}."
+        # A choice is shown whole, and the embedding is only a copy.
+        if own_name not in ("expert_ids", "expert_weights", "embedding"):
+            probe, backend = self._probe, g.backend
+            g.pause(lambda x: backend.write(x, probe.tensor(name, backend.read(x))), tensor)
         return tensor
 
-    def route(
-        self,
-        logits: Tensor,
-        top_k: int,
-        scoring: Scoring,
-        *,
-        bias: Tensor | None = None,
-        normalize: bool = True,
-        scale: float = 1.0,
-    ) -> Routing:
-        self.tap("router", logits)
-        routing = super().route(logits, top_k, scoring, bias=bias, normalize=normalize, scale=scale)
-        probe, backend, prefix = self._probe, self._backend, self._tap_prefix
+    def operation(self, g: Graph, name: str, arguments: Sequence[Any]) -> None:
+        super().operation(g, name, arguments)
+        if name != "route":
+            return
+        logits, bias, scoring, *_, ids, weights = arguments
+        probe, backend, prefix = self._probe, g.backend, self._layer
 
         def show(logits: Tensor, ids: Tensor, weights: Tensor) -> None:
             scores = backend.read(logits).astype(np.float64)
@@ -70,12 +62,7 @@ class ProbedGraph(Graph):
             backend.write(ids, kept.ids)
             backend.write(weights, kept.weights)
 
-        self._pause(show, logits, *routing)
-        return routing
-
-    def _pause(self, step: Callable[..., None], *tensors: Tensor) -> None:
-        views = [x.unowned() for x in tensors]
-        self._call_python(lambda: step(*views))
+        g.pause(show, logits, ids, weights)
 
 
 def sigmoid(x: Array) -> Array:

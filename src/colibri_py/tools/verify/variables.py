@@ -2,20 +2,22 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from colibri_py.engine.engine import Inputs
-from colibri_py.engine.forward import Floats, Trace
 from colibri_py.errors import InputError
 from colibri_py.hub.locate import locate_config
+from colibri_py.runtime.graph import Graph
+from colibri_py.runtime.hook import Hook
+from colibri_py.runtime.tensor import Floats, Tensor
 from colibri_py.tools.verify.dumps import KdaDump, LayerDump
 from colibri_py.weights.config import Config
 
+DUMPED_CHUNK = 32  # upstream's, whose dump of KDA has an entry for each chunk
 _FILE_FLOAT = np.dtype("<f4")
 
 
@@ -45,16 +47,33 @@ class EmbeddingFile:
         return self._rows[position : position + count]
 
 
+class Validation(Hook):
+    """Feeds a run from a file of embeddings, and shows it to the dumps."""
+
+    def __init__(self, dumps: list[LayerDump | KdaDump], embeddings: EmbeddingFile | None) -> None:
+        self.dumps = dumps
+        self._embeddings = embeddings
+
+    def operation(self, g: Graph, name: str, arguments: Sequence[Any]) -> None:
+        for dump in self.dumps:
+            if isinstance(dump, KdaDump) and name == "kda_step":
+                dump.before_step(g, arguments)
+        super().operation(g, name, arguments)
+
+    def tensor(self, g: Graph, name: str, tensor: Tensor) -> Tensor:
+        if name == "embedding" and (file := self._embeddings):
+            backend, position = g.backend, g.first_position()
+            g.pause(lambda x: backend.write(x, file.rows(position(), x.rows)), tensor)
+        for dump in self.dumps:
+            dump.tensor(g, name, tensor)
+        return tensor
+
+
 @contextmanager
-def validation_hooks(source: str, variables: dict[str, str]) -> Iterator[dict[str, Any]]:
-    """Arguments for `load`. All is checked first, since the weights can take minutes."""
-    dumps = _dumps(variables)
-
-    def observe(first: int, trace: Trace) -> None:
-        for dump in dumps:
-            dump.observe(first, trace)
-
-    yield {"_observer": observe if dumps else None, "_inputs": _inputs(source, variables)}
+def validation_hook(source: str, variables: dict[str, str]) -> Iterator[Validation | None]:
+    """None if no variable asks for one. All is checked first, as the weights can take minutes."""
+    dumps, embeddings = _dumps(variables), _embeddings(source, variables)
+    yield Validation(dumps, embeddings) if dumps or embeddings else None
     for dump in dumps:
         dump.finish()
 
@@ -74,7 +93,7 @@ def _dumps(variables: dict[str, str]) -> list[LayerDump | KdaDump]:
     return dumps
 
 
-def _inputs(source: str, variables: dict[str, str]) -> Inputs | None:
+def _embeddings(source: str, variables: dict[str, str]) -> EmbeddingFile | None:
     if "K3_X0" not in variables:
         return None
     if variables["K3_X0"] == "0":
@@ -83,7 +102,7 @@ def _inputs(source: str, variables: dict[str, str]) -> Inputs | None:
             "to compare a GPU with the CPU, run `colibri verify`"
         )
     hidden = Config.read(locate_config(source)).size("hidden_size")
-    return EmbeddingFile(Path(variables["K3_X0"]), hidden).rows
+    return EmbeddingFile(Path(variables["K3_X0"]), hidden)
 
 
 def _integer(variables: dict[str, str], name: str) -> int:
