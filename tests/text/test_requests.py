@@ -1,5 +1,9 @@
 """From the body of a request to its prompt, for both APIs."""
 
+import subprocess
+import sys
+from types import MappingProxyType
+
 import pytest
 
 from colibri_py.errors import ContextError, InputError
@@ -222,6 +226,66 @@ def test_a_client_can_ask_for_all_the_room(models, limit):
     for reader in read_chat, read_completion, read_message:
         stream = served.stream(reader, messages=HELLO, prompt="Hi", **limit)
         assert stream._request.max_tokens + len(stream.prompt_ids) == served.model.context
+
+
+@pytest.mark.parametrize(
+    ("reader", "body", "error"),
+    [
+        (read_chat, {}, "messages is missing"),
+        (
+            read_chat,
+            {"messages": HELLO, "stream_options": {"include_usage": 1}},
+            "stream_options.include_usage must be true or false, got int",
+        ),
+        (
+            read_chat,
+            {"messages": [*HELLO, {"role": "assistant", "tool_calls": [{"id": 7}]}]},
+            "messages[1].tool_calls[0].id must be a string, got int",
+        ),
+        (read_completion, {"prompt": 7}, "prompt must be a string or a list of token ids, got int"),
+        (
+            read_message,
+            {"messages": [*HELLO, user([{"type": "tool_result", "is_error": "yes"}])]},
+            "messages[1].content[0].is_error must be true or false, got 'yes'",
+        ),
+        (
+            read_message,
+            {"messages": [{"role": "x" * 10_000, "content": ""}]},
+            f"messages[0].role must be one of 'user' or 'assistant', got '{'x' * 40}'...",
+        ),
+    ],
+    ids=range(6),
+)
+def test_an_error_names_the_field_and_what_it_needed(models, reader, body, error):
+    with pytest.raises(InputError) as caught:
+        reader(body, models["k3"].served)
+    assert str(caught.value) == error
+
+
+def test_python_may_pass_mappings_and_tuples(models):
+    def frozen(value):
+        if isinstance(value, dict):
+            return MappingProxyType({key: frozen(each) for key, each in value.items()})
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    result = {"role": "tool", "tool_call_id": "c1", "content": [text("Rain")]}
+    messages = [*HELLO, calling("weather", {"days": [1]}), result, user([text("So?")])]
+    chat = models["k3"].model.stream_chat
+    usual = chat(messages, tools=[WEATHER]).prompt_ids
+    assert chat(frozen(messages), tools=frozen([WEATHER])).prompt_ids == usual
+
+
+def test_a_plain_chat_does_not_import_pydantic(models):
+    program = """
+import sys, colibri_py.cli, colibri_py.text as text, pathlib
+folder = pathlib.Path(sys.argv[1])
+chat = text.load_chat_format(folder, "kimi_k3", text.load_tokenizer(folder))
+for content in "Hi", [{"text": "Hi"}]:
+    chat.render(text.ChatRequest([{"role": "user", "content": content}]))
+    print("pydantic" in sys.modules)
+"""
+    command = [sys.executable, "-c", program, models["k3"].model.folder]
+    assert subprocess.check_output(command, text=True).split() == ["False", "True"]
 
 
 @pytest.mark.parametrize("words", [3000, 15_000])

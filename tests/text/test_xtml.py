@@ -104,6 +104,7 @@ def test_jumbled_tags_give_only_well_formed_calls(xtml):
         ({"messages": [{"role": "user", "text": "Hi"}]}, "no content"),
         ({"messages": [user(3)]}, "content must be a string or a list"),
         ({"messages": [user(b"Hi")]}, "got bytes"),
+        ({"messages": [user("Hi"), user(["a", 3])]}, r"^messages\[1\]\.content\[1\] must be a"),
         ({"messages": [user([{"type": "image_url"}])]}, "not images"),
         ({"messages": [user("\ud800")]}, r"messages\[0\] is not valid Unicode"),
         ({"messages": [calling("f", {}) | {"role": "user"}]}, "only the assistant"),

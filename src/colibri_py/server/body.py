@@ -1,23 +1,19 @@
-"""Parsing a request's body, within limits, and the fields in it."""
+"""Parsing a request's body as JSON, within limits that pydantic's parser does not have."""
 
 import json
 import re
-from collections.abc import Mapping
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from colibri_py.errors import ContextError, InputError
 from colibri_py.server.errors import ApiError
 
 Json = dict[str, Any]
-T = TypeVar("T")
 
 # Beside a context's worth of token ids. Three bytes of JSON can make a value of a hundred.
 _MAX_VALUES = 250_000
 _PROMPT_OF_IDS = re.compile(rb'"prompt"\s*+:\s*+\[[\[\s]*+[\d,\s]*+\]')
-_MAX_STOP_CHARACTERS = 10_000  # They stay in the queue, and are sought after every token.
 _MAX_DEPTH = 100  # far above any schema, and far below Python's limit on recursion
 _MAX_DIGITS = 100  # so that every integer converts to a float
-_TYPE_NAMES = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
 
 
 def parse_body(body: bytearray, context: int) -> Json:
@@ -34,36 +30,7 @@ def parse_body(body: bytearray, context: int) -> Json:
         raise InputError("the body must be a JSON object")
     if _is_too_deep(value):
         raise InputError(too_deep)
-    _check_stop_strings(value)
     return value
-
-
-def optional(fields: Json, name: str, kind: type[T]) -> T | None:
-    value = fields.get(name)
-    if value is None or isinstance(value, kind):
-        return value
-    raise InputError(f"{name} must be {_TYPE_NAMES[kind]}")
-
-
-def required(fields: Json, name: str, kind: type[T]) -> T:
-    value = optional(fields, name, kind)
-    if value is None:
-        raise InputError(f"{name} is missing")
-    return value
-
-
-def objects(fields: Json, name: str) -> list[Json]:
-    """A list of objects, which is empty if the field is missing."""
-    entries = optional(fields, name, list) or []
-    if not all(isinstance(entry, dict) for entry in entries):
-        raise InputError(f"{name} must be a list of objects")
-    return entries
-
-
-def refuse_unsupported(fields: Json, harmless_values: Mapping[str, tuple[object, ...]]) -> None:
-    for name, harmless in harmless_values.items():
-        if fields.get(name) is not None and fields[name] not in harmless:
-            raise InputError(f"{name} is not supported: leave it out")
 
 
 def _check_values(body: bytearray, context: int) -> None:
@@ -89,13 +56,6 @@ def _has_more_values(body: bytearray, most: int) -> bool:
     if unescaped.count(b'"') > 2 * most:
         return True
     return openings(b"".join(unescaped.split(b'"')[::2])) > most  # what is outside strings
-
-
-def _check_stop_strings(fields: Json) -> None:
-    for name in ("stop", "stop_sequences"):
-        texts = fields[name] if isinstance(fields.get(name), list) else [fields.get(name)]
-        if sum(len(text) for text in texts if isinstance(text, str)) > _MAX_STOP_CHARACTERS:
-            raise InputError(f"{name} has more than {_MAX_STOP_CHARACTERS} characters in all")
 
 
 def _refuse_constant(name: str) -> NoReturn:

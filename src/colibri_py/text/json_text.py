@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+_QUOTED = 40  # characters of a wrong string that an error repeats
+
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not JSON")
@@ -60,3 +62,10 @@ def scan_members(text: str) -> Iterator[tuple[Any, str]]:
         except (ValueError, RecursionError):
             return
         yield value, text[gap.end() : end]
+
+
+def described(value: object) -> str:
+    """A wrong value, for an error: the start of a string, or else its type. It may be huge."""
+    if isinstance(value, str):
+        return repr(value[:_QUOTED]) + "..." * (len(value) > _QUOTED)
+    return "nothing" if value is None else type(value).__name__

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from colibri_py.errors import InputError
+from colibri_py.text.json_text import described
 
 Part = Mapping[str, Any]
 
@@ -40,7 +41,7 @@ def part_text(part: Part) -> str:
             raise InputError("the text of a part must be a string")
         return text
     if not isinstance(kind, str):
-        raise InputError(f"the type of a part must be a string, got {kind!r}")
+        raise InputError(f"the type of a part must be a string, got {described(kind)}")
     if _is_media(part):
         return f"[{_MEDIA[kind]} was left out here: this model reads only text.]"
     match part:
@@ -58,15 +59,18 @@ def part_text(part: Part) -> str:
 def data_text(value: object) -> str:
     """Data where text was expected, as from a tool that returns a number or an object."""
     try:
-        return json.dumps(value, ensure_ascii=False, default=mapping_to_dict)
+        return json.dumps(value, ensure_ascii=False, default=_mapping_to_dict)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"it cannot be written as JSON: {error}") from None
 
 
-def mapping_to_dict(value: object) -> dict[Any, Any]:
-    if not isinstance(value, Mapping):
-        raise TypeError(f"it holds a value of type {type(value).__name__}")
-    return dict(value)
+def strict_json(value: object, where: str) -> str:
+    """Data goes through JSON, so that a template is handed no live object."""
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_mapping_to_dict)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{where} cannot be written as JSON: {error}") from None
+    return mended(text)
 
 
 def refuse_media(parts: Sequence[object]) -> None:
@@ -93,6 +97,12 @@ def split_reasoning(reply: str) -> tuple[str, str] | None:
 def mended(text: str) -> str:
     """A client that shortens a text may cut a character in half, which leaves a lone surrogate."""
     return text if text.isascii() else _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", text)
+
+
+def _mapping_to_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds a value of type {type(value).__name__}")
+    return dict(value)
 
 
 def _is_media(part: Part) -> bool:

@@ -5,14 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from colibri_py.errors import CheckpointError
-from colibri_py.text.chat.conversation import (
-    UNKNOWN_TOOL,
-    Conversation,
-    Message,
-    PastCall,
-    read_conversation,
-)
+from colibri_py.text.chat.conversation import UNKNOWN_TOOL, Conversation, Message, PastCall
 from colibri_py.text.chat.length import check_length, count_tokens
+from colibri_py.text.chat.reading import read_conversation
 from colibri_py.text.chat.request import ChatRequest
 from colibri_py.text.chat.xtml import CLOSE, END_OF_MESSAGE, OPEN, SEP, XtmlWriter
 from colibri_py.text.json_text import scan_members

@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from colibri_py.text.chat.control_marks import ControlMarks
-from colibri_py.text.chat.conversation import read_conversation, read_tools
 from colibri_py.text.chat.length import SHORT_PROMPT, check_length, count_tokens
+from colibri_py.text.chat.reading import read_conversation
 from colibri_py.text.chat.request import ChatRequest
 from colibri_py.text.chat.templates.files import DEFAULT, TOOL_USE, TemplateSource
 from colibri_py.text.chat.templates.layout import TemplateLayout
+from colibri_py.text.chat.tools import read_tools
 from colibri_py.text.replies.pieces import ReplyParser
 from colibri_py.text.replies.template_parser import TemplateParser
 from colibri_py.text.tokenizers.base import Tokenizer
