@@ -43,12 +43,13 @@ def test_version_1_is_read_and_written(tmp_path):
         (changed(format="other"), "not a saved conversation"),
         (changed(version=2), "newer colibri"),
         (changed(version="1"), "no valid version"),
-        (changed(think="hard"), "think cannot be"),
-        (changed(messages=None), "no list of messages"),
-        (changed(messages=[{"role": "user"}]), r"messages\[0\]"),
+        (changed(think="hard"), "think must be one of"),
+        (changed(messages=None), "messages is missing"),
+        (changed(messages=[{"role": "user"}]), r"messages\[0\]\.content is missing"),
+        (changed(messages=[{"role": "user", "content": "", "mood": ""}]), r"messages\[0\]\.mood"),
         (changed(messages=[{"role": "user", "content": "\ud800"}]), r"messages\[0\]"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_another_file_is_neither_read_nor_replaced(tmp_path, content, cause):
     path = tmp_path / "other.json"

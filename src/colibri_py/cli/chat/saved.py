@@ -21,8 +21,6 @@ THINK_LEVELS: tuple[Think | None, ...] = ("off", "low", "high", "max", None)
 _FORMAT = "colibri-chat"
 _VERSION = 1
 _MAX_BYTES = 256_000_000  # far beyond any context; spares reading a shard named by mistake
-_ROLES = ("system", "user", "assistant")
-_MESSAGE_KEYS = {"role", "content", "reasoning_content"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +30,8 @@ class SavedChat:
 
 
 def read_chat(path: Path) -> SavedChat:
+    from colibri_py.cli.chat.saved_schema import Contents
+
     document = _read_json(path)
     if not isinstance(document, dict) or document.get("format") != _FORMAT:
         raise InputError(f"{path} is not a saved conversation")
@@ -42,15 +42,12 @@ def read_chat(path: Path) -> SavedChat:
         raise InputError(
             f"{path} has version {version}, from a newer colibri: this one reads version {_VERSION}"
         )
-    messages, think = document.get("messages"), document.get("think")
-    if think not in THINK_LEVELS:
-        raise InputError(f"{path} is damaged: think cannot be {think!r}")
-    if not isinstance(messages, list):
-        raise InputError(f"{path} is damaged: it has no list of messages")
-    for index, message in enumerate(messages):
-        if not _is_message(message):
-            raise InputError(f"{path} is damaged: messages[{index}] is not a valid message")
-    return SavedChat(messages, think)
+    try:
+        contents = Contents.read(document)
+    except InputError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    messages = [message.model_dump(exclude_unset=True) for message in contents.messages]
+    return SavedChat(messages, contents.think)
 
 
 def write_chat(path: Path, chat: SavedChat) -> None:
@@ -99,21 +96,3 @@ def _read_json(path: Path) -> Any:
         return json.loads(content)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged, or is not a saved conversation: {error}") from error
-
-
-def _is_message(message: object) -> bool:
-    if not isinstance(message, dict) or message.get("role") not in _ROLES:
-        return False
-    if "content" not in message or not message.keys() <= _MESSAGE_KEYS:
-        return False
-    return all(map(_is_text, message.values()))
-
-
-def _is_text(value: object) -> bool:
-    if not isinstance(value, str):
-        return False
-    try:
-        value.encode()
-    except UnicodeEncodeError:  # JSON can spell half of a surrogate pair.
-        return False
-    return True
