@@ -1,4 +1,8 @@
-"""The messages of Anthropic's API, each of which turns into messages of OpenAI's."""
+"""The messages of Anthropic's API, each of which turns into messages of OpenAI's.
+
+Each turn and block is translated as soon as it is checked. A schema's instance takes twice the
+memory of its translation, and a body may hold tens of thousands.
+"""
 
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
@@ -6,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, PlainValidator
 
 from colibri_py.server.body import Json
-from colibri_py.text.chat.content import data_text, part_text, without_billing_line
+from colibri_py.text.chat.content import Thought, data_text, part_text, without_billing_line
 from colibri_py.text.schema import Each, Schema, needed
 
 
@@ -64,28 +68,28 @@ class _Thinking(Schema):
     thinking: str = ""
 
 
-def _user_block(block: object) -> str | _ToolResult:
+def _user_block(block: object) -> str | Json:
     match block:
         case {"type": "tool_result"}:
-            return _ToolResult.nested(block)
+            return _ToolResult.nested(block).message()
     return _shown(block)
 
 
-def _assistant_block(block: object) -> str | _Thinking | _ToolUse:
+def _assistant_block(block: object) -> str | Thought | Json:
     match block:
         case {"type": "thinking"}:
-            return _Thinking.nested(block)
+            return Thought(_Thinking.nested(block).thinking)
         case {"type": "redacted_thinking"}:
             return ""  # Only the model that wrote it could read it.
         case {"type": "tool_use"}:
-            return _ToolUse.nested(block)
+            return _ToolUse.nested(block).call()
         case {"type": "text"}:
             return _shown(block)
     return f"\n{_shown(block)}\n"  # such as a server tool's call and result
 
 
-_UserBlock = Annotated[str | _ToolResult, PlainValidator(_user_block)]
-_AssistantBlock = Annotated[str | _Thinking | _ToolUse, PlainValidator(_assistant_block)]
+_UserBlock = Annotated[str | Json, PlainValidator(_user_block)]
+_AssistantBlock = Annotated[str | Thought | Json, PlainValidator(_assistant_block)]
 
 
 class _User(Schema):
@@ -93,7 +97,7 @@ class _User(Schema):
     content: Annotated[Each[_UserBlock], BeforeValidator(blocks_of)]
 
     def messages(self) -> list[Json]:
-        messages = [block.message() for block in self.content if not isinstance(block, str)]
+        messages = [block for block in self.content if isinstance(block, dict)]
         texts = [block for block in self.content if isinstance(block, str)]
         if texts or not messages:
             messages.append({"role": "user", "content": _joined(texts)})
@@ -108,8 +112,8 @@ class _Assistant(Schema):
         message = {
             "role": "assistant",
             "content": "".join(block for block in blocks if isinstance(block, str)),
-            "reasoning_content": "".join(b.thinking for b in blocks if isinstance(b, _Thinking)),
-            "tool_calls": [block.call() for block in blocks if isinstance(block, _ToolUse)],
+            "reasoning_content": "".join(b.text for b in blocks if isinstance(b, Thought)),
+            "tool_calls": [block for block in blocks if isinstance(block, dict)],
         }
         return [message]
 
@@ -127,5 +131,4 @@ def _translated(turn: object) -> list[Json]:
     return _User.nested(turn).messages()
 
 
-# Each turn is translated as it is read, so a long conversation is never held a third time.
 Turn = Annotated[list[Json], PlainValidator(_translated)]

@@ -7,7 +7,7 @@ conversation. What text cannot show is replaced by a note, which tells the model
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from colibri_py.errors import InputError
 from colibri_py.text.json_text import described
@@ -32,6 +32,12 @@ _BILLING_LINE = re.compile(
 )
 _OPENING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\n*", re.DOTALL)
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Thought(NamedTuple):
+    """Reasoning that stands among the texts of a reply."""
+
+    text: str
 
 
 def part_text(part: Part) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, PlainValidator
 
 from colibri_py.errors import InputError
-from colibri_py.text.chat.content import data_text, mended, part_text
+from colibri_py.text.chat.content import Thought, data_text, mended, part_text
 from colibri_py.text.chat.conversation import UNKNOWN_TOOL, Message, PastCall
 from colibri_py.text.chat.length import Gauge
 from colibri_py.text.chat.tools import read_tools
@@ -119,7 +119,7 @@ class _Call(Schema):
         return PastCall(self.id, function.name or UNKNOWN_TOOL, function.arguments or "{}")
 
 
-class _Thought(Schema):
+class _ThoughtPart(Schema):
     """Reasoning that some clients keep among a reply's parts."""
 
     thinking: _Content = []
@@ -129,14 +129,14 @@ class _Thought(Schema):
         return {"thinking": fields.get("thinking") or fields.get("text")}
 
 
-def _reply_part(part: object) -> str | _Thought:
+def _reply_part(part: object) -> str | Thought:
     match part:
         case {"type": "thinking" | "reasoning" | "redacted_thinking"}:
-            return _Thought.nested(part)
+            return Thought("".join(_ThoughtPart.nested(part).thinking))
     return _shown(part)
 
 
-_ReplyPart = Annotated[str | _Thought, PlainValidator(_reply_part)]
+_ReplyPart = Annotated[str | Thought, PlainValidator(_reply_part)]
 
 
 class _Reply(_Turn):
@@ -160,6 +160,6 @@ class _Reply(_Turn):
             gauge.add_text(call.name + call.arguments)
         texts = [part for part in self.content if isinstance(part, str)]
         texts += [self.refusal] if self.refusal else []
-        thoughts = ("".join(part.thinking) for part in self.content if not isinstance(part, str))
+        thoughts = (part.text for part in self.content if isinstance(part, Thought))
         reasoning = self.reasoning_content or "".join(thoughts)
         return Message("assistant", texts, self.name, reasoning, calls)
