@@ -8,12 +8,13 @@ import click
 from colibri_py.errors import ColibriError
 from colibri_py.memory.budget import GB, card_budget, plannable_memory, size_text
 from colibri_py.memory.planner import make_plan
+from colibri_py.models.families import build
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import cpu_backend
 from colibri_py.tools.forecast.estimate import Bandwidths, estimate
 from colibri_py.tools.forecast.sizes import token_work
 from colibri_py.weights.config import Config
-from colibri_py.weights.needs import needed_weights
+from colibri_py.weights.sources.config_only import ConfigSource
 
 
 class Machine(NamedTuple):
@@ -59,12 +60,13 @@ def both_tiers(own: int, in_host: int) -> str:
 
 def cells(config: Config, machine: Machine) -> list[str]:
     settings = Settings(ram=machine.ram, vram=machine.vram, bits=machine.bits, threads=12)
-    store = needed_weights(config, None)
+    source = ConfigSource(config)
+    model = build(source)
     budget = plannable_memory(cpu_backend(threads=1), settings)
-    plan = make_plan(config, store, settings, card_budget(settings, 0) if machine.vram else budget)
+    plan = make_plan(model, source, settings, card_budget(settings, 0) if machine.vram else budget)
     gb_s = machine.memory_gb_s, machine.drive_gb_s, BUS_GB_S, PC_MEMORY_GB_S
     speeds = Bandwidths(*(figure * GB for figure in gb_s))
-    speed = estimate(plan, token_work(config, store, store, plan), speeds)
+    speed = estimate(plan, token_work(model, source, plan), speeds)
     return [
         machine.name,
         str(machine.ram),

@@ -20,8 +20,10 @@ import click
 import numpy as np
 
 from colibri_py.hub.locate import locate
+from colibri_py.models.families import build
 from colibri_py.weights.config import Config
-from colibri_py.weights.inventory import Inventory
+from colibri_py.weights.contents import expert_contents
+from colibri_py.weights.sources.folder import FolderSource
 from colibri_py.weights.sources.shards import Checkpoint
 
 ALLOWED_S = 1.0
@@ -50,8 +52,9 @@ def seconds(work: Callable[[], None], evicted: Sequence[Path] = ()) -> float:
 
 
 def has_prepared_experts(model: Path, bits: int) -> bool:
-    inventory = Inventory(Config.read(model), Checkpoint(model), bits)
-    return any(inventory.routed_experts(skip_copied_layers=True))
+    source = FolderSource(Config.read(model), Checkpoint(model))
+    firsts = (expert_contents(entry, 0, source, bits) for entry in build(source).manifest.experts)
+    return not all(matrix.is_copy for first in firsts for matrix in first)
 
 
 @click.command(help=__doc__)

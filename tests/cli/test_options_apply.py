@@ -43,7 +43,7 @@ def no_loading(monkeypatch):
 def test_the_loading_options_reach_the_plan(command, tiny_granite, monkeypatch):
     planned = []
 
-    def stop_at_the_plan(config, store, settings, budget):
+    def stop_at_the_plan(model, source, settings, budget):
         planned.append(settings)
         raise colibri_py.InputError("far enough")
 

@@ -8,10 +8,8 @@ from colibri_py.engine import load_engine
 from colibri_py.errors import DeviceError, InputError
 from colibri_py.memory.footprint import Footprint
 from colibri_py.options import PREFER_METAL, Settings
-from colibri_py.weights.config import Config
-from colibri_py.weights.sources.shards import Checkpoint
-from colibri_py.weights.store import FileStore
 from tests.engine.pretend_gpu import PretendCard, PretendGpu
+from tests.support.building import from_files
 
 
 class PickyGpu(PretendGpu):
@@ -65,7 +63,7 @@ def test_auto_says_why_it_took_the_cpu(start, caplog, machine, reason):
 def test_a_card_that_would_read_its_trunk_from_disk_is_taken_only_by_name(
     start, tiny_k3, monkeypatch
 ):
-    needs = Footprint(Config.read(tiny_k3), FileStore(Checkpoint(tiny_k3)), 4, context=16)
+    needs = Footprint(*from_files(tiny_k3), 4, context=16)
 
     def small_card(name, exact):
         return PretendCard(name, free=int(1.4 * needs.fixed_bytes))  # of which a plan gets 68%

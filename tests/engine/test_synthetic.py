@@ -9,16 +9,16 @@ import pytest
 from colibri_py.engine import load_engine
 from colibri_py.errors import ComputeError, InputError
 from colibri_py.memory.footprint import Footprint
+from colibri_py.models.families import build
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import cpu_backend
-from colibri_py.weights.config import Config
 from colibri_py.weights.sources.synthetic import kimi_k3, kimi_k3_miniature
-from colibri_py.weights.sources.synthetic.store import RandomStore
-from colibri_py.weights.store import FileStore
+from colibri_py.weights.sources.synthetic.source import RandomSource
 from tests.engine import running
 from tests.engine.pretend_gpu import PretendGpu
 from tests.engine.running import assert_same_bits, load
 from tests.memory.test_plan import ShapesOnly
+from tests.support.building import from_files
 
 SHALLOW = replace(kimi_k3_miniature(), layers=5)
 
@@ -54,8 +54,9 @@ def test_no_two_experts_are_the_same(monkeypatch):
 
 def test_the_real_widths_are_those_of_the_release(golden):
     folder, model = golden / "kimi-k3-real", kimi_k3(experts=16)
-    real = Footprint(Config.read(folder), FileStore(ShapesOnly(folder)), 4, context=64)
-    made_up = Footprint(model.config(), RandomStore(model), 4, context=64)
+    real = Footprint(*from_files(folder, ShapesOnly(folder)), 4, context=64)
+    source = RandomSource(model)
+    made_up = Footprint(build(source), source, 4, context=64)
     assert (made_up.fixed_bytes, made_up.expert_bytes) == (real.fixed_bytes, real.expert_bytes)
 
 

@@ -3,10 +3,8 @@
 import colibri_py
 from colibri_py.memory.budget import Budget
 from colibri_py.memory.footprint import Footprint
-from colibri_py.weights.config import Config
-from colibri_py.weights.sources.shards import Checkpoint
-from colibri_py.weights.store import FileStore
 from tests.engine.running import prompt
+from tests.support.building import from_files
 
 PROMPT = prompt(9)
 CONTEXT = 32
@@ -30,6 +28,6 @@ def right_answer(folder, ids=PROMPT, **settings):
 
 def stream_the_trunk(monkeypatch, folder, bits):
     """Leave later loads so little memory that most layers stay on disk."""
-    needs = Footprint(Config.read(folder), FileStore(Checkpoint(folder)), bits, CONTEXT)
+    needs = Footprint(*from_files(folder), bits, CONTEXT)
     room = Budget(int(0.75 * needs.fixed_bytes))
     monkeypatch.setattr("colibri_py.engine.loader.plannable_memory", lambda *_: room)

@@ -10,7 +10,7 @@ from colibri_py._native import Format, MatrixLayout
 from colibri_py.cli.chat.saved import read_chat, write_chat
 from colibri_py.memory.budget import plannable_memory
 from colibri_py.memory.planner import make_plan
-from colibri_py.models.families import family_of
+from colibri_py.models.families import build, family_of
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import cpu_backend
 from colibri_py.state.file import UnusableError
@@ -19,7 +19,7 @@ from colibri_py.text.tokenizers.config import TokenizerConfig
 from colibri_py.text.tokenizers.from_tiktoken import TiktokenTokenizer
 from colibri_py.tools.forecast.sizes import prepared_bytes, token_work
 from colibri_py.weights.config import Config, stop_ids
-from colibri_py.weights.needs import needed_weights
+from colibri_py.weights.sources.config_only import ConfigSource
 from colibri_py.weights.sources.container import QUANTIZED_FORMATS, metadata_for, recorded_matrices
 from colibri_py.weights.sources.safetensors import LENGTH_BYTES, read_header
 from tests.fuzz.target import Target, encoded
@@ -93,11 +93,14 @@ class ModelConfig(Target):
         config = Config.read(self.folder)
         family_of(config)
         stop_ids(self.folder)
-        asked = needed_weights(config, None)
-        plan = make_plan(config, asked, self._settings, self._budget)
-        token_work(config, asked, asked, plan)
-        assert asked.stored_bytes() > 0
-        assert prepared_bytes(asked, asked, plan.bits) >= 0
+        source = ConfigSource(config)
+        model = build(source)
+        plan = make_plan(model, source, self._settings, self._budget)
+        token_work(model, source, plan)
+        assert source.release_bytes(model.manifest) > 0
+        # What is prepared is loaded, so the plan has made room for every byte of it.
+        prepared = prepared_bytes(model.manifest, source, plan.bits)
+        assert prepared <= plan.trunk_bytes + plan.expert_bytes
 
 
 class TiktokenVocabulary(Target):

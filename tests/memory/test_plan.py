@@ -7,25 +7,21 @@ from colibri_py.memory.budget import Budget
 from colibri_py.memory.footprint import Footprint
 from colibri_py.memory.planner import DEFAULT_CHUNK, DEFAULT_CONTEXT, make_plan
 from colibri_py.options import Settings
-from colibri_py.weights.config import Config
 from colibri_py.weights.sources.safetensors import StoredTensor
-from colibri_py.weights.sources.shards import Checkpoint
-from colibri_py.weights.store import FileStore
 from tests.reference.weights import read_config
 from tests.support import k3_layout
+from tests.support.building import from_files
 from tests.support.random_tensors import ITEM_BYTES, prefixed
 
 PLENTY = 10**12
 
 
 def plan(folder, available=PLENTY, **settings):
-    return make_plan(
-        Config.read(folder), FileStore(Checkpoint(folder)), Settings(**settings), Budget(available)
-    )
+    return make_plan(*from_files(folder), Settings(**settings), Budget(available))
 
 
 def footprint(folder, bits, ctx):
-    return Footprint(Config.read(folder), FileStore(Checkpoint(folder)), bits, ctx)
+    return Footprint(*from_files(folder), bits, ctx)
 
 
 def test_defaults_with_memory_to_spare(folder):
@@ -100,7 +96,7 @@ class ShapesOnly:
 @pytest.mark.parametrize(("bits", "held_bits"), [(16, 16), (8, 8.5), (4, 4.5)])
 def test_the_sizes_of_the_real_k3(golden, bits, held_bits):
     folder = golden / "kimi-k3-real"
-    needs = Footprint(Config.read(folder), FileStore(ShapesOnly(folder)), bits, context=8192)
+    needs = Footprint(*from_files(folder, ShapesOnly(folder)), bits, context=8192)
 
     # Counts of values in the release. Our routers have rows for only 16 of its 896 experts.
     routers, gates, vectors = 590_872_576, 219_316_224, 15_501_056
@@ -115,4 +111,4 @@ def test_the_sizes_of_the_real_k3(golden, bits, held_bits):
     )
     assert needs.trunk_bytes == pytest.approx(trunk_bits / 8, rel=1e-3)
     assert needs.fixed_bytes - needs.trunk_bytes == pytest.approx(434e6 + 23e6 + 453e6, rel=0.02)
-    assert {source.size for source in needs.sources} == {17_547_264}
+    assert {group.size for group in needs.layouts.experts.values()} == {17_547_264}

@@ -15,12 +15,10 @@ from colibri_py.memory.planner import make_plan
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import gpu_backend
 from colibri_py.streaming.split import SplitPolicy
-from colibri_py.weights.config import Config
-from colibri_py.weights.sources.shards import Checkpoint
-from colibri_py.weights.store import FileStore
 from tests.engine.pretend_gpu import PretendCard
 from tests.engine.running import assert_same_bits, load, prompt
 from tests.support.backends import needs_gpu
+from tests.support.building import from_files
 from tests.support.tiny_models import write_k3
 
 CONTEXT, CHUNK, BITS = 64, 16, 16
@@ -35,7 +33,7 @@ def deep(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def needs(deep):
-    return Footprint(Config.read(deep), FileStore(Checkpoint(deep)), BITS, CONTEXT)
+    return Footprint(*from_files(deep), BITS, CONTEXT)
 
 
 @pytest.fixture(scope="module")
@@ -116,11 +114,11 @@ def test_an_interrupted_pass_leaves_no_half_copied_expert(start, needs, expected
 
 
 def test_both_budgets_are_kept(deep, needs):
-    config, store = Config.read(deep), FileStore(Checkpoint(deep))
+    model, source = from_files(deep)
     whole = with_slots(needs, 0) + needs.expert_bytes
     for own in range(with_slots(needs, 1) * 3 // 4, whole, whole // 7):
         for host in range(0, whole, whole // 5):
-            plan = make_plan(config, store, SETTINGS, Budget(own, host))
+            plan = make_plan(model, source, SETTINGS, Budget(own, host))
             assert plan.held_bytes + plan.state_bytes + plan.scratch_bytes <= own
             assert plan.host.held_bytes <= host
 

@@ -10,8 +10,8 @@ from colibri_py.options import Settings
 from colibri_py.runtime.graph import Graph
 from colibri_py.streaming.prefetch import PrefetchPolicy
 from colibri_py.streaming.streamer import ExpertStreamer
+from colibri_py.weights.sources.folder import FolderSource
 from colibri_py.weights.sources.shards import Checkpoint
-from colibri_py.weights.store import FileStore
 from tests.engine import running
 from tests.engine.pretend_gpu import PretendGpu
 from tests.engine.running import assert_same_bits, load, prompt
@@ -92,13 +92,13 @@ class SlowReader:
 @pytest.fixture
 def readers(monkeypatch):
     """The readers of the engines that a test loads, each made slow."""
-    made, open_reader = [], FileStore.open_reader
+    made, open_reader = [], FolderSource.open_reader
 
-    def open_slow_reader(store):
-        made.append(SlowReader(open_reader(store)))
+    def open_slow_reader(source):
+        made.append(SlowReader(open_reader(source)))
         return made[-1]
 
-    monkeypatch.setattr(FileStore, "open_reader", open_slow_reader)
+    monkeypatch.setattr(FolderSource, "open_reader", open_slow_reader)
     return made
 
 

@@ -11,11 +11,10 @@ from colibri_py.memory.budget import Budget
 from colibri_py.memory.footprint import Footprint
 from colibri_py.memory.planner import make_plan
 from colibri_py.options import Settings
-from colibri_py.weights.config import Config
 from colibri_py.weights.sources.shards import Checkpoint
-from colibri_py.weights.store import FileStore
 from tests.engine.running import assert_same_bits, prompt
 from tests.support.backends import GPU_NAMES, needs_gpu
+from tests.support.building import from_files
 from tests.support.tiny_models import write_k3
 
 CONTEXT = 32
@@ -32,7 +31,7 @@ def load(monkeypatch):
     """Loads with room for a share of what the trunk and the state would take."""
 
     def load(folder, share, bits, backend="cpu"):
-        needs = Footprint(Config.read(folder), FileStore(Checkpoint(folder)), bits, CONTEXT)
+        needs = Footprint(*from_files(folder), bits, CONTEXT)
         room = Budget(int(share * needs.fixed_bytes))
         monkeypatch.setattr("colibri_py.engine.loader.plannable_memory", lambda *_: room)
         return load_engine(folder, Settings(backend, bits, exact=True, ctx=CONTEXT))
@@ -56,13 +55,13 @@ def test_streamed_layers_change_no_bit(load, deep, bits, share, backend):
 
 
 def test_every_budget_is_kept_or_refused(deep):
-    config, store = Config.read(deep), FileStore(Checkpoint(deep))
+    model, source = from_files(deep)
     settings = Settings(bits=16, ctx=CONTEXT)
-    whole = Footprint(config, store, 16, CONTEXT).fixed_bytes
+    whole = Footprint(model, source, 16, CONTEXT).fixed_bytes
     streamed = []
     for available in range(whole // 10, 2 * whole, whole // 40):
         try:
-            plan = make_plan(config, store, settings, Budget(available))
+            plan = make_plan(model, source, settings, Budget(available))
         except ComputeError:
             assert not streamed, "a smaller budget was accepted"
             continue

@@ -7,7 +7,6 @@ import sys
 from unittest import mock
 
 from colibri_py.weights.prepared import PreparedWeights
-from colibri_py.weights.store import FileStore
 from tests.cli.command import TIMEOUT_S
 from tests.engine.running import load, prefill_then_decode, prompt
 
@@ -41,7 +40,7 @@ def unprepared_logits(folder, **settings):
     """With every matrix quantized as it is read from the source."""
 
     def source_alone(self, bits, threads, progress):
-        return FileStore(self._checkpoint), progress
+        return self._source, progress
 
     with mock.patch.object(PreparedWeights, "open", source_alone):
         return logits(folder, **settings)

@@ -14,14 +14,13 @@ from colibri_py.memory.footprint import Footprint
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import cpu_backend
 from colibri_py.tools.convert import Conversion
-from colibri_py.weights.config import Config
 from colibri_py.weights.dequantize import decoded
 from colibri_py.weights.matrices import Part
-from colibri_py.weights.needs import tensor_problems
+from colibri_py.weights.problems import tensor_problems
 from colibri_py.weights.sources.lookup import find_matrix
 from colibri_py.weights.sources.shards import Checkpoint
-from colibri_py.weights.store import FileStore
 from tests.engine.running import assert_close, assert_same_bits, load, prefill_then_decode
+from tests.support.building import from_files
 from tests.support.tiny_families import write_glm, write_olmoe
 from tests.weights.repacking import repack, write_shard
 
@@ -55,7 +54,8 @@ def logits(folder, **settings):
 
 
 def problems(folder):
-    return tensor_problems(Config.read(folder), FileStore(Checkpoint(folder)))
+    model, source = from_files(folder)
+    return tensor_problems(model.manifest, source)
 
 
 def assert_runs_like(repacked, twin):
@@ -100,7 +100,7 @@ def test_preparing_and_converting_change_no_bit(folder, tmp_path, monkeypatch):
 
 def test_a_streamed_trunk_changes_no_bit(folder, monkeypatch):
     expected = logits(folder)
-    needs = Footprint(Config.read(folder), FileStore(Checkpoint(folder)), 32, context=512)
+    needs = Footprint(*from_files(folder), 32, context=512)
     room = Budget(needs.fixed_bytes + needs.slot_bytes + needs.scratch_bytes(1) - 1024)
     monkeypatch.setattr("colibri_py.engine.loader.plannable_memory", lambda *_: room)
     engine = load(folder)
@@ -115,7 +115,7 @@ def test_a_missing_indexer_stays_missing_and_prediction_shards_are_ignored(golde
     model.chmod(0o700)
     (model / "out-mtp-00000.safetensors").write_bytes(b"cut short")
     Conversion(model, Settings(bits=8)).write(out, lambda done: None)
-    assert not FileStore(Checkpoint(out)).has("model.layers.0.self_attn.indexer.wk.weight")
+    assert "model.layers.0.self_attn.indexer.wk.weight" not in Checkpoint(out)
     converted, original = (load(folder, bits=8, ctx=None) for folder in (out, model))
     ids = IDS[: original.context]
     assert_same_bits(converted.forward(ids), original.forward(ids))

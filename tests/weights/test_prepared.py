@@ -11,13 +11,12 @@ from colibri_py._native import Transfer
 from colibri_py.engine import load_engine
 from colibri_py.errors import ComputeError
 from colibri_py.options import Settings
-from colibri_py.weights import matrices, prepared, store
+from colibri_py.weights import matrices, prepared, trunk
 from colibri_py.weights.cache import CACHE_VARIABLE
-from colibri_py.weights.config import Config
-from colibri_py.weights.sources.shards import Checkpoint
 from colibri_py.weights.writer import ContainerFile
 from tests.cli.command import TIMEOUT_S, command_line
 from tests.engine.running import assert_same_bits, load
+from tests.support.building import from_files
 from tests.support.tiny_models import write_granite
 from tests.weights.running import kill_at_shard, logits, unprepared_logits
 
@@ -45,7 +44,7 @@ def test_a_second_start_only_copies_and_changes_no_bit(request, monkeypatch, cac
     assert_same_bits(logits(folder, bits=bits, threads=3), expected)
 
     monkeypatch.setattr(matrices, "Transfer", SimpleNamespace(copy=Transfer.copy))
-    monkeypatch.delattr(store, "encode")
+    monkeypatch.delattr(trunk, "encode")
     monkeypatch.delattr(ContainerFile, "write")
     assert_same_bits(logits(folder, bits=bits), expected)
     assert_same_bits(logits(folder, bits=bits, expert_cache=0), expected)
@@ -136,7 +135,8 @@ def test_preparing_holds_far_less_than_one_matrix(tmp_path, cache):
     import filelock  # noqa: F401  (its import is not the preparation's memory)
 
     folder = write_granite(tmp_path / "model", vocab_size=65536, num_hidden_layers=1)
-    weights = prepared.PreparedWeights(Config.read(folder), Checkpoint(folder), None)
+    model, source = from_files(folder)
+    weights = prepared.PreparedWeights(model.manifest, source, None)
     tracemalloc.start()
     try:
         weights.open(8, 2, None)

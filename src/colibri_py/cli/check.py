@@ -44,11 +44,13 @@ def check(source: str, deep: bool, dirs: Sequence[str]) -> None:
 
 def _inspect(folder: Path, dirs: Sequence[Path]) -> tuple[list[str], list[Path]]:
     """What is wrong, and the shards and copies that are there."""
-    from colibri_py.models.families import family_of
+    from colibri_py.memory.footprint import Footprint
+    from colibri_py.models.families import build, family_of
     from colibri_py.weights.config import Config
-    from colibri_py.weights.needs import tensor_problems
+    from colibri_py.weights.layouts import AS_STORED
+    from colibri_py.weights.problems import tensor_problems
+    from colibri_py.weights.sources.folder import FolderSource
     from colibri_py.weights.sources.shards import Checkpoint, shard_copies
-    from colibri_py.weights.store import FileStore
 
     config = Config.read(folder)
     family_of(config)
@@ -57,7 +59,11 @@ def _inspect(folder: Path, dirs: Sequence[Path]) -> tuple[list[str], list[Path]]
     except CheckpointError as error:
         problems, copies = [str(error)], shard_copies(folder, dirs)
     else:
-        problems, copies = tensor_problems(config, FileStore(checkpoint)), checkpoint.copies
+        source = FolderSource(config, checkpoint)
+        model = build(source)
+        problems, copies = tensor_problems(model.manifest, source), checkpoint.copies
+        if not problems:
+            Footprint(model, source, AS_STORED, context=1)  # records a pass, to check its sizes
     return problems, [path for paths in copies for path in paths if path.is_file()]
 
 

@@ -7,9 +7,10 @@ from dataclasses import replace
 from colibri_py.errors import ComputeError
 from colibri_py.memory.budget import Budget
 from colibri_py.memory.planner import make_plan
+from colibri_py.models.families import build
 from colibri_py.options import Settings
 from colibri_py.weights.sources.synthetic import Synthetic
-from colibri_py.weights.sources.synthetic.store import RandomStore
+from colibri_py.weights.sources.synthetic.source import RandomSource
 
 
 def what_would_fit(model: Synthetic, settings: Settings, available: Budget) -> str:
@@ -17,9 +18,9 @@ def what_would_fit(model: Synthetic, settings: Settings, available: Budget) -> s
     settings = replace(settings, chunk=1)
 
     def fits(layers: int, experts: int) -> bool:
-        smaller = replace(model, layers=layers, experts=experts)
+        smaller = RandomSource(replace(model, layers=layers, experts=experts))
         try:
-            make_plan(smaller.config(), RandomStore(smaller), settings, available)
+            make_plan(build(smaller), smaller, settings, available)
         except ComputeError:
             return False
         return True

@@ -7,7 +7,7 @@ import numpy as np
 
 from colibri_py.models.families import Network
 from colibri_py.runtime.backend import Backend, Memory, Step
-from colibri_py.runtime.graph import Graph
+from colibri_py.runtime.graph import Graph, Placed
 from colibri_py.runtime.hook import Hook
 from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.state import State
@@ -27,6 +27,7 @@ class ForwardPass:
     def __init__(
         self,
         network: Network,
+        weights: Placed,
         memory: Memory,
         state: State,
         kind: PassKind,
@@ -41,6 +42,7 @@ class ForwardPass:
         g = Graph(
             memory,
             start,
+            weights=weights,
             state=state,
             phase=phase,
             outputs=kind.outputs,
@@ -48,7 +50,7 @@ class ForwardPass:
             steady=kind.steady,
         )
         g.layer_steps = layer_steps or {}
-        self._logits = network.forward(g, state, ids, kind.outputs)
+        self._logits = network.forward(g, ids)
         self._program = g.finish()
 
     def run(self, backend: Backend, ids: Sequence[int], progress: Progress | None) -> Floats:

@@ -13,7 +13,7 @@ from colibri_py.memory.budget import plannable_memory, within_free_memory
 from colibri_py.memory.claims import Claim, planning_alone
 from colibri_py.memory.plan import Plan
 from colibri_py.memory.planner import make_plan
-from colibri_py.models.families import family_of
+from colibri_py.models.families import Architecture, build, family_of
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import Backend, cpu_backend
 from colibri_py.runtime.machine import default_threads
@@ -21,10 +21,11 @@ from colibri_py.weights.compared import CopyComparison
 from colibri_py.weights.config import Config, stop_ids
 from colibri_py.weights.loading import Progress, split_progress
 from colibri_py.weights.prepared import PreparedWeights
+from colibri_py.weights.source import Source
+from colibri_py.weights.sources.folder import FolderSource
 from colibri_py.weights.sources.shards import Checkpoint
 from colibri_py.weights.sources.synthetic import Synthetic
-from colibri_py.weights.sources.synthetic.store import RandomStore
-from colibri_py.weights.store import FileStore, WeightStore
+from colibri_py.weights.sources.synthetic.source import RandomSource
 
 _COMPARING_SHARE = 0.5  # of the progress of a start that has copies of shards to compare
 
@@ -44,7 +45,11 @@ def load_engine(
         backend: Overrides the settings' backend.
         fall_back: If the GPU fails later, warn and move to the CPU instead of raising DeviceError.
     """
-    config, store, stops, files = _open(model, settings)
+    source, stops = _open(model, settings)
+    architecture = build(source)
+    files = None
+    if isinstance(source, FolderSource):
+        files = _ModelFiles(architecture, source, settings)
     threads = settings.threads or default_threads()
 
     def plan_for(backend: Backend, settings: Settings) -> Plan:
@@ -52,7 +57,7 @@ def load_engine(
         if settings.ram is not None or settings.vram is not None:
             available = within_free_memory(available, backend)
         try:
-            plan = make_plan(config, store, settings, available)
+            plan = make_plan(architecture, source, settings, available)
         except ComputeError as error:
             if not isinstance(model, Synthetic):
                 raise
@@ -65,7 +70,7 @@ def load_engine(
             plan = plan_for(backend, settings)
             claim = Claim(plan.host_bytes(on_card=not backend.uses_host_memory))
         if files is None:
-            runner = Runner(config, store, backend, plan, threads, progress)
+            runner = Runner(architecture, source, backend, plan, threads, progress)
         else:
             runner = files.start(backend, plan, threads, progress)
         runner.claim = claim
@@ -85,8 +90,8 @@ def load_engine(
 
     return Engine(
         runner,
-        name=store.name,
-        model_type=config.model_type,
+        name=source.name,
+        model_type=source.config.model_type,
         stop_ids=stops,
         threads=threads,
         exact=settings.exact,
@@ -97,11 +102,11 @@ def load_engine(
 class _ModelFiles:
     """A model's open files and its part of the cache, from which any number of runners load."""
 
-    def __init__(self, config: Config, checkpoint: Checkpoint, settings: Settings) -> None:
-        self._config = config
-        folders = [checkpoint.folder, *settings.shard_folders]
-        self._copies = CopyComparison(checkpoint.files, folders, settings.cache_dir)
-        self._prepared = PreparedWeights(config, checkpoint, settings.cache_dir)
+    def __init__(self, model: Architecture, source: FolderSource, settings: Settings) -> None:
+        self._model = model
+        folders = [source.checkpoint.folder, *settings.shard_folders]
+        self._copies = CopyComparison(source.checkpoint.files, folders, settings.cache_dir)
+        self._prepared = PreparedWeights(model.manifest, source, settings.cache_dir)
 
     def start(
         self, backend: Backend, plan: Plan, threads: int, progress: Progress | None
@@ -120,19 +125,16 @@ class _ModelFiles:
     def _load(
         self, backend: Backend, plan: Plan, threads: int, progress: Progress | None
     ) -> Runner:
-        store, progress = self._prepared.open(plan.bits, threads, progress)
-        runner = Runner(self._config, store, backend, plan, threads, progress)
+        source, progress = self._prepared.open(plan.bits, threads, progress)
+        runner = Runner(self._model, source, backend, plan, threads, progress)
         runner.after_failed_read = self._prepared.discard_damaged
         return runner
 
 
-def _open(
-    model: Path | Synthetic, settings: Settings
-) -> tuple[Config, WeightStore, frozenset[int], _ModelFiles | None]:
-    """The model's config, weights, stop ids and files."""
+def _open(model: Path | Synthetic, settings: Settings) -> tuple[Source, frozenset[int]]:
+    """The model's weights and stop ids."""
     if isinstance(model, Synthetic):
-        return model.config(), RandomStore(model), frozenset(), None
+        return RandomSource(model), frozenset()
     config = Config.read(model)
     family_of(config)  # an unknown family is a better message than any about its files
-    checkpoint = Checkpoint(model, settings.shard_folders)
-    return config, FileStore(checkpoint), stop_ids(model), _ModelFiles(config, checkpoint, settings)
+    return FolderSource(config, Checkpoint(model, settings.shard_folders)), stop_ids(model)

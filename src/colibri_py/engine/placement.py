@@ -1,69 +1,101 @@
 """Puts each weight where the plan says, and keeps what moves weights while the model runs."""
 
-from colibri_py._native import Buffer
+from colibri_py._native import Matrix
 from colibri_py.memory.plan import Plan
 from colibri_py.runtime.backend import Backend, Memory, Step, cpu_backend
 from colibri_py.runtime.bus import PinnedMemory
+from colibri_py.runtime.handles import Weight
 from colibri_py.runtime.moe_block import Experts
 from colibri_py.runtime.slots import allocate_slots
+from colibri_py.runtime.tensor import Tensor
 from colibri_py.streaming.card import Card
 from colibri_py.streaming.resident import HostExperts, hold_experts
 from colibri_py.streaming.streamer import COUNTERS, ExpertStreamer
 from colibri_py.streaming.trunk import TrunkStreamer
 from colibri_py.streaming.workplace import InPlace, Workplace
-from colibri_py.weights.builder import Room
-from colibri_py.weights.experts import ExpertGroup, ExpertSource, StreamableGroup
+from colibri_py.weights.experts import StreamableGroup
+from colibri_py.weights.finite import checking_on_arrival, require_finite
+from colibri_py.weights.layouts import Held, lay_out
 from colibri_py.weights.loading import Loading
-from colibri_py.weights.store import WeightStore
+from colibri_py.weights.manifest import Manifest, MatrixEntry
+from colibri_py.weights.source import Source
+from colibri_py.weights.trunk import Room, load_trunk
 
 
 class Placement:
+    """Placing allocates at once, and leaves the reading to the `Loading` that it is given.
+
+    Attributes:
+        weights: Where each entry of the manifest is.
+        layer_steps: What must run before each layer.
+    """
+
     def __init__(
-        self, store: WeightStore, backend: Backend, plan: Plan, threads: int, loading: Loading
+        self, manifest: Manifest, source: Source, backend: Backend, bits: int, threads: int
     ) -> None:
+        self.weights: dict[Weight, Matrix | Tensor | Experts] = {}
+        self.layer_steps: dict[int, Step] = {}
+        self._manifest = manifest
+        self._source = source
+        self._layouts = lay_out(manifest, source, bits)
         self._backend = backend
-        self._loading = loading
+        self._threads = threads
         self._workplace: Workplace = InPlace(backend)
         self._streamer: ExpertStreamer | None = None
-        self._host_experts: HostExperts | None = None
         self._trunk: TrunkStreamer | None = None
 
-        cache_memory: Memory = backend
-        cache_slots = plan.cache_slots
-        if plan.cache_slots is not None and plan.host.holds_experts:
-            cpu = cpu_backend(exact=backend.exact, threads=threads)
-            self._workplace = Card(backend, cpu, plan.cache_slots, plan.slot_bytes)
-            cache_memory, cache_slots = PinnedMemory(backend), plan.host.cache_slots
-            if cache_slots is None:
-                self._host_experts = HostExperts(backend, self._workplace)
-        if cache_slots is not None:
-            slots = allocate_slots(cache_memory, cache_slots, plan.slot_bytes)
-            self._streamer = ExpertStreamer(backend, store.open_reader(), slots, self._workplace)
+    def place_trunk(self, plan: Plan, loading: Loading) -> None:
+        backend, source = self._backend, self._source
         if plan.streamed_layers:
             layers = plan.streamed_layer_bytes
             self._trunk = TrunkStreamer(
-                backend, store.open_reader(), layers, plan.trunk_buffers, plan.host.layers
+                backend, source.open_reader(), layers, plan.trunk_buffers, plan.host.layers
             )
 
-    def place_experts(self, group: ExpertGroup) -> Experts:
-        if self._host_experts:
-            return self._host_experts.add_layer(group, self._loading)
-        if self._streamer and isinstance(group, StreamableGroup):
-            if isinstance(group, ExpertSource):  # those that are held are looked up in loading
-                group.check()
-            return self._streamer.add_layer(group)
-        return hold_experts(group, self._backend, self._loading)
+        def place(held: Held) -> Room:
+            if self._trunk and held.streams_with in plan.streamed_layer_bytes:
+                return self._trunk.place(held.streams_with, held.layout.end, loading)
+            return Room(*backend.lasting(held.layout.end), loading)
 
-    def place_in_layer(self, layer: int, size: int) -> Room:
-        if self._trunk and layer in self._trunk:
-            return self._trunk.place(layer, size, self._loading)
-        return Room(*self._backend.lasting(size), self._loading)
+        matrices = self._layouts.matrices
+        self.weights |= load_trunk(self._manifest, matrices, source, backend, loading, place)
+        if self._trunk:
+            steps, streamed = self._trunk.layer_steps(), self._matrices(streamed=True)
+            self.layer_steps = checking_on_arrival(steps, backend, streamed, source.name)
 
-    def is_streamed(self, buffer: Buffer) -> bool:
-        return self._trunk is not None and self._trunk.owns(buffer)
+    def place_experts(self, plan: Plan, loading: Loading) -> None:
+        """May be done again with another plan. Drop the recordings first: they hold the memory."""
+        backend, groups = self._backend, self._layouts.experts
+        for entry in groups:
+            self.weights.pop(entry, None)
+        self._workplace, self._streamer = InPlace(backend), None
 
-    def layer_steps(self) -> dict[int, Step]:
-        return self._trunk.layer_steps() if self._trunk else {}
+        host_experts = None
+        cache_memory: Memory = backend
+        cache_slots = plan.cache_slots
+        if plan.cache_slots is not None and plan.host.holds_experts:
+            cpu = cpu_backend(exact=backend.exact, threads=self._threads)
+            self._workplace = Card(backend, cpu, plan.cache_slots, plan.slot_bytes)
+            cache_memory, cache_slots = PinnedMemory(backend), plan.host.cache_slots
+            if cache_slots is None:
+                host_experts = HostExperts(backend, self._workplace)
+        if cache_slots is not None:
+            slots = allocate_slots(cache_memory, cache_slots, plan.slot_bytes)
+            reader = self._source.open_reader()
+            self._streamer = ExpertStreamer(backend, reader, slots, self._workplace)
+
+        for entry, group in groups.items():
+            if host_experts:
+                self.weights[entry] = host_experts.add_layer(group, loading)
+            elif self._streamer and isinstance(group, StreamableGroup):
+                group.check()  # those that are held are looked up in loading
+                self.weights[entry] = self._streamer.add_layer(group)
+            else:
+                self.weights[entry] = hold_experts(group, backend, loading)
+
+    def check_resident(self) -> None:
+        """Once the trunk is loaded. A streamed layer is checked when it first arrives."""
+        require_finite(self._backend, self._matrices(streamed=False), self._source.name)
 
     def set_repeatable(self, repeatable: bool) -> None:
         if isinstance(self._workplace, Card):
@@ -89,3 +121,13 @@ class Placement:
         if self._trunk:
             counters["disk_bytes"] += self._trunk.disk_bytes()
         return counters
+
+    def _matrices(self, *, streamed: bool) -> dict[MatrixEntry, Matrix]:
+        """Those that were read, and not computed from floats that are checked themselves."""
+        trunk = self._trunk
+        return {
+            entry: matrix
+            for entry, held in self._layouts.matrices.items()
+            if held.stored and isinstance(matrix := self.weights[entry], Matrix)
+            if streamed == (trunk is not None and trunk.owns(matrix.buffer))
+        }

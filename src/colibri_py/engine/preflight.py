@@ -10,16 +10,17 @@ from colibri_py.files import Folder, read_json_table
 from colibri_py.hub.locate import locate
 from colibri_py.memory.footprint import Footprint
 from colibri_py.memory.planner import choose_context
-from colibri_py.models.families import family_of
+from colibri_py.models.families import build, family_of
 from colibri_py.options import Settings
 from colibri_py.text import ChatRequest, load_chat_format, load_tokenizer
 from colibri_py.text.generation_config import model_sampling
 from colibri_py.weights.config import Config, stop_ids
-from colibri_py.weights.config_store import ConfigStore
+from colibri_py.weights.layouts import AS_STORED
+from colibri_py.weights.manifest import Manifest
 from colibri_py.weights.matrices import Part
-from colibri_py.weights.needs import AS_STORED
+from colibri_py.weights.sources.config_only import ConfigSource
+from colibri_py.weights.sources.folder import converted_bits
 from colibri_py.weights.sources.shards import INDEX_FILE
-from colibri_py.weights.store import converted_bits
 
 Use = Literal["weights", "text", "chat"]  # each needs what the one before it does, and more
 
@@ -35,11 +36,12 @@ def _check(use: Use, settings: Settings, folder: Path) -> None:
     converted_bits(config, settings.bits)
     stop_ids(folder)
     listed = _listed_tensors(folder)
-    asked = ConfigStore(config, listed=listed)
-    Footprint(config, asked, AS_STORED, context=1)
-    choose_context(config, asked.has, settings.ctx)
+    source = ConfigSource(config, listed)
+    model = build(source)
+    Footprint(model, source, AS_STORED, context=1)
+    choose_context(model, config, settings.ctx)
     if listed is not None:
-        for part in _matrices(asked):
+        for part in _matrices(model.manifest):
             if listed.isdisjoint(_possible_names(part)):
                 raise CheckpointError(f"{folder / INDEX_FILE} has no tensor {part.name}.weight")
     if use != "weights":
@@ -65,12 +67,12 @@ def _listed_tensors(folder: Path) -> set[str] | None:
     return {name.removeprefix("language_model.") for name in names}
 
 
-def _matrices(asked: ConfigStore) -> Iterator[Part]:
+def _matrices(manifest: Manifest) -> Iterator[Part]:
     """Of each layer's experts only the first, since pruning may have left fewer than it says."""
-    for parts in asked.matrices:
-        yield from parts
-    for _, parts_of in asked.expert_layers.values():
-        yield from parts_of(0)
+    for part, _ in manifest.stored_parts():
+        yield part
+    for experts in manifest.experts:
+        yield from experts.parts(0)
 
 
 def _possible_names(part: Part) -> set[str]:

@@ -8,15 +8,13 @@ from colibri_py.engine.placement import Placement
 from colibri_py.errors import CheckpointError
 from colibri_py.memory.claims import Claim
 from colibri_py.memory.plan import Plan
-from colibri_py.models.families import family_of
+from colibri_py.models.families import Architecture
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.hook import Hook
 from colibri_py.runtime.state import State
 from colibri_py.runtime.tensor import Floats
-from colibri_py.weights.checked import CheckedWeights
-from colibri_py.weights.config import Config
 from colibri_py.weights.loading import Loading, Progress
-from colibri_py.weights.store import WeightStore
+from colibri_py.weights.source import Source
 
 # With more, a token takes so long on a CPU that a cancel should not have to wait for its end.
 _SLOW_TRUNK_BYTES = 10**9
@@ -34,8 +32,8 @@ class Runner:
 
     def __init__(
         self,
-        config: Config,
-        store: WeightStore,
+        model: Architecture,
+        source: Source,
         backend: Backend,
         plan: Plan,
         threads: int,
@@ -53,25 +51,21 @@ class Runner:
         self._hook: Hook | None = None
         self._prefill: ForwardPass | None = None  # the latest, as each holds a chunk's scratch
         self._half_done = False
-        loading = Loading()
-        self._placement = placement = Placement(store, backend, plan, threads, loading)
-        with closing(loading):
-            weights = CheckedWeights(
-                store,
-                plan.bits,
-                backend,
-                loading,
-                placement.place_experts,
-                placement.place_in_layer,
-            )
-            self._network = family_of(config)(config, weights)
-            self._layer_steps = weights.checking_on_arrival(backend, placement.layer_steps())
+        self._network = model.network
+        self.vocab_size = model.vocab_size
+        self.hidden_size = model.network.vocabulary.embedding.cols
+        for cache in model.manifest.caches:
+            self.state.cache(cache, cache.heads, cache.width)
+        for recurrent in model.manifest.recurrents:
+            self.state.recurrent(recurrent, recurrent.rows, recurrent.cols)
+        self._placement = placement = Placement(model.manifest, source, backend, plan.bits, threads)
+        with closing(Loading()) as loading:
+            placement.place_trunk(plan, loading)
+            placement.place_experts(plan, loading)
             self._single_row = {_DECODE: self._record(_DECODE)}
             loading.run(backend, threads, progress)
-        weights.check_resident(backend, placement.is_streamed)
+        placement.check_resident()
         self._counted_in_loading = backend.counters()
-        self.vocab_size = self._network.vocabulary.size
-        self.hidden_size = self._network.vocabulary.embedding.layout.cols
 
     def record_with(self, hook: Hook | None) -> None:
         self._hook = hook
@@ -133,5 +127,7 @@ class Runner:
         return self._prefill
 
     def _record(self, kind: PassKind) -> ForwardPass:
-        steps = self._layer_steps
-        return ForwardPass(self._network, self.backend, self.state, kind, self._hook, steps)
+        weights, steps = self._placement.weights, self._placement.layer_steps
+        return ForwardPass(
+            self._network, weights, self.backend, self.state, kind, self._hook, steps
+        )

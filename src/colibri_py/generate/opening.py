@@ -10,9 +10,8 @@ from colibri_py.generate.reuse import Prefiller, ReusingPrefiller
 from colibri_py.memory.budget import GB
 from colibri_py.options import DEFAULT_STATE_SIZE, Settings
 from colibri_py.state.folder import SnapshotFolder, make_folder
-from colibri_py.weights.inventory import file_stamp
 from colibri_py.weights.pieces import QUANTIZER_VERSION
-from colibri_py.weights.sources.open_files import FileStamp
+from colibri_py.weights.sources.open_files import FileStamp, file_stamp
 from colibri_py.weights.sources.shards import shard_copies
 
 

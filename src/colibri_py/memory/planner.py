@@ -1,7 +1,6 @@
 """How a model is fitted into memory: the trunk first, then the prefill chunk and the experts."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 from colibri_py.errors import ComputeError, InputError
@@ -17,12 +16,13 @@ from colibri_py.memory.claims import pending_claims
 from colibri_py.memory.footprint import Footprint
 from colibri_py.memory.host_tier import plan_host_tier
 from colibri_py.memory.plan import Plan
-from colibri_py.models.families import dense_limit
+from colibri_py.models.families import Architecture
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import TILE_ROWS
 from colibri_py.streaming.trunk import buffer_sizes
 from colibri_py.weights.config import Config
-from colibri_py.weights.store import WeightStore, converted_bits, describe_conversion
+from colibri_py.weights.source import Source
+from colibri_py.weights.sources.folder import converted_bits, describe_conversion
 
 DEFAULT_CONTEXT = 8192
 DEFAULT_CHUNK = 4096
@@ -47,12 +47,12 @@ class _Trunk(NamedTuple):
     fixed_bytes: int  # what stays in memory: resident layers, buffers and the state
 
 
-def make_plan(config: Config, store: WeightStore, settings: Settings, budget: Budget) -> Plan:
+def make_plan(model: Architecture, source: Source, settings: Settings, budget: Budget) -> Plan:
     """`budget` is what `plannable_memory` gives. The plan never takes more."""
-    context, context_reason = choose_context(config, store.has, settings.ctx)
+    context, context_reason = choose_context(model, source.config, settings.ctx)
     available = budget.own
-    needs, bits_reason = _choose_bits(config, store, settings, context)
-    asked_cache = _asked_cache(store, settings, needs.expert_bytes)
+    needs, bits_reason = _choose_bits(model, source, settings, context)
+    asked_cache = _asked_cache(source, settings, needs.expert_bytes)
     host_takes_cache = max(asked_cache or 0, needs.slot_bytes) <= budget.host
     least_cache = max(0 if host_takes_cache else asked_cache or 0, needs.slot_bytes)
     least_scratch = needs.scratch_bytes(min(settings.chunk or 1, context))
@@ -65,11 +65,11 @@ def make_plan(config: Config, store: WeightStore, settings: Settings, budget: Bu
     host_takes_trunk = sum(needs.layer_bytes.values()) + (asked_cache or 0) <= budget.host
     trunk = _Trunk({}, 0, needs.fixed_bytes)
     fits = trunk.fixed_bytes + least_cache + least_scratch <= available
-    if not fits and (store.can_stream_trunk or host_takes_trunk):
+    if not fits and (source.can_stream_trunk or host_takes_trunk):
         trunk = _streamed_trunk(needs, available - max(wanted, int(available * _SPARED_SHARE)))
     least = trunk.fixed_bytes + least_cache + least_scratch
     if least > available:
-        raise _too_little(store, settings, needs.bits, least, budget)
+        raise _too_little(source, settings, needs.bits, least, budget)
 
     spare = available - trunk.fixed_bytes
     if settings.chunk is None:
@@ -117,17 +117,17 @@ def make_plan(config: Config, store: WeightStore, settings: Settings, budget: Bu
 
 
 def _choose_bits(
-    config: Config, store: WeightStore, settings: Settings, context: int
+    model: Architecture, source: Source, settings: Settings, context: int
 ) -> tuple[Footprint, str]:
-    if bits := converted_bits(config, settings.bits):
-        return Footprint(config, store, bits, context), describe_conversion(config)
-    needs = Footprint(config, store, settings.bits or 8, context)
+    if bits := converted_bits(source.config, settings.bits):
+        return Footprint(model, source, bits, context), describe_conversion(source.config)
+    needs = Footprint(model, source, settings.bits or 8, context)
     if settings.bits is not None:
         return needs, ""
-    least_experts = needs.slot_bytes if store.can_stream or settings.vram else needs.expert_bytes
+    least_experts = needs.slot_bytes if source.can_stream or settings.vram else needs.expert_bytes
     if needs.trunk_bytes + least_experts <= nominal_memory(settings):
         return needs, " (the default)"
-    return Footprint(config, store, 4, context), " (8 would not fit in memory)"
+    return Footprint(model, source, 4, context), " (8 would not fit in memory)"
 
 
 def _streamed_trunk(needs: Footprint, room: int) -> _Trunk:
@@ -182,10 +182,10 @@ def _largest_tile(needs: Footprint, chunk: int, room: int) -> int:
 
 
 def _too_little(
-    store: WeightStore, settings: Settings, bits: int, least: int, budget: Budget
+    source: Source, settings: Settings, bits: int, least: int, budget: Budget
 ) -> ComputeError:
     message = (
-        f"{store.name} needs {size_text(least)} of memory at {bits} bits with this context, "
+        f"{source.name} needs {size_text(least)} of memory at {bits} bits with this context, "
         f"chunk and expert cache, but only {size_text(budget.own)} are free"
     )
     claims = pending_claims()
@@ -208,25 +208,23 @@ def _too_little(
     return ComputeError(f"{message} within --ram {settings.ram:g}; the least is --ram {ram:g}")
 
 
-def _asked_cache(store: WeightStore, settings: Settings, expert_bytes: int) -> int | None:
+def _asked_cache(source: Source, settings: Settings, expert_bytes: int) -> int | None:
     """The bytes that experts must get, or None if they take what is left."""
     if settings.expert_cache is None:
-        return None if store.can_stream else expert_bytes
+        return None if source.can_stream else expert_bytes
     asked = int(min(settings.expert_cache * GB, expert_bytes))
-    if asked < expert_bytes and not store.can_stream:
+    if asked < expert_bytes and not source.can_stream:
         raise InputError(
-            f"{store.name} has no files to stream experts from: "
+            f"{source.name} has no files to stream experts from: "
             f"expert_cache must be unset, or hold all {size_text(expert_bytes)} of them"
         )
     return asked
 
 
-def choose_context(
-    config: Config, has_tensor: Callable[[str], bool], asked: int | None
-) -> tuple[int, str]:
+def choose_context(model: Architecture, config: Config, asked: int | None) -> tuple[int, str]:
     """The context, and the reason for it if it is all that a model without its indexer allows."""
-    limit = config.size("max_position_embeddings", asked or DEFAULT_CONTEXT)
-    dense = dense_limit(config, has_tensor)
+    limit = model.context_limit or asked or DEFAULT_CONTEXT
+    dense = model.network.dense_limit
     if dense is not None and dense <= min(limit, asked or DEFAULT_CONTEXT):
         reason = (
             "the model's files lack the indexer's weights, "

@@ -1,7 +1,7 @@
 """The families that colibri runs, by the `model_type` of their config."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from colibri_py.errors import CheckpointError
 from colibri_py.models.glm import Glm
@@ -10,20 +10,30 @@ from colibri_py.models.kimi_k3 import KimiK3
 from colibri_py.models.kimi_k31 import KimiK31
 from colibri_py.models.kimi_linear import KimiLinear
 from colibri_py.models.olmoe import Olmoe
-from colibri_py.nn.indexer import has_indexers
 from colibri_py.nn.layers import Vocabulary
 from colibri_py.runtime.graph import Graph
-from colibri_py.runtime.state import State
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
 from colibri_py.weights.config import Config
+from colibri_py.weights.manifest import Manifest
+from colibri_py.weights.source import Source
 
 
 class Network(Protocol):
     vocabulary: Vocabulary
+    dense_limit: int | None  # if it needs an indexer and has none, the most tokens it gets right
 
-    def forward(self, g: Graph, state: State, ids: Tensor, outputs: int) -> Tensor:
-        """Record the pass over `ids` [rows, 1], and return the logits of the last `outputs`."""
+    def forward(self, g: Graph, ids: Tensor) -> Tensor:
+        """Record the pass over `ids` [rows, 1], and return the logits of `g.outputs`."""
+
+
+class Architecture(NamedTuple):
+    """A model without its values. It serves any bits, backend and context."""
+
+    network: Network
+    manifest: Manifest
+    vocab_size: int
+    context_limit: int | None  # if the config states one
 
 
 Family = Callable[[Config, Weights], Network]
@@ -52,9 +62,9 @@ def family_of(config: Config) -> Family:
     return FAMILIES[model_type]
 
 
-def dense_limit(config: Config, has_tensor: Callable[[str], bool]) -> int | None:
-    """For a model that needs an indexer and has none, the most tokens that it computes rightly."""
-    family = family_of(config)
-    if family not in (Glm, KimiK31) or has_indexers(config, has_tensor):
-        return None
-    return (config if family is Glm else config.section("dsa_config")).size("index_topk")
+def build(source: Source) -> Architecture:
+    """The one time in a load that a family's code asks for its weights."""
+    config, weights = source.config, Weights(source)
+    network = family_of(config)(config, weights)
+    limit = config.size("max_position_embeddings", 0) or None
+    return Architecture(network, weights.manifest, network.vocabulary.size, limit)

@@ -1,13 +1,12 @@
 """GLM-5.2: MLA with rotary positions and a sparse indexer, and experts beside a shared one.
 
-The layer after the last, which predicts further tokens, is not read.
+The layers after the last, which predict further tokens, are not read.
 """
-
-from collections.abc import Iterator
 
 from colibri_py.nn.decoder import (
     Decoder,
     Mlp,
+    Sublayers,
     is_moe_layer,
     layer_indices,
     layer_kinds,
@@ -35,6 +34,7 @@ from colibri_py.nn.moe import (
 from colibri_py.runtime.graph import SILU
 from colibri_py.weights.builder import Weights
 from colibri_py.weights.config import Config
+from colibri_py.weights.matrices import Part, Precision
 
 _KEY_EPSILON = 1e-6  # fixed in the model's code, whatever rms_norm_eps is
 _SELECTS = {"full": True, "shared": False, "F": True, "S": False}
@@ -53,27 +53,13 @@ def _selecting_layers(config: Config) -> list[bool]:
     return selects
 
 
-def _selections(config: Config, weights: Weights, rope: Rope) -> Iterator[Selection | None]:
-    heads, dim, top_k = map(config.size, ("index_n_heads", "index_head_dim", "index_topk"))
-    shape = IndexerShape(heads, dim, top_k, _KEY_EPSILON)
-    selecting = _selecting_layers(config)
-    present = has_indexers(config, weights.has)
-    for index, selects in enumerate(selecting):
-        if not present:
-            yield None
-        elif selects:
-            yield Indexer(config, weights, indexer_name(index), shape, rope)
-        else:
-            yield SharedSelection(shape)
-
-
 def _mlp(config: Config, weights: Weights, index: int) -> Mlp:
     name, width = f"{layer_name(index)}.mlp", config.size("hidden_size")
     if not is_moe_layer(config, index):
         return GatedMlp(weights, name, width, config.size("intermediate_size"), SILU)
     count, hidden = config.size("n_routed_experts"), config.size("moe_intermediate_size")
     router = sigmoid_router(config, weights, f"{name}.gate", count)
-    experts = weights.experts(count, separate_experts(name, width, hidden))
+    experts = weights.experts(count, router.top_k, separate_experts(name, width, hidden))
     weighting = config.flag("norm_topk_prob"), config.number("routed_scaling_factor")
     shared = shared_experts(config, weights, name, "n_shared_experts", SILU)
     return Moe(RoutedExperts(router, experts, SILU, *weighting), shared)
@@ -97,11 +83,26 @@ class Glm(Decoder):
     def __init__(self, config: Config, weights: Weights) -> None:
         _refuse_other_mathematics(config)
         rope = Rope(config, weights, config.size("qk_rope_head_dim"), interleaved=True)
-        layers = (
-            (
-                Mla(config, weights, f"{layer_name(index)}.self_attn", rope, selection),
-                _mlp(config, weights, index),
-            )
-            for index, selection in enumerate(_selections(config, weights, rope))
-        )
-        super().__init__(config, weights, layers)
+        heads, dim, top_k = map(config.size, ("index_n_heads", "index_head_dim", "index_topk"))
+        shape = IndexerShape(heads, dim, top_k, _KEY_EPSILON)
+        selecting = _selecting_layers(config)
+        if not has_indexers(config, weights.has):
+            self.dense_limit = top_k
+
+        def sublayers(weights: Weights, index: int, *, selects: bool) -> Sublayers:
+            selection: Selection | None = None
+            if self.dense_limit is None:
+                selection = SharedSelection(shape)
+                if selects:
+                    selection = Indexer(config, weights, indexer_name(index), shape, rope)
+            attention = Mla(config, weights, f"{layer_name(index)}.self_attn", rope, selection)
+            return attention, _mlp(config, weights, index)
+
+        super().__init__(config, weights, lambda i: sublayers(weights, i, selects=selecting[i]))
+
+        # A layer that predicts is like the last, with an indexer and a projection of two inputs.
+        unread = weights.unread(config.size("num_nextn_predict_layers", 0, minimum=0))
+        last, width = len(selecting) - 1, config.size("hidden_size")
+        with unread.layer(last):
+            sublayers(unread, last, selects=True)
+            unread.matrix(Part("eh_proj", width, 2 * width), precision=Precision.FULL)

@@ -2,11 +2,10 @@
 
 from functools import partial
 
-from colibri_py.nn.decoder import Decoder, Sublayers, layer_indices, layer_name, require_silu
+from colibri_py.nn.decoder import Decoder, Sublayers, layer_name, require_silu
 from colibri_py.nn.gqa import Gqa, refuse_local_attention
 from colibri_py.nn.moe import Moe, RoutedExperts, softmax_router
 from colibri_py.runtime.graph import SILU, Graph
-from colibri_py.runtime.state import State
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
 from colibri_py.weights.config import Config
@@ -30,10 +29,11 @@ def _moe(config: Config, weights: Weights, name: str) -> Moe:
             down=outputs(first_row=expert * width),
         )
 
-    return Moe(RoutedExperts(router, weights.experts(count, parts), SILU))
+    return Moe(RoutedExperts(router, weights.experts(count, router.top_k, parts), SILU))
 
 
-def _sublayers(config: Config, weights: Weights, name: str) -> Sublayers:
+def _sublayers(config: Config, weights: Weights, index: int) -> Sublayers:
+    name = layer_name(index)
     score_scale = config.number("attention_multiplier")
     attention = Gqa(config, weights, f"{name}.self_attn", score_scale)
     return attention, _moe(config, weights, f"{name}.block_sparse_moe")
@@ -47,11 +47,15 @@ class GraniteMoe(Decoder):
         self._logit_divisor = config.number("logits_scaling")
         if self._logit_divisor <= 0:
             raise config.refuse("logits_scaling", "need a positive number")
-        layers = (_sublayers(config, weights, layer_name(i)) for i in layer_indices(config))
-        super().__init__(config, weights, layers, config.number("residual_multiplier"))
+        super().__init__(
+            config,
+            weights,
+            partial(_sublayers, config, weights),
+            config.number("residual_multiplier"),
+        )
 
     def embed(self, g: Graph, ids: Tensor) -> Tensor:
         return g.scale(super().embed(g, ids), self._embedding_factor)
 
-    def forward(self, g: Graph, state: State, ids: Tensor, outputs: int) -> Tensor:
-        return g.scale(super().forward(g, state, ids, outputs), 1 / self._logit_divisor)
+    def forward(self, g: Graph, ids: Tensor) -> Tensor:
+        return g.scale(super().forward(g, ids), 1 / self._logit_divisor)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from functools import partial
 
+import numpy as np
+
 from colibri_py._native import Activation
 from colibri_py.models.kimi_linear import attention, dense_mlp, moe_parts
 from colibri_py.nn.decoder import is_moe_layer, layer_indices, layer_name
@@ -10,10 +12,11 @@ from colibri_py.nn.indexer import Indexer
 from colibri_py.nn.layers import GatedMlp, Norm, Vocabulary
 from colibri_py.nn.moe import link
 from colibri_py.runtime.graph import Graph, situ
-from colibri_py.runtime.state import State
+from colibri_py.runtime.handles import Weight
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
 from colibri_py.weights.config import Config
+from colibri_py.weights.manifest import Array
 from colibri_py.weights.matrices import Part
 
 
@@ -64,15 +67,18 @@ class Residuals:
         self.running = update if self.running is None else self._g.add(self.running, update)
         return self.running
 
-    def mix(self, scorer: Tensor, epsilon: float, rows: int | None = None) -> Tensor:
-        """The blend that a sublayer reads, for all rows or the last ones."""
+    def keep_outputs(self) -> None:
+        """Drop the rows that want no logits."""
         assert self.running is not None
-        rows = rows or self.running.rows
-        running = self.running.last_rows(rows)
+        self.running, self._blocks = self._g.outputs(self.running), self._g.outputs(self._blocks)
+
+    def mix(self, scorer: Weight, epsilon: float) -> Tensor:
+        """The blend that a sublayer reads."""
+        assert self.running is not None
         if not self._finished:
-            return running
-        blocks = self._blocks.columns(0, self._finished * self.width).last_rows(rows)
-        return self._g.attn_res_mix(blocks, running, scorer, epsilon)
+            return self.running
+        blocks = self._blocks.columns(0, self._finished * self.width)
+        return self._g.attn_res_mix(blocks, self.running, scorer, epsilon)
 
 
 class ResidualReader:
@@ -80,13 +86,13 @@ class ResidualReader:
 
     def __init__(self, config: Config, weights: Weights, mix_name: str, norm_name: str) -> None:
         width, self._epsilon = config.size("hidden_size"), config.number("rms_norm_eps")
-        key_norm = weights.floats(f"{mix_name}_norm.weight", width)
-        query = weights.floats(f"{mix_name}_proj.weight", 1, width)
-        self._scorer = weights.tensor(1, width, lambda: key_norm() * query())
+        key_norm = Array(f"{mix_name}_norm.weight", (width,))
+        query = Array(f"{mix_name}_proj.weight", (1, width))
+        self._scorer = weights.tensor(1, width, np.multiply, key_norm, query)
         self._norm = Norm(weights, norm_name, width, self._epsilon)
 
-    def __call__(self, g: Graph, residuals: Residuals, rows: int | None = None) -> Tensor:
-        return self._norm(g, residuals.mix(self._scorer, self._epsilon, rows))
+    def __call__(self, g: Graph, residuals: Residuals) -> Tensor:
+        return self._norm(g, residuals.mix(self._scorer, self._epsilon))
 
 
 class Layer:
@@ -106,16 +112,18 @@ class Layer:
         else:
             self.mlp = dense_mlp(config, weights, index, _activation(config))
 
-    def __call__(self, g: Graph, state: State, residuals: Residuals) -> None:
+    def __call__(self, g: Graph, residuals: Residuals) -> None:
         x = g.tap("nrm_attn", self._attention_input(g, residuals))
         if self.starts_block:
             residuals.finish_block()
-        residuals.add(g.tap("att", g.in_tiles(partial(self._attention, g, state), x)))
+        residuals.add(g.tap("att", g.in_tiles(partial(self._attention, g), x)))
         x = g.tap("nrm_mlp", self._mlp_input(g, residuals))
         g.tap("hidden", residuals.add(g.tap("mlp", self.mlp(g, x))))
 
 
 class KimiK3:
+    dense_limit: int | None = None
+
     def __init__(
         self, config: Config, weights: Weights, indexers: Mapping[int, Indexer] | None = None
     ) -> None:
@@ -123,17 +131,19 @@ class KimiK3:
             raise config.refuse("dsa_config", "a model with an indexer has the type kimi_k31")
         indexers = indexers or {}
         self.vocabulary = Vocabulary(config, weights)
-        self._layers = [
-            Layer(config, weights, index, indexers.get(index)) for index in layer_indices(config)
-        ]
+        self._layers = []
+        for index in layer_indices(config):
+            with weights.layer(index):
+                self._layers.append(Layer(config, weights, index, indexers.get(index)))
         link(layer.mlp.routed for layer in self._layers if isinstance(layer.mlp, LatentMoe))
         self._head_input = ResidualReader(config, weights, "model.output_attn_res", "model.norm")
 
-    def forward(self, g: Graph, state: State, ids: Tensor, outputs: int) -> Tensor:
+    def forward(self, g: Graph, ids: Tensor) -> Tensor:
         blocks = sum(layer.starts_block for layer in self._layers)
         residuals = Residuals(g, g.embed(self.vocabulary.embedding, ids), blocks)
         for index, layer in enumerate(self._layers):
             with g.layer(index):
-                layer(g, state, residuals)
-        x = g.tap("final_norm", self._head_input(g, residuals, outputs))
+                layer(g, residuals)
+        residuals.keep_outputs()
+        x = g.tap("final_norm", self._head_input(g, residuals))
         return g.matmul(x, self.vocabulary.head)

@@ -26,8 +26,11 @@ class KimiK31(KimiK3):
         mla_layers = [index for index in layer_indices(config) if not is_kda_layer(config, index)]
         if not {index + 1 for index in mla_layers} <= set(dsa.integers("dsa_layers")):
             raise dsa.refuse("dsa_layers", "every MLA layer must have an indexer")
-        selecting = mla_layers if has_indexers(config, weights.has) else []
-        indexers = {
-            index: Indexer(config, weights, indexer_name(index), shape) for index in selecting
-        }
+        indexers = {}
+        if has_indexers(config, weights.has):
+            for index in mla_layers:
+                with weights.layer(index):
+                    indexers[index] = Indexer(config, weights, indexer_name(index), shape)
+        else:
+            self.dense_limit = shape.top_k
         super().__init__(config, weights, indexers)

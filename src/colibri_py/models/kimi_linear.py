@@ -1,11 +1,12 @@
 """Kimi Linear: KDA and MLA layers with plain residuals. Kimi K3 builds on these parts."""
 
+from functools import partial
+
 from colibri_py._native import Activation
 from colibri_py.nn.decoder import (
     Decoder,
     Sublayers,
     is_moe_layer,
-    layer_indices,
     layer_kinds,
     layer_name,
     require_silu,
@@ -69,6 +70,8 @@ def moe_parts(
         raise config.refuse("moe_router_activation_func", "only sigmoid is supported")
     hidden = config.size("moe_intermediate_size")
     count = weights.rows_of(f"{name}.gate")  # pruning may leave each layer its own count
+    if count is None:
+        count = config.size("num_experts")
     router = sigmoid_router(config, weights, f"{name}.gate", count, "num_experts_per_token")
     shared = shared_experts(config, weights, name, "num_shared_experts", activation)
     parts = separate_experts(name, expert_width, hidden, ("w1", "w2", "w3"))
@@ -77,7 +80,7 @@ def moe_parts(
         normalize = False  # Kimi K3's code leaves a single expert its score
     scale = config.number("routed_scaling_factor", 1.0)
     return RoutedExperts(
-        router, weights.experts(count, parts), activation, normalize, scale
+        router, weights.experts(count, router.top_k, parts), activation, normalize, scale
     ), shared
 
 
@@ -94,5 +97,4 @@ class KimiLinear(Decoder):
         require_silu(config)
         if config.has("routed_expert_hidden_size"):
             raise config.refuse("routed_expert_hidden_size", "latent experts belong to Kimi K3")
-        layers = (_sublayers(config, weights, index) for index in layer_indices(config))
-        super().__init__(config, weights, layers)
+        super().__init__(config, weights, partial(_sublayers, config, weights))

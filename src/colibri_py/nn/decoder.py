@@ -1,17 +1,16 @@
 """The plain stack that most families have: each sublayer reads the normed sum and adds to it."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from functools import partial
 
 from colibri_py.nn.layers import Norm, Vocabulary
 from colibri_py.nn.moe import Moe, link
 from colibri_py.runtime.graph import Graph
-from colibri_py.runtime.state import State
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
 from colibri_py.weights.config import Config
 
-Attention = Callable[[Graph, State, Tensor], Tensor]
+Attention = Callable[[Graph, Tensor], Tensor]
 Mlp = Callable[[Graph, Tensor], Tensor]
 Sublayers = tuple[Attention, Mlp]
 
@@ -54,9 +53,9 @@ class Layer:
         self._mlp_norm = norm(f"{layer_name(index)}.post_attention_layernorm")
         self._residual_factor = residual_factor
 
-    def __call__(self, g: Graph, state: State, hidden: Tensor) -> Tensor:
+    def __call__(self, g: Graph, hidden: Tensor) -> Tensor:
         x = g.tap("nrm_attn", self._attention_norm(g, hidden))
-        attended = g.tap("att", g.in_tiles(partial(self._attention, g, state), x))
+        attended = g.tap("att", g.in_tiles(partial(self._attention, g), x))
         hidden = g.add(hidden, attended, self._residual_factor)
         x = g.tap("nrm_mlp", self._mlp_norm(g, hidden))
         mixed = g.tap("mlp", self.mlp(g, x))
@@ -64,27 +63,32 @@ class Layer:
 
 
 class Decoder:
+    dense_limit: int | None = None
+
     def __init__(
         self,
         config: Config,
         weights: Weights,
-        sublayers: Iterable[Sublayers],
+        sublayers: Callable[[int], Sublayers],
         residual_factor: float = 1.0,
     ) -> None:
         width, epsilon = config.size("hidden_size"), config.number("rms_norm_eps")
         norm = partial(Norm, weights, width=width, epsilon=epsilon)
         self.vocabulary = Vocabulary(config, weights)
-        self._layers = [Layer(norm, *layer, residual_factor) for layer in enumerate(sublayers)]
+        self._layers = []
+        for index in layer_indices(config):
+            with weights.layer(index):
+                self._layers.append(Layer(norm, index, sublayers(index), residual_factor))
         link(layer.mlp.routed for layer in self._layers if isinstance(layer.mlp, Moe))
         self._norm = norm("model.norm")
 
     def embed(self, g: Graph, ids: Tensor) -> Tensor:
         return g.embed(self.vocabulary.embedding, ids)
 
-    def forward(self, g: Graph, state: State, ids: Tensor, outputs: int) -> Tensor:
+    def forward(self, g: Graph, ids: Tensor) -> Tensor:
         hidden = self.embed(g, ids)
         for index, layer in enumerate(self._layers):
             with g.layer(index):
-                hidden = layer(g, state, hidden)
-        x = g.tap("final_norm", self._norm(g, hidden.last_rows(outputs)))
+                hidden = layer(g, hidden)
+        x = g.tap("final_norm", self._norm(g, g.outputs(hidden)))
         return g.matmul(x, self.vocabulary.head)

@@ -5,7 +5,7 @@ import math
 from colibri_py.nn.decoder import layer_kinds
 from colibri_py.nn.layers import Norm, Rope
 from colibri_py.runtime.graph import Graph
-from colibri_py.runtime.state import State
+from colibri_py.runtime.handles import Cache
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
 from colibri_py.weights.config import Config
@@ -62,6 +62,8 @@ class Gqa:
         )
         self._output = weights.matrix(Part(f"{name}.o_proj", width, heads * dim))
         self._rope = Rope(config, weights, dim)
+        self._cache = Cache(kv_heads, 2 * dim)
+        weights.state(self._cache)
         self._norms: tuple[Norm, Norm] | None = None
         if normed:
             epsilon = config.number("rms_norm_eps")
@@ -70,7 +72,7 @@ class Gqa:
                 Norm(weights, f"{name}.k_norm", kv_heads * dim, epsilon),
             )
 
-    def __call__(self, g: Graph, state: State, x: Tensor) -> Tensor:
+    def __call__(self, g: Graph, x: Tensor) -> Tensor:
         heads, kv_heads, dim = self._heads, self._kv_heads, self._dim
         q = g.matmul(x, self._query)
         k, v = g.matmul(x, self._key_value).split(kv_heads * dim, kv_heads * dim)
@@ -79,9 +81,13 @@ class Gqa:
         if self._limit < math.inf:
             q, k, v = (g.clamp(part, self._limit) for part in (q, k, v))
         q, k = self._rope(g, q), self._rope(g, k)
-        cache = state.cache(self, kv_heads, 2 * dim)
-        g.kv_write(k, v, cache, kv_heads=kv_heads)
+        g.kv_write(k, v, self._cache, kv_heads=kv_heads)
         attended = g.attention(
-            q, cache, heads=heads, kv_heads=kv_heads, values=range(dim, 2 * dim), scale=self._scale
+            q,
+            self._cache,
+            heads=heads,
+            kv_heads=kv_heads,
+            values=range(dim, 2 * dim),
+            scale=self._scale,
         )
         return g.matmul(attended, self._output)

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from colibri_py._native import Matrix
 from colibri_py.nn.decoder import layer_indices, layer_name
 from colibri_py.nn.layers import Rope
 from colibri_py.runtime.graph import Graph
-from colibri_py.runtime.state import State
+from colibri_py.runtime.handles import Cache, Weight
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
 from colibri_py.weights.config import Config
@@ -31,18 +30,22 @@ def has_indexers(config: Config, has_tensor: Callable[[str], bool]) -> bool:
 
 
 class Selection(Protocol):
-    def __call__(self, g: Graph, state: State, x: Tensor, q_latent: Tensor) -> Tensor | None:
+    caches: tuple[Cache, ...]  # for its attention to declare, after its own
+
+    def __call__(self, g: Graph, x: Tensor, q_latent: Tensor) -> Tensor | None:
         """`[rows, top_k]` positions, or None if the whole context is never more than that."""
 
 
 class SharedSelection:
     """The choice of the nearest indexer below."""
 
+    caches: tuple[Cache, ...] = ()
+
     def __init__(self, shape: IndexerShape) -> None:
         self._top_k = shape.top_k
 
-    def __call__(self, g: Graph, state: State, x: Tensor, q_latent: Tensor) -> Tensor | None:
-        if state.capacity <= self._top_k:
+    def __call__(self, g: Graph, x: Tensor, q_latent: Tensor) -> Tensor | None:
+        if g.longest <= self._top_k:
             return None
         return g.across_layers("selection", x.rows, self._top_k)
 
@@ -61,29 +64,30 @@ class Indexer:
         heads, dim, _, _ = self._shape = shape
         width, q_rank = config.size("hidden_size"), config.size("q_lora_rank")
 
-        def matrix(suffix: str, rows: int, cols: int, precision: Precision) -> Matrix:
+        def matrix(suffix: str, rows: int, cols: int, precision: Precision) -> Weight:
             return weights.matrix(Part(f"{name}.{suffix}", rows, cols), precision=precision)
 
         self._query = matrix("wq_b", heads * dim, q_rank, Precision.SENSITIVE)
         self._key = matrix("wk", dim, width, Precision.SENSITIVE)
         self._head_weights = matrix("weights_proj", heads, width, Precision.FULL)
         self._key_norm = [weights.vector(f"{name}.k_norm.{p}", dim) for p in ("weight", "bias")]
+        self._keys = Cache(1, dim)
+        self.caches: tuple[Cache, ...] = (self._keys,)
         self._rope = rope
         self._selection = SharedSelection(shape)
 
-    def __call__(self, g: Graph, state: State, x: Tensor, q_latent: Tensor) -> Tensor | None:
+    def __call__(self, g: Graph, x: Tensor, q_latent: Tensor) -> Tensor | None:
         """The models divide the scores by a constant, which changes no choice."""
         heads, dim, _, epsilon = self._shape
         norm_weight, norm_bias = self._key_norm
         key = g.layer_norm(g.matmul(x, self._key), norm_weight, norm_bias, epsilon)
-        keys = state.cache(self, 1, dim)
         front, back = self._turned(g, key, 1).split(dim // 2, dim - dim // 2)
-        g.kv_write(front, back, keys, kv_heads=1)
-        selected = self._selection(g, state, x, q_latent)
+        g.kv_write(front, back, self._keys, kv_heads=1)
+        selected = self._selection(g, x, q_latent)
         if selected is not None:
             q = self._turned(g, g.matmul(q_latent, self._query).with_cols(dim), heads)
             head_weights = g.matmul(x, self._head_weights)
-            g.index_select(q.with_cols(heads * dim), head_weights, keys, out=selected)
+            g.index_select(q.with_cols(heads * dim), head_weights, self._keys, out=selected)
         return selected
 
     def _turned(self, g: Graph, by_head: Tensor, heads: int) -> Tensor:

@@ -3,10 +3,11 @@
 import numpy as np
 
 from colibri_py.runtime.graph import Graph, KdaWeights
-from colibri_py.runtime.state import State
+from colibri_py.runtime.handles import Recurrent
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
 from colibri_py.weights.config import Config
+from colibri_py.weights.manifest import Array
 from colibri_py.weights.matrices import Part, Precision
 
 
@@ -23,7 +24,7 @@ class Kda:
 
         self._heads = heads = size("num_heads", "linear_num_heads")
         self._dim = dim = size("head_dim", "linear_head_dim")
-        self._taps = taps = size("short_conv_kernel_size", "linear_conv_kernel_dim", minimum=2)
+        taps = size("short_conv_kernel_size", "linear_conv_kernel_dim", minimum=2)
         inner = heads * dim
 
         inputs = [Part(f"{name}.{p}_proj", inner, width) for p in "qkv"]
@@ -47,18 +48,20 @@ class Kda:
         )
         self._output = weights.matrix(Part(f"{name}.o_proj", width, inner))
 
-        filters = [weights.floats(f"{name}.{p}_conv1d.weight", inner, 1, taps) for p in "qkv"]
+        filters = [Array(f"{name}.{p}_conv1d.weight", (inner, 1, taps)) for p in "qkv"]
         self._step = KdaWeights(
-            taps=weights.tensor(taps, 3 * inner, lambda: np.vstack([f() for f in filters]).T),
+            taps=weights.tensor(taps, 3 * inner, lambda *qkv: np.vstack(qkv).T, *filters),
             decay_bias=weights.vector(f"{name}.dt_bias", inner),
             # One rate for each head, though the release pads the tensor to the head's width.
-            log_rate=weights.tensor(1, heads, weights.leading_floats(f"{name}.A_log", heads)),
+            log_rate=weights.vector(f"{name}.A_log", heads, leading=True),
             norm_weight=weights.vector(f"{name}.o_norm.weight", dim),
             log_floor=linear.bound("gate_lower_bound", -np.inf),
             epsilon=config.number("rms_norm_eps"),
         )
+        self._window, self._matrices = Recurrent(taps - 1, 3 * inner), Recurrent(inner, dim)
+        weights.state(self._window, self._matrices)
 
-    def __call__(self, g: Graph, state: State, x: Tensor) -> Tensor:
+    def __call__(self, g: Graph, x: Tensor) -> Tensor:
         inner = self._heads * self._dim
         qkv, gate = g.matmul(x, self._qkv_gate).split(3 * inner, self._gate_width)
         if self._gate_up:
@@ -70,7 +73,7 @@ class Kda:
             beta=beta,
             gate=gate,
             weights=self._step,
-            window=state.recurrent((self, "window"), self._taps - 1, 3 * inner),
-            state=state.recurrent((self, "matrices"), inner, self._dim),
+            window=self._window,
+            state=self._matrices,
         )
         return g.matmul(recalled, self._output)

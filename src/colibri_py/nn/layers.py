@@ -69,6 +69,7 @@ class GatedMlp:
             Part(f"{name}.gate_proj", hidden, width), Part(f"{name}.up_proj", hidden, width)
         )
         self._down = weights.matrix(Part(f"{name}.down_proj", width, hidden))
+        self.matrices = self._gate_up, self._down
         self._hidden = hidden
         self._activation = activation
 

@@ -4,17 +4,14 @@ Each head's key map is folded into its query and its value map applied after the
 cache holds one latent and one shared key for a token, whatever the number of heads.
 """
 
-import numpy as np
-from numpy.typing import NDArray
-
-from colibri_py._native import Matrix
 from colibri_py.nn.indexer import Selection
 from colibri_py.nn.layers import Norm, Rope
 from colibri_py.runtime.graph import SIGMOID, Graph
-from colibri_py.runtime.state import State
-from colibri_py.runtime.tensor import Tensor
+from colibri_py.runtime.handles import Cache, Weight
+from colibri_py.runtime.tensor import Floats, Tensor
 from colibri_py.weights.builder import Weights
 from colibri_py.weights.config import Config
+from colibri_py.weights.manifest import Array, Formula
 from colibri_py.weights.matrices import Part, Precision
 
 _LATENT_EPSILON = 1e-6  # fixed in the models' code, whatever rms_norm_eps is
@@ -52,7 +49,7 @@ class Mla:
         self._kv_norm = Norm(weights, f"{name}.kv_a_layernorm", rank, _LATENT_EPSILON)
         q_width = heads * (own + shared)
         query = Part(f"{name}.q_proj", q_width, width)
-        self._q_latent: tuple[Norm, Matrix] | None = None
+        self._q_latent: tuple[Norm, Weight] | None = None
         if config.has("q_lora_rank"):
             query = Part(f"{name}.q_a_proj", config.size("q_lora_rank"), width)
             self._q_latent = (
@@ -66,29 +63,30 @@ class Mla:
         self._input_widths = [part.rows for part in inputs]
         self._output = weights.matrix(Part(f"{name}.o_proj", width, heads * value_dim))
 
-        kv_up = weights.floats(f"{name}.kv_b_proj.weight", heads * (own + value_dim), rank)
+        kv_up = (Array(f"{name}.kv_b_proj.weight", (heads * (own + value_dim), rank)),)
 
-        def by_head() -> NDArray[np.float32]:
-            return kv_up().reshape(heads, own + value_dim, rank)
+        def by_head(maps: Floats) -> Floats:
+            return maps.reshape(heads, own + value_dim, rank)
 
         self._key_maps_transposed = weights.derived_matrix(
             Part(f"{name}.key_maps_transposed", heads * rank, own),
-            lambda: by_head()[:, :own].swapaxes(1, 2),
+            Formula(kv_up, lambda maps: by_head(maps)[:, :own].swapaxes(1, 2)),
             Precision.SENSITIVE,
         )
         self._value_maps = weights.derived_matrix(
             Part(f"{name}.value_maps", heads * value_dim, rank),
-            lambda: by_head()[:, own:],
+            Formula(kv_up, lambda maps: by_head(maps)[:, own:]),
             Precision.SENSITIVE,
         )
+        self._cache = Cache(1, rank + shared)
+        weights.state(self._cache, *(selection.caches if selection else ()))
 
-    def __call__(self, g: Graph, state: State, x: Tensor) -> Tensor:
-        heads, rank, entry = self._heads, self._rank, self._rank + self._shared_dim
+    def __call__(self, g: Graph, x: Tensor) -> Tensor:
+        heads, rank, cache = self._heads, self._rank, self._cache
         q, kv, *gate = g.matmul(x, self._inputs).split(*self._input_widths)
         latent, shared_key = kv.split(rank, self._shared_dim)
         if self._rope:
             shared_key = self._rope(g, shared_key)
-        cache = state.cache(self, 1, entry)
         g.kv_write(self._kv_norm(g, latent), shared_key, cache, kv_heads=1)
 
         selected = None
@@ -96,7 +94,7 @@ class Mla:
             norm, up = self._q_latent
             q_latent = norm(g, q)
             q = g.matmul(q_latent, up)
-            selected = self._selection(g, state, x, q_latent) if self._selection else None
+            selected = self._selection(g, x, q_latent) if self._selection else None
         latents = g.attention(
             self._absorbed(g, q),
             cache,

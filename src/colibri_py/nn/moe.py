@@ -7,7 +7,8 @@ from itertools import pairwise
 from colibri_py._native import Activation, Scoring
 from colibri_py.nn.layers import GatedMlp
 from colibri_py.runtime.graph import Graph
-from colibri_py.runtime.moe_block import Experts, MoeBlock, Router
+from colibri_py.runtime.handles import Weight
+from colibri_py.runtime.moe_block import MoeBlock, Router
 from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
@@ -49,7 +50,9 @@ def shared_experts(
     if not hidden:
         return None
     width = config.size("hidden_size")
-    return GatedMlp(weights, f"{name}.shared_experts", width, hidden, activation)
+    shared = GatedMlp(weights, f"{name}.shared_experts", width, hidden, activation)
+    weights.manifest.shared_experts += shared.matrices
+    return shared
 
 
 def separate_experts(
@@ -72,7 +75,7 @@ def separate_experts(
 @dataclass
 class RoutedExperts:
     router: Router
-    experts: Experts
+    experts: Weight
     activation: Activation
     normalize: bool = True
     scale: float = 1.0

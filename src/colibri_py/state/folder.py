@@ -16,7 +16,7 @@ from colibri_py.runtime.tensor import Floats
 from colibri_py.state import file
 from colibri_py.state.file import Header, UnusableError
 from colibri_py.state.matching import Ids, Origin, Prompt, common_length
-from colibri_py.weights.inventory import file_stamp
+from colibri_py.weights.sources.open_files import file_stamp
 
 _SUFFIX = ".colibri-state"
 _PARTIAL_SUFFIX = f"{_SUFFIX}-partial"

@@ -7,8 +7,8 @@ from itertools import count
 
 from colibri_py._native import Buffer, Reader, Transfer
 from colibri_py.runtime.backend import Backend, Step, round_up
-from colibri_py.weights.builder import Room
 from colibri_py.weights.loading import Loading
+from colibri_py.weights.trunk import Room
 
 _ALIGNMENT = 256
 

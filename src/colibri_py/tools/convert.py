@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,22 @@ from filelock import FileLock, Timeout
 from colibri_py._native import File, Format, MatrixLayout, crc32c
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.files import MOST_TABLE_BYTES, is_present, read_file, read_json
-from colibri_py.models.families import family_of
+from colibri_py.models.families import build, family_of
 from colibri_py.options import Settings
 from colibri_py.runtime.machine import default_threads
 from colibri_py.weights.checksums import verify_blocks
 from colibri_py.weights.compared import CopyComparison
 from colibri_py.weights.config import Config
-from colibri_py.weights.inventory import HeldMatrix, Inventory, digest, file_stamp
+from colibri_py.weights.contents import HeldMatrix, all_experts, fingerprint, trunk_contents
 from colibri_py.weights.loading import Progress, split_progress
 from colibri_py.weights.matrices import FLOAT_FORMATS, StoredMatrix
 from colibri_py.weights.pieces import QUANTIZER_VERSION
 from colibri_py.weights.sources import container
 from colibri_py.weights.sources.container_sums import CHECKED_FILES, with_sums
+from colibri_py.weights.sources.folder import FolderSource, converted_bits
+from colibri_py.weights.sources.open_files import digest, file_stamp
 from colibri_py.weights.sources.safetensors import read_tensors
 from colibri_py.weights.sources.shards import Checkpoint
-from colibri_py.weights.store import converted_bits
 from colibri_py.weights.writer import (
     PARTIAL_SUFFIX,
     ContainerFile,
@@ -71,21 +73,26 @@ class Conversion:
         self.bits = converted_bits(config, settings.bits) or settings.bits or _DEFAULT_BITS
         checkpoint = Checkpoint(model, self._dirs)
         self._copies = CopyComparison(checkpoint.files, [model, *self._dirs], settings.cache_dir)
-        inventory = Inventory(config, checkpoint, self.bits)
-        experts = list(inventory.routed_experts())
+        source = FolderSource(config, checkpoint)
+        manifest = build(source).manifest
+        tensors, matrices = trunk_contents(manifest, source, self.bits)
+        experts = list(all_experts(manifest.experts, source, self.bits))
         if expert_format is not None:
             experts = [[_as_lattice(matrix) for matrix in expert] for expert in experts]
-        matrices = [[matrix] for matrix in inventory.matrices.values()] + experts
-        tensors = [[tensor._replace(name=name)] for name, tensor in inventory.tensors.items()]
+        runs: list[Run] = [
+            *([tensor] for tensor in tensors),
+            *([one] for one in matrices),
+            *experts,
+        ]
         is_lattice = any(expert[0].layout.format == Format.LATTICE for expert in experts)
         self._record: dict[str, Any] = {
             "version": container.VERSION,
             "bits": self.bits,
             "expert_format": int(Format.LATTICE) if is_lattice else None,
             "quantizer": QUANTIZER_VERSION,
-            "source": inventory.fingerprint(matrices, config_stamp),
+            "source": fingerprint(chain.from_iterable(runs), config_stamp),
         }
-        self._shards = _into_shards([*tensors, *matrices], digest(self._record))
+        self._shards = _into_shards(runs, digest(self._record))
         self.size = sum(shard.size for shard in self._shards.values())
 
     def write(self, out: Path, progress: Progress) -> None:

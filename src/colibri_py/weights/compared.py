@@ -9,10 +9,9 @@ from colibri_py._native import File
 from colibri_py.errors import CheckpointError
 from colibri_py.files import Folder
 from colibri_py.weights.cache import cache_folder
-from colibri_py.weights.inventory import digest
 from colibri_py.weights.loading import Progress
 from colibri_py.weights.sources.copies import compare_copies
-from colibri_py.weights.sources.open_files import opened_stamp
+from colibri_py.weights.sources.open_files import digest, opened_stamp
 
 _MOST_REMEMBERED = 50_000  # pairs, each an empty file
 

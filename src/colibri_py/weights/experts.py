@@ -14,11 +14,10 @@ from colibri_py.weights.matrices import (
     Part,
     Precision,
     StoredMatrix,
-    Tensors,
     held_layout,
+    is_quantized,
     same_format,
 )
-from colibri_py.weights.sources.lookup import find_matrix
 
 PLANE_ALIGNMENT = 16
 _LEAST_ALIGNMENT = 8  # of an expert's address: all that safetensors promises, and kernels assume
@@ -70,17 +69,24 @@ class StreamableGroup(ExpertGroup):
     def slot_transfers(self, expert: int, buffer: Buffer, slot: int) -> tuple[int, list[Transfer]]:
         """Where in a slot of `slot_size(size)` bytes to put an expert, and the reads that do so."""
 
+    def check(self) -> None:
+        """Raise now for a missing or misshapen expert, not when it is first routed to."""
 
-class ExpertSource(StreamableGroup):
-    """Experts in a checkpoint."""
+
+class StoredExperts(StreamableGroup):
+    """Experts in files."""
 
     def __init__(
-        self, checkpoint: Tensors, count: int, parts: Callable[[int], ExpertParts], bits: int
+        self,
+        find: Callable[[Part], StoredMatrix],
+        count: int,
+        parts: Callable[[int], ExpertParts],
+        bits: int,
     ) -> None:
-        self._checkpoint = checkpoint
+        self._find = find
         self._parts = parts
         self._bits = bits
-        first = [find_matrix(checkpoint, part) for part in parts(0)]
+        first = [find(part) for part in parts(0)]
         self._first_layouts = [stored.layout for stored in first]
         packed = [held_layout([stored], bits, Precision.ORDINARY) for stored in first]
         super().__init__(count, packed)
@@ -93,7 +99,6 @@ class ExpertSource(StreamableGroup):
         )
 
     def check(self) -> None:
-        """Raise now for a missing or misshapen expert, not when it is first routed to."""
         for expert in range(self.count):
             self._stored(expert)
 
@@ -104,7 +109,7 @@ class ExpertSource(StreamableGroup):
         transfers: list[Transfer] = []
         targets = self._matrices(buffer, offset)
         for stored, target in zip(matrices, targets, strict=True):
-            transfers += stored.transfers(target, whole_planes=stored.is_quantized)
+            transfers += stored.transfers(target, whole_planes=is_quantized(stored.layout))
         return transfers
 
     def slot_transfers(self, expert: int, buffer: Buffer, slot: int) -> tuple[int, list[Transfer]]:
@@ -122,7 +127,7 @@ class ExpertSource(StreamableGroup):
         return offset, [Transfer.copy(*run, buffer, offset, padded=in_place)]
 
     def _stored(self, expert: int) -> list[StoredMatrix]:
-        matrices = [find_matrix(self._checkpoint, part) for part in self._parts(expert)]
+        matrices = [self._find(part) for part in self._parts(expert)]
         for stored, first, held in zip(matrices, self._first_layouts, self._held, strict=True):
             if not same_format(stored.layout, first) and not same_format(
                 held_layout([stored], self._bits, Precision.ORDINARY), held

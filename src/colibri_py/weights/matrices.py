@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from colibri_py._native import File, Format, Matrix, MatrixLayout, Transfer
 from colibri_py.errors import CheckpointError
+from colibri_py.weights.loading import Loading
 from colibri_py.weights.sources.safetensors import StoredTensor
 from colibri_py.weights.sources.upstream import Numbered
 
@@ -66,11 +67,21 @@ class Extent(NamedTuple):
         return self.file.path
 
 
+class Stored(Protocol):
+    """A matrix as a source has it. Only `fill` knows how its bytes lie there."""
+
+    @property
+    def layout(self) -> MatrixLayout:
+        """Packed, and in the format that holds its values unchanged."""
+
+    def fill(self, target: Matrix, loading: Loading) -> None:
+        """Have it put into `target`, whose format may be another if this one is of floats."""
+
+
 class StoredMatrix(NamedTuple):
-    """A matrix on disk.
+    """A `Stored` matrix whose codes and scales are each one run of a file.
 
     Attributes:
-        layout: Packed, and in the format that holds its values unchanged.
         narrow_bits: 2 or 3 if the codes on disk are narrower than the nibbles that hold them.
         has_block_scales: Whether 128 rows share their scales on disk, as they do not in memory.
     """
@@ -83,10 +94,6 @@ class StoredMatrix(NamedTuple):
     has_block_scales: bool = False
 
     @property
-    def is_quantized(self) -> bool:
-        return self.layout.format not in FLOAT_FORMATS.values()
-
-    @property
     def is_verbatim(self) -> bool:
         """Whether its planes lie on disk as `layout` holds them."""
         return not (self.narrow_bits or self.has_block_scales)
@@ -97,12 +104,15 @@ class StoredMatrix(NamedTuple):
         if self.scales:
             yield self.scales, held.scales
 
+    def fill(self, target: Matrix, loading: Loading) -> None:
+        loading.read(self.transfers(target))
+
     def transfers(self, target: Matrix, *, whole_planes: bool = False) -> Iterator[Transfer]:
         """The reads that fill `target`, converting floats if its format is another."""
         if same_format(target.layout, self.layout):
             yield from self._unconverted(target, whole_planes)
             return
-        if self.is_quantized:
+        if is_quantized(self.layout):
             raise CheckpointError(
                 f"{self.codes.path}: {self.name} is not in the format of the matrices beside it"
             )
@@ -128,31 +138,31 @@ class StoredMatrix(NamedTuple):
                     yield Transfer.copy(*source, size, target.buffer, offset + start)
 
 
+def is_quantized(layout: MatrixLayout) -> bool:
+    return layout.format not in FLOAT_FORMATS.values()
+
+
 def same_format(first: MatrixLayout, second: MatrixLayout) -> bool:
     return (first.format, first.group) == (second.format, second.group)
 
 
-def is_mixed(stored: Sequence[StoredMatrix]) -> bool:
+def is_mixed(stored: Sequence[Stored]) -> bool:
     """Whether some are quantized, and yet they have no format in common."""
     differ = any(not same_format(matrix.layout, stored[0].layout) for matrix in stored[1:])
-    return differ and any(matrix.is_quantized for matrix in stored)
+    return differ and any(is_quantized(matrix.layout) for matrix in stored)
 
 
-def held_layout(stored: Sequence[StoredMatrix], bits: int, precision: Precision) -> MatrixLayout:
+def held_layout(stored: Sequence[Stored], bits: int, precision: Precision) -> MatrixLayout:
     """How to hold some matrices of equal width, stacked. Quantized ones are never re-encoded."""
     first = stored[0].layout
     rows = sum(matrix.layout.rows for matrix in stored)
     if is_mixed(stored):
         return MatrixLayout.packed(Format.F32, rows, first.cols)
-    if stored[0].is_quantized:
+    if is_quantized(first):
         return MatrixLayout.packed(first.format, rows, first.cols, first.group)
     alike = all(matrix.layout.format == first.format for matrix in stored)
     held = format_for_floats(first.format if alike else Format.F32, first.cols, bits, precision)
     return MatrixLayout.packed(held, rows, first.cols)
-
-
-def stacked_layout(held: Format, parts: Sequence[Part]) -> MatrixLayout:
-    return MatrixLayout.packed(held, sum(part.rows for part in parts), parts[0].cols)
 
 
 def format_for_floats(stored: Format, cols: int, bits: int, precision: Precision) -> Format:

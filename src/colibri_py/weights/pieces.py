@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from colibri_py import _native
 from colibri_py._native import MatrixLayout
 from colibri_py.errors import CheckpointError, InputError
+from colibri_py.weights.contents import HeldMatrix
 from colibri_py.weights.dequantize import held_bytes, read_extent
-from colibri_py.weights.inventory import HeldMatrix
 from colibri_py.weights.matrices import Extent, StoredMatrix
 from colibri_py.weights.sources.open_files import Bytes
 from colibri_py.weights.sources.safetensors import StoredTensor

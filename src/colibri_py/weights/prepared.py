@@ -11,15 +11,14 @@ from colibri_py.files import Folder
 from colibri_py.weights import cache
 from colibri_py.weights.cache import cache_folder
 from colibri_py.weights.checksums import verify_blocks
-from colibri_py.weights.config import Config
-from colibri_py.weights.inventory import HeldMatrix, Inventory, digest, file_stamp
+from colibri_py.weights.contents import HeldMatrix, all_experts, expert_contents, trunk_contents
 from colibri_py.weights.loading import Progress, split_progress
+from colibri_py.weights.manifest import Manifest
 from colibri_py.weights.pieces import QUANTIZER_VERSION
 from colibri_py.weights.sources import container
-from colibri_py.weights.sources.open_files import opened_stamp
+from colibri_py.weights.sources.folder import FolderSource
+from colibri_py.weights.sources.open_files import digest, file_stamp, opened_stamp
 from colibri_py.weights.sources.safetensors import StoredTensor, read_tensors
-from colibri_py.weights.sources.shards import Checkpoint
-from colibri_py.weights.store import FileStore
 from colibri_py.weights.writer import ContainerFile, require_space
 
 _QUANTIZING_BITS = (4, 8)
@@ -31,12 +30,12 @@ _log = logging.getLogger(__name__)
 class PreparedWeights:
     """One model's part of the cache. It holds open each file that it has handed out."""
 
-    def __init__(self, config: Config, checkpoint: Checkpoint, cache_dir: Folder | None) -> None:
-        self._config = config
-        stamps = [opened_stamp(file) for file, *_ in checkpoint.files]
-        self._source = digest([file_stamp(config.path), *stamps])
-        self._checkpoint = checkpoint
-        self._model = checkpoint.folder.resolve()
+    def __init__(self, manifest: Manifest, source: FolderSource, cache_dir: Folder | None) -> None:
+        self._manifest = manifest
+        self._source = source
+        stamps = [opened_stamp(file) for file, *_ in source.checkpoint.files]
+        self._origin = digest([file_stamp(source.config.path), *stamps])
+        self._model = source.checkpoint.folder.resolve()
         name = f"{self._model.name[:64]}-{digest(str(self._model))}"
         self._folder = cache_folder(cache_dir) / "prepared" / name
         self._opened: dict[int, tuple[File, dict[str, StoredTensor]]] = {}  # by bits
@@ -45,25 +44,33 @@ class PreparedWeights:
 
     def open(
         self, bits: int, threads: int, progress: Progress | None
-    ) -> tuple[FileStore, Progress | None]:
-        """A store that needs no quantizing if that can be had, and the rest of `progress`."""
-        unprepared = FileStore(self._checkpoint), progress
-        if bits not in _QUANTIZING_BITS or self._config.has(container.CONFIG_KEY) or self._given_up:
+    ) -> tuple[FolderSource, Progress | None]:
+        """A source that needs no quantizing if that can be had, and the rest of `progress`."""
+        manifest, source = self._manifest, self._source
+        unprepared = source, progress
+        if (
+            bits not in _QUANTIZING_BITS
+            or source.config.has(container.CONFIG_KEY)
+            or self._given_up
+        ):
             return unprepared
         if bits not in self._opened:
-            inventory = Inventory(self._config, self._checkpoint, bits)
-            trunk = [[matrix] for matrix in inventory.matrices.values() if not matrix.is_copy]
-            recipe = _recipe([*trunk, *inventory.first_experts()])
-            path = self._folder / f"{self._source}-{bits}bit-{recipe}.safetensors"
+            _, matrices = trunk_contents(manifest, source, bits)
+            trunk = [[matrix] for matrix in matrices if not matrix.is_copy]
+            # A layer's other experts must be held like its first.
+            firsts = {entry: expert_contents(entry, 0, source, bits) for entry in manifest.experts}
+            recipe = _recipe([*trunk, *firsts.values()])
+            path = self._folder / f"{self._origin}-{bits}bit-{recipe}.safetensors"
             if not self._adopt(path, bits):
-                runs = [*trunk, *inventory.routed_experts(skip_copied_layers=True)]
+                layers = [e for e, first in firsts.items() if not all(m.is_copy for m in first)]
+                runs = [*trunk, *all_experts(layers, source, bits)]
                 preparing, progress = split_progress(progress, _PREPARING_SHARE)
                 try:
                     self._make(ContainerFile(runs, path.stem), path, bits, threads, preparing)
                 except OSError as error:
                     self._give_up(error)
                     return unprepared
-        return FileStore(self._checkpoint, self._opened[bits][1]), progress
+        return FolderSource(source.config, source.checkpoint, self._opened[bits][1]), progress
 
     def discard_damaged(self) -> bool:
         """After a failed read: whether a prepared file was at fault, and will be made again."""

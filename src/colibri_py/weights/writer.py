@@ -18,8 +18,8 @@ from colibri_py._native import CHECKSUM_BLOCK, READ_ALIGNMENT, add_to_checksums,
 from colibri_py.errors import CheckpointError
 from colibri_py.files import open_regular
 from colibri_py.runtime.backend import round_up
+from colibri_py.weights.contents import HeldMatrix
 from colibri_py.weights.experts import PLANE_ALIGNMENT
-from colibri_py.weights.inventory import HeldMatrix
 from colibri_py.weights.pieces import Piece, pieces_of
 from colibri_py.weights.sources.container import (
     PADDING_SUFFIX,

@@ -11,10 +11,7 @@ from colibri_py.options import Settings
 from colibri_py.tools.forecast import bandwidth
 from colibri_py.tools.forecast.estimate import Bandwidths, TokenWork, estimate, expected_hit_rate
 from colibri_py.tools.forecast.sizes import prepared_bytes, token_work
-from colibri_py.weights.config import Config
-from colibri_py.weights.needs import needed_weights
-from colibri_py.weights.sources.shards import Checkpoint
-from colibri_py.weights.store import FileStore
+from tests.support.building import from_config, from_files
 
 WORK = TokenWork(
     serial_bytes=200,
@@ -61,22 +58,24 @@ def test_the_hit_rate_follows_the_curve(slots_a_layer, rate):
 @pytest.mark.parametrize("bits", [4, 16])
 def test_the_config_alone_gives_the_plan_of_the_files(model, bits, request):
     folder = request.getfixturevalue(model)
-    config, settings = Config.read(folder), Settings(bits=bits)
-    files, asked = FileStore(Checkpoint(folder)), needed_weights(config, None)
-    plan = make_plan(config, files, settings, Budget(10**9))
-    assert make_plan(config, asked, settings, Budget(10**9)) == plan
-    assert token_work(config, asked, asked, plan) == token_work(config, asked, files, plan)
-    assert (prepared_bytes(asked, asked, bits) > 0) == (bits == 4)
+    settings, files, (implied, config) = (
+        Settings(bits=bits),
+        from_files(folder),
+        from_config(folder),
+    )
+    plan = make_plan(*files, settings, Budget(10**9))
+    assert make_plan(implied, config, settings, Budget(10**9)) == plan
+    assert token_work(implied, config, plan) == token_work(*files, plan)
+    assert (prepared_bytes(implied.manifest, config, bits) > 0) == (bits == 4)
 
 
 def test_the_real_config_gives_the_published_sizes(golden):
-    config = Config.read(golden / "kimi-k3-real")
-    asked = needed_weights(config, None)
-    plan = make_plan(config, asked, Settings(bits=16, chunk=1), Budget(200 * 10**9))
-    work = token_work(config, asked, asked, plan)
+    model, source = from_config(golden / "kimi-k3-real")
+    plan = make_plan(model, source, Settings(bits=16, chunk=1), Budget(200 * 10**9))
+    work = token_work(model, source, plan)
     assert work.routed_bytes == 92 * 16 * 17_547_264
     assert work.shared_bytes == 2 * 12_155_092_992
-    assert round(asked.stored_bytes() / 1e9) == 1560
+    assert round(source.release_bytes(model.manifest) / 1e9) == 1560
 
 
 def test_a_drive_is_timed_on_solid_files_and_outside_the_model(tmp_path, monkeypatch):

@@ -9,10 +9,8 @@ from colibri_py.memory.footprint import Footprint
 from colibri_py.memory.planner import make_plan
 from colibri_py.options import Settings
 from colibri_py.tools.forecast.sizes import token_work
-from colibri_py.weights.config import Config
-from colibri_py.weights.needs import needed_weights
 from colibri_py.weights.sources.safetensors import StoredTensor
-from colibri_py.weights.store import FileStore
+from tests.support.building import from_config, from_files
 
 LAYERS = 78
 
@@ -20,19 +18,21 @@ LAYERS = 78
 class ContainerHeaders:
     """What the headers of upstream's container say. It has no indexer."""
 
-    def __init__(self, config, asked, expert_format):
-        self.folder = config.path.parent
+    def __init__(self, folder, manifest, expert_format):
+        self.folder = folder
         self.tensors = {}
         self.other_bytes = self.expert_bytes = 0
-        shapes = {p.own_tensor: (p.rows, p.cols) for parts in asked.matrices for p in parts}
-        for name, shape in (shapes | asked.tensors).items():
+        shapes = {p.own_tensor: (p.rows, p.cols) for p, _ in manifest.stored_parts()}
+        for name, shape in (
+            shapes | {array.name: array.shape for array in manifest.arrays()}
+        ).items():
             if ".indexer." not in name:
                 number = 4 if "_proj" in name else int("embed" in name or "lm_head" in name)
                 self.other_bytes += self._add(name, shape, number)
-        for count, parts_of in asked.expert_layers.values():
-            for part in parts_of(0):  # planning looks at no other expert
+        for layer in manifest.experts:
+            for part in layer.parts(0):  # planning looks at no other expert
                 size = self._add(part.own_tensor, (part.rows, part.cols), expert_format)
-                self.expert_bytes += count * size
+                self.expert_bytes += layer.count * size
 
     def _add(self, name, shape, number):
         values = math.prod(shape)
@@ -59,21 +59,19 @@ class ContainerHeaders:
 
 @pytest.fixture(scope="module")
 def real(golden):
-    config = Config.read(golden / "glm-real")
-    return config, needed_weights(config, None)
+    return from_config(golden / "glm-real")
 
 
 def test_the_config_gives_the_parameters_and_the_download(real):
-    _, asked = real
+    model, source = real
+    manifest = model.manifest
     experts = sum(
-        count * part.rows * part.cols
-        for count, parts_of in asked.expert_layers.values()
-        for part in parts_of(0)
+        layer.count * part.rows * part.cols for layer in manifest.experts for part in layer.parts(0)
     )
-    others = sum(part.rows * part.cols for parts in asked.matrices for part in parts)
-    others += sum(map(math.prod, asked.tensors.values()))
+    others = sum(part.rows * part.cols for part, _ in manifest.stored_parts())
+    others += sum(math.prod(array.shape) for array in manifest.arrays())
     assert (experts, experts + others) == (724_775_731_200, 743_377_019_904)
-    assert round(asked.stored_bytes() / 1e9) == 756
+    assert round(source.release_bytes(manifest) / 1e9) == 756
 
 
 def test_the_cache_of_a_token(real):
@@ -86,13 +84,13 @@ def test_the_cache_of_a_token(real):
     [(4, 419_282_314_240, 21_233_664), (6, 289_049_405_440, 14_450_700 - 3 * 4)],  # without tags
 )
 def test_upstreams_containers(real, expert_format, payload, expert_bytes):
-    config, everything = real
-    headers = ContainerHeaders(config, everything, expert_format)
+    everything, source = real
+    headers = ContainerHeaders(source.config.path.parent, everything.manifest, expert_format)
     assert headers.other_bytes + headers.expert_bytes == payload
     assert round(headers.other_bytes / 1e8) == 116
-    store = FileStore(headers)
-    plan = make_plan(config, store, Settings(bits=8, chunk=1), Budget(64 * 10**9))
-    work = token_work(config, needed_weights(config, store), store, plan)
+    container = from_files(headers.folder, headers)
+    plan = make_plan(*container, Settings(bits=8, chunk=1), Budget(64 * 10**9))
+    work = token_work(*container, plan)
     assert work.routed_bytes == 75 * 8 * expert_bytes
     # Each kv_b_proj is held as two maps of 8.5 bits a weight, in place of its 4.5.
     growth = LAYERS * 28672 * 512 // 2

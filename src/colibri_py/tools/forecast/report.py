@@ -9,17 +9,17 @@ from colibri_py.errors import CheckpointError
 from colibri_py.memory.budget import GB, card_budget, plannable_memory
 from colibri_py.memory.plan import Plan
 from colibri_py.memory.planner import make_plan
-from colibri_py.models.families import family_of
+from colibri_py.models.families import build, family_of
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import Backend, cpu_backend
 from colibri_py.tools.forecast.bandwidth import bus_bandwidth, drive_speed, memory_bandwidth
 from colibri_py.tools.forecast.estimate import Bandwidths, estimate
 from colibri_py.tools.forecast.sizes import prepared_bytes, token_work
 from colibri_py.weights.config import Config
-from colibri_py.weights.needs import needed_weights
+from colibri_py.weights.sources.config_only import ConfigSource
+from colibri_py.weights.sources.folder import FolderSource
 from colibri_py.weights.sources.safetensors import read_header
 from colibri_py.weights.sources.shards import Checkpoint, shard_copies
-from colibri_py.weights.store import FileStore, WeightStore
 
 _PLAN_FIELDS = (
     "bits",
@@ -53,21 +53,21 @@ def forecast(folder: Path, settings: Settings) -> dict[str, Any]:
     config = Config.read(folder)
     family_of(config)
     dirs = settings.shard_folders
-    shards, files = _open(folder, dirs)
-    asked = needed_weights(config, files)
-    store = files or asked
+    shards, files = _open(config, folder, dirs)
+    source = files or ConfigSource(config)
+    model = build(source)
 
     def plan_on(backend: Backend) -> _Choice:
         budget = plannable_memory(backend, settings)
         if _assumes_card(backend, settings):
             budget = card_budget(settings, free_on_card=0)
-        plan = make_plan(config, store, settings, budget)
+        plan = make_plan(model, source, settings, budget)
         refuse_small_card(plan, backend, settings)
         return _Choice(backend, plan)
 
     choice = start_on_best_backend(settings, plan_on)
     backend, plan = choice.backend, choice.plan
-    work = token_work(config, asked, store, plan)
+    work = token_work(model, source, plan)
     speeds = _memory_speeds(backend, plan, settings)
     drive = None
     if plan.disk_trunk_bytes or None not in (plan.cache_slots, plan.host.cache_slots):
@@ -75,6 +75,7 @@ def forecast(folder: Path, settings: Settings) -> dict[str, Any]:
         speeds = replace(speeds, drive=drive.bytes_s)
 
     present = sum(shard.stat().st_size for shard in shards)
+    whole = source.release_bytes(model.manifest) if isinstance(source, ConfigSource) else present
     return {
         "backend": backend.name,
         "remark": choice.remark,
@@ -88,9 +89,9 @@ def forecast(folder: Path, settings: Settings) -> dict[str, Any]:
             "cache_slots": plan.host.cache_slots,
         },
         "disk": {
-            "model_bytes": present if files else asked.stored_bytes(),
-            "download_bytes": 0 if files else max(0, asked.stored_bytes() - present),
-            "prepared_bytes": prepared_bytes(asked, store, plan.bits),
+            "model_bytes": whole,
+            "download_bytes": max(0, whole - present),
+            "prepared_bytes": prepared_bytes(model.manifest, source, plan.bits),
         },
         "measured": {
             "memory_bytes_s": speeds.memory,
@@ -116,13 +117,13 @@ def _memory_speeds(backend: Backend, plan: Plan, settings: Settings) -> Bandwidt
     return Bandwidths(measured, bus=bus_bandwidth(backend), host_memory=host)
 
 
-def _open(folder: Path, dirs: list[Path]) -> tuple[list[Path], WeightStore | None]:
-    """The shards that are there and whole, and their store if they all are."""
+def _open(config: Config, folder: Path, dirs: list[Path]) -> tuple[list[Path], FolderSource | None]:
+    """The shards that are there and whole, and their source if they all are."""
     try:
         checkpoint = Checkpoint(folder, dirs)
     except CheckpointError:  # saying what is wrong with them is the job of `colibri check`
         return [path for path, *_ in shard_copies(folder, dirs) if _is_whole(path)], None
-    return [path for path, *_ in checkpoint.copies], FileStore(checkpoint)
+    return [path for path, *_ in checkpoint.copies], FolderSource(config, checkpoint)
 
 
 def _is_whole(shard: Path) -> bool:

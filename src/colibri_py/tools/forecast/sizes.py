@@ -1,50 +1,38 @@
 """The bytes of a model that a token reads, and those that are kept on disk once quantized."""
 
-from colibri_py._native import Format, MatrixLayout
 from colibri_py.memory.plan import Plan
+from colibri_py.models.families import Architecture
 from colibri_py.tools.forecast.estimate import TokenWork
-from colibri_py.weights.config import Config
-from colibri_py.weights.config_store import ConfigStore
-from colibri_py.weights.matrices import Precision, format_for_floats
-from colibri_py.weights.needs import AS_STORED
-from colibri_py.weights.store import WeightStore
+from colibri_py.weights.layouts import AS_STORED, lay_out
+from colibri_py.weights.manifest import Manifest
+from colibri_py.weights.source import Source
+from colibri_py.weights.sources.container import CONFIG_KEY
 
 
-def token_work(config: Config, asked: ConfigStore, store: WeightStore, plan: Plan) -> TokenWork:
-    """`asked` is what `needed_weights` gives, and `store` knows the formats."""
-    sizes = {
-        parts[0].name: store.matrix_layout(parts, plan.bits, precision).end
-        for parts, precision in asked.matrices.items()
-    }
-    shared = sum(size for name, size in sizes.items() if ".shared_experts." in name)
+def token_work(model: Architecture, source: Source, plan: Plan) -> TokenWork:
+    matrices, experts = lay_out(model.manifest, source, plan.bits)
+    shared = sum(matrices[entry].layout.end for entry in model.manifest.shared_experts)
     # A token takes one row of the embedding, unless that is the head as well.
-    unread = sizes.get("model.embed_tokens", 0) if "lm_head" in sizes else 0
-    key = "num_experts_per_token" if config.has("num_experts_per_token") else "num_experts_per_tok"
-    top_k = config.size(key)
-    layers = [store.experts(*layer, plan.bits) for layer in asked.expert_layers.values()]
+    embedding, head = model.network.vocabulary.embedding, model.network.vocabulary.head
+    unread = 0 if embedding is head else matrices[embedding].layout.end
     return TokenWork(
         serial_bytes=plan.trunk_bytes - unread - shared,
         shared_bytes=shared,
-        routed_bytes=top_k * sum(layer.size for layer in layers),
-        routed_experts=top_k * len(layers),
-        all_experts=sum(layer.count for layer in layers),
+        routed_bytes=sum(entry.top_k * group.size for entry, group in experts.items()),
+        routed_experts=sum(entry.top_k for entry in experts),
+        all_experts=sum(entry.count for entry in experts),
     )
 
 
-def prepared_bytes(asked: ConfigStore, store: WeightStore, bits: int) -> int:
-    """The matrices that `bits` makes smaller than they are stored, and those that are derived."""
-    if bits >= AS_STORED:
+def prepared_bytes(manifest: Manifest, source: Source, bits: int) -> int:
+    """The matrices that `bits` makes smaller than they are stored. A container needs none."""
+    if bits >= AS_STORED or source.config.has(CONFIG_KEY):
         return 0
-    sizes = [  # held, and as stored
-        [store.matrix_layout(parts, at, precision).end for at in (bits, AS_STORED)]
-        for parts, precision in asked.matrices.items()
-    ]
-    for count, parts_of in asked.expert_layers.values():
-        sizes.append([count * store.experts(count, parts_of, at).size for at in (bits, AS_STORED)])
-    total = sum(held for held, stored in sizes if held < stored)
-    for part in asked.derived:
-        if store is not asked and store.has(part.own_tensor):  # a container has kept it
-            continue
-        held_as = format_for_floats(Format.F32, part.cols, bits, Precision.SENSITIVE)
-        total += MatrixLayout.packed(held_as, part.rows, part.cols).end
-    return total
+
+    def sizes(at: int) -> list[int]:
+        matrices, experts = lay_out(manifest, source, at)
+        trunk = [held.layout.end for held in matrices.values()]
+        return trunk + [group.count * group.size for group in experts.values()]
+
+    pairs = zip(sizes(bits), sizes(AS_STORED), strict=True)
+    return sum(held for held, stored in pairs if held < stored)

@@ -1,13 +1,16 @@
 """Files of weights, which stay open for as long as something may read from them."""
 
+import hashlib
 import resource
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from colibri_py._native import File
 from colibri_py.errors import CheckpointError
+from colibri_py.files import unreadable
 
 Bytes = NDArray[np.uint8]
 FileStamp = tuple[str, int, int, int]  # name, size, mtime and ctime
@@ -25,6 +28,20 @@ def read_bytes(file: File, offset: int, size: int) -> Bytes:
 def opened_stamp(file: File) -> FileStamp:
     """As it was when the file was opened, whatever has its name now."""
     return file.path.name, file.size, file.mtime_ns, file.ctime_ns
+
+
+def file_stamp(path: Path) -> FileStamp:
+    """Tools that copy a file may keep its mtime, but none can keep its ctime."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise unreadable(path, error) from None
+    return path.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def digest(value: object) -> str:
+    """A short name for nested strings and numbers."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
 def make_room_for(files: int, model: str) -> None:

@@ -13,7 +13,7 @@ from colibri_py.weights.experts import ExpertParts
 from colibri_py.weights.loading import Progress
 from colibri_py.weights.matrices import Part
 from colibri_py.weights.sources.synthetic.shapes import Synthetic
-from colibri_py.weights.sources.synthetic.store import RandomExperts, RandomStore
+from colibri_py.weights.sources.synthetic.source import RandomExperts, RandomSource
 
 _MOST_BYTES = 4 * 10**9  # more than a drive keeps in its own memory, and written in seconds
 
@@ -44,7 +44,7 @@ def _write_experts(model: Synthetic, path: Path, progress: Progress | None) -> N
             up=Part(f"{expert}.w3", hidden, latent),
         )
 
-    experts = RandomExperts(RandomStore(model), (model.layers - 1) * model.experts, parts)
+    experts = RandomExperts(RandomSource(model), (model.layers - 1) * model.experts, parts)
     count = min(experts.count, _MOST_BYTES // experts.record_size)
     size, free = count * experts.record_size, shutil.disk_usage(path.parent).free
     if size > free:

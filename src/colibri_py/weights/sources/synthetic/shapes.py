@@ -73,6 +73,7 @@ class Synthetic:
             **asdict(self.widths),
             "model_type": "kimi_k3",
             "num_hidden_layers": self.layers,
+            "num_experts": self.experts,
             "max_position_embeddings": 1 << 20,
             "rms_norm_eps": 1e-5,
             "attn_res_block_size": 12,

@@ -8,7 +8,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,10 +28,11 @@ from colibri_py.runtime.backend import Backend, round_up
 from colibri_py.runtime.slots import Slot
 from colibri_py.weights.experts import ExpertGroup, ExpertParts, StreamableGroup
 from colibri_py.weights.loading import Loading
-from colibri_py.weights.matrices import Part, Precision, format_for_floats, stacked_layout
+from colibri_py.weights.manifest import Array, Entry, ExpertsEntry
+from colibri_py.weights.matrices import Part
+from colibri_py.weights.source import LazyFloats
 from colibri_py.weights.sources.drives import open_reader
 from colibri_py.weights.sources.synthetic.shapes import Synthetic
-from colibri_py.weights.store import LazyFloats
 
 _SEED = 0
 _GROUP = 32  # values that share a scale, and so must be moved together
@@ -52,11 +53,12 @@ _DISTRIBUTIONS = {
 _Planes = tuple[NDArray[np.uint8], NDArray[np.uint8]]  # codes and scales, a row for each group
 
 
-class RandomStore:
-    """The `WeightStore` of a synthetic model. Its floats count as BF16, like Kimi K3's."""
+class RandomSource:
+    """The `Source` of a synthetic model. Its floats count as BF16, like Kimi K3's."""
 
     def __init__(self, model: Synthetic) -> None:
         self.name = model.name
+        self.config = model.config()
         self.can_stream = model.expert_file is not None
         self.can_stream_trunk = False
         self._model = model
@@ -65,23 +67,20 @@ class RandomStore:
     def has(self, name: str) -> bool:
         return True
 
-    def matrix_layout(self, parts: Sequence[Part], bits: int, precision: Precision) -> MatrixLayout:
-        return stacked_layout(format_for_floats(Format.BF16, parts[0].cols, bits, precision), parts)
+    def rows_of(self, name: str) -> None:
+        return None
 
-    def is_mixed(self, parts: Sequence[Part]) -> bool:
-        return False
+    def find(self, part: Part, entry: Entry) -> "_RandomMatrix":
+        return _RandomMatrix(self, part, MatrixLayout.packed(Format.BF16, part.rows, part.cols))
 
     def fill(self, part: Part, target: Matrix, loading: Loading) -> None:
         layout = target.layout
         size = layout.rows * (layout.code_row_bytes + layout.scale_row_bytes)
         loading.write(partial(self._write, part, target), size)
 
-    def fill_derived(
-        self, part: Part, values: LazyFloats, target: Matrix, loading: Loading
-    ) -> None:
-        self.fill(part, target, loading)
+    def floats(self, array: Array) -> LazyFloats:
+        name, shape, _ = array
 
-    def floats(self, name: str, shape: tuple[int, ...]) -> LazyFloats:
         def draw() -> NDArray[np.float32]:
             count = math.prod(shape)
             runs = _runs(self._normal, name, math.ceil(count / _GROUP))
@@ -93,17 +92,10 @@ class RandomStore:
 
         return draw
 
-    def leading_floats(self, name: str, count: int) -> LazyFloats:
-        return self.floats(name, (count,))
-
-    def rows_of(self, name: str) -> int:
-        """Kimi K3 asks this only of its routers."""
-        return self._model.experts
-
-    def experts(self, count: int, parts: Callable[[int], ExpertParts], bits: int) -> ExpertGroup:
+    def experts(self, entry: ExpertsEntry, bits: int) -> ExpertGroup:
         if self._expert_file:
-            return _FiledExperts(self, count, parts, self._expert_file)
-        return RandomExperts(self, count, parts)
+            return _FiledExperts(self, entry.count, entry.parts, self._expert_file)
+        return RandomExperts(self, entry.count, entry.parts)
 
     def open_reader(self) -> Reader:
         return open_reader()
@@ -135,6 +127,15 @@ class RandomStore:
                 offset += run.nbytes
 
 
+class _RandomMatrix(NamedTuple):
+    source: RandomSource
+    part: Part
+    layout: MatrixLayout
+
+    def fill(self, target: Matrix, loading: Loading) -> None:
+        self.source.fill(self.part, target, loading)
+
+
 class RandomExperts(ExpertGroup):
     """Experts that are made up in memory.
 
@@ -142,22 +143,24 @@ class RandomExperts(ExpertGroup):
         record_size: The bytes that an expert takes in a file, padded for unbuffered reads.
     """
 
-    def __init__(self, store: RandomStore, count: int, parts: Callable[[int], ExpertParts]) -> None:
+    def __init__(
+        self, source: RandomSource, count: int, parts: Callable[[int], ExpertParts]
+    ) -> None:
         packed = [MatrixLayout.packed(Format.MXFP4, part.rows, part.cols) for part in parts(0)]
         super().__init__(count, packed)
         self.record_size = round_up(self.size, READ_ALIGNMENT)
-        self._store = store
+        self._source = source
         self._parts = parts
 
     def fill(self, slots: Sequence[Slot], loading: Loading) -> None:
         for expert, slot in enumerate(slots):
             for part, target in zip(self._parts(expert), self._matrices(*slot), strict=True):
-                self._store.fill(part, target, loading)
+                self._source.fill(part, target, loading)
 
     def record(self, expert: int) -> NDArray[np.uint8]:
         record = np.zeros(self.record_size, np.uint8)
         for part, held in zip(self._parts(expert), self._held, strict=True):
-            for offset, run in self._store.runs(part, held):
+            for offset, run in self._source.runs(part, held):
                 record[offset : offset + run.size] = run.ravel()
         return record
 
@@ -166,9 +169,9 @@ class _FiledExperts(RandomExperts, StreamableGroup):
     """Each is one of a file's records, picked by its name, so that many may share a record."""
 
     def __init__(
-        self, store: RandomStore, count: int, parts: Callable[[int], ExpertParts], file: File
+        self, source: RandomSource, count: int, parts: Callable[[int], ExpertParts], file: File
     ) -> None:
-        super().__init__(store, count, parts)
+        super().__init__(source, count, parts)
         self._file = file
         self._records = file.size // self.record_size
 

@@ -1,0 +1,68 @@
+"""How each entry of a manifest is held at given bits, and so how much memory it takes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from colibri_py._native import Format, MatrixLayout
+from colibri_py.errors import CheckpointError, InputError
+from colibri_py.weights.config import Config
+from colibri_py.weights.experts import ExpertGroup
+from colibri_py.weights.manifest import ExpertsEntry, Manifest, MatrixEntry
+from colibri_py.weights.matrices import Precision, Stored, format_for_floats, held_layout, is_mixed
+from colibri_py.weights.source import Source
+
+AS_STORED = 16  # the bits at which nothing is converted
+
+
+class Held(NamedTuple):
+    """A matrix of the trunk.
+
+    Attributes:
+        layout: Packed, so that its `end` is its size.
+        stored: Each of its parts, or nothing if it is computed on loading.
+        streams_with: The layer with which it may be left on disk.
+    """
+
+    layout: MatrixLayout
+    stored: list[Stored]
+    streams_with: int | None = None
+
+
+class Layouts(NamedTuple):
+    """Tensors are left out: at any bits they hold four bytes for each value."""
+
+    matrices: dict[MatrixEntry, Held]
+    experts: dict[ExpertsEntry, ExpertGroup]
+
+
+def lay_out(manifest: Manifest, source: Source, bits: int) -> Layouts:
+    """Checks every shape of the trunk, and those of each layer's first expert."""
+    matrices = {}
+    with blaming(source.config):
+        for entry in manifest.trunk:
+            for array in entry.formula.inputs if entry.formula else ():
+                source.floats(array)
+            if isinstance(entry, MatrixEntry):
+                matrices[entry] = _held(entry, source, bits)
+        return Layouts(matrices, {entry: source.experts(entry, bits) for entry in manifest.experts})
+
+
+@contextmanager
+def blaming(config: Config) -> Iterator[None]:
+    """A shape that a format or an operation refuses came from the config."""
+    try:
+        yield
+    except InputError as error:
+        raise CheckpointError(f"{config.path} has sizes that cannot be run: {error}") from None
+
+
+def _held(entry: MatrixEntry, source: Source, bits: int) -> Held:
+    if entry.formula:
+        held_as = format_for_floats(Format.F32, entry.cols, bits, entry.precision)
+        kept = [source.find(part, entry) for part in entry.parts if source.has(part.own_tensor)]
+        return Held(MatrixLayout.packed(held_as, entry.rows, entry.cols), kept)
+    stored = [source.find(part, entry) for part in entry.parts]
+    # Routers and their like stay in memory: they are small, and may be run a layer early.
+    stays = entry.precision is Precision.FULL or is_mixed(stored)
+    return Held(held_layout(stored, bits, entry.precision), stored, None if stays else entry.layer)

@@ -1,0 +1,120 @@
+"""A model as its config alone describes it, for planning and checking before any download."""
+
+import math
+from collections.abc import Container, Sequence
+from typing import NamedTuple, NoReturn
+
+from colibri_py._native import Format, Matrix, MatrixLayout
+from colibri_py.errors import CheckpointError
+from colibri_py.runtime.slots import Slot
+from colibri_py.weights.config import Config
+from colibri_py.weights.experts import ExpertGroup
+from colibri_py.weights.loading import Loading
+from colibri_py.weights.manifest import Array, Entry, ExpertsEntry, Manifest, MatrixEntry
+from colibri_py.weights.matrices import Part, Precision, held_layout
+from colibri_py.weights.source import LazyFloats
+from colibri_py.weights.sources.upstream import FP8_BLOCK
+
+_DTYPES = {"bfloat16": Format.BF16, "float16": Format.F16, "float32": Format.F32}
+
+
+def _quantized_format(config: Config) -> Format | None:
+    """That of a release's experts and, if it is FP8, of its layers' other large matrices."""
+    if not config.is_filled("quantization_config"):
+        return None
+    record = config.section("quantization_config")
+    if "mxfp4" in record.text("format", ""):
+        return Format.MXFP4
+    if record.text("quant_method", "") == "fp8":
+        block = [FP8_BLOCK, FP8_BLOCK]
+        if record.integers("weight_block_size", block) != block:
+            raise record.refuse("weight_block_size", f"only {block} is supported")
+        return Format.FP8
+    raise config.refuse("quantization_config", "only MXFP4 and FP8 are supported")
+
+
+def _no_weights() -> NoReturn:
+    raise CheckpointError("a config describes a model, but has no weights")
+
+
+class _Implied(NamedTuple):
+    layout: MatrixLayout
+
+    def fill(self, target: Matrix, loading: Loading) -> None:
+        _no_weights()
+
+
+class _ImpliedExperts(ExpertGroup):
+    def fill(self, slots: Sequence[Slot], loading: Loading) -> None:
+        _no_weights()
+
+
+class ConfigSource:
+    """A `Source` with the formats that a release would have, and no values.
+
+    Args:
+        listed: The names of the tensors, if an index gives them.
+    """
+
+    can_stream = True
+    can_stream_trunk = True
+
+    def __init__(self, config: Config, listed: Container[str] | None = None) -> None:
+        self.name = str(config.path.parent)
+        self.config = config
+        self._listed = listed
+        dtype = config.text("dtype", config.text("torch_dtype", "bfloat16"))
+        self._float_format = _DTYPES.get(dtype, Format.BF16)
+        self._float_bytes = 4 if self._float_format == Format.F32 else 2
+        self._quantized = _quantized_format(config)
+
+    def has(self, name: str) -> bool:
+        if self._listed is not None:
+            return name in self._listed
+        return not name.startswith("lm_head.")  # all that the config implies, and so no tied head
+
+    def rows_of(self, name: str) -> None:
+        return None
+
+    def find(self, part: Part, entry: Entry) -> _Implied:
+        return _Implied(MatrixLayout.packed(self._format_of(entry), part.rows, part.cols))
+
+    def floats(self, array: Array) -> LazyFloats:
+        return _no_weights
+
+    def experts(self, entry: ExpertsEntry, bits: int) -> ExpertGroup:
+        stored = [self.find(part, entry) for part in entry.parts(0)]
+        packed = [held_layout([matrix], bits, Precision.ORDINARY) for matrix in stored]
+        return _ImpliedExperts(entry.count, packed)
+
+    def open_reader(self) -> NoReturn:
+        _no_weights()
+
+    def release_bytes(self, manifest: Manifest) -> int:
+        """About the size of a release's files."""
+        total = sum(self._matrix_bytes(*stored) for stored in manifest.stored_parts())
+        for (name, shape, _), entry in manifest.arrays().items():
+            if len(shape) == 2:
+                total += self._matrix_bytes(Part(name, shape[0], shape[1]), entry)
+            else:
+                total += math.prod(shape) * self._float_bytes
+        for entry in manifest.experts:
+            total += entry.count * sum(self._matrix_bytes(part, entry) for part in entry.parts(0))
+        return total + sum(copies * self.release_bytes(rest) for rest, copies in manifest.unread)
+
+    def _format_of(self, entry: Entry) -> Format:
+        if isinstance(entry, ExpertsEntry):
+            return self._quantized or self._float_format
+        is_small = isinstance(entry, MatrixEntry) and entry.precision is Precision.FULL
+        if self._quantized == Format.FP8 and entry.layer is not None and not is_small:
+            return Format.FP8
+        return self._float_format
+
+    def _matrix_bytes(self, part: Part, entry: Entry) -> int:
+        stored = self._format_of(entry)
+        if stored == self._float_format:
+            return part.rows * part.cols * self._float_bytes
+        if stored == Format.FP8:
+            blocks = math.ceil(part.rows / FP8_BLOCK) * math.ceil(part.cols / FP8_BLOCK)
+            return part.rows * part.cols + 4 * blocks
+        return self.find(part, entry).layout.end

@@ -1,0 +1,112 @@
+"""A folder of safetensors files as a source: a release, or a container of ours or upstream's."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from colibri_py._native import Reader
+from colibri_py.errors import CheckpointError, InputError
+from colibri_py.weights.config import Config
+from colibri_py.weights.dequantize import decoded
+from colibri_py.weights.experts import StoredExperts
+from colibri_py.weights.manifest import Array, Entry, ExpertsEntry
+from colibri_py.weights.matrices import FLOAT_FORMATS, Part, StoredMatrix
+from colibri_py.weights.source import LazyFloats
+from colibri_py.weights.sources.container import CONFIG_KEY
+from colibri_py.weights.sources.drives import open_reader
+from colibri_py.weights.sources.lookup import find_matrix
+from colibri_py.weights.sources.safetensors import StoredTensor
+from colibri_py.weights.sources.shards import Checkpoint, require_floats
+from colibri_py.weights.sources.upstream import Numbered
+
+
+class _Overlay:
+    def __init__(self, checkpoint: Checkpoint, prepared: Mapping[str, StoredTensor]) -> None:
+        self._checkpoint = checkpoint
+        self._prepared = prepared
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._prepared or name in self._checkpoint
+
+    def tensor(self, name: str, shape: Sequence[int] | None = None) -> StoredTensor:
+        return self._prepared.get(name) or self._checkpoint.tensor(name, shape)
+
+    def stamp(self, name: str) -> Numbered | None:
+        return self._checkpoint.stamp(name)
+
+
+class FolderSource:
+    """The `Source` of a checkpoint.
+
+    Args:
+        prepared: Matrices already quantized from it, which are read in place of its own.
+    """
+
+    can_stream = True
+    can_stream_trunk = True
+
+    def __init__(
+        self,
+        config: Config,
+        checkpoint: Checkpoint,
+        prepared: Mapping[str, StoredTensor] | None = None,
+    ) -> None:
+        self.name = str(checkpoint.folder)
+        self.config = config
+        self.checkpoint = checkpoint
+        self._matrices = _Overlay(checkpoint, prepared) if prepared else checkpoint
+
+    def has(self, name: str) -> bool:
+        return name in self._matrices
+
+    def rows_of(self, name: str) -> int | None:
+        if f"{name}.weight" not in self.checkpoint:
+            return None
+        return next(iter(self.checkpoint.tensor(f"{name}.weight").shape), 0)
+
+    def find(self, part: Part, entry: Entry) -> StoredMatrix:
+        return find_matrix(self._matrices, part)
+
+    def find_array(self, array: Array) -> StoredTensor | StoredMatrix:
+        """A matrix, if the array is stored quantized."""
+        name, shape, leading = array
+        if len(shape) == 2 and self.checkpoint.tensor(name).dtype not in FLOAT_FORMATS:
+            part = Part(name.removesuffix(".weight"), shape[0], shape[1])
+            return find_matrix(self.checkpoint, part)
+        tensor = self.checkpoint.tensor(name, None if leading else shape)
+        require_floats(tensor)
+        if leading and math.prod(tensor.shape) < shape[0]:
+            raise CheckpointError(f"{tensor.path}: tensor {name} has fewer than {shape[0]} values")
+        return tensor
+
+    def floats(self, array: Array) -> LazyFloats:
+        if isinstance(stored := self.find_array(array), StoredMatrix):
+            return partial(decoded, stored)
+        if array.leading:
+            return lambda: self.checkpoint.floats(array.name).ravel()[: array.shape[0]]
+        return lambda: self.checkpoint.floats(array.name, array.shape)
+
+    def experts(self, entry: ExpertsEntry, bits: int) -> StoredExperts:
+        return StoredExperts(partial(find_matrix, self._matrices), entry.count, entry.parts, bits)
+
+    def open_reader(self) -> Reader:
+        return open_reader(self.checkpoint.files)
+
+
+def converted_bits(config: Config, asked: int | None) -> int | None:
+    """The bits that a container holds, which `asked` must not contradict; None for a release."""
+    if not config.has(CONFIG_KEY):
+        return None
+    bits = config.section(CONFIG_KEY).size("bits")
+    if asked not in (None, bits):
+        raise InputError(
+            f"{config.path.parent} was converted at {bits} bits and cannot give --bits {asked}: "
+            "leave that out, or use the original model"
+        )
+    return bits
+
+
+def describe_conversion(config: Config) -> str:
+    """What follows a container's bits in a summary."""
+    expert_format = config.section(CONFIG_KEY).size("expert_format", 0)
+    return f" (as converted{f', experts in format {expert_format}' if expert_format else ''})"
