@@ -38,10 +38,25 @@ struct CbGateArguments {
   CbActivation activation;
 };
 
+struct CbSpans {
+  uint rows;  // of each span
+  uint first_row;
+  uint stride;  // of the starts
+};
+
+struct CbPages {
+  ulong offset;  // bytes
+  ulong head_bytes;
+  uint entry_bytes;
+  uint capacity;      // positions that a row of the table has room for
+  uint table_stride;  // addresses
+  uint halves;
+};
+
 struct CbRopeArguments {
   CbRowsArguments rows;
+  CbSpans spans;
   uint head_dim;
-  uint first_row;
   uint rows_per_position;
   uint interleaved;
 };
@@ -93,7 +108,11 @@ struct CbHalveArguments {
 };
 
 struct CbKdaArguments {
-  uint rows;
+  ulong window_offset;  // bytes from a slot, in the fused step
+  ulong state_offset;
+  uint slot_stride;  // addresses
+  uint advance;
+  uint rows;  // of each span
   uint heads;
   uint dim;
   uint taps;
@@ -115,13 +134,13 @@ struct CbConvArguments {
 };
 
 struct CbKvWriteArguments {
+  CbPages pages;
+  CbSpans spans;
   uint kv_heads;
-  uint capacity;
   uint first_dim;
   uint second_dim;
   uint first_stride;
   uint second_stride;
-  uint first_row;
 };
 
 struct CbKvClearArguments {
@@ -131,34 +150,35 @@ struct CbKvClearArguments {
   uint end;
 };
 
-// The context is cut into `splits` parts of `span` positions, which is a whole number of blocks.
+// The context is cut into `splits` parts of `part` positions, which is a whole number of blocks.
 struct CbAttentionArguments {
-  uint rows;
+  CbPages pages;
+  CbSpans spans;
   uint row_queries;  // of a row on one head of the cache, perhaps padded, in cb_matrix_attend
+  uint span_tiles;   // that those of a span fill there
   uint heads;
   uint kv_heads;
   uint key_dim;
   uint value_dim;
   uint value_offset;
-  uint entry;
-  uint capacity;
   uint selected;  // positions in a row's selection, or 0 if it attends to all
-  uint first_row;
   uint q_stride;
   uint out_stride;
   uint splits;
-  uint span;
+  uint part;
   float scale;
 };
 
 struct CbIndexArguments {
+  CbPages pages;
+  CbSpans spans;
   uint heads;
   uint dim;
-  uint capacity;
   uint top_k;
-  uint first_row;
+  uint skipped_rows;  // that earlier launches took
   uint q_stride;
   uint weights_stride;
+  uint unused;
 };
 
 struct CbRouteArguments {

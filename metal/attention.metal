@@ -4,25 +4,25 @@
 // weights and its weighted values. The second merges the records in order. A float4 holds one
 // number for each of four heads that read the same cache.
 
-constant uint cb_attention_block = 128;
-
-inline uint cb_visible_positions(constant CbAttentionArguments& args, device const uint* start,
+inline uint cb_visible_positions(constant CbAttentionArguments& args, device const uint* starts,
                                  uint row) {
-  uint earlier = min(start[0] + args.first_row + row + 1, args.capacity);
-  return args.selected != 0u ? min(earlier, args.selected) : earlier;
+  uint context = cb_context(args.pages, args.spans, starts, row);
+  return args.selected != 0u ? min(context, args.selected) : context;
 }
 
-// Where a block's entries start in one head's cache, in floats. Those beyond `count` repeat the
-// last. A selection takes the place of the context, so `position` counts in the row's selection.
-inline void cb_find_entries(constant CbAttentionArguments& args, device const uint* selected,
-                            uint row, uint position, uint count, uint id,
-                            threadgroup uint* places) {
+// The addresses of a block's entries in one head's cache. Those beyond `count` repeat the last.
+// A selection takes the place of the context, so `position` counts in the row's selection.
+inline void cb_find_entries(constant CbAttentionArguments& args, device const ulong* table,
+                            device const uint* starts, device const uint* selected, uint row,
+                            uint kv_head, uint position, uint count, uint id,
+                            threadgroup ulong* places) {
   if (id < cb_attention_block) {
     position += min(id, count - 1);
     if (args.selected != 0u) {
-      position = min(selected[ulong(row) * args.selected + position], args.capacity - 1);
+      position = min(selected[ulong(row) * args.selected + position],
+                     cb_context(args.pages, args.spans, starts, row) - 1);
     }
-    places[id] = position * args.entry;
+    places[id] = cb_entry_address(args.pages, table, row / args.spans.rows, kv_head, position);
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
@@ -46,7 +46,8 @@ inline float cb_join_score(float4 partials) {
 }
 
 // q and key point at this lane's first elements. Heads beyond `heads` repeat the last.
-inline float4 cb_scores(device const float* q, device const float* key, uint key_dim, uint heads) {
+template <typename T>
+inline float4 cb_scores(device const float* q, device const T* key, uint key_dim, uint heads) {
   float4 partials[cb_attention_heads];
 #pragma unroll
   for (uint head = 0; head < cb_attention_heads; ++head) {
@@ -90,11 +91,23 @@ inline CbSoftmax cb_soften(threadgroup float4* scores, uint count, uint lane) {
   return block;
 }
 
+// One column of a block's entries, weighted.
+template <typename T>
+inline float4 cb_weigh_column(threadgroup const float4* weights, threadgroup const ulong* places,
+                              uint count, uint col) {
+  float4 sums = float4(0.0f);
+#pragma unroll 16
+  for (uint t = 0; t < count; ++t) {
+    sums = fma(weights[t], float4(float(cb_at<T>(places[t])[col])), sums);
+  }
+  return sums;
+}
+
 // 256 threads for each row, four heads and part of the context.
 // records: [rows, heads, splits, value_dim + 2], ending with the highest score and the total.
 kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
-                      device const float* q [[buffer(1)]], device const float* cache [[buffer(2)]],
-                      device const uint* start [[buffer(3)]], device float* records [[buffer(4)]],
+                      device const float* q [[buffer(1)]], device const ulong* table [[buffer(2)]],
+                      device const uint* starts [[buffer(3)]], device float* records [[buffer(4)]],
                       device const uint* selected [[buffer(5)]],
                       uint group [[threadgroup_position_in_grid]],
                       uint id [[thread_index_in_threadgroup]],
@@ -102,15 +115,15 @@ kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
                       uint lane [[thread_index_in_simdgroup]]) {
   threadgroup float4 weights[cb_attention_block];
   threadgroup CbSoftmax latest[1];
-  threadgroup uint places[cb_attention_block];
+  threadgroup ulong places[cb_attention_block];
   uint sharing = args.heads / args.kv_heads;
   uint fours = cb_ceil_div(sharing, cb_attention_heads);
   uint split = group % args.splits;
   uint four = group / args.splits % fours;
   uint kv_head = group / args.splits / fours % args.kv_heads;
   uint row = group / args.splits / fours / args.kv_heads;
-  uint begin = split * args.span;
-  uint end = min(begin + args.span, cb_visible_positions(args, start, row));
+  uint begin = split * args.part;
+  uint end = min(begin + args.part, cb_visible_positions(args, starts, row));
   if (begin >= end) {
     return;
   }
@@ -119,16 +132,19 @@ kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
   uint head_stride = args.splits * (args.value_dim + 2);
   q += ulong(row) * args.q_stride + first_head * args.key_dim;
   records += (ulong(row) * args.heads + first_head) * head_stride + split * (args.value_dim + 2);
-  cache += ulong(kv_head) * args.capacity * args.entry;
+  bool halves = args.pages.halves != 0u;
 
   float4 best = float4(-INFINITY);
   float4 total = float4(0.0f);
   for (uint position = begin; position < end; position += cb_attention_block) {
     uint count = min(end - position, uint(cb_attention_block));
-    cb_find_entries(args, selected, row, position, count, id, places);
+    cb_find_entries(args, table, starts, selected, row, kv_head, position, count, id, places);
     if (simd_id * cb_lanes / 2 < count) {
-      device const float* key = cache + places[id / 2];
-      float4 scores = cb_scores(q + id % 2 * 4, key + id % 2 * 4, args.key_dim, heads);
+      ulong key = places[id / 2];
+      uint own = id % 2 * 4;
+      float4 scores = halves
+                          ? cb_scores<half>(q + own, cb_at<half>(key) + own, args.key_dim, heads)
+                          : cb_scores<float>(q + own, cb_at<float>(key) + own, args.key_dim, heads);
       if (id % 2 == 0) {
         weights[id / 2] = scores * args.scale;
       }
@@ -149,11 +165,9 @@ kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
     total = fma(latest[0].total, new_factor, total * old_factor);
     best = higher;
     for (uint col = id; col < args.value_dim; col += cb_row_threads) {
-      float4 sums = float4(0.0f);
-#pragma unroll 16
-      for (uint t = 0; t < count; ++t) {
-        sums = fma(weights[t], float4(cache[places[t] + args.value_offset + col]), sums);
-      }
+      uint place = args.value_offset + col;
+      float4 sums = halves ? cb_weigh_column<half>(weights, places, count, place)
+                           : cb_weigh_column<float>(weights, places, count, place);
       for (uint head = 0; head < heads; ++head) {
         device float& sum = records[ulong(head) * head_stride + col];
         float earlier = position == begin ? 0.0f : sum * cb_component(old_factor, head);
@@ -171,7 +185,7 @@ kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
 // A thread for each element of the output.
 kernel void cb_merge_attention(constant CbAttentionArguments& args [[buffer(0)]],
                                device const float* records [[buffer(1)]],
-                               device const uint* start [[buffer(2)]],
+                               device const uint* starts [[buffer(2)]],
                                device float* out [[buffer(3)]],
                                uint group [[threadgroup_position_in_grid]],
                                uint id [[thread_index_in_threadgroup]]) {
@@ -181,7 +195,7 @@ kernel void cb_merge_attention(constant CbAttentionArguments& args [[buffer(0)]]
     return;
   }
   records += (ulong(at.row) * args.heads + head) * args.splits * (args.value_dim + 2);
-  uint used = cb_ceil_div(cb_visible_positions(args, start, at.row), args.span);
+  uint used = cb_ceil_div(cb_visible_positions(args, starts, at.row), args.part);
   float best = -INFINITY;
   float total = 0.0f;
   float sum = 0.0f;

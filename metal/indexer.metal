@@ -2,8 +2,8 @@
 
 constant uint cb_index_heads = 16;  // whose queries are in threadgroup memory at once
 
-inline uint cb_index_visible(constant CbIndexArguments& args, device const uint* start, uint row) {
-  return min(start[0] + args.first_row + row + 1, args.capacity);
+inline uint cb_index_visible(constant CbIndexArguments& args, device const uint* starts, uint row) {
+  return cb_context(args.pages, args.spans, starts, args.skipped_rows + row);
 }
 
 // Queries as [dim, 16 heads] and then their weights, with zeros for heads beyond the last.
@@ -26,7 +26,8 @@ inline float4 cb_positive4(float4 x) {
 }
 
 // Head j goes to partial sum j % 8, of which `partials` has four and four.
-inline void cb_add_index_heads(threadgroup const float4* staged, device const float* key, uint dim,
+template <typename T>
+inline void cb_add_index_heads(threadgroup const float4* staged, device const T* key, uint dim,
                                thread float4* partials) {
   float4 dots[4] = {float4(0.0f), float4(0.0f), float4(0.0f), float4(0.0f)};
 #pragma unroll 2
@@ -46,28 +47,33 @@ inline void cb_add_index_heads(threadgroup const float4* staged, device const fl
 // A thread for each position of each row, in groups of 256. scores: [rows, capacity] of sort keys.
 kernel void cb_index_scores(
     constant CbIndexArguments& args [[buffer(0)]], device const float* q [[buffer(1)]],
-    device const float* weights [[buffer(2)]], device const float* keys [[buffer(3)]],
-    device const uint* start [[buffer(4)]], device uint* scores [[buffer(5)]],
+    device const float* weights [[buffer(2)]], device const ulong* table [[buffer(3)]],
+    device const uint* starts [[buffer(4)]], device uint* scores [[buffer(5)]],
     uint group [[threadgroup_position_in_grid]], uint id [[thread_index_in_threadgroup]]) {
   threadgroup float4 staged[cb_index_max_dim + 1][cb_index_heads / 4];
-  CbCell at = cb_cell(group, id, args.capacity);
-  uint visible = cb_index_visible(args, start, at.row);
+  CbCell at = cb_cell(group, id, args.pages.capacity);
+  uint visible = cb_index_visible(args, starts, at.row);
   if (visible <= args.top_k || at.col - id >= visible) {
     return;
   }
   q += ulong(at.row) * args.q_stride;
   weights += ulong(at.row) * args.weights_stride;
-  keys += ulong(min(at.col, visible - 1)) * args.dim;
+  uint span = (args.skipped_rows + at.row) / args.spans.rows;
+  ulong key = cb_entry_address(args.pages, table, span, 0, min(at.col, visible - 1));
   float4 partials[2] = {float4(0.0f), float4(0.0f)};
   for (uint head = 0; head < args.heads; head += cb_index_heads) {
     cb_stage_index_heads(args, q, weights, head, id, reinterpret_cast<threadgroup float*>(staged));
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    cb_add_index_heads(staged[0], keys, args.dim, partials);
+    if (args.pages.halves != 0u) {
+      cb_add_index_heads<half>(staged[0], cb_at<half>(key), args.dim, partials);
+    } else {
+      cb_add_index_heads<float>(staged[0], cb_at<float>(key), args.dim, partials);
+    }
     threadgroup_barrier(mem_flags::mem_threadgroup);
   }
   float4 halved = partials[0] + partials[1];
   if (at.col < visible) {
-    scores[cb_index(at, args.capacity)] =
+    scores[cb_index(at, args.pages.capacity)] =
         cb_sort_key((halved.x + halved.z) + (halved.y + halved.w));
   }
 }
@@ -115,14 +121,14 @@ inline uint cb_find_cut(device const uint* keys, uint visible, uint wanted, uint
 // A group of 256 threads for each row. Each writes the chosen ones of its own run of positions.
 kernel void cb_index_choose(constant CbIndexArguments& args [[buffer(0)]],
                             device const uint* scores [[buffer(1)]],
-                            device const uint* start [[buffer(2)]],
+                            device const uint* starts [[buffer(2)]],
                             device uint* chosen [[buffer(3)]],
                             uint row [[threadgroup_position_in_grid]],
                             uint id [[thread_index_in_threadgroup]]) {
   threadgroup float partials[3][cb_row_threads];
   threadgroup uint2 counts[cb_row_threads];  // of keys above the cut, and at it
-  uint visible = cb_index_visible(args, start, row);
-  scores += ulong(row) * args.capacity;
+  uint visible = cb_index_visible(args, starts, row);
+  scores += ulong(row) * args.pages.capacity;
   chosen += ulong(row) * args.top_k;
   if (visible <= args.top_k) {
     for (uint place = id; place < args.top_k; place += cb_row_threads) {

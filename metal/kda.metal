@@ -1,4 +1,4 @@
-// Kimi Delta Attention. A threadgroup takes one head through all the rows, with its state in
+// Kimi Delta Attention. A threadgroup takes one head through a span's rows, with its state in
 // registers: a simdgroup holds 16 value columns, and a lane four of them for every eighth key.
 
 constant uint cb_kda_key_partials = 8;
@@ -207,17 +207,23 @@ kernel void cb_kda_step(
     device const float* decay_logits [[buffer(2)]], device const float* beta_logits [[buffer(3)]],
     device const float* gate_logits [[buffer(4)]], device const float* taps [[buffer(5)]],
     device const float* decay_bias [[buffer(6)]], device const float* log_rates [[buffer(7)]],
-    device const float* norm_weight [[buffer(8)]], device float* window [[buffer(9)]],
-    device float* state [[buffer(10)]], device float* out [[buffer(11)]],
-    uint head [[threadgroup_position_in_grid]], uint id [[thread_index_in_threadgroup]],
-    uint simd_id [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
+    device const float* norm_weight [[buffer(8)]], device const ulong* slots [[buffer(9)]],
+    device float* out [[buffer(10)]], uint group [[threadgroup_position_in_grid]],
+    uint id [[thread_index_in_threadgroup]], uint simd_id [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
   threadgroup CbKdaRow batch[cb_kda_batch];
+  uint span = group / args.heads;
+  uint head = group % args.heads;
   uint dim = args.dim;
   uint inner = args.heads * dim;
   uint first = head * dim;
   uint simdgroups = args.threads / cb_lanes;
   float rate = cb_exp(log_rates[head]);
-  state += ulong(first) * dim;
+  ulong slot = slots[span * args.slot_stride];
+  device float* window = cb_at<float>(slot + args.window_offset);
+  device float* state = cb_at<float>(slot + args.state_offset) + ulong(first) * dim;
+  ulong first_row = span * args.rows;
+  qkv += first_row * args.q_stride;
   CbKdaCells cells;
   cb_load_cells(state, dim, simd_id, lane, cells);
 
@@ -232,12 +238,13 @@ kernel void cb_kda_step(
         CbChannel channel = cb_channel(qkv, args.q_stride, window, 3 * inner, args.taps, index);
         cb_convolve_batch(channel, taps + index, start, count, batch, part, i);
       } else {
-        device const float* logits = decay_logits + ulong(start) * args.decay_stride + first + i;
+        device const float* logits =
+            decay_logits + (first_row + start) * args.decay_stride + first + i;
         cb_decay_batch(args, logits, decay_bias[first + i], rate, count, batch, i);
       }
     }
     if (id < count) {
-      batch[id].beta = cb_sigmoid(beta_logits[ulong(start + id) * args.beta_stride + head]);
+      batch[id].beta = cb_sigmoid(beta_logits[(first_row + start + id) * args.beta_stride + head]);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     for (uint item = simd_id; item < 2 * count; item += simdgroups) {
@@ -255,12 +262,15 @@ kernel void cb_kda_step(
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     for (uint r = simd_id; r < count; r += simdgroups) {
-      ulong row = start + r;
+      ulong row = first_row + start + r;
       cb_gate_head(args, batch[r].out, gate_logits + row * args.gate_stride + first, norm_weight,
                    lane, out + row * args.out_stride + first);
     }
   }
 
+  if (args.advance == 0u) {
+    return;
+  }
   cb_store_cells(cells, dim, state);
   threadgroup_barrier(mem_flags::mem_device);  // other threads have read these windows
   for (uint item = id; item < 3 * dim; item += args.threads) {

@@ -7,6 +7,7 @@ using namespace metal;
 #include "../csrc/core/elementary.h"
 #include "arguments.h"
 #include "lanes.metal"
+#include "pages.metal"
 #include "formats.metal"
 #include "rowwise.metal"
 #include "attn_res.metal"

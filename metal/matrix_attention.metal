@@ -1,8 +1,9 @@
 // Fast attention on the matrix units, with queries, keys, values and weights as halves.
 //
-// A threadgroup takes 32 queries that read one cache: heads of one row, then of the next. It writes
-// the records of cb_attend. For each block of positions a simdgroup scores 16 of them, eight
-// threads soften each query's scores, and a simdgroup weighs every eighth 16 value columns.
+// A threadgroup takes 32 queries that read one cache of one span: heads of one row, then of the
+// next. It writes the records of cb_attend. For each block of positions a simdgroup scores 16 of
+// them, eight threads soften each query's scores, and a simdgroup weighs every eighth 16 value
+// columns.
 
 constant uint cb_key_stage_runs = 8;
 constant uint cb_score_stride = cb_attention_block + 8;  // padded, to spread rows over the banks
@@ -16,7 +17,7 @@ struct CbAttentionMemory {
   // In turn the queries and the weights.
   uint4 small[cb_block_queries * cb_attention_block / 8];
   float factors[cb_block_queries * 8];
-  uint places[cb_attention_block];
+  ulong places[cb_attention_block];
 };
 
 // The query that a thread shares with seven others.
@@ -27,13 +28,26 @@ struct CbQuery {
   float total;
 };
 
-inline uint4 cb_run_as_halves(device const float* row, uint run, uint dim) {
-  return cb_pack_run(cb_load_run(row, min(run, dim / 8 - 1)), run < dim / 8 ? 1.0f : 0.0f, false);
+inline uint4 cb_eight_halves(device const float* values) {
+  CbRun run = cb_load_run(values, 0);
+  return uint4(cb_pack_halves(run.low.x, run.low.y), cb_pack_halves(run.low.z, run.low.w),
+               cb_pack_halves(run.high.x, run.high.y), cb_pack_halves(run.high.z, run.high.w));
+}
+
+inline uint4 cb_eight_halves(device const half* values) {
+  return *reinterpret_cast<device const uint4*>(values);
+}
+
+// Zeros beyond the end of the row.
+template <typename T>
+inline uint4 cb_run_as_halves(device const T* row, uint run, uint dim) {
+  uint4 halves = cb_eight_halves(row + 8 * min(run, dim / 8 - 1));
+  return run < dim / 8 ? halves : uint4(0u);
 }
 
 // Leaves [32 queries, 128 positions] in `large`.
-inline void cb_score_block(constant CbAttentionArguments& args, device const float* query,
-                           device const float* entries, uint id,
+template <typename T>
+inline void cb_score_block(constant CbAttentionArguments& args, device const float* query, uint id,
                            threadgroup CbAttentionMemory& memory) {
   uint lane = id % cb_lanes;
   uint first_position = id / cb_lanes * 16;
@@ -45,11 +59,11 @@ inline void cb_score_block(constant CbAttentionArguments& args, device const flo
     uint4 cells[4];
 #pragma unroll
     for (uint i = 0; i < 4; ++i) {
-      device const float* key = entries + memory.places[32 * i + id / 8];
-      cells[i] = cb_run_as_halves(key, own_run, args.key_dim);
+      device const T* key = cb_at<T>(memory.places[32 * i + id / 8]);
+      cells[i] = cb_run_as_halves<T>(key, own_run, args.key_dim);
     }
     memory.small[cb_panel_place(cb_block_queries, id / 8, id % 8)] =
-        cb_run_as_halves(query, own_run, args.key_dim);
+        cb_run_as_halves<float>(query, own_run, args.key_dim);
 #pragma unroll
     for (uint i = 0; i < 4; ++i) {
       memory.large[cb_panel_place(cb_attention_block, 32 * i + id / 8, id % 8)] = cells[i];
@@ -112,19 +126,26 @@ inline void cb_soften_block(float scale, uint position, uint id, thread CbQuery&
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
+inline uint4 cb_join_eight(thread const half* values) {
+  return uint4(
+      as_type<uint>(half2(values[0], values[1])), as_type<uint>(half2(values[2], values[3])),
+      as_type<uint>(half2(values[4], values[5])), as_type<uint>(half2(values[6], values[7])));
+}
+
 // A panel whose rows are value columns, and whose two runs are the 16 positions at `places`.
-inline void cb_stage_values(constant CbAttentionArguments& args, device const float* entries,
-                            threadgroup const uint* places, uint id, threadgroup uint4* panel) {
+template <typename T>
+inline void cb_stage_values(constant CbAttentionArguments& args, threadgroup const ulong* places,
+                            uint id, threadgroup uint4* panel) {
 #pragma unroll
   for (uint col = id; col < id + cb_most_value_dim; col += cb_row_threads) {
     if (col < args.value_dim) {
-      float values[16];
+      half values[16];
 #pragma unroll
       for (uint t = 0; t < 16; ++t) {
-        values[t] = entries[places[t] + args.value_offset + col];
+        values[t] = half(cb_at<T>(places[t])[args.value_offset + col]);
       }
-      panel[cb_panel_place(cb_most_value_dim, col, 0)] = cb_pack_eight(values);
-      panel[cb_panel_place(cb_most_value_dim, col, 1)] = cb_pack_eight(values + 8);
+      panel[cb_panel_place(cb_most_value_dim, col, 0)] = cb_join_eight(values);
+      panel[cb_panel_place(cb_most_value_dim, col, 1)] = cb_join_eight(values + 8);
     }
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -135,9 +156,9 @@ inline uint cb_first_value_column(uint tile, uint id) {
 }
 
 // sums: [value tiles, 2 tiles of queries].
-inline void cb_weigh_block(constant CbAttentionArguments& args, device const float* entries,
-                           uint count, uint id, thread CbSums* sums,
-                           threadgroup CbAttentionMemory& memory) {
+template <typename T>
+inline void cb_weigh_block(constant CbAttentionArguments& args, uint count, uint id,
+                           thread CbSums* sums, threadgroup CbAttentionMemory& memory) {
   uint lane = id % cb_lanes;
 #pragma unroll
   for (uint i = 0; i < 2 * cb_value_tiles; ++i) {
@@ -146,7 +167,7 @@ inline void cb_weigh_block(constant CbAttentionArguments& args, device const flo
     }
   }
   for (uint first = 0; first < count; first += 16) {
-    cb_stage_values(args, entries, memory.places + first, id, memory.large);
+    cb_stage_values<T>(args, memory.places + first, id, memory.large);
     CbOperand upper = cb_load_left(memory.small, cb_block_queries, 0, first / 8, lane);
     CbOperand lower = cb_load_left(memory.small, cb_block_queries, 16, first / 8, lane);
 #pragma unroll
@@ -160,6 +181,15 @@ inline void cb_weigh_block(constant CbAttentionArguments& args, device const flo
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
   }
+}
+
+template <typename T>
+inline void cb_attend_block(constant CbAttentionArguments& args, uint position, uint count, uint id,
+                            thread CbQuery& query, thread CbSums* sums,
+                            threadgroup CbAttentionMemory& memory) {
+  cb_score_block<T>(args, query.values, id, memory);
+  cb_soften_block(args.scale, position, id, query, memory);
+  cb_weigh_block<T>(args, count, id, sums, memory);
 }
 
 // Writes a query's weighted values, 128 columns at a time.
@@ -183,31 +213,30 @@ inline void cb_write_values(uint value_dim, thread const CbSums* sums, uint id, 
 
 kernel void cb_matrix_attend(
     constant CbAttentionArguments& args [[buffer(0)]], device const float* q [[buffer(1)]],
-    device const float* cache [[buffer(2)]], device const uint* start [[buffer(3)]],
+    device const ulong* table [[buffer(2)]], device const uint* starts [[buffer(3)]],
     device float* records [[buffer(4)]], device const uint* selected [[buffer(5)]],
     uint group [[threadgroup_position_in_grid]], uint id [[thread_index_in_threadgroup]]) {
   threadgroup CbAttentionMemory memory[1];
   uint sharing = args.heads / args.kv_heads;
-  uint queries = args.rows * args.row_queries;
   uint split = group % args.splits;
   uint kv_head = group / args.splits % args.kv_heads;
-  // The last queries have the most to do, so they start first.
-  uint later_groups = group / args.splits / args.kv_heads;
-  uint first_query = (cb_ceil_div(queries, cb_block_queries) - 1 - later_groups) * cb_block_queries;
-  uint last_query = min(first_query + cb_block_queries, queries) - 1;
-  uint begin = split * args.span;
-  uint end =
-      min(begin + args.span, cb_visible_positions(args, start, last_query / args.row_queries));
+  uint tile = group / args.splits / args.kv_heads;
+  uint first_row = tile / args.span_tiles * args.spans.rows;
+  // A span's last queries have the most to do, so they start first.
+  uint first_query = (args.span_tiles - 1 - tile % args.span_tiles) * cb_block_queries;
+  uint last_query = min(first_query + cb_block_queries, args.spans.rows * args.row_queries) - 1;
+  uint last_row = first_row + last_query / args.row_queries;
+  uint begin = split * args.part;
+  uint end = min(begin + args.part, cb_visible_positions(args, starts, last_row));
   if (begin >= end) {
     return;
   }
   uint own_query = min(first_query + id / 8, last_query);
-  uint row = own_query / args.row_queries;
+  uint row = first_row + own_query / args.row_queries;
   uint head = kv_head * sharing + min(own_query % args.row_queries, sharing - 1);
-  device const float* entries = cache + ulong(kv_head) * args.capacity * args.entry;
   CbQuery query;
   query.values = q + ulong(row) * args.q_stride + head * args.key_dim;
-  query.visible = cb_visible_positions(args, start, row);
+  query.visible = cb_visible_positions(args, starts, row);
   query.best = cb_lowest_score;
   query.total = 0.0f;
 
@@ -218,10 +247,13 @@ kernel void cb_matrix_attend(
   }
   for (uint position = begin; position < end; position += cb_attention_block) {
     uint count = min(end - position, uint(cb_attention_block));
-    cb_find_entries(args, selected, row, position, count, id, memory[0].places);
-    cb_score_block(args, query.values, entries, id, memory[0]);
-    cb_soften_block(args.scale, position, id, query, memory[0]);
-    cb_weigh_block(args, entries, count, id, sums, memory[0]);
+    cb_find_entries(args, table, starts, selected, last_row, kv_head, position, count, id,
+                    memory[0].places);
+    if (args.pages.halves != 0u) {
+      cb_attend_block<half>(args, position, count, id, query, sums, memory[0]);
+    } else {
+      cb_attend_block<float>(args, position, count, id, query, sums, memory[0]);
+    }
   }
 
   bool wanted = first_query + id / 8 <= last_query && own_query % args.row_queries < sharing;

@@ -83,6 +83,16 @@ kernel void cb_embed(constant CbEmbedArguments& args [[buffer(0)]],
   out[cb_index(at, args.rows.out_stride)] = cb_weight_at(args.table, row, at.col);
 }
 
+kernel void cb_copy(constant CbRowsArguments& args [[buffer(0)]],
+                    device const uint* x [[buffer(1)]], device uint* out [[buffer(2)]],
+                    uint group [[threadgroup_position_in_grid]],
+                    uint id [[thread_index_in_threadgroup]]) {
+  CbCell at = cb_cell(group, id, args.cols);
+  if (at.col < args.cols) {
+    out[cb_index(at, args.out_stride)] = x[cb_index(at, args.x_stride)];
+  }
+}
+
 kernel void cb_scale(constant CbRowsArguments& args [[buffer(0)]],
                      device const float* x [[buffer(1)]], device float* out [[buffer(2)]],
                      uint group [[threadgroup_position_in_grid]],
@@ -142,7 +152,7 @@ kernel void cb_gate(constant CbGateArguments& args [[buffer(0)]],
 kernel void cb_rope(constant CbRopeArguments& args [[buffer(0)]],
                     device const float* x [[buffer(1)]],
                     device const ulong* frequencies [[buffer(2)]],
-                    device const uint* start [[buffer(3)]], device float* out [[buffer(4)]],
+                    device const uint* starts [[buffer(3)]], device float* out [[buffer(4)]],
                     uint group [[threadgroup_position_in_grid]],
                     uint id [[thread_index_in_threadgroup]]) {
   CbCell at = cb_cell(group, id, args.rows.cols / 2);
@@ -156,7 +166,7 @@ kernel void cb_rope(constant CbRopeArguments& args [[buffer(0)]],
   out += cb_index(at, args.rows.out_stride);
   float a = args.interleaved != 0u ? x[2 * pair] : x[pair];
   float b = args.interleaved != 0u ? x[2 * pair + 1] : x[pair + pairs];
-  uint position = start[0] + args.first_row + at.row / args.rows_per_position;
+  uint position = cb_position(args.spans, starts, at.row / args.rows_per_position);
   CbTurn turn = cb_turn(position, frequencies[pair]);
   out[pair] = fma(a, turn.cosine, -(b * turn.sine));
   out[pair + pairs] = fma(b, turn.cosine, a * turn.sine);

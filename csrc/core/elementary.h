@@ -133,3 +133,9 @@ inline CbTurn cb_turn(uint position, ulong frequency) {
   result.sine = sign * (odd ? cosine : sine);
   return result;
 }
+
+// Whether x is finite, and yet rounds to an infinite half.
+inline bool cb_overflows_half(float x) {
+  uint magnitude = as_type<uint>(x) & 0x7FFFFFFFu;
+  return magnitude >= as_type<uint>(65520.0f) && magnitude < 0x7F800000u;
+}

@@ -27,9 +27,31 @@ struct Checker {
             value);
   }
 
-  void position(const Position& position) const {
-    shape("a position", position.start, 1, 1);
-    require(position.first_row >= 0, operation, "a first row of 0 or more");
+  void spans(const Spans& spans, Index rows) const {
+    shape("starts", spans.starts, spans.count(), 1);
+    multiple("rows", rows, spans.count());
+    require(spans.first_row >= 0, operation, "a first row of 0 or more");
+  }
+
+  void addresses(const Tensor& table) const {
+    require(table.cols % 2 == 0 && table.stride % 2 == 0 && table.offset % 8 == 0, operation,
+            "a table as aligned rows of 64-bit addresses");
+  }
+
+  void offset(const char* name, Index bytes) const {
+    require(bytes >= 0 && bytes % 4 == 0, operation, name, " of 0 or more in multiples of 4, got ",
+            bytes);
+  }
+
+  void pages(const Pages& pages, const Spans& spans) const {
+    constexpr Index kMaxSide = Index{1} << 30;
+    shape("a page table", pages.table, spans.count(), pages.table.cols);
+    addresses(pages.table);
+    offset("a page offset", pages.offset);
+    for (const Index side : {pages.heads, pages.entry, pages.head_positions}) {
+      require(side > 0 && side < kMaxSide, operation, "pages with sides from 1 to 2^30, got ",
+              side);
+    }
   }
 
   // A row of uint64 values.
@@ -45,22 +67,9 @@ struct Checker {
     }
   }
 
-  void convolution(const Tensor& taps, const Tensor& window, Index channels) const {
+  void taps(const Tensor& taps, Index channels) const {
     shape("taps", taps, taps.rows, channels);
-    shape("a window", window, taps.rows - 1, channels);
     contiguous("taps", taps);
-    contiguous("a window", window);
-  }
-
-  void kda_state(const Tensor& state, Index heads) const {
-    shape("a state", state, heads * state.cols, state.cols);
-    contiguous("a state", state);
-    multiple("a head width", state.cols, 8);
-  }
-
-  void cache(const Tensor& cache, Index kv_heads) const {
-    multiple("cache rows", cache.rows, kv_heads);
-    contiguous("a cache", cache);
   }
 
   const char* operation;
@@ -81,6 +90,10 @@ void Matmul::check() const {
   need.multiple("input rows", x.rows, heads);
   need.shape("x", x, x.rows, weights.layout.cols);
   need.shape("out", out, x.rows, weights.layout.rows / heads);
+}
+
+void Copy::check() const {
+  Checker{"copy"}.like("out", out, x);
 }
 
 void Scale::check() const {
@@ -124,7 +137,7 @@ void Rope::check() const {
   need.wide_row("frequencies", frequencies);
   need.multiple("columns", x.cols, frequencies.cols);
   need.multiple("rows", x.rows, rows_per_position);
-  need.position(position);
+  need.spans(spans, x.rows / rows_per_position);
   need.like("out", out, x);
 }
 
@@ -140,7 +153,9 @@ void AttnResMix::check() const {
 
 void KdaConvSilu::check() const {
   const Checker need{"kda_conv_silu"};
-  need.convolution(taps, window, x.cols);
+  need.taps(taps, x.cols);
+  need.shape("a window", window, taps.rows - 1, x.cols);
+  need.contiguous("a window", window);
   need.like("out", out, x);
 }
 
@@ -150,7 +165,9 @@ void KdaL2Norm::check() const {
 
 void KdaState::check() const {
   const Checker need{"kda_state"};
-  need.kda_state(state, beta.cols);
+  need.shape("a state", state, beta.cols * state.cols, state.cols);
+  need.contiguous("a state", state);
+  need.multiple("a head width", state.cols, 8);
   need.shape("q", q, beta.rows, state.rows);
   need.like("k", k, q);
   need.like("v", v, q);
@@ -160,64 +177,76 @@ void KdaState::check() const {
 
 void KdaStep::check() const {
   const Checker need{"kda_step"};
-  const Index heads = beta_logit.cols;
-  need.kda_state(state, heads);
-  need.shape("qkv", qkv, beta_logit.rows, 3 * state.rows);
-  need.shape("out", out, qkv.rows, state.rows);
+  const Index inner = heads() * dim();
+  need.multiple("a head width", dim(), 8);
+  need.shape("qkv", qkv, beta_logit.rows, 3 * inner);
+  need.shape("out", out, qkv.rows, inner);
   need.like("decay logits", decay_logit, out);
   need.like("gate logits", gate_logit, out);
-  need.convolution(taps, window, qkv.cols);
-  need.shape("a decay bias", decay_bias, 1, state.rows);
-  need.shape("log rates", log_rate, 1, heads);
-  need.shape("a norm weight", norm_weight, 1, state.cols);
+  need.taps(taps, qkv.cols);
+  need.shape("a decay bias", decay_bias, 1, inner);
+  need.shape("log rates", log_rate, 1, heads());
+  need.shape("a norm weight", norm_weight, 1, dim());
+  need.shape("a slot table", slots.table, slots.count(), 2);
+  need.addresses(slots.table);
+  need.multiple("rows", qkv.rows, slots.count());
+  need.offset("a window offset", window_offset);
+  need.offset("a state offset", state_offset);
 }
 
 void KvWrite::check() const {
   const Checker need{"kv_write"};
-  need.cache(cache, kv_heads);
-  need.multiple("first columns", first.cols, kv_heads);
-  need.multiple("second columns", second.cols, kv_heads);
+  need.spans(spans, first.rows);
+  need.pages(pages, spans);
+  need.multiple("first columns", first.cols, pages.heads);
+  need.multiple("second columns", second.cols, pages.heads);
   need.shape("second", second, first.rows, second.cols);
-  need.shape("a cache", cache, cache.rows, (first.cols + second.cols) / kv_heads);
-  need.position(position);
+  const Index entry = (first.cols + second.cols) / pages.heads;
+  require(pages.entry == entry, need.operation, "a cache with entries of ", entry, ", got ",
+          pages.entry);
+  need.shape("an overflow mark", overflow, 1, 1);
 }
 
 void KvClear::check() const {
   const Checker need{"kv_clear"};
-  need.cache(cache, kv_heads);
+  need.multiple("cache rows", cache.rows, kv_heads);
+  need.contiguous("a cache", cache);
   require(0 <= begin && begin <= end && end <= cache.rows / kv_heads, need.operation,
           "a range within ", cache.rows / kv_heads, " positions, got [", begin, ", ", end, ")");
 }
 
 void IndexSelect::check() const {
   const Checker need{"index_select"};
-  need.cache(keys, 1);
-  need.multiple("a key width", keys.cols, 8);
-  need.shape("q", q, head_weights.rows, head_weights.cols * keys.cols);
+  need.spans(spans, q.rows);
+  need.pages(keys, spans);
+  require(keys.heads == 1, need.operation, "one head of keys, got ", keys.heads);
+  need.multiple("a key width", keys.entry, 8);
+  need.shape("q", q, head_weights.rows, head_weights.cols * keys.entry);
   need.shape("out", out, q.rows, out.cols);
   need.contiguous("out", out);
-  need.position(position);
 }
 
 void Attention::check() const {
   const Checker need{"attention"};
-  need.cache(cache, kv_heads);
+  need.spans(spans, q.rows);
+  need.pages(pages, spans);
   need.multiple("query columns", q.cols, heads);
   need.multiple("output columns", out.cols, heads);
-  need.multiple("heads", heads, kv_heads);
+  need.multiple("heads", heads, pages.heads);
   need.shape("out", out, q.rows, out.cols);
-  for (const Index width : {key_dim(), value_dim(), value_offset, cache.cols}) {
+  for (const Index width : {key_dim(), value_dim(), value_offset, pages.entry}) {
     need.multiple("key and value widths", width, 8);
   }
-  require(key_dim() <= cache.cols && value_offset >= 0 && value_offset <= cache.cols - value_dim(),
-          need.operation, "keys and values within an entry of ", cache.cols, ", got keys of ",
-          key_dim(), " and values of ", value_dim(), " from ", value_offset);
+  require(
+      key_dim() <= pages.entry && value_offset >= 0 && value_offset <= pages.entry - value_dim(),
+      need.operation, "keys and values within an entry of ", pages.entry, ", got keys of ",
+      key_dim(), " and values of ", value_dim(), " from ", value_offset);
   if (selected) {
-    require(kv_heads == 1, need.operation, "one head in the cache for a selection, got ", kv_heads);
+    require(pages.heads == 1, need.operation, "one head in the cache for a selection, got ",
+            pages.heads);
     need.shape("a selection", *selected, q.rows, selected->cols);
     need.contiguous("a selection", *selected);
   }
-  need.position(position);
 }
 
 void Route::check() const {

@@ -10,14 +10,44 @@
 
 namespace colibri {
 
-// Positions whose softmax is taken at once, before it is merged with the earlier ones.
+// Positions whose softmax is taken at once, before it is merged with the earlier ones. A page
+// holds one such block, so paging changes no bit.
 inline constexpr Index kAttentionBlock = 128;
 inline constexpr Index kMaxResidualBlocks = 127;
 
-// Row r of an operation is at position start[0] + first_row + r of the sequence.
-struct Position {
-  Tensor start;  // [1, 1] int32
+using Storage = std::vector<std::shared_ptr<Buffer>>;
+
+// An operation's rows divide evenly among the spans, in order. Row r of span s is at position
+// starts[s] + first_row + r of that span's sequence.
+struct Spans {
+  Index count() const { return starts.rows; }
+
+  Tensor starts;  // [count, 1] int32
   Index first_row;
+};
+
+// One attention cache of each span. Position p of head h of span s is at the address
+//   table[s][p / 128] + offset + (h * head_positions + p % 128) * entry_bytes().
+// Pages are aligned to 16 bytes. Past a span's last page the table holds 0, which nothing follows.
+struct Pages {
+  Index capacity() const { return table.cols / 2 * kAttentionBlock; }
+  Index entry_bytes() const { return entry * (half ? 2 : 4); }
+
+  Tensor table;     // [spans, 2 * pages]: uint64 addresses
+  Storage storage;  // what those addresses may point into
+  Index offset;     // bytes
+  Index heads;
+  Index entry;           // numbers for one position of one head
+  bool half;             // they are halves and not float32; for fast arithmetic alone
+  Index head_positions;  // above 128 where the pages are parts of one flat cache
+};
+
+// Where each span keeps its recurrent state. Slots are aligned to 16 bytes.
+struct Slots {
+  Index count() const { return table.rows; }
+
+  Tensor table;     // [spans, 2]: a uint64 address
+  Storage storage;  // what those addresses may point into
 };
 
 struct Activation {
@@ -52,6 +82,13 @@ struct Matmul {
   Matrix weights;  // [heads * width, in]
   Index heads;
   Tensor out;  // [rows, width]
+};
+
+// out = x, bit for bit, whatever the words hold.
+struct Copy {
+  void check() const;
+  Tensor x;
+  Tensor out;
 };
 
 // out = factor * x
@@ -110,7 +147,7 @@ struct Rope {
   void check() const;
   Tensor x;            // [rows, heads * head_dim]
   Tensor frequencies;  // [1, head_dim]: head_dim / 2 uint64, in 2^-64 of a turn
-  Position position;
+  Spans spans;
   Index rows_per_position;  // above 1 where each head is a row of its own
   bool interleaved;         // pair j is read from 2j and 2j + 1, not from where it is written
   Tensor out;               // apart from x
@@ -158,6 +195,9 @@ struct KdaState {
 // All of KDA between its projections: the three stages above, the decay and the gated output norm.
 struct KdaStep {
   void check() const;
+  Index heads() const { return beta_logit.cols; }
+  Index dim() const { return norm_weight.cols; }
+
   Tensor qkv;          // [rows, 3 * heads * dim]
   Tensor decay_logit;  // [rows, heads * dim]
   Tensor beta_logit;   // [rows, heads]
@@ -168,20 +208,23 @@ struct KdaStep {
   Tensor norm_weight;  // [1, dim]
   float log_floor;     // of the decay; minus infinity for the unbounded form, by softplus
   float epsilon;
-  Tensor window;  // [width - 1, 3 * heads * dim]
-  Tensor state;   // [heads * dim keys, dim values]
-  Tensor out;     // [rows, heads * dim]
+  Slots slots;
+  Index window_offset;  // bytes from a slot to its [width - 1, 3 * heads * dim]
+  Index state_offset;   // and to its [heads * dim keys, dim values]
+  bool advance;         // if false, the window and the state stay as they were
+  Tensor out;           // [rows, heads * dim]
 };
 
 // Sets each head's cache entry at the row's position to its part of `first`, then of `second`:
 // key and value in grouped-query attention, latent and shared key in MLA.
+// Halves are rounded to nearest even.
 struct KvWrite {
   void check() const;
-  Tensor first;   // [rows, kv_heads * a]
-  Tensor second;  // [rows, kv_heads * b]
-  Index kv_heads;
-  Position position;
-  Tensor cache;  // [kv_heads * capacity, a + b]
+  Tensor first;   // [rows, pages.heads * a]
+  Tensor second;  // [rows, pages.heads * b]
+  Spans spans;
+  Pages pages;      // with entries of a + b
+  Tensor overflow;  // [1, 1]: set to NaN if a finite number became an infinite half
 };
 
 // Zeroes positions [begin, end) of each head.
@@ -200,8 +243,8 @@ struct IndexSelect {
   void check() const;
   Tensor q;             // [rows, heads * dim]
   Tensor head_weights;  // [rows, heads]
-  Tensor keys;          // [capacity, dim]
-  Position position;
+  Pages keys;           // one head, with entries of dim
+  Spans spans;
   Tensor out;  // [rows, top_k] int32
 };
 
@@ -211,15 +254,13 @@ struct Attention {
   void check() const;
   Index key_dim() const { return q.cols / heads; }
   Index value_dim() const { return out.cols / heads; }
-  Index capacity() const { return cache.rows / kv_heads; }
 
-  Tensor q;      // [rows, heads * key_dim]
-  Tensor cache;  // [kv_heads * capacity, entry]
+  Tensor q;  // [rows, heads * key_dim]
+  Pages pages;
   Index heads;
-  Index kv_heads;
   Index value_offset;
   float scale;
-  Position position;
+  Spans spans;
   std::optional<Tensor> selected;  // from IndexSelect: the only positions to read
   Tensor out;                      // [rows, heads * value_dim]
 };
@@ -244,10 +285,10 @@ struct Route {
 // they are. Run again with another table, it computes the experts that have arrived since.
 struct MoeBlockBegin {
   void check() const;
-  Tensor x;      // [rows, in]
-  Tensor ids;    // [rows, top_k] int32
-  Tensor table;  // [1, 2 * experts]: a uint64 address for each expert, or 0
-  std::vector<std::shared_ptr<Buffer>> storage;  // what those addresses may point into
+  Tensor x;         // [rows, in]
+  Tensor ids;       // [rows, top_k] int32
+  Tensor table;     // [1, 2 * experts]: a uint64 address for each expert, or 0
+  Storage storage;  // what those addresses may point into
   ExpertLayout layout;
   Activation activation;
   Tensor outputs;  // [rows * top_k, out]
@@ -261,8 +302,22 @@ struct MoeBlockEnd {
   Tensor out;      // [rows, width]
 };
 
-using Operation = std::variant<Embed, Matmul, Scale, Add, Clamp, Gate, RmsNorm, LayerNorm, Rope,
-                               AttnResMix, KdaConvSilu, KdaL2Norm, KdaState, KdaStep, KvWrite,
-                               KvClear, IndexSelect, Attention, Route, MoeBlockBegin, MoeBlockEnd>;
+// The one list of operations. It makes the variant, and each backend's declarations.
+// clang-format off
+#define COLIBRI_OPERATIONS(X)                                                   \
+  X(Embed) X(Matmul) X(Copy) X(Scale) X(Add) X(Clamp) X(Gate)                   \
+  X(RmsNorm) X(LayerNorm) X(Rope) X(AttnResMix)                                 \
+  X(KdaConvSilu) X(KdaL2Norm) X(KdaState) X(KdaStep)                            \
+  X(KvWrite) X(KvClear) X(IndexSelect) X(Attention)                             \
+  X(Route) X(MoeBlockBegin) X(MoeBlockEnd)
+// clang-format on
+
+// The list puts a comma before each name, so something must stand before the first.
+template <typename Ignored, typename... Ops>
+using VariantOfRest = std::variant<Ops...>;
+
+#define COLIBRI_AFTER_COMMA(Op) , Op
+using Operation = VariantOfRest<void COLIBRI_OPERATIONS(COLIBRI_AFTER_COMMA)>;
+#undef COLIBRI_AFTER_COMMA
 
 }  // namespace colibri

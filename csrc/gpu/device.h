@@ -25,12 +25,13 @@ struct Launch {
   std::vector<Binding> bindings;        // buffer(1), buffer(2), ...
   // Buffers that the kernel may read through addresses found in a binding.
   std::vector<std::shared_ptr<Buffer>> indirect;
+  bool writes_indirect = false;  // it may write them too
 };
 
 // Launches that run in order, each seeing what the earlier ones wrote. Keeps its device alive.
-class Sequence {
+class CommandList {
  public:
-  virtual ~Sequence() = default;
+  virtual ~CommandList() = default;
 
   // Hands the work to the GPU as one command buffer or graph, and does not wait for it.
   virtual void submit() = 0;
@@ -60,7 +61,7 @@ class Device : public std::enable_shared_from_this<Device> {
   virtual std::shared_ptr<Buffer> allocate_pinned(Index) { throw no_bus(); }
   virtual std::unique_ptr<Uploader> make_uploader() { throw no_bus(); }
 
-  virtual std::unique_ptr<Sequence> prepare(std::vector<Launch> launches) = 0;
+  virtual std::unique_ptr<CommandList> prepare(std::vector<Launch> launches) = 0;
 
   // Does not wait. The bytes are the caller's again on return.
   virtual void upload(const std::shared_ptr<Buffer>& buffer, Index offset, ConstBytes bytes) = 0;

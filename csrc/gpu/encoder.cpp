@@ -22,6 +22,21 @@ CbRowsArguments rows_arguments(const Tensor& x, const Tensor& y, const Tensor& o
           .factor = factor};
 }
 
+CbSpans spans_arguments(const Spans& spans, Index positions) {
+  return {.rows = narrow(positions / spans.count()),
+          .first_row = narrow(spans.first_row),
+          .stride = narrow(spans.starts.stride)};
+}
+
+CbPages pages_arguments(const Pages& pages) {
+  return {.offset = static_cast<ulong>(pages.offset),
+          .head_bytes = static_cast<ulong>(pages.head_positions * pages.entry_bytes()),
+          .entry_bytes = narrow(pages.entry_bytes()),
+          .capacity = narrow(pages.capacity()),
+          .table_stride = narrow(pages.table.stride / 2),
+          .halves = pages.half};
+}
+
 CbMatrix matrix_arguments(const MatrixLayout& layout) {
   constexpr uint kInt4Row = 2;  // cb_int4_row, whose kernels find a scale without dividing
   const bool int4_row = layout.format == Format::kInt4Grouped && layout.group >= layout.cols;

@@ -99,28 +99,12 @@ class Encoder {
   std::map<Index, std::shared_ptr<Buffer>> rotation_factors_;
 };
 
-void encode(const Embed& op, Encoder& encoder);
-void encode(const Matmul& op, Encoder& encoder);
-void encode(const Scale& op, Encoder& encoder);
-void encode(const Add& op, Encoder& encoder);
-void encode(const Clamp& op, Encoder& encoder);
-void encode(const Gate& op, Encoder& encoder);
-void encode(const RmsNorm& op, Encoder& encoder);
-void encode(const LayerNorm& op, Encoder& encoder);
-void encode(const Rope& op, Encoder& encoder);
-void encode(const AttnResMix& op, Encoder& encoder);
-void encode(const KdaConvSilu& op, Encoder& encoder);
-void encode(const KdaL2Norm& op, Encoder& encoder);
-void encode(const KdaState& op, Encoder& encoder);
-void encode(const KdaStep& op, Encoder& encoder);
-void encode(const KvWrite& op, Encoder& encoder);
-void encode(const KvClear& op, Encoder& encoder);
-void encode(const IndexSelect& op, Encoder& encoder);
-void encode(const Attention& op, Encoder& encoder);
-void encode(const Route& op, Encoder& encoder);
-void encode(const MoeBlockBegin& op, Encoder& encoder);
-void encode(const MoeBlockEnd& op, Encoder& encoder);
+#define COLIBRI_DECLARE(Op) void encode(const Op& op, Encoder& encoder);
+COLIBRI_OPERATIONS(COLIBRI_DECLARE)
+#undef COLIBRI_DECLARE
 
+CbSpans spans_arguments(const Spans& spans, Index positions);
+CbPages pages_arguments(const Pages& pages);
 CbMatrix matrix_arguments(const MatrixLayout& layout);
 CbActivation activation_arguments(const Activation& activation);
 

@@ -57,20 +57,21 @@ class GpuBackend : public Backend {
 
 class GpuProgram : public Program {
  public:
-  GpuProgram(std::shared_ptr<GpuBackend> backend, std::unique_ptr<Sequence> sequence, Counters work)
-      : backend_(std::move(backend)), sequence_(std::move(sequence)), work_(std::move(work)) {}
+  GpuProgram(std::shared_ptr<GpuBackend> backend, std::unique_ptr<CommandList> commands,
+             Counters work)
+      : backend_(std::move(backend)), commands_(std::move(commands)), work_(std::move(work)) {}
 
   void run() override {
-    if (sequence_) {
-      sequence_->submit();
+    if (commands_) {
+      commands_->submit();
     }
     backend_->count(work_);
   }
 
  private:
   std::shared_ptr<GpuBackend> backend_;
-  std::unique_ptr<Sequence> sequence_;  // null if there is nothing to launch
-  Counters work_;                       // of one run
+  std::unique_ptr<CommandList> commands_;  // null if there is nothing to launch
+  Counters work_;                          // of one run
 };
 
 std::unique_ptr<Program> GpuBackend::compile(std::vector<Operation> operations, bool steady) {
@@ -80,9 +81,9 @@ std::unique_ptr<Program> GpuBackend::compile(std::vector<Operation> operations, 
   for (const Launch& launch : launches) {
     ++work[launch.kernel];
   }
-  auto sequence = launches.empty() ? nullptr : device_->prepare(std::move(launches));
+  auto commands = launches.empty() ? nullptr : device_->prepare(std::move(launches));
   auto self = std::static_pointer_cast<GpuBackend>(shared_from_this());
-  return std::make_unique<GpuProgram>(std::move(self), std::move(sequence), std::move(work));
+  return std::make_unique<GpuProgram>(std::move(self), std::move(commands), std::move(work));
 }
 
 DeviceError not_built(const std::string& name) {

@@ -48,6 +48,9 @@ bool may_overwrite(const Operation& operation, const Tensor& tensor) {
       return op.ids.buffer == tensor.buffer || op.weights.buffer == tensor.buffer;
     } else if constexpr (std::is_same_v<Op, MoeBlockBegin>) {
       return op.outputs.buffer == tensor.buffer;
+    } else if constexpr (std::is_same_v<Op, KvWrite>) {
+      return op.overflow.buffer == tensor.buffer ||
+             std::ranges::count(op.pages.storage, tensor.buffer) > 0;
     } else {
       return op.cache.buffer == tensor.buffer;
     }

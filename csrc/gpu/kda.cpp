@@ -6,15 +6,15 @@ namespace colibri::gpu {
 namespace {
 
 // What the fused step and the state's stage have in common.
-CbKdaArguments head_arguments(const Tensor& state, const Tensor& decay, const Tensor& beta,
-                              const Tensor& out) {
-  require(state.cols <= cb_kda_max_dim && rows_are_aligned(state), "kda",
-          "an aligned state and heads of at most ", cb_kda_max_dim, " on a GPU, got ", state.cols);
+CbKdaArguments head_arguments(Index dim, Index state_offset, const Tensor& decay,
+                              const Tensor& beta, const Tensor& out) {
+  require(dim <= cb_kda_max_dim && state_offset % 16 == 0, "kda",
+          "an aligned state and heads of at most ", cb_kda_max_dim, " on a GPU, got ", dim);
   CbKdaArguments arguments{};
   arguments.rows = narrow(out.rows);
   arguments.heads = narrow(beta.cols);
-  arguments.dim = narrow(state.cols);
-  arguments.threads = narrow(ceil_div(state.cols, cb_kda_columns) * cb_lanes);
+  arguments.dim = narrow(dim);
+  arguments.threads = narrow(ceil_div(dim, cb_kda_columns) * cb_lanes);
   arguments.decay_stride = narrow(decay.stride);
   arguments.beta_stride = narrow(beta.stride);
   arguments.out_stride = narrow(out.stride);
@@ -35,7 +35,8 @@ void encode(const KdaL2Norm& op, Encoder& encoder) {
 }
 
 void encode(const KdaState& op, Encoder& encoder) {
-  CbKdaArguments arguments = head_arguments(op.state, op.decay, op.beta, op.out);
+  CbKdaArguments arguments =
+      head_arguments(op.state.cols, op.state.offset, op.decay, op.beta, op.out);
   arguments.q_stride = narrow(op.q.stride);
   arguments.k_stride = narrow(op.k.stride);
   arguments.v_stride = narrow(op.v.stride);
@@ -45,17 +46,25 @@ void encode(const KdaState& op, Encoder& encoder) {
 }
 
 void encode(const KdaStep& op, Encoder& encoder) {
-  CbKdaArguments arguments = head_arguments(op.state, op.decay_logit, op.beta_logit, op.out);
+  CbKdaArguments arguments =
+      head_arguments(op.dim(), op.state_offset, op.decay_logit, op.beta_logit, op.out);
+  arguments.window_offset = op.window_offset;
+  arguments.state_offset = op.state_offset;
+  arguments.slot_stride = narrow(op.slots.table.stride / 2);
+  arguments.advance = op.advance;
+  arguments.rows = narrow(op.out.rows / op.slots.count());
   arguments.taps = narrow(op.taps.rows);
   arguments.q_stride = narrow(op.qkv.stride);
   arguments.gate_stride = narrow(op.gate_logit.stride);
   arguments.log_floor = op.log_floor;
   arguments.epsilon = op.epsilon;
-  encoder.launch(
-      "cb_kda_step", {arguments.heads, arguments.threads}, arguments,
+  Launch& launch = encoder.launch(
+      "cb_kda_step", {op.slots.count() * op.heads(), arguments.threads}, arguments,
       {binding(op.qkv), binding(op.decay_logit), binding(op.beta_logit), binding(op.gate_logit),
        binding(op.taps), binding(op.decay_bias), binding(op.log_rate), binding(op.norm_weight),
-       binding(op.window), binding(op.state), binding(op.out)});
+       binding(op.slots.table), binding(op.out)});
+  launch.indirect = op.slots.storage;
+  launch.writes_indirect = op.advance;
 }
 
 }  // namespace colibri::gpu

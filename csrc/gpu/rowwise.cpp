@@ -29,6 +29,11 @@ void encode(const Embed& op, Encoder& encoder) {
                  {{op.table.buffer, 0}, binding(op.ids), binding(op.out)});
 }
 
+void encode(const Copy& op, Encoder& encoder) {
+  encoder.launch("cb_copy", Grid::cells(op.out), rows_arguments(op.x, op.x, op.out, 0),
+                 {binding(op.x), binding(op.out)});
+}
+
 void encode(const Scale& op, Encoder& encoder) {
   encoder.launch("cb_scale", Grid::cells(op.out), rows_arguments(op.x, op.x, op.out, op.factor),
                  {binding(op.x), binding(op.out)});
@@ -70,14 +75,15 @@ void encode(const LayerNorm& op, Encoder& encoder) {
 }
 
 void encode(const Rope& op, Encoder& encoder) {
-  const CbRopeArguments arguments{.rows = rows_arguments(op.x, op.x, op.out, 0),
-                                  .head_dim = narrow(op.frequencies.cols),
-                                  .first_row = narrow(op.position.first_row),
-                                  .rows_per_position = narrow(op.rows_per_position),
-                                  .interleaved = op.interleaved};
+  const CbRopeArguments arguments{
+      .rows = rows_arguments(op.x, op.x, op.out, 0),
+      .spans = spans_arguments(op.spans, op.x.rows / op.rows_per_position),
+      .head_dim = narrow(op.frequencies.cols),
+      .rows_per_position = narrow(op.rows_per_position),
+      .interleaved = op.interleaved};
   encoder.launch(
       "cb_rope", Grid::cells(op.x.rows, op.x.cols / 2), arguments,
-      {binding(op.x), binding(op.frequencies), binding(op.position.start), binding(op.out)});
+      {binding(op.x), binding(op.frequencies), binding(op.spans.starts), binding(op.out)});
 }
 
 void encode(const AttnResMix& op, Encoder& encoder) {

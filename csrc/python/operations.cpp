@@ -16,9 +16,30 @@ void bind(RecordingClass& recording, const char* name, Names... field_names) {
   recording.def(name, record, field_names...);
 }
 
-void bind_arguments(nb::module_& module) {
-  nb::class_<Position>(module, "Position").def(nb::init<Tensor, Index>(), "start"_a, "first_row"_a);
+void bind_state(nb::module_& module) {
+  nb::class_<Spans>(module, "Spans")
+      .def(nb::init<Tensor, Index>(), "starts"_a, "first_row"_a)
+      .def_ro("starts", &Spans::starts)
+      .def_ro("first_row", &Spans::first_row);
 
+  nb::class_<Pages>(module, "Pages")
+      .def(nb::init<Tensor, Storage, Index, Index, Index, bool, Index>(), "table"_a, "storage"_a,
+           "offset"_a, "heads"_a, "entry"_a, "half"_a, "head_positions"_a = kAttentionBlock)
+      .def_ro("table", &Pages::table)
+      .def_ro("storage", &Pages::storage)
+      .def_ro("offset", &Pages::offset)
+      .def_ro("heads", &Pages::heads)
+      .def_ro("entry", &Pages::entry)
+      .def_ro("half", &Pages::half)
+      .def_ro("head_positions", &Pages::head_positions);
+
+  nb::class_<Slots>(module, "Slots")
+      .def(nb::init<Tensor, Storage>(), "table"_a, "storage"_a)
+      .def_ro("table", &Slots::table)
+      .def_ro("storage", &Slots::storage);
+}
+
+void bind_arguments(nb::module_& module) {
   nb::enum_<Activation::Kind>(module, "ActivationKind")
       .value("SILU", Activation::Kind::kSilu)
       .value("SITU", Activation::Kind::kSitu)
@@ -42,6 +63,7 @@ void bind_rowwise(RecordingClass& recording) {
   bind<Embed, Matrix, Tensor, Tensor>(recording, "embed", "table"_a, "ids"_a, "out"_a);
   bind<Matmul, Tensor, Matrix, Index, Tensor>(recording, "matmul", "x"_a, "weights"_a, "heads"_a,
                                               "out"_a);
+  bind<Copy, Tensor, Tensor>(recording, "copy", "x"_a, "out"_a);
   bind<Scale, Tensor, float, Tensor>(recording, "scale", "x"_a, "factor"_a, "out"_a);
   bind<Add, Tensor, Tensor, float, Tensor>(recording, "add", "x"_a, "y"_a, "factor"_a, "out"_a);
   bind<Clamp, Tensor, float, Tensor>(recording, "clamp", "x"_a, "limit"_a, "out"_a);
@@ -51,9 +73,9 @@ void bind_rowwise(RecordingClass& recording) {
                                                "epsilon"_a, "out"_a);
   bind<LayerNorm, Tensor, Tensor, Tensor, float, Tensor>(recording, "layer_norm", "x"_a, "weight"_a,
                                                          "bias"_a, "epsilon"_a, "out"_a);
-  bind<Rope, Tensor, Tensor, Position, Index, bool, Tensor>(
-      recording, "rope", "x"_a, "frequencies"_a, "position"_a, "rows_per_position"_a,
-      "interleaved"_a, "out"_a);
+  bind<Rope, Tensor, Tensor, Spans, Index, bool, Tensor>(recording, "rope", "x"_a, "frequencies"_a,
+                                                         "spans"_a, "rows_per_position"_a,
+                                                         "interleaved"_a, "out"_a);
   bind<AttnResMix, Tensor, Tensor, Tensor, float, Tensor>(
       recording, "attn_res_mix", "blocks"_a, "running"_a, "scorer"_a, "epsilon"_a, "out"_a);
 }
@@ -64,32 +86,32 @@ void bind_kda(RecordingClass& recording) {
   bind<KdaL2Norm, Tensor, float, Tensor>(recording, "kda_l2_norm", "x"_a, "factor"_a, "out"_a);
   bind<KdaState, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>(
       recording, "kda_state", "q"_a, "k"_a, "v"_a, "decay"_a, "beta"_a, "state"_a, "out"_a);
-  bind<KdaStep, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float, float,
-       Tensor, Tensor, Tensor>(recording, "kda_step", "qkv"_a, "decay_logit"_a, "beta_logit"_a,
-                               "gate_logit"_a, "taps"_a, "decay_bias"_a, "log_rate"_a,
-                               "norm_weight"_a, "log_floor"_a, "epsilon"_a, "window"_a, "state"_a,
-                               "out"_a);
+  bind<KdaStep, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float, float, Slots,
+       Index, Index, bool, Tensor>(recording, "kda_step", "qkv"_a, "decay_logit"_a, "beta_logit"_a,
+                                   "gate_logit"_a, "taps"_a, "decay_bias"_a, "log_rate"_a,
+                                   "norm_weight"_a, "log_floor"_a, "epsilon"_a, "slots"_a,
+                                   "window_offset"_a, "state_offset"_a, "advance"_a, "out"_a);
 }
 
 void bind_attention(RecordingClass& recording) {
-  bind<KvWrite, Tensor, Tensor, Index, Position, Tensor>(
-      recording, "kv_write", "first"_a, "second"_a, "kv_heads"_a, "position"_a, "cache"_a);
+  bind<KvWrite, Tensor, Tensor, Spans, Pages, Tensor>(recording, "kv_write", "first"_a, "second"_a,
+                                                      "spans"_a, "pages"_a, "overflow"_a);
   bind<KvClear, Tensor, Index, Index, Index>(recording, "kv_clear", "cache"_a, "kv_heads"_a,
                                              "begin"_a, "end"_a);
-  bind<IndexSelect, Tensor, Tensor, Tensor, Position, Tensor>(
-      recording, "index_select", "q"_a, "head_weights"_a, "keys"_a, "position"_a, "out"_a);
-  bind<Attention, Tensor, Tensor, Index, Index, Index, float, Position, std::optional<Tensor>,
-       Tensor>(recording, "attention", "q"_a, "cache"_a, "heads"_a, "kv_heads"_a, "value_offset"_a,
-               "scale"_a, "position"_a, "selected"_a.none(), "out"_a);
+  bind<IndexSelect, Tensor, Tensor, Pages, Spans, Tensor>(
+      recording, "index_select", "q"_a, "head_weights"_a, "keys"_a, "spans"_a, "out"_a);
+  bind<Attention, Tensor, Pages, Index, Index, float, Spans, std::optional<Tensor>, Tensor>(
+      recording, "attention", "q"_a, "pages"_a, "heads"_a, "value_offset"_a, "scale"_a, "spans"_a,
+      "selected"_a.none(), "out"_a);
 }
 
 void bind_moe(RecordingClass& recording) {
   bind<Route, Tensor, std::optional<Tensor>, Route::Scoring, bool, float, Tensor, Tensor>(
       recording, "route", "logits"_a, "bias"_a.none(), "scoring"_a, "normalize"_a, "scale"_a,
       "ids"_a, "weights"_a);
-  bind<MoeBlockBegin, Tensor, Tensor, Tensor, std::vector<std::shared_ptr<Buffer>>, ExpertLayout,
-       Activation, Tensor>(recording, "moe_block_begin", "x"_a, "ids"_a, "table"_a, "storage"_a,
-                           "layout"_a, "activation"_a, "outputs"_a);
+  bind<MoeBlockBegin, Tensor, Tensor, Tensor, Storage, ExpertLayout, Activation, Tensor>(
+      recording, "moe_block_begin", "x"_a, "ids"_a, "table"_a, "storage"_a, "layout"_a,
+      "activation"_a, "outputs"_a);
   bind<MoeBlockEnd, Tensor, Tensor, Tensor>(recording, "moe_block_end", "outputs"_a, "weights"_a,
                                             "out"_a);
 }
@@ -97,6 +119,7 @@ void bind_moe(RecordingClass& recording) {
 }  // namespace
 
 void bind_operations(nb::module_& module) {
+  bind_state(module);
   bind_arguments(module);
   RecordingClass recording(module, "Recording");
   recording.def(nb::init<bool>(), "steady"_a = false);

@@ -93,8 +93,45 @@ class Matrix:
     @property
     def layout(self) -> MatrixLayout: ...
 
-class Position:
-    def __init__(self, start: Tensor, first_row: int) -> None: ...
+class Spans:
+    def __init__(self, starts: Tensor, first_row: int) -> None: ...
+    @property
+    def starts(self) -> Tensor: ...
+    @property
+    def first_row(self) -> int: ...
+
+class Pages:
+    def __init__(
+        self,
+        table: Tensor,
+        storage: Sequence[Buffer],
+        offset: int,
+        heads: int,
+        entry: int,
+        half: bool,
+        head_positions: int = 128,
+    ) -> None: ...
+    @property
+    def table(self) -> Tensor: ...
+    @property
+    def storage(self) -> list[Buffer]: ...
+    @property
+    def offset(self) -> int: ...
+    @property
+    def heads(self) -> int: ...
+    @property
+    def entry(self) -> int: ...
+    @property
+    def half(self) -> bool: ...
+    @property
+    def head_positions(self) -> int: ...
+
+class Slots:
+    def __init__(self, table: Tensor, storage: Sequence[Buffer]) -> None: ...
+    @property
+    def table(self) -> Tensor: ...
+    @property
+    def storage(self) -> list[Buffer]: ...
 
 class ActivationKind(enum.Enum):
     SILU = 0
@@ -127,6 +164,7 @@ class Recording:
     def __len__(self) -> int: ...
     def embed(self, table: Matrix, ids: Tensor, out: Tensor) -> None: ...
     def matmul(self, x: Tensor, weights: Matrix, heads: int, out: Tensor) -> None: ...
+    def copy(self, x: Tensor, out: Tensor) -> None: ...
     def scale(self, x: Tensor, factor: float, out: Tensor) -> None: ...
     def add(self, x: Tensor, y: Tensor, factor: float, out: Tensor) -> None: ...
     def clamp(self, x: Tensor, limit: float, out: Tensor) -> None: ...
@@ -139,7 +177,7 @@ class Recording:
         self,
         x: Tensor,
         frequencies: Tensor,
-        position: Position,
+        spans: Spans,
         rows_per_position: int,
         interleaved: bool,
         out: Tensor,
@@ -171,26 +209,27 @@ class Recording:
         norm_weight: Tensor,
         log_floor: float,
         epsilon: float,
-        window: Tensor,
-        state: Tensor,
+        slots: Slots,
+        window_offset: int,
+        state_offset: int,
+        advance: bool,
         out: Tensor,
     ) -> None: ...
     def kv_write(
-        self, first: Tensor, second: Tensor, kv_heads: int, position: Position, cache: Tensor
+        self, first: Tensor, second: Tensor, spans: Spans, pages: Pages, overflow: Tensor
     ) -> None: ...
     def kv_clear(self, cache: Tensor, kv_heads: int, begin: int, end: int) -> None: ...
     def index_select(
-        self, q: Tensor, head_weights: Tensor, keys: Tensor, position: Position, out: Tensor
+        self, q: Tensor, head_weights: Tensor, keys: Pages, spans: Spans, out: Tensor
     ) -> None: ...
     def attention(
         self,
         q: Tensor,
-        cache: Tensor,
+        pages: Pages,
         heads: int,
-        kv_heads: int,
         value_offset: int,
         scale: float,
-        position: Position,
+        spans: Spans,
         selected: Tensor | None,
         out: Tensor,
     ) -> None: ...

@@ -43,16 +43,36 @@ Operation read_operation(Request& request, const std::string& name) {
   }
 }
 
-// A copy of an expert table, with this process's addresses for the sender's.
-Tensor relocated(const Tensor& table, const Request& request) {
-  const Tensor copy(std::make_shared<HostBuffer>(4 * table.cols), 0, 1, table.cols, table.cols);
-  for (Index expert = 0; expert < table.cols / 2; ++expert) {
-    if (const std::uint64_t address = table.row<std::uint64_t>(0)[expert]) {
-      const auto& [start, buffer] = *std::prev(request.buffers.upper_bound(address));
-      copy.row<std::uint64_t>(0)[expert] = buffer->address() + (address - start);
+// This process's address for one of the sender's.
+std::uint64_t relocated(std::uint64_t address, const Request& request) {
+  const auto& [start, buffer] = *std::prev(request.buffers.upper_bound(address));
+  return buffer->address() + (address - start);
+}
+
+// Replaces a table of the sender's addresses by a copy that holds this process's.
+void relocate(Tensor& table, const Request& request) {
+  const auto memory = std::make_shared<HostBuffer>(4 * table.rows * table.cols);
+  const Tensor copy(memory, 0, table.rows, table.cols, table.cols);
+  for (Index row = 0; row < table.rows; ++row) {
+    for (Index i = 0; i < table.cols / 2; ++i) {
+      const std::uint64_t address = table.row<std::uint64_t>(row)[i];
+      copy.row<std::uint64_t>(row)[i] = address == 0 ? 0 : relocated(address, request);
     }
   }
-  return copy;
+  table = copy;
+}
+
+template <typename Op>
+void relocate(Op& op, const Request& request) {
+  if constexpr (std::is_same_v<Op, MoeBlockBegin>) {
+    relocate(op.table, request);
+  } else if constexpr (std::is_same_v<Op, IndexSelect>) {
+    relocate(op.keys.table, request);
+  } else if constexpr (std::is_same_v<Op, KdaStep>) {
+    relocate(op.slots.table, request);
+  } else if constexpr (requires { op.pages; }) {
+    relocate(op.pages.table, request);
+  }
 }
 
 void answer(Backend& backend) {
@@ -66,9 +86,7 @@ void answer(Backend& backend) {
       continue;
     }
     Operation operation = read_operation(request, name);
-    if (auto* block = std::get_if<MoeBlockBegin>(&operation)) {
-      block->table = relocated(block->table, request);
-    }
+    std::visit([&](auto& op) { relocate(op, request); }, operation);
     backend.compile({operation}, false)->run();
   }
   for (const auto& [address, buffer] : request.buffers) {

@@ -15,6 +15,9 @@ _FIELDS = {
     _native.Tensor: ("buffer", "offset", "rows", "cols", "stride"),
     _native.Matrix: ("buffer", "layout"),
     _native.MatrixLayout: ("format", "rows", "cols", "group", "codes", "scales"),
+    _native.Spans: ("starts", "first_row"),
+    _native.Pages: ("table", "storage", "offset", "heads", "entry", "half", "head_positions"),
+    _native.Slots: ("table", "storage"),
     _native.ExpertLayout: ("gate", "up", "down"),
 }
 # Made on import, before `keep_arguments` can see them.
@@ -50,7 +53,7 @@ def _typed(arguments, types):
         if type_name.endswith("| None"):
             yield (False,) if argument is None else (True, argument)
         elif type_name.startswith("collections.abc.Sequence"):
-            yield (len(argument), *argument)
+            yield list(argument)
         else:
             yield float(argument) if type_name == "float" else argument
 
@@ -67,7 +70,6 @@ def _keeping_arguments(native_class, types):
 def keep_arguments(patch):
     """Native objects do not show their fields, so these take their place."""
     patch.setattr(_native, "Recording", Recording)
-    patch.setattr(_native, "Position", _keeping_arguments(_native.Position, ("Tensor", "int")))
     activation = _keeping_arguments(_native.Activation, ("Kind", "float", "float"))
     patch.setattr(graph, "Activation", activation)
 
@@ -126,6 +128,8 @@ class RemoteBackend:
 def _fields(value):
     if isinstance(value, tuple):
         return value
+    if isinstance(value, list):
+        return len(value), *value
     for native_class, names in _FIELDS.items():
         if isinstance(value, native_class):
             return [getattr(value, name) for name in names]

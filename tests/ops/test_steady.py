@@ -2,10 +2,12 @@
 
 import functools
 
+import numpy as np
 import pytest
 
 from colibri_py import ops
 from colibri_py.ops import Format, call
+from colibri_py.tools.verify import batched
 from tests.ops.bounds import assert_same_bits, normal
 from tests.ops.matrices import format_name, random_weights
 
@@ -31,3 +33,15 @@ def test_attention(fast_backend, rng):
     for first, end in CUTS:
         part = ops.attention(q[first:end], cache, start + first, scale=0.25, backend=fast_backend)
         assert_same_bits(part, whole[first:end])
+
+
+def test_attention_beside_other_spans_in_a_wider_table_and_with_all_selected(fast_backend, rng):
+    q, caches, starts = normal(rng, 2 * 3, 2, 16), normal(rng, 2, 1, 1024, 32), [900, 126]
+    attend = functools.partial(batched.attention, scale=0.25, half=True, backend=fast_backend)
+    together = attend(q, caches, starts)
+    for row in range(3):
+        own = q[3 + row : 4 + row], caches[1:, :, :256], [126 + row]
+        everything = np.arange(160, dtype=np.int32)[None]
+        everything[:, 127 + row :] = -1
+        assert_same_bits(attend(*own)[0], together[3 + row])
+        assert_same_bits(attend(*own, selected=everything)[0], together[3 + row])

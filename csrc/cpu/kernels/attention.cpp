@@ -1,4 +1,4 @@
-// The key-value cache, and how causal attention over it is shared out among threads.
+// How causal attention is shared out among threads.
 #include "core/errors.h"
 #include "cpu/kernels/attention/pair.h"
 #include "cpu/kernels/attention/tiled.h"
@@ -10,27 +10,30 @@ namespace {
 constexpr Index kTilesPerThread = 4;
 // Room for the sums of blocks that wait to be merged, so that it does not grow with the context.
 constexpr Index kWaitingFloats = 1 << 20;
+// Tiles that share one widened block. More would push it out of a core's own cache.
+constexpr Index kMostBandTiles = 4;
 
 // Queries that read the same head of the cache, in order of position.
 template <typename Kernel>
 class Tile {
  public:
   static constexpr Index kQueries = Kernel::kQueries;
+  using Number = typename Kernel::Number;
 
-  static Index per_cache(const Attention& op) {
-    return ceil_div(op.q.rows * (op.heads / op.kv_heads), kQueries);
+  static Index per_cache(const Attention& op, const Span& span) {
+    return ceil_div(span.rows * (op.heads / op.pages.heads), kQueries);
   }
   static Index sums_size(const Attention& op) { return Sums<kQueries>::size(op.value_dim()); }
   static Index size(const Attention& op) { return sums_size(op) + op.key_dim() * kQueries; }
 
   // `memory` has size(op) floats, and holds all that changes.
-  Tile(const Attention& op, Index start, Index number, float* memory)
+  Tile(const Attention& op, const Span& span, Index number, float* memory)
       : op_(op),
-        start_(start),
-        group_(op.heads / op.kv_heads),
-        kv_head_(number / per_cache(op)),
-        first_(number % per_cache(op) * kQueries),
-        count_(std::min(kQueries, op.q.rows * group_ - first_)),
+        span_(span),
+        group_(op.heads / op.pages.heads),
+        kv_head_(number / per_cache(op, span)),
+        first_(number % per_cache(op, span) * kQueries),
+        count_(std::min(kQueries, span.rows * group_ - first_)),
         merged_(memory),
         queries_(memory + sums_size(op)) {}
 
@@ -38,7 +41,7 @@ class Tile {
 
   void begin() const {
     for (Index query = 0; query < kQueries; ++query) {
-      const float* q = op_.q.row(row(query)) + head(query) * op_.key_dim();
+      const float* q = op_.q.row(span_.first_row + row(query)) + head(query) * op_.key_dim();
       Kernel::arrange(q, query, op_.key_dim(), queries_);
     }
     std::fill_n(merged_.best, kQueries, -INFINITY);
@@ -46,11 +49,24 @@ class Tile {
     std::fill_n(merged_.values, kQueries * op_.value_dim(), 0.0f);
   }
 
-  void attend(Index number, float* sums) const {
-    Block<kQueries> block;
-    block.entries = op_.cache.row(kv_head_ * op_.capacity() + number * kAttentionBlock);
+  // What this tile sees of a block, and so all that an earlier tile does. Halves may be widened
+  // into `memory`.
+  const Number* entries(Index number, float* memory) const {
+    if constexpr (std::is_same_v<Number, Half>) {
+      return span_.entry<Half>(kv_head_, number * kAttentionBlock);
+    } else {
+      return span_.floats(kv_head_, number, seen(count_ - 1, number), memory);
+    }
+  }
+
+  void attend(Index number, const Number* entries, bool read_ahead, float* sums) const {
+    Block<kQueries, Number> block;
+    block.entries = entries;
     block.count = seen(count_ - 1, number);
-    block.following = seen(count_ - 1, number + 1);
+    if (const Index following = seen(count_ - 1, number + 1); read_ahead && following > 0) {
+      block.following = ConstBytes(span_.entry(kv_head_, (number + 1) * kAttentionBlock),
+                                   following * op_.pages.entry_bytes());
+    }
     for (Index query = 0; query < kQueries; ++query) {
       block.seen[query] = static_cast<std::int32_t>(seen(query, number));
     }
@@ -82,7 +98,7 @@ class Tile {
   void finish() const {
     const Index value_dim = op_.value_dim();
     for (Index query = 0; query < count_; ++query) {
-      float* out = op_.out.row(row(query)) + head(query) * value_dim;
+      float* out = op_.out.row(span_.first_row + row(query)) + head(query) * value_dim;
       const float total = merged_.total[query];
       for (Index column = 0; column < value_dim; ++column) {
         out[column] = merged_.values[Kernel::value_at(query, column, value_dim)] / total;
@@ -95,13 +111,13 @@ class Tile {
   Index in_cache(Index query) const { return first_ + std::min(query, count_ - 1); }
   Index row(Index query) const { return in_cache(query) / group_; }
   Index head(Index query) const { return kv_head_ * group_ + in_cache(query) % group_; }
-  Index visible(Index query) const { return start_ + row(query) + 1; }
+  Index visible(Index query) const { return span_.start + row(query) + 1; }
   Index seen(Index query, Index block) const {
     return std::clamp<Index>(visible(query) - block * kAttentionBlock, 0, kAttentionBlock);
   }
 
   const Attention& op_;
-  Index start_;
+  const Span& span_;
   Index group_;
   Index kv_head_;
   Index first_;
@@ -110,25 +126,68 @@ class Tile {
   float* queries_;
 };
 
-// A task takes one tile through the whole context.
+// Runs of tiles on one head of the cache. A band goes through a block together, so that halves are
+// widened once for all its tiles.
+class Bands {
+ public:
+  // `shares` is the number of tasks that each band will be cut into.
+  Bands(const Pages& pages, Index per_cache, Index shares, Index threads)
+      : heads_(pages.heads), per_cache_(per_cache) {
+    const Index affordable = heads_ * per_cache * shares / (kTilesPerThread * threads);
+    width_ = std::clamp<Index>(affordable, 1, pages.half ? kMostBandTiles : 1);
+    bands_per_cache_ = ceil_div(per_cache, width_);
+  }
+
+  Index count() const { return heads_ * bands_per_cache_; }
+  Index first_tile(Index band) const {
+    return band / bands_per_cache_ * per_cache_ + band % bands_per_cache_ * width_;
+  }
+  Index end_tile(Index band) const { return first_tile(band + 1); }
+  Index width() const { return width_; }
+
+ private:
+  Index heads_;
+  Index per_cache_;
+  Index width_;
+  Index bands_per_cache_;
+};
+
+// A task takes one band through the whole context.
 template <typename Tile>
-void attend_whole(const Attention& op, Index start, Index tiles, Workspace& workspace) {
-  workspace.pool.for_each(tiles, [&](Index number, int thread) {
-    float* sums = workspace.per_thread[thread].get<float>(Tile::sums_size(op) + Tile::size(op));
-    const Tile tile(op, start, number, sums + Tile::sums_size(op));
-    tile.begin();
-    for (Index block = 0; block < tile.blocks(); ++block) {
-      tile.attend(block, sums);
-      tile.merge(block, sums);
+void attend_whole(const Attention& op, const Span& span, Workspace& workspace) {
+  const Bands bands(op.pages, Tile::per_cache(op, span), 1, workspace.pool.size());
+  const Index size = span.widened_size() + Tile::sums_size(op) + bands.width() * Tile::size(op);
+  workspace.pool.for_each(bands.count(), [&](Index band, int thread) {
+    float* widened = workspace.per_thread[thread].get<float>(size);
+    float* sums = widened + span.widened_size();
+    const Index first = bands.first_tile(band);
+    const Index count = bands.end_tile(band) - first;
+    std::optional<Tile> tiles[kMostBandTiles];
+    for (Index i = 0; i < count; ++i) {
+      tiles[i].emplace(op, span, first + i, sums + Tile::sums_size(op) + i * Tile::size(op));
+      tiles[i]->begin();
     }
-    tile.finish();
+    const Tile& last = *tiles[count - 1];
+    for (Index block = 0; block < last.blocks(); ++block) {
+      const auto* entries = last.entries(block, widened);
+      for (Index i = 0; i < count; ++i) {
+        if (block < tiles[i]->blocks()) {
+          tiles[i]->attend(block, entries, i == count - 1, sums);
+          tiles[i]->merge(block, sums);
+        }
+      }
+    }
+    for (Index i = 0; i < count; ++i) {
+      tiles[i]->finish();
+    }
   });
 }
 
-// A task takes one tile through one block. The blocks are merged after each wave of them.
+// A task takes one band through one block. The blocks are merged after each wave of them.
 template <typename Tile>
-void attend_split(const Attention& op, Index start, Index tiles, Workspace& workspace) {
-  const Index blocks = ceil_div(start + op.q.rows, kAttentionBlock);
+void attend_split(const Attention& op, const Span& span, Workspace& workspace) {
+  const Index tiles = op.pages.heads * Tile::per_cache(op, span);
+  const Index blocks = ceil_div(span.start + span.rows, kAttentionBlock);
   const Index sums_size = Tile::sums_size(op);
   const Index wave = std::clamp<Index>(kWaitingFloats / (tiles * sums_size), 1, blocks);
   const Index stride = wave * sums_size + Tile::size(op);
@@ -136,15 +195,22 @@ void attend_split(const Attention& op, Index start, Index tiles, Workspace& work
   const auto sums = [&](Index tile, Index slot) {
     return memory + tile * stride + slot * sums_size;
   };
-  const auto tile_at = [&](Index number) { return Tile(op, start, number, sums(number, wave)); };
+  const auto tile_at = [&](Index number) { return Tile(op, span, number, sums(number, wave)); };
 
   workspace.pool.for_each(tiles, [&](Index number, int) { tile_at(number).begin(); });
   for (Index first = 0; first < blocks; first += wave) {
     const Index slots = std::min(wave, blocks - first);
-    workspace.pool.for_each(tiles * slots, [&](Index task, int) {
-      const Tile tile = tile_at(task / slots);
-      if (const Index slot = task % slots; first + slot < tile.blocks()) {
-        tile.attend(first + slot, sums(task / slots, slot));
+    const Bands bands(op.pages, Tile::per_cache(op, span), slots, workspace.pool.size());
+    workspace.pool.for_each(bands.count() * slots, [&](Index task, int thread) {
+      const Index slot = task % slots;
+      const Index block = first + slot;
+      const Index last = bands.end_tile(task / slots) - 1;
+      float* widened = workspace.per_thread[thread].get<float>(span.widened_size());
+      const auto* entries = tile_at(last).entries(block, widened);
+      for (Index number = bands.first_tile(task / slots); number <= last; ++number) {
+        if (const Tile tile = tile_at(number); block < tile.blocks()) {
+          tile.attend(block, entries, number == last, sums(number, slot));
+        }
       }
     });
     workspace.pool.for_each(tiles, [&](Index number, int) {
@@ -160,85 +226,71 @@ void attend_split(const Attention& op, Index start, Index tiles, Workspace& work
 }
 
 template <typename Kernel>
-void attend(const Attention& op, Index start, Workspace& workspace) {
-  const Index tiles = op.kv_heads * Tile<Kernel>::per_cache(op);
+void attend(const Attention& op, const Span& span, Workspace& workspace) {
+  const Index tiles = op.pages.heads * Tile<Kernel>::per_cache(op, span);
   const Index threads = workspace.pool.size();
   ++workspace.kernel_uses[Kernel::kName];
-  if (threads > 1 && tiles < kTilesPerThread * threads && start >= kAttentionBlock) {
+  if (threads > 1 && tiles < kTilesPerThread * threads && span.start >= kAttentionBlock) {
     ++workspace.kernel_uses["split_attention"];
-    attend_split<Tile<Kernel>>(op, start, tiles, workspace);
+    attend_split<Tile<Kernel>>(op, span, workspace);
   } else {
-    attend_whole<Tile<Kernel>>(op, start, tiles, workspace);
+    attend_whole<Tile<Kernel>>(op, span, workspace);
   }
 }
 
-void attend_densely(const Attention& op, Index start, Workspace& workspace) {
-  const Index queries_per_cache = op.q.rows * (op.heads / op.kv_heads);
-  if (queries_per_cache <= PairAttention::kQueries) {
-    attend<PairAttention>(op, start, workspace);
-  } else if (queries_per_cache <= 2 * TiledAttention<1>::kQueries) {
-    attend<TiledAttention<1>>(op, start, workspace);
+void attend_densely(const Attention& op, const Span& span, Workspace& workspace) {
+  const Index queries_per_cache = span.rows * (op.heads / op.pages.heads);
+  if (queries_per_cache > 2 * TiledAttention<1>::kQueries) {
+    attend<TiledAttention<3>>(op, span, workspace);
+  } else if (queries_per_cache > PairAttention<float>::kQueries) {
+    attend<TiledAttention<1>>(op, span, workspace);
+  } else if (op.pages.half) {
+    attend<PairAttention<Half>>(op, span, workspace);
   } else {
-    attend<TiledAttention<3>>(op, start, workspace);
+    attend<PairAttention<float>>(op, span, workspace);
   }
 }
 
 // A row's selected entries are gathered, and then taken for a whole context.
-void attend_selected(const Attention& op, Index start, Workspace& workspace) {
+void attend_selected(const Attention& op, const Span& span, Workspace& workspace) {
   const Index top_k = op.selected->cols;
-  const Index entry = op.cache.cols;
-  const Index seeing_few = std::clamp<Index>(top_k - start, 0, op.q.rows);
-  Attention part = op;
-  if (seeing_few > 0) {
-    part.q = op.q.row_range(0, seeing_few);
-    part.out = op.out.row_range(0, seeing_few);
-    attend_densely(part, start, workspace);
+  Span seeing_few = span;
+  seeing_few.rows = std::clamp<Index>(top_k - span.start, 0, span.rows);
+  if (seeing_few.rows > 0) {
+    attend_densely(op, seeing_few, workspace);
   }
-  for (Index row = seeing_few; row < op.q.rows; ++row) {
-    part.q = op.q.row_range(row, 1);
-    part.out = op.out.row_range(row, 1);
-    part.cache = {workspace.selected_entries.buffer(4 * top_k * entry), 0, top_k, entry, entry};
-    workspace.for_rows(top_k, entry, [&](Index place, int) {
-      const Index position = op.selected->row<std::int32_t>(row)[place];
-      require(position >= 0 && position <= start + row, "attention", "selected positions up to ",
-              start + row, ", got ", position);
-      std::copy_n(op.cache.row(position), entry, part.cache.row(place));
+  if (seeing_few.rows == span.rows) {
+    return;
+  }
+  const Index entry_bytes = op.pages.entry_bytes();
+  auto* entries = workspace.selected_entries.get<std::uint8_t>(top_k * entry_bytes);
+  std::vector<ulong> table;
+  for (Index place = 0; place < top_k; place += kAttentionBlock) {
+    table.push_back(reinterpret_cast<ulong>(entries + place * entry_bytes));
+  }
+  for (Index row = seeing_few.rows; row < span.rows; ++row) {
+    const Span gathered{span.first_row + row, 1, top_k - 1, op.pages, table.data(), 0};
+    workspace.for_rows(top_k, op.pages.entry, [&](Index place, int) {
+      const Index position = op.selected->row<std::int32_t>(gathered.first_row)[place];
+      require(position >= 0 && position <= span.start + row, "attention",
+              "selected positions up to ", span.start + row, ", got ", position);
+      std::copy_n(span.entry(0, position), entry_bytes, gathered.entry(0, place));
     });
-    attend_densely(part, top_k - 1, workspace);
+    attend_densely(op, gathered, workspace);
     ++workspace.kernel_uses["sparse_attention"];
   }
 }
 
 }  // namespace
 
-void run(const KvWrite& op, Workspace& workspace) {
-  const Index capacity = op.cache.rows / op.kv_heads;
-  const Index start = checked_start("kv_write", op.position, op.first.rows, capacity);
-  const Index first_dim = op.first.cols / op.kv_heads;
-  const Index second_dim = op.second.cols / op.kv_heads;
-  workspace.for_rows(op.first.rows, op.first.cols + op.second.cols, [&](Index row, int) {
-    for (Index head = 0; head < op.kv_heads; ++head) {
-      float* entry = op.cache.row(head * capacity + start + row);
-      std::copy_n(op.first.row(row) + head * first_dim, first_dim, entry);
-      std::copy_n(op.second.row(row) + head * second_dim, second_dim, entry + first_dim);
-    }
-  });
-}
-
-void run(const KvClear& op, Workspace&) {
-  const Index capacity = op.cache.rows / op.kv_heads;
-  for (Index head = 0; head < op.kv_heads; ++head) {
-    std::fill(op.cache.row(head * capacity + op.begin), op.cache.row(head * capacity + op.end),
-              0.0f);
-  }
-}
-
 void run(const Attention& op, Workspace& workspace) {
-  const Index start = checked_start("attention", op.position, op.q.rows, op.capacity());
-  if (op.selected) {
-    attend_selected(op, start, workspace);
-  } else {
-    attend_densely(op, start, workspace);
+  for (Index number = 0; number < op.spans.count(); ++number) {
+    const Span span = Span::checked("attention", op.spans, op.pages, op.q.rows, number);
+    if (op.selected) {
+      attend_selected(op, span, workspace);
+    } else {
+      attend_densely(op, span, workspace);
+    }
   }
 }
 

@@ -1,4 +1,6 @@
-// Kimi Delta Attention. A task takes one head through all the rows, so its state stays in cache.
+// Kimi Delta Attention. A task takes one head through a span's rows, so its state stays in cache.
+#include <utility>
+
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/wide.h"
 
@@ -8,18 +10,26 @@ namespace {
 // Key a goes to partial sum a % kKeyPartials.
 constexpr int kKeyPartials = 8;
 
-// Channels [first, first + count) of one row; x and out point at channel `first`.
-[[gnu::flatten]] void conv_silu(const float* x, const Tensor& taps, const Tensor& window,
-                                Index first, Index count, float* out) {
+// Some channels of the convolution's earlier inputs, oldest first.
+struct Window {
+  float* row(Index index) const { return values + index * stride; }
+
+  float* values;
+  Index stride;
+};
+
+// Channels [first, first + count) of one row; x, the window and out start at channel `first`.
+[[gnu::flatten]] void conv_silu(const float* x, const Tensor& taps, Window window, Index first,
+                                Index count, float* out) {
   std::fill_n(out, count, 0.0f);
   for (Index j = 0; j < taps.rows; ++j) {
     const float* tap = taps.row(j) + first;
-    const float* input = j < window.rows ? window.row(j) + first : x;
+    const float* input = j + 1 < taps.rows ? window.row(j) : x;
     for (Index i = 0; i < count; ++i) {
       out[i] = fma(tap[i], input[i], out[i]);
     }
     if (j > 0) {
-      std::copy_n(input, count, window.row(j - 1) + first);
+      std::copy_n(input, count, window.row(j - 1));
     }
   }
   for (Index i = 0; i < count; ++i) {
@@ -116,19 +126,52 @@ void delta_rule(const HeadInput& in, Index dim, float* state, float* out) {
 }
 
 [[gnu::always_inline]] inline void prefetch_row(const KdaStep& op, Index row, Index first) {
-  const Index dim = op.state.cols;
+  const Index dim = op.dim();
   for (Index part = 0; part < 3; ++part) {
-    prefetch_floats(op.qkv.row(row) + part * op.state.rows + first, dim);
+    prefetch_floats(op.qkv.row(row) + part * op.out.cols + first, dim);
   }
   prefetch_floats(op.decay_logit.row(row) + first, dim);
   prefetch_floats(op.gate_logit.row(row) + first, dim);
   prefetch_floats(op.out.row(row) + first, dim);
 }
 
-[[gnu::flatten]] void step_head(const KdaStep& op, Index head, Scratch& scratch) {
-  const Index dim = op.state.cols;
+// What one head carries from row to row.
+struct HeadMemory {
+  static Index size(const KdaStep& op) { return (op.dim() + 3 * (op.taps.rows - 1)) * op.dim(); }
+
+  HeadMemory(const KdaStep& op, Index span, Index head) {
+    const ulong slot = *op.slots.table.row<ulong>(span);
+    require(slot != 0, "kda_step", "a slot for each span");
+    state = reinterpret_cast<float*>(slot + op.state_offset) + head * op.dim() * op.dim();
+    float* window = reinterpret_cast<float*>(slot + op.window_offset) + head * op.dim();
+    for (Index part = 0; part < 3; ++part) {
+      windows[part] = {window + part * op.out.cols, op.qkv.cols};
+    }
+  }
+
+  // Goes on with a copy in `memory`, which has size(op) floats.
+  void detach(const KdaStep& op, float* memory) {
+    const Index dim = op.dim();
+    float* next = std::copy_n(std::exchange(state, memory), dim * dim, memory);
+    for (Window& window : windows) {
+      const Window kept = std::exchange(window, {next, dim});
+      for (Index j = 0; j + 1 < op.taps.rows; ++j) {
+        next = std::copy_n(kept.row(j), dim, next);
+      }
+    }
+  }
+
+  float* state;
+  Window windows[3];  // of q, k and v
+};
+
+[[gnu::flatten]] void step_head(const KdaStep& op, Index span, Index head, HeadMemory memory,
+                                float* working) {
+  const Index dim = op.dim();
   const Index first = head * dim;
-  float* q = scratch.get<float>(4 * dim);
+  const Index rows = op.out.rows / op.slots.count();
+  const Index end_row = (span + 1) * rows;
+  float* q = working;
   float* k = q + dim;
   float* v = k + dim;
   float* decay = v + dim;
@@ -137,14 +180,15 @@ void delta_rule(const HeadInput& in, Index dim, float* state, float* out) {
   const float rate = cb_exp(op.log_rate.row(0)[head]);
   const float log_floor = op.log_floor;
 
-  prefetch_floats(op.state.row(first), dim * dim);
-  for (Index row = 0; row < op.out.rows; ++row) {
-    if (row + 1 < op.out.rows) {
+  prefetch_floats(memory.state, dim * dim);
+  for (Index row = span * rows; row < end_row; ++row) {
+    if (row + 1 < end_row) {
       prefetch_row(op, row + 1, first);
     }
     for (Index part = 0; part < 3; ++part) {
-      const Index channel = part * op.state.rows + first;
-      conv_silu(op.qkv.row(row) + channel, op.taps, op.window, channel, dim, q + part * dim);
+      const Index channel = part * op.out.cols + first;
+      conv_silu(op.qkv.row(row) + channel, op.taps, memory.windows[part], channel, dim,
+                q + part * dim);
     }
     l2_norm(q, dim, 1.0f / sqrt(static_cast<float>(dim)), q);
     l2_norm(k, dim, 1.0f, k);
@@ -161,7 +205,7 @@ void delta_rule(const HeadInput& in, Index dim, float* state, float* out) {
 
     float* out = op.out.row(row) + first;
     const float beta = cb_sigmoid(op.beta_logit.row(row)[head]);
-    delta_rule({q, k, v, decay, beta}, dim, op.state.row(first), out);
+    delta_rule({q, k, v, decay, beta}, dim, memory.state, out);
 
     const float* gate = op.gate_logit.row(row) + first;
     const float inverse =
@@ -179,8 +223,9 @@ void run(const KdaConvSilu& op, Workspace& workspace) {
   workspace.pool.for_each(ceil_div(op.x.cols, kTaskChannels), [&](Index task, int) {
     const Index first = task * kTaskChannels;
     const Index count = std::min(kTaskChannels, op.x.cols - first);
+    const Window window{op.window.row(0) + first, op.window.stride};
     for (Index row = 0; row < op.x.rows; ++row) {
-      conv_silu(op.x.row(row) + first, op.taps, op.window, first, count, op.out.row(row) + first);
+      conv_silu(op.x.row(row) + first, op.taps, window, first, count, op.out.row(row) + first);
     }
   });
 }
@@ -204,8 +249,16 @@ void run(const KdaState& op, Workspace& workspace) {
 }
 
 void run(const KdaStep& op, Workspace& workspace) {
-  workspace.pool.for_each(op.beta_logit.cols, [&](Index head, int thread) {
-    step_head(op, head, workspace.per_thread[thread]);
+  const Index row_floats = 4 * op.dim();  // q, k, v and the decay
+  workspace.pool.for_each(op.slots.count() * op.heads(), [&](Index task, int thread) {
+    const Index span = task / op.heads();
+    const Index head = task % op.heads();
+    float* working = workspace.per_thread[thread].get<float>(row_floats + HeadMemory::size(op));
+    HeadMemory memory(op, span, head);
+    if (!op.advance) {
+      memory.detach(op, working + row_floats);
+    }
+    step_head(op, span, head, memory, working);
   });
 }
 

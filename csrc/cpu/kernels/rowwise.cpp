@@ -14,6 +14,12 @@ void run(const Embed& op, Workspace& workspace) {
   });
 }
 
+void run(const Copy& op, Workspace& workspace) {
+  workspace.for_rows(op.x.rows, op.x.cols, [&](Index row, int) {
+    std::memmove(op.out.row(row), op.x.row(row), 4 * op.x.cols);
+  });
+}
+
 void run(const Scale& op, Workspace& workspace) {
   workspace.for_rows(op.x.rows, op.x.cols, [&](Index row, int) {
     const float* x = op.x.row(row);
@@ -111,9 +117,10 @@ void run(const Rope& op, Workspace& workspace) {
   const Index pairs = head_dim / 2;
   const Index step = op.interleaved ? 2 : 1;
   const Index partner = op.interleaved ? 1 : pairs;
+  const Index span_rows = op.x.rows / op.spans.count();
   workspace.for_rows(op.x.rows, op.x.cols, [&](Index row, int thread) {
-    const auto position =
-        static_cast<uint>(first_position(op.position) + row / op.rows_per_position);
+    const auto position = static_cast<uint>(first_position(op.spans, row / span_rows) +
+                                            row % span_rows / op.rows_per_position);
     CbTurn* turns = workspace.per_thread[thread].get<CbTurn>(pairs);
     for (Index j = 0; j < pairs; ++j) {
       turns[j] = cb_turn(position, op.frequencies.row<ulong>(0)[j]);

@@ -62,6 +62,10 @@ inline Floats load_f16(const void* source) {
   return _mm256_cvtph_ps(load<__m128i>(source));
 }
 
+inline void store_f16(void* target, Floats values) {
+  store(target, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
 inline Floats load_bf16(const void* source) {
   return as_type<Floats>(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(source)), 16));
 }
@@ -96,6 +100,10 @@ inline Floats load_f16(const void* source) {
   return from_halves(vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves));
 }
 
+inline void store_f16(void* target, Floats values) {
+  store(target, vcvt_high_f16_f32(vcvt_f16_f32(low_half(values)), high_half(values)));
+}
+
 inline Floats load_bf16(const void* source) {
   const auto upper = load<uint16x8_t>(source);
   return from_halves(vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(upper), 16)),
@@ -126,6 +134,14 @@ inline Floats load_f16(const void* source) {
     result[i] = half_to_float(halves[i]);
   }
   return result;
+}
+
+inline void store_f16(void* target, Floats values) {
+  Shorts halves;
+  for (int i = 0; i < kWidth; ++i) {
+    halves[i] = float_to_half(values[i]);
+  }
+  store(target, halves);
 }
 
 inline Floats load_bf16(const void* source) {

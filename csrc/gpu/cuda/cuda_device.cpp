@@ -82,7 +82,7 @@ class CudaDevice : public Device {
 
   std::unique_ptr<Uploader> make_uploader() override { return cuda::make_uploader(context_); }
 
-  std::unique_ptr<Sequence> prepare(std::vector<Launch> launches) override;
+  std::unique_ptr<CommandList> prepare(std::vector<Launch> launches) override;
 
   void upload(const std::shared_ptr<Buffer>& buffer, Index offset, ConstBytes bytes) override {
     if (buffer->host() != nullptr) {  // pinned, and so filled without the card
@@ -107,7 +107,7 @@ class CudaDevice : public Device {
   }
 
  private:
-  class CudaSequence;
+  class CudaCommandList;
 
   template <typename Enqueue>
   void submit(const Enqueue& enqueue) {
@@ -134,9 +134,9 @@ class CudaDevice : public Device {
 };
 
 // Making a graph costs more than launching its kernels, so it waits for a second submission.
-class CudaDevice::CudaSequence : public Sequence {
+class CudaDevice::CudaCommandList : public CommandList {
  public:
-  CudaSequence(std::shared_ptr<CudaDevice> device, std::vector<Launch> launches)
+  CudaCommandList(std::shared_ptr<CudaDevice> device, std::vector<Launch> launches)
       : device_(std::move(device)), launches_(std::move(launches), device_->kernels_) {}
 
   void submit() override {
@@ -164,9 +164,10 @@ class CudaDevice::CudaSequence : public Sequence {
   bool submitted_ = false;
 };
 
-std::unique_ptr<Sequence> CudaDevice::prepare(std::vector<Launch> launches) {
+std::unique_ptr<CommandList> CudaDevice::prepare(std::vector<Launch> launches) {
   auto self = std::static_pointer_cast<CudaDevice>(shared_from_this());
-  return context_->use([&] { return std::make_unique<CudaSequence>(self, std::move(launches)); });
+  return context_->use(
+      [&] { return std::make_unique<CudaCommandList>(self, std::move(launches)); });
 }
 
 }  // namespace

@@ -48,6 +48,11 @@ MSL_INLINE Pointer device_cast(From* address) {
   return reinterpret_cast<Pointer>(address);
 }
 
+template <typename Pointer>
+MSL_INLINE Pointer device_cast(ulong address) {
+  return device_cast<Pointer>(reinterpret_cast<uchar*>(address));
+}
+
 constexpr uint kAllLanes = 0xFFFFFFFF;
 
 template <typename T>

@@ -35,7 +35,7 @@ class ComputePass {
     Launch launch;
     id<MTLComputePipelineState> pipeline;
     std::vector<id<MTLBuffer>> bound;          // one for each of the launch's bindings
-    std::vector<id<MTLBuffer>> newly_reached;  // its indirect buffers that no earlier launch named
+    std::vector<id<MTLBuffer>> newly_reached;  // indirect buffers not yet named for such a use
   };
 
   std::vector<Dispatch> dispatches_;

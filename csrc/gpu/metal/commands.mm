@@ -52,7 +52,8 @@ void Copy::encode(id<MTLCommandBuffer> commands) const {
 }
 
 ComputePass::ComputePass(const Pipelines& pipelines, std::vector<Launch> launches) {
-  std::unordered_set<const Buffer*> reached;
+  std::unordered_set<const Buffer*> readable;
+  std::unordered_set<const Buffer*> writable;
   for (Launch& launch : launches) {
     Dispatch dispatch;
     dispatch.pipeline = pipeline_for(pipelines, launch);
@@ -60,7 +61,9 @@ ComputePass::ComputePass(const Pipelines& pipelines, std::vector<Launch> launche
       dispatch.bound.push_back(SharedBuffer::from(*binding.buffer).handle());
     }
     for (const auto& buffer : launch.indirect) {
-      if (reached.insert(buffer.get()).second) {
+      const bool newly_read = readable.insert(buffer.get()).second;
+      const bool newly_written = launch.writes_indirect && writable.insert(buffer.get()).second;
+      if (newly_read || newly_written) {
         dispatch.newly_reached.push_back(SharedBuffer::from(*buffer).handle());
       }
     }
@@ -79,9 +82,11 @@ void ComputePass::encode(id<MTLCommandBuffer> commands) const {
     for (std::size_t i = 0; i < dispatch.bound.size(); ++i) {
       [encoder setBuffer:dispatch.bound[i] offset:launch.bindings[i].offset atIndex:i + 1];
     }
+    const auto usage = static_cast<MTLResourceUsage>(
+        MTLResourceUsageRead | (launch.writes_indirect ? NSUInteger{MTLResourceUsageWrite} : 0));
     // This holds for the rest of the encoder.
     for (id<MTLBuffer> buffer : dispatch.newly_reached) {
-      [encoder useResource:buffer usage:MTLResourceUsageRead];
+      [encoder useResource:buffer usage:usage];
     }
     [encoder dispatchThreadgroups:MTLSize{launch.groups, 1, 1}
             threadsPerThreadgroup:MTLSize{launch.threads, 1, 1}];

@@ -41,7 +41,7 @@ class MetalDevice : public Device {
     return with_pool([&] { return std::make_shared<SharedBuffer>(device_, size); });
   }
 
-  std::unique_ptr<Sequence> prepare(std::vector<Launch> launches) override;
+  std::unique_ptr<CommandList> prepare(std::vector<Launch> launches) override;
 
   void submit(const std::shared_ptr<const ComputePass>& pass) {
     with_pool([&] { queue_.commit(pass); });
@@ -85,12 +85,12 @@ class MetalDevice : public Device {
   Index bytes_from_device_ = 0;
 };
 
-class MetalSequence : public Sequence {
+class MetalCommandList : public CommandList {
  public:
-  MetalSequence(std::shared_ptr<MetalDevice> device, std::shared_ptr<const ComputePass> pass)
+  MetalCommandList(std::shared_ptr<MetalDevice> device, std::shared_ptr<const ComputePass> pass)
       : device_(std::move(device)), pass_(std::move(pass)) {}
 
-  ~MetalSequence() override {
+  ~MetalCommandList() override {
     @autoreleasepool {
       pass_.reset();
     }
@@ -103,12 +103,12 @@ class MetalSequence : public Sequence {
   std::shared_ptr<const ComputePass> pass_;
 };
 
-std::unique_ptr<Sequence> MetalDevice::prepare(std::vector<Launch> launches) {
+std::unique_ptr<CommandList> MetalDevice::prepare(std::vector<Launch> launches) {
   queue_.throw_if_failed();
   return with_pool([&] {
     auto pass = std::make_shared<const ComputePass>(pipelines_, std::move(launches));
     auto self = std::static_pointer_cast<MetalDevice>(shared_from_this());
-    return std::make_unique<MetalSequence>(std::move(self), std::move(pass));
+    return std::make_unique<MetalCommandList>(std::move(self), std::move(pass));
   });
 }
 

@@ -7,6 +7,7 @@ from colibri_py.ops.call import Call, Floats, checked_array
 from colibri_py.ops.guards import operation
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.checks import check_integer
+from colibri_py.runtime.flat import flat_pages
 from colibri_py.runtime.graph import rope_frequencies
 from colibri_py.runtime.tensor import Tensor
 
@@ -30,7 +31,9 @@ def rope(
     call.require(x.shape[-1] % 2 == 0, f"an even head width, got {x.shape[-1]}")
     call.require(theta > 0, f"a positive theta, got {theta}")
     frequencies = call.upload(rope_frequencies(x.shape[-1], theta))
-    out = call.g.rope(call.upload(x, len(x)), frequencies, interleaved=interleaved)
+    rows = call.upload(x, len(x))
+    out = call.g.like(rows)
+    call.g.recording.rope(rows, frequencies, call.spans, 1, interleaved, out)
     return call.result(out, *x.shape)
 
 
@@ -54,9 +57,9 @@ def kv_write(
     second = call.floats("second", second, rows, len(cache), None)
     _require_room(call, cache, position, rows)
     entries = call.upload(cache)
-    call.g.kv_write(
-        call.upload(first, rows), call.upload(second, rows), entries, kv_heads=len(cache)
-    )
+    pages = flat_pages(call.backend, entries, len(cache))
+    parts = call.upload(first, rows), call.upload(second, rows)
+    call.g.recording.kv_write(*parts, call.spans, pages, call.g.empty(1, 1))
     return call.result(entries, *cache.shape)
 
 
@@ -96,7 +99,8 @@ def index_select(
     _require_room(call, keys[None], position, rows)
     weights = call.tensor("head_weights", head_weights, rows, heads)
     out = call.g.empty(rows, top_k)
-    call.g.index_select(call.upload(q, rows), weights, call.upload(keys), out=out)
+    pages = flat_pages(call.backend, call.upload(keys), 1)
+    call.g.recording.index_select(call.upload(q, rows), weights, pages, call.spans, out)
     return call.result(out, rows, top_k, dtype=np.int32)
 
 
@@ -131,15 +135,11 @@ def attention(
         call.require(entry == key_dim, f"entries as long as a query of {key_dim}, got {entry}")
         values = range(latent_dim)
     _require_room(call, cache, position, rows)
-    queries, entries = call.upload(q, rows), call.upload(cache)
-    out = call.g.attention(
-        queries,
-        entries,
-        heads=heads,
-        kv_heads=kv_heads,
-        values=values,
-        scale=scale,
-        selected=None if selected is None else _selection(call, selected, position, rows),
+    pages = flat_pages(call.backend, call.upload(cache), kv_heads)
+    chosen = None if selected is None else _selection(call, selected, position, rows)
+    out = call.g.empty(rows, heads * len(values))
+    call.g.recording.attention(
+        call.upload(q, rows), pages, heads, values.start, scale, call.spans, chosen, out
     )
     return call.result(out, rows, heads, len(values))
 

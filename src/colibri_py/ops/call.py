@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from colibri_py._native import Spans
 from colibri_py.errors import InputError
 from colibri_py.ops.backends import cpu_backend, is_inherited
 from colibri_py.runtime.backend import Backend
@@ -54,6 +55,7 @@ class Call:
         self.backend = backend or cpu_backend(exact=True)
         self.require_own_backend()
         self.start = self.upload(np.array([position], np.int32))
+        self.spans = Spans(self.start, 0)
         self.g = Graph(self.backend, self.start)
 
     def require(self, condition: bool | np.bool_, needed: str) -> None:

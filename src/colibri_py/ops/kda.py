@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 from colibri_py.ops.call import Call, Floats
 from colibri_py.ops.guards import operation
 from colibri_py.runtime.backend import Backend
-from colibri_py.runtime.graph import KdaWeights
+from colibri_py.runtime.flat import flat_slot
 
 
 @operation
@@ -98,27 +98,29 @@ def kda_step(
     heads, dim, _ = call.floats("state", state, None, None, None).shape
     inner = heads * dim
     inputs = call.tensor("qkv", qkv, None, 3 * inner)
-    weights = KdaWeights(
-        taps=call.tensor("taps", taps, None, 3 * inner),
-        decay_bias=call.tensor("decay_bias", decay_bias, inner),
-        log_rate=call.tensor("a_log", a_log, heads),
-        norm_weight=call.tensor("norm_weight", norm_weight, dim),
-        log_floor=lower_bound,
-        epsilon=eps,
-    )
-    history = call.tensor("window", window, weights.taps.rows - 1, 3 * inner)
-    matrices = call.tensor("state", state, heads, dim, dim)
-    out = call.g.kda_step(
+    filters = call.tensor("taps", taps, None, 3 * inner)
+    window = call.floats("window", window, filters.rows - 1, 3 * inner)
+    state = call.floats("state", state, heads, dim, dim)
+    slot = call.upload(np.concatenate([state, window], axis=None))
+    matrices, history = slot.split(state.size, window.size)
+    out = call.g.empty(inputs.rows, inner)
+    call.g.recording.kda_step(
         inputs,
-        decay=call.tensor("decay_logits", decay_logits, inputs.rows, inner),
-        beta=call.tensor("beta_logits", beta_logits, inputs.rows, heads),
-        gate=call.tensor("gate_logits", gate_logits, inputs.rows, inner),
-        weights=weights,
-        window=history,
-        state=matrices,
+        call.tensor("decay_logits", decay_logits, inputs.rows, inner),
+        call.tensor("beta_logits", beta_logits, inputs.rows, heads),
+        call.tensor("gate_logits", gate_logits, inputs.rows, inner),
+        filters,
+        call.tensor("decay_bias", decay_bias, inner),
+        call.tensor("a_log", a_log, heads),
+        call.tensor("norm_weight", norm_weight, dim),
+        lower_bound,
+        eps,
+        *flat_slot(call.backend, history, matrices),
+        True,
+        out,
     )
     return (
         call.result(out, out.rows, inner),
         call.result(matrices, heads, dim, dim),
-        call.result(history, history.rows, history.cols),
+        call.result(history, *window.shape),
     )

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from colibri_py import _native
 from colibri_py._native import Activation, ActivationKind, Matrix, Scoring
 from colibri_py.runtime.backend import Backend, Memory, Step
+from colibri_py.runtime.flat import flat_pages, flat_slot
 from colibri_py.runtime.handles import Cache, Recurrent, Weight
 from colibri_py.runtime.hook import Hook
 from colibri_py.runtime.moe_block import (
@@ -182,8 +183,11 @@ class Graph:
             return self._state.recurrent(value, value.rows, value.cols)
         return value
 
-    def _position(self) -> _native.Position:
-        return _native.Position(self._start, self._first_row)
+    def _spans(self) -> _native.Spans:
+        return _native.Spans(self._start, self._first_row)
+
+    def _pages(self, cache: Tensor | Cache, heads: int) -> _native.Pages:
+        return flat_pages(self._memory, self._placed(cache), heads)
 
     def empty(self, rows: int, cols: int) -> Tensor:
         return self._scratch.take(rows, cols)
@@ -248,7 +252,7 @@ class Graph:
         out: Tensor | None = None,
     ) -> Tensor:
         out = out or self.like(x)
-        self._record("rope", x, frequencies, self._position(), rows_per_position, interleaved, out)
+        self._record("rope", x, frequencies, self._spans(), rows_per_position, interleaved, out)
         return out
 
     def attn_res_mix(
@@ -273,18 +277,20 @@ class Graph:
     ) -> Tensor:
         """`decay`, `beta` and `gate` are logits."""
         out = self.like(gate)
-        self._record("kda_step", qkv, decay, beta, gate, *weights, window, state, out)
+        slot = flat_slot(self._memory, self._placed(window), self._placed(state))
+        self._record("kda_step", qkv, decay, beta, gate, *weights, *slot, True, out)
         return out
 
     def kv_write(
         self, first: Tensor, second: Tensor, cache: Tensor | Cache, *, kv_heads: int
     ) -> None:
-        self._record("kv_write", first, second, kv_heads, self._position(), cache)
+        pages = self._pages(cache, kv_heads)
+        self._record("kv_write", first, second, self._spans(), pages, self._memory.tensor(1, 1))
 
     def index_select(
         self, q: Tensor, head_weights: Tensor, keys: Tensor | Cache, *, out: Tensor
     ) -> None:
-        self._record("index_select", q, head_weights, keys, self._position(), out)
+        self._record("index_select", q, head_weights, self._pages(keys, 1), self._spans(), out)
 
     def attention(
         self,
@@ -299,10 +305,8 @@ class Graph:
     ) -> Tensor:
         """`values` says which columns of a cache entry are its value."""
         out = self.empty(q.rows, heads * len(values))
-        position = self._position()
-        self._record(
-            "attention", q, cache, heads, kv_heads, values.start, scale, position, selected, out
-        )
+        pages, spans = self._pages(cache, kv_heads), self._spans()
+        self._record("attention", q, pages, heads, values.start, scale, spans, selected, out)
         return out
 
     # Mixtures of experts

@@ -2,13 +2,14 @@
 //
 // A kernel takes a tile of queries through one block of the cache at a time. It offers:
 //   kQueries   the most queries in a tile;
+//   Number     what it reads the cache as;
 //   arrange    copies the queries in the order that it reads them;
 //   attend     computes one block's Sums, which depend on no other block;
 //   rescale    merges a block's weighted values into those of the earlier blocks;
 //   value_at   where a query's column lies among the weighted values.
 #pragma once
 
-#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/pages.h"
 
 namespace colibri::cpu::COLIBRI_ISA {
 
@@ -25,11 +26,11 @@ struct Sums {
   float* values;  // and the values, weighted likewise
 };
 
-template <Index kQueries>
+template <Index kQueries, typename Number = float>
 struct Block {
-  const float* entries;
+  const Number* entries;
   Index count;                  // positions that any query sees
-  Index following;              // positions of the next block that any query sees
+  ConstBytes following;         // the entries to fetch meanwhile, from the next page
   std::int32_t seen[kQueries];  // by each query; 0 if it lies before the block
 };
 
@@ -38,19 +39,18 @@ struct Block {
 // in several streams than in one.
 class ReadAhead {
  public:
-  template <Index kQueries>
-  ReadAhead(const Attention& op, const Block<kQueries>& block, Index steps)
-      : next_(block.entries + block.count * op.cache.cols),
-        stream_floats_(block.following * op.cache.cols / kStreams),
-        step_floats_(ceil_div(stream_floats_, steps)) {}
+  ReadAhead(ConstBytes following, Index steps)
+      : next_(following.data()),
+        stream_bytes_(std::ssize(following) / kStreams),
+        step_bytes_(ceil_div(stream_bytes_, steps)) {}
 
   void step() {
-    constexpr Index kLineFloats = 16;
+    constexpr Index kLineBytes = 64;
     constexpr int kSecondLevel = 2;  // a block is larger than the first
-    due_ = std::min(due_ + step_floats_, stream_floats_);
-    for (; fetched_ < due_; fetched_ += kLineFloats) {
+    due_ = std::min(due_ + step_bytes_, stream_bytes_);
+    for (; fetched_ < due_; fetched_ += kLineBytes) {
       for (Index stream = 0; stream < kStreams; ++stream) {
-        __builtin_prefetch(next_ + stream * stream_floats_ + fetched_, 0, kSecondLevel);
+        __builtin_prefetch(next_ + stream * stream_bytes_ + fetched_, 0, kSecondLevel);
       }
     }
   }
@@ -58,9 +58,9 @@ class ReadAhead {
  private:
   static constexpr Index kStreams = 4;
 
-  const float* next_;
-  Index stream_floats_;
-  Index step_floats_;
+  const std::uint8_t* next_;
+  Index stream_bytes_;
+  Index step_bytes_;
   Index due_ = 0;
   Index fetched_ = 0;
 };

@@ -5,8 +5,10 @@
 
 namespace colibri::cpu::COLIBRI_ISA {
 
+template <typename Stored>
 class PairAttention {
  public:
+  using Number = Stored;
   static constexpr Index kQueries = 2;
   static constexpr const char* kName = "pair_attention";
 
@@ -18,10 +20,11 @@ class PairAttention {
     return query * value_dim + column;
   }
 
-  static void attend(const Attention& op, const float* queries, const Block<kQueries>& block,
-                     Sums<kQueries> sums) {
+  static void attend(const Attention& op, const float* queries,
+                     const Block<kQueries, Number>& block, Sums<kQueries> sums) {
     const Index value_dim = op.value_dim();
-    ReadAhead ahead(op, block, ceil_div(block.count, kKeys) * (1 + ceil_div(value_dim, kColumns)));
+    ReadAhead ahead(block.following,
+                    ceil_div(block.count, kKeys) * (1 + ceil_div(value_dim, kColumns)));
     Weights weights;
     score(op, queries, block, ahead, weights);
     for (Index query = 0; query < kQueries; ++query) {
@@ -52,21 +55,24 @@ class PairAttention {
   static constexpr Index kColumns = 4 * kWidth;
   using Weights = float[kQueries][kAttentionBlock];
 
-  static void score(const Attention& op, const float* queries, const Block<kQueries>& block,
+  static Floats load_eight(const float* numbers) { return load(numbers); }
+  static Floats load_eight(const Half* numbers) { return load_f16(numbers); }
+
+  static void score(const Attention& op, const float* queries, const Block<kQueries, Number>& block,
                     ReadAhead& ahead, Weights& scores) {
     const Index key_dim = op.key_dim();
     for (Index t = 0; t < block.count; t += kKeys) {
       ahead.step();
-      const float* keys[kKeys];
+      const Number* keys[kKeys];
       for (int j = 0; j < kKeys; ++j) {
-        keys[j] = block.entries + std::min(t + j, block.count - 1) * op.cache.cols;
+        keys[j] = block.entries + std::min(t + j, block.count - 1) * op.pages.entry;
       }
       Floats sums[kWidth] = {};
       for (Index i = 0; i < key_dim; i += kWidth) {
         const Floats first = load(queries + i);
         const Floats second = load(queries + key_dim + i);
         for (int j = 0; j < kKeys; ++j) {
-          const Floats key = load(keys[j] + i);
+          const Floats key = load_eight(keys[j] + i);
           sums[j] = fma(first, key, sums[j]);
           sums[kKeys + j] = fma(second, key, sums[kKeys + j]);
         }
@@ -79,7 +85,7 @@ class PairAttention {
   }
 
   // Turns one query's scores into weights.
-  static void soften(const Block<kQueries>& block, Index query, float* weights,
+  static void soften(const Block<kQueries, Number>& block, Index query, float* weights,
                      Sums<kQueries> sums) {
     const Index padded = round_up(block.count, kHeadPartials);
     std::fill(weights + block.seen[query], weights + padded, -INFINITY);
@@ -110,18 +116,18 @@ class PairAttention {
 
   // Columns [column, column + 8 * kVectors) of the weighted values.
   template <int kVectors>
-  static void blend(const Attention& op, const Block<kQueries>& block, const Weights& weights,
-                    Index column, ReadAhead& ahead, float* out) {
+  static void blend(const Attention& op, const Block<kQueries, Number>& block,
+                    const Weights& weights, Index column, ReadAhead& ahead, float* out) {
     Floats sums[kQueries][kVectors] = {};
-    const float* values = block.entries + op.value_offset + column;
-    for (Index t = 0; t < block.count; ++t, values += op.cache.cols) {
+    const Number* values = block.entries + op.value_offset + column;
+    for (Index t = 0; t < block.count; ++t, values += op.pages.entry) {
       if (t % kKeys == 0) {
         ahead.step();
       }
       const Floats first = splat(weights[0][t]);
       const Floats second = splat(weights[1][t]);
       for (int j = 0; j < kVectors; ++j) {
-        const Floats value = load(values + j * kWidth);
+        const Floats value = load_eight(values + j * kWidth);
         sums[0][j] = fma(first, value, sums[0][j]);
         sums[1][j] = fma(second, value, sums[1][j]);
       }

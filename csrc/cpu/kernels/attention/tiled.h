@@ -11,6 +11,7 @@ namespace colibri::cpu::COLIBRI_ISA {
 template <int kVectors>
 class TiledAttention {
  public:
+  using Number = float;
   static constexpr Index kQueries = kVectors * kWidth;
   static constexpr const char* kName = "tiled_attention";
 
@@ -28,7 +29,7 @@ class TiledAttention {
   static void attend(const Attention& op, const float* queries, const Block<kQueries>& block,
                      Sums<kQueries> sums) {
     const Index value_dim = op.value_dim();
-    ReadAhead ahead(op, block, ceil_div(block.count, kRows) * kWidth);
+    ReadAhead ahead(block.following, ceil_div(block.count, kRows) * kWidth);
     alignas(64) float weights[kAttentionBlock * kQueries];  // [position, query]
     for (Index t = 0; t < block.count; t += kRows) {
       score(op, queries, block, t, ahead, weights + t * kQueries);
@@ -36,7 +37,7 @@ class TiledAttention {
     soften(block, weights, sums);
     for (Index column = 0; column < value_dim; column += kRows) {
       const float* values = block.entries + op.value_offset + column;
-      const auto value = [&](int row, Index t) { return values[t * op.cache.cols + row]; };
+      const auto value = [&](int row, Index t) { return values[t * op.pages.entry + row]; };
       multiply(weights, value, block.count, sums.values + column * kQueries);
     }
   }
@@ -58,8 +59,8 @@ class TiledAttention {
   static constexpr Index kTileFloats = kRows * kQueries;
 
   // out[row, query] is the sum of number(row, step) * lanes[step, query], for at least one step.
-  template <typename Number>
-  [[gnu::always_inline]] static void multiply(const float* lanes, const Number& number, Index steps,
+  template <typename Factor>
+  [[gnu::always_inline]] static void multiply(const float* lanes, const Factor& number, Index steps,
                                               float* out) {
     Floats sums[kRows][kVectors] = {};
     Index step = 0;
@@ -87,7 +88,7 @@ class TiledAttention {
     const Index terms = op.key_dim() / kWidth;
     const float* keys[kRows];
     for (int row = 0; row < kRows; ++row) {
-      keys[row] = block.entries + std::min(first + row, block.count - 1) * op.cache.cols;
+      keys[row] = block.entries + std::min(first + row, block.count - 1) * op.pages.entry;
     }
     alignas(64) float partials[kWidth][kTileFloats];
     for (Index partial = 0; partial < kWidth; ++partial) {

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from colibri_py._native import ExpertLayout, Matrix, MatrixLayout
+from colibri_py._native import ExpertLayout, Matrix, MatrixLayout, Pages, Spans
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.tensor import ELEMENT_BYTES, Tensor
 
@@ -71,24 +71,28 @@ def _matmul(call: Call, x: Tensor, weights: Matrix, heads: int, *rest: object) -
     return Work(_bytes(x, weights, *rest), x.rows * (layout.rows // heads) * layout.cols)
 
 
-def _kv_write(call: Call, first: Tensor, second: Tensor, *rest: object) -> Work:
-    return Work(2 * _bytes(first, second))
+def _kv_write(
+    call: Call, first: Tensor, second: Tensor, spans: Spans, pages: Pages, *rest: object
+) -> Work:
+    return Work(_bytes(first, second) + first.rows * _position_bytes(pages))
 
 
-def _attention(call: Call, q: Tensor, cache: Tensor, heads: int, kv_heads: int, *rest: Any) -> Work:
+def _position_bytes(pages: Pages) -> int:
+    return pages.heads * pages.entry * (2 if pages.half else ELEMENT_BYTES)
+
+
+def _attention(call: Call, q: Tensor, pages: Pages, *rest: Any) -> Work:
     selected, out = rest[-2:]
     seen = _positions_seen(call, q.rows, selected.cols if selected else None)
     read = min(call.position + q.rows, seen)
-    return Work(
-        read * kv_heads * cache.cols * ELEMENT_BYTES + _bytes(q, out), seen * (q.cols + out.cols)
-    )
+    return Work(read * _position_bytes(pages) + _bytes(q, out), seen * (q.cols + out.cols))
 
 
-def _index_select(call: Call, q: Tensor, weights: Tensor, keys: Tensor, *rest: Any) -> Work:
+def _index_select(call: Call, q: Tensor, weights: Tensor, keys: Pages, *rest: Any) -> Work:
     moved, end = _bytes(q, weights, *rest), call.position + q.rows
     if end <= rest[-1].cols:
         return Work(moved)
-    return Work(moved + end * keys.cols * ELEMENT_BYTES, _positions_seen(call, q.rows) * q.cols)
+    return Work(moved + end * _position_bytes(keys), _positions_seen(call, q.rows) * q.cols)
 
 
 def _positions_seen(call: Call, rows: int, most: int | None = None) -> int:
@@ -97,9 +101,10 @@ def _positions_seen(call: Call, rows: int, most: int | None = None) -> int:
 
 
 def _kda_step(call: Call, *arguments: Any) -> Work:
-    *_, state, out = arguments
-    products = _KDA_PRODUCTS * out.rows * state.rows * state.cols
-    return Work(_bytes(*arguments) + _bytes(state), products)  # the state is written back
+    taps, norm_weight, out = arguments[4], arguments[7], arguments[-1]
+    state, window = out.cols * norm_weight.cols, (taps.rows - 1) * taps.cols
+    moved = _bytes(*arguments) + (2 * state + window) * ELEMENT_BYTES  # the state is written back
+    return Work(moved, _KDA_PRODUCTS * out.rows * state)
 
 
 def _experts(

@@ -12,6 +12,7 @@ from colibri_py.ops import Backend, Format
 from colibri_py.ops.call import Call
 from colibri_py.ops.matrices import upload_matrix
 from colibri_py.runtime.graph import SILU
+from colibri_py.tools.verify import batched
 from colibri_py.tools.verify.difference import Check, Difference
 from colibri_py.tools.verify.random_weights import random_weights
 from colibri_py.tools.verify.tolerance import IN_FLOAT32, Tolerance
@@ -66,6 +67,7 @@ def _cases(tolerance: Tolerance) -> Iterator[Case]:
     yield from _attention(rng, tolerance)
     yield from _sparse_attention(rng, tolerance)
     yield from _kda(rng)
+    yield from _spans(rng, tolerance)
 
 
 def _normal(rng: Random, *shape: int) -> NDArray[np.float32]:
@@ -239,3 +241,38 @@ def _kda(rng: Random) -> Iterator[Case]:
         calls["kda_step unbounded"] = partial(calls["kda_step"], lower_bound=-np.inf)
         for name, call in calls.items():
             yield Case(f"{name} {rows}x{heads}x{dim}", IN_FLOAT32.two_products, call)
+
+
+def _spans(rng: Random, tolerance: Tolerance) -> Iterator[Case]:
+    """Three sequences at once. What goes into a cache suits a half, so its type changes nothing."""
+    starts = [127, 3, 300]
+
+    def halves(*shape: int) -> NDArray[np.float32]:
+        return _normal(rng, *shape).astype(np.float16).astype(np.float32)
+
+    def integers(*shape: int) -> NDArray[np.float32]:
+        return rng.integers(-3, 4, shape).astype(np.float32)
+
+    def paged(name: str, bound: float, call: Callable[..., Any]) -> Iterator[Case]:
+        def in_halves(backend: Backend) -> Any:
+            return call(half=not backend.exact, backend=backend)
+
+        yield Case(f"{name} in pages", bound, partial(call, half=False))
+        yield Case(f"{name} in half pages", bound, in_halves)
+
+    words = rng.integers(-(2**31), 2**31, (3, 300), np.int32)
+    yield Case("copy", 0, partial(batched.copy, words))
+    x, caches = halves(6, 2, 24), halves(3, 2, 384, 48)
+    yield Case("rope in spans", IN_FLOAT32.product, partial(batched.rope, x, starts))
+    yield from paged("kv_write", 0, partial(batched.kv_write, caches, x, -x, starts))
+    for rows in 1, 9:
+        q = _normal(rng, 3 * rows, 4, 24)
+        call = partial(batched.attention, q, caches, starts, scale=0.2)
+        yield from paged(f"attention 3x{rows}", tolerance.two_products, call)
+    scored = integers(6, 4, 32), integers(6, 4), integers(3, 384, 32)
+    yield from paged("index_select", 0, partial(batched.index_select, *scored, starts, 100))
+    shapes = (6, 240), (6, 80), (6, 2), (6, 80), (4, 240), (1, 80), (1, 2), (1, 40)
+    inputs = [_normal(rng, *shape) for shape in shapes]
+    step = partial(batched.kda_step, _normal(rng, 3, 2, 40, 40), _normal(rng, 3, 3, 240), inputs)
+    for name, advance in ("in slots", True), ("without advancing", False):
+        yield Case(f"kda_step {name}", IN_FLOAT32.two_products, partial(step, advance=advance))

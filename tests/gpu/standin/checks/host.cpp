@@ -111,9 +111,9 @@ void dropped_buffers_outlive_their_work(Gpu& gpu) {
     gpu.put(gpu.a, expert->address());
     Launch gather = launch("cb_read_through", {{gpu.a, 0}, {gpu.b, 0}}, 2);
     gather.indirect = {expert};
-    const auto sequence = gpu.device->prepare({gather});
-    sequence->submit();
-    sequence->submit();
+    const auto commands = gpu.device->prepare({gather});
+    commands->submit();
+    commands->submit();
   }
   CHECK(gpu.device->memory_limits().free < free);
   CHECK(gpu.get(gpu.b) == 42);
@@ -135,17 +135,17 @@ void another_thread_fills_and_releases(Gpu& gpu) {
 
 void a_fault_is_found_and_sticks(Gpu& gpu) {
   const Launch increment = launch("cb_add", {{gpu.a, 0}, {gpu.a, 0}}, 1);
-  const auto sequence = gpu.device->prepare({increment, increment});
-  sequence->submit();
+  const auto commands = gpu.device->prepare({increment, increment});
+  commands->submit();
   setenv("COLIBRI_STANDIN_FAIL_AFTER", "2", 1);
   for (int i = 0; i < 3; ++i) {
-    sequence->submit();
+    commands->submit();
   }
   const char* cause = "fault injected";
   CHECK(throws<DeviceError>(cause, [&] { gpu.device->wait(); }));
   CHECK(gpu.a->host()[0] == 7);  // the third of four command buffers stopped half-way
   CHECK(throws<DeviceError>(cause, [&] { gpu.device->wait(); }));
-  CHECK(throws<DeviceError>(cause, [&] { sequence->submit(); }));
+  CHECK(throws<DeviceError>(cause, [&] { commands->submit(); }));
   CHECK(throws<DeviceError>(cause, [&] { gpu.put(gpu.a, 1); }));
   CHECK(throws<DeviceError>(cause, [&] { gpu.get(gpu.a); }));
   CHECK(throws<DeviceError>(cause, [&] { gpu.device->allocate(4); }));
@@ -184,11 +184,11 @@ void starting_is_reported(Gpu& gpu) {
 void groups_can_be_reversed(Gpu& gpu) {
   Launch race = launch("cb_last_group", {{gpu.a, 0}}, 1);
   race.groups = 3;
-  const auto sequence = gpu.device->prepare({race});
-  sequence->submit();
+  const auto commands = gpu.device->prepare({race});
+  commands->submit();
   CHECK(gpu.get(gpu.a) == 3);
   setenv("COLIBRI_EMULATOR_REVERSED", "1", 1);
-  sequence->submit();
+  commands->submit();
   CHECK(gpu.get(gpu.a) == 1);
 }
 

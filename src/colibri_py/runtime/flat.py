@@ -1,0 +1,35 @@
+"""One sequence's state in plain tensors, in the form that the operations take."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from colibri_py._native import Pages, Slots
+from colibri_py.runtime.backend import Backend, Memory
+from colibri_py.runtime.tensor import ELEMENT_BYTES, Tensor
+
+PAGE_POSITIONS = 128
+
+
+def address_table(memory: Memory, addresses: ArrayLike) -> Tensor:
+    """`[rows, n]` addresses, as `[rows, 2 * n]`."""
+    values = np.asarray(addresses, np.uint64)
+    table = memory.tensor(len(values), 2 * values.shape[1])
+    if isinstance(memory, Backend):
+        memory.write(table, values)
+    return table
+
+
+def flat_pages(memory: Memory, cache: Tensor, heads: int) -> Pages:
+    """The pages of a float32 cache `[heads * capacity, entry]`. The last may be cut short."""
+    capacity = cache.rows // heads
+    firsts = np.arange(0, capacity, PAGE_POSITIONS)
+    table = address_table(memory, [cache.buffer.address + firsts * cache.cols * ELEMENT_BYTES])
+    return Pages(table, [cache.buffer], cache.offset, heads, cache.cols, False, capacity)
+
+
+def flat_slot(memory: Memory, window: Tensor, state: Tensor) -> tuple[Slots, int, int]:
+    """A slot that reaches both tensors, and the offset of each from it."""
+    first = min(window.buffer.address, state.buffer.address)
+    slots = Slots(address_table(memory, [[first]]), [window.buffer, state.buffer])
+    window_offset, state_offset = (t.buffer.address + t.offset - first for t in (window, state))
+    return slots, window_offset, state_offset

@@ -1,0 +1,155 @@
+"""Several spans over scattered pages and slots give what each gives alone over a flat cache."""
+
+import numpy as np
+import pytest
+
+from colibri_py import _native, ops
+from colibri_py.errors import InputError
+from colibri_py.ops.call import Call
+from colibri_py.runtime.flat import address_table
+from colibri_py.tools.verify import batched
+from tests.ops.bounds import assert_same_bits, assert_within, normal
+from tests.ops.cases import kda_arguments
+from tests.ops.test_attention import attention_bound
+
+STARTS = [127, 3, 256]  # up to a page's edge and over it, within the first page, and from an edge
+POSITIONS = 384
+HALF = 2.0**-11
+each_type = pytest.mark.parametrize("half", [False, True], ids=["float32", "half"])
+
+
+def rounded(values):
+    return values.astype(np.float16).astype(np.float32)
+
+
+def by_span(values):
+    return np.split(values, len(STARTS))
+
+
+def random_caches(rng, heads, entry, rows):
+    """What no row may see would spoil any result."""
+    caches = normal(rng, len(STARTS), heads, POSITIONS, entry)
+    for cache, start in zip(caches, STARTS, strict=True):
+        cache[:, start + rows :] = np.nan
+    return caches
+
+
+def test_rope(rng, backend):
+    x = normal(rng, 3 * 2, 5, 16)
+    alone = [ops.rope(*each, backend=backend) for each in zip(by_span(x), STARTS, strict=True)]
+    assert_same_bits(batched.rope(x, STARTS, backend=backend), np.concatenate(alone))
+
+
+@each_type
+def test_kv_write(rng, half, fast_backend):
+    caches, entries = rounded(normal(rng, 3, 2, POSITIONS, 30)), normal(rng, 3 * 2, 2, 30)
+    # Ties, subnormal halves, and the largest number that stays finite: in a vector and in a tail.
+    edges = [1 + HALF, 1 + 3 * HALF, 2.0**-24, -3 * 2.0**-25, 2.0**-25, 65519.99, np.inf]
+    entries[0, 0, :7] = entries[1, 1, 16:23] = edges
+    first, second = entries[..., :23].copy(), entries[..., 23:].copy()
+    written, mark = batched.kv_write(caches, first, second, STARTS, half=half, backend=fast_backend)
+    for cache, start, rows in zip(caches, STARTS, by_span(entries), strict=True):
+        cache[:, start : start + 2] = (rounded(rows) if half else rows).swapaxes(0, 1)
+    assert_same_bits(written, caches)
+    assert mark == 1
+
+
+@each_type
+@pytest.mark.parametrize(("column", "value"), [(2, 65520), (8, -1e30), (12, 7e4)])
+def test_a_value_beyond_the_half_range_is_marked(half, column, value, fast_backend):
+    caches, entries = np.zeros((3, 1, POSITIONS, 16), np.float32), np.ones((3, 1, 16), np.float32)
+    entries[2, 0, column] = value
+    parts = entries[..., :9].copy(), entries[..., 9:].copy()
+    _, mark = batched.kv_write(caches, *parts, STARTS, half=half, backend=fast_backend)
+    assert np.isnan(mark) == half
+
+
+# For the pair kernel, the narrow and the wide tiles, and several tiles that share a widened block.
+SHAPES = [(1, 4, 2), (2, 4, 1), (3, 9, 1), (11, 48, 2)]
+
+
+@pytest.mark.parametrize(("rows", "heads", "kv_heads"), SHAPES)
+def test_attention(rng, rows, heads, kv_heads, backend):
+    q, caches = normal(rng, 3 * rows, heads, 16), random_caches(rng, kv_heads, 40, rows)
+    actual = batched.attention(q, caches, STARTS, scale=0.25, half=False, backend=backend)
+    for *case, own in zip(by_span(q), caches, STARTS, by_span(actual), strict=True):
+        assert_same_bits(own, ops.attention(*case, scale=0.25, backend=backend))
+
+
+@pytest.mark.parametrize(("rows", "heads", "kv_heads"), SHAPES)
+def test_attention_over_halves(rng, rows, heads, kv_heads, fast_backend):
+    q, caches = normal(rng, 3 * rows, heads, 16), random_caches(rng, kv_heads, 40, rows)
+    options = {"scale": 0.25, "latent_dim": None}
+    actual = batched.attention(q, caches, STARTS, **options, half=True, backend=fast_backend)
+    for own_q, cache, start, own in zip(by_span(q), caches, STARTS, by_span(actual), strict=True):
+        widened = ops.attention(own_q, rounded(cache), start, **options, backend=fast_backend)
+        assert_same_bits(own, widened)
+        expected, bound = attention_bound(own_q, cache, start, options, fast_backend)
+        # A score moves by at most HALF of its terms. A weight has that twice, and a value once more.
+        seen = np.abs(cache[:, : start + rows])
+        score = 0.25 * (np.abs(own_q) @ seen[..., :16].reshape(-1, 16).T).max()
+        assert_within(own, expected, bound + (2 * score + 1) * HALF * seen[..., 16:].max())
+
+
+@each_type
+@pytest.mark.parametrize(("rows", "heads"), [(1, 16), (18, 2)])
+def test_selection(rng, rows, heads, half, fast_backend):
+    """The top-k is more than a page, and more than some rows see."""
+    keys, caches = rounded(random_caches(rng, 1, 16, rows))[:, 0], random_caches(rng, 1, 16, rows)
+    q, weights = normal(rng, 3 * rows, heads, 16), normal(rng, 3 * rows, heads)
+    on, options = {"backend": fast_backend}, {"scale": 0.25, "latent_dim": 8}
+    chosen = batched.index_select(q, weights, keys, STARTS, 136, half=half, **on)
+    actual = batched.attention(q, caches, STARTS, selected=chosen, half=half, **options, **on)
+    for span, start in enumerate(STARTS):
+        own = slice(span * rows, (span + 1) * rows)
+        alone = ops.index_select(q[own], weights[own], keys[span], start, 136, **on)
+        np.testing.assert_array_equal(chosen[own], alone)
+        cache = rounded(caches[span]) if half else caches[span]
+        attended = ops.attention(q[own], cache, start, selected=alone, **options, **on)
+        assert_same_bits(actual[own], attended)
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("advance", [True, False])
+def test_kda_step(rng, rows, advance, backend):
+    by_row = "qkv", "decay_logits", "beta_logits", "gate_logits"
+    weights = "taps", "decay_bias", "a_log", "norm_weight"
+    given = {name: np.float32(a) for name, a in kda_arguments(rng, 3 * rows, 2, 24).items()}
+    states, windows = normal(rng, 3, *given["state"].shape), normal(rng, 3, *given["window"].shape)
+    inputs = [given[name] for name in by_row + weights]
+    out, new_states, new_windows = batched.kda_step(
+        states, windows, inputs, advance=advance, backend=backend
+    )
+    for span in range(3):
+        own = {name: by_span(given[name])[span] for name in by_row}
+        own |= {"state": states[span], "window": windows[span]}
+        alone, state, window = ops.kda_step(**given | own, backend=backend)
+        assert_same_bits(by_span(out)[span], alone)
+        assert_same_bits(new_states[span], state if advance else states[span])
+        assert_same_bits(new_windows[span], window if advance else windows[span])
+
+
+def test_copy_keeps_every_bit(rng, backend):
+    words = rng.integers(-(2**31), 2**31, (3, 300), np.int32)
+    words[0, 1:5] = 1, 0x7F800001, -1, -(2**31)  # a denormal, two NaNs and -0
+    np.testing.assert_array_equal(batched.copy(words, backend=backend), words[:, 1:])
+
+
+@pytest.mark.parametrize(
+    ("starts", "rows", "cause"),
+    [
+        ([0, 0], 2, r"a page table of shape \[2, 4\]"),
+        ([0, 0], 3, "rows in multiples of 2"),
+        ([128], 1, "a page for each of 129 positions"),
+        ([256], 1, "positions within a cache of 256"),
+    ],
+)
+def test_spans_that_do_not_suit_their_pages(starts, rows, cause):
+    call = Call("attention", None)
+    page, q = call.backend.tensor(128, 8), call.backend.tensor(rows, 8)
+    table = address_table(call.backend, [[page.buffer.address, 0]])
+    pages = _native.Pages(table, [page.buffer], 0, 1, 8, False)
+    spans = _native.Spans(call.upload(np.int32(starts)[:, None]), 0)
+    with pytest.raises(InputError, match=cause):
+        call.g.recording.attention(q, pages, 1, 0, 1.0, spans, None, call.g.like(q))
+        call.run()
