@@ -1,9 +1,11 @@
-"""Read a checkpoint's files, which may come from anyone. docs/limits.md states the limits."""
+"""Bounded reads of a checkpoint's files, which may come from anyone, and atomic writes."""
 
 import codecs
 import json
 import os
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,6 +16,9 @@ MOST_TABLE_BYTES = 200_000_000  # of an index or a tokenizer.json
 _MOST_JSON_VALUES = 8_000_000  # parsed, each takes up to 30 times its bytes in the file
 _MOST_LEVELS = 64
 _LFS_OPENING = b"version https://git-lfs"
+
+PARTIAL_SUFFIX = ".partial"
+_MOST_KEPT_CHARACTERS = 56  # of a name in its partial file's, which must fit 255 bytes
 
 Folder = str | os.PathLike[str]
 
@@ -95,6 +100,26 @@ def read_json(path: Path) -> dict[str, Any]:
     if level:
         raise CheckpointError(f"{path} is nested more than {_MOST_LEVELS} levels deep")
     return content
+
+
+@contextmanager
+def replacing(path: Path, *, owner_only: bool = False, sync: bool = True) -> Iterator[BinaryIO]:
+    """A file to write, which becomes `path` only once it is whole.
+
+    Until then it is `RANDOM.NAME.partial` beside `path`, and only a kill leaves that behind.
+    With `sync` it is on the drive before it gets its name, so that a power cut cannot damage it.
+    """
+    name = f"{os.urandom(8).hex()}.{path.name[-_MOST_KEPT_CHARACTERS:]}{PARTIAL_SUFFIX}"
+    partial, mode = path.parent / name, 0o600 if owner_only else 0o666
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _is_path(value: object) -> bool:

@@ -13,7 +13,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from colibri_py.errors import CheckpointError
-from colibri_py.files import open_regular, read_file, read_json, unreadable
+from colibri_py.files import open_regular, read_file, read_json, replacing, unreadable
 from colibri_py.weights.checksums import SHA256
 
 GIT_HASH = re.compile(r"[0-9a-f]{40}")
@@ -112,6 +112,5 @@ def _root(hub_id: str) -> Path:
 
 def _write(path: Path, text: str) -> None:
     path.parent.mkdir(exist_ok=True)
-    draft = path.parents[1] / f".{os.urandom(8).hex()}.draft"
-    draft.write_text(text, encoding="ascii")
-    draft.replace(path)
+    with replacing(path, sync=False) as file:
+        file.write(text.encode("ascii"))

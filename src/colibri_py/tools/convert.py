@@ -12,7 +12,14 @@ from filelock import FileLock, Timeout
 
 from colibri_py._native import File, Format, MatrixLayout, crc32c
 from colibri_py.errors import CheckpointError, InputError
-from colibri_py.files import MOST_TABLE_BYTES, is_present, read_file, read_json
+from colibri_py.files import (
+    MOST_TABLE_BYTES,
+    PARTIAL_SUFFIX,
+    is_present,
+    read_file,
+    read_json,
+    replacing,
+)
 from colibri_py.models.families import build, family_of
 from colibri_py.options import Settings
 from colibri_py.runtime.machine import default_threads
@@ -29,14 +36,7 @@ from colibri_py.weights.sources.folder import FolderSource, converted_bits
 from colibri_py.weights.sources.open_files import digest, file_stamp
 from colibri_py.weights.sources.safetensors import read_tensors
 from colibri_py.weights.sources.shards import Checkpoint
-from colibri_py.weights.writer import (
-    PARTIAL_SUFFIX,
-    ContainerFile,
-    Run,
-    item_bytes,
-    replacing,
-    require_space,
-)
+from colibri_py.weights.writer import ContainerFile, Run, item_bytes, require_space
 
 SHARD_BYTES = 4_000_000_000  # the most work that a kill can undo
 _DEFAULT_BITS = 8
@@ -44,7 +44,7 @@ _COMPARING_SHARE = 0.3  # of the progress, if there are copies to compare
 _LATTICE_BLOCK = 256
 _CONFIG = "config.json"
 _LOCK = ".colibri.lock"
-_HARMLESS_FILES = {_LOCK, _CONFIG + PARTIAL_SUFFIX, ".DS_Store", "lost+found"}
+_HARMLESS_FILES = (_LOCK, f"*{_CONFIG}{PARTIAL_SUFFIX}", ".DS_Store", "lost+found")
 _COPIED_FILES = (*CHECKED_FILES, "LICENSE")
 
 
@@ -107,6 +107,8 @@ class Conversion:
             out.mkdir(parents=True, exist_ok=True)
             with FileLock(out / _LOCK, timeout=0):
                 self._check_target(out)  # another conversion may have come first
+                for leftover in out.rglob(f"*{PARTIAL_SUFFIX}"):  # of one that was killed
+                    leftover.unlink()
                 missing = self._missing(out) | self._damaged(out)
                 self._write_config(out, unfinished=self._command(out))
                 self._write_shards(out, missing, progress)
@@ -122,7 +124,7 @@ class Conversion:
         for folder in (self._model, *self._dirs):
             if Path(os.path.realpath(out)).is_relative_to(folder.resolve()):
                 raise InputError(f"{out} is in the model's folder {folder}: choose another")
-        if not out.exists() or all(path.name in _HARMLESS_FILES for path in out.iterdir()):
+        if not out.exists() or all(any(map(path.match, _HARMLESS_FILES)) for path in out.iterdir()):
             return
         begun = _record_in(out)
         if not begun:
@@ -139,7 +141,7 @@ class Conversion:
 
     def _space_needed(self, out: Path) -> int:
         missing = self._missing(out)
-        # A kill may have left a shard's worth, which is written over.
+        # A kill may have left a shard's worth, which is removed first.
         reused = sum(path.stat().st_blocks * 512 for path in out.glob(f"*{PARTIAL_SUFFIX}"))
         # A shard that is there in another form is freed as soon as its successor is whole.
         outdated = sorted((out / name).stat().st_size for name in missing if (out / name).exists())

@@ -18,9 +18,8 @@ import platformdirs
 
 from colibri_py._native import File
 from colibri_py.errors import CheckpointError, InputError
-from colibri_py.files import Folder, expand_folder, read_json
+from colibri_py.files import PARTIAL_SUFFIX, Folder, expand_folder, read_json
 from colibri_py.weights.sources.open_files import opened_stamp
-from colibri_py.weights.writer import PARTIAL_SUFFIX
 
 CACHE_VARIABLE = "COLIBRI_CACHE_DIR"
 SIZE_VARIABLE = "COLIBRI_CACHE_GB"

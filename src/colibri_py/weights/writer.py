@@ -5,18 +5,16 @@ import json
 import os
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from colibri_py._native import CHECKSUM_BLOCK, READ_ALIGNMENT, add_to_checksums, crc32c
 from colibri_py.errors import CheckpointError
-from colibri_py.files import open_regular
+from colibri_py.files import open_regular, replacing
 from colibri_py.runtime.backend import round_up
 from colibri_py.weights.contents import HeldMatrix
 from colibri_py.weights.experts import PLANE_ALIGNMENT
@@ -30,7 +28,6 @@ from colibri_py.weights.sources.container import (
 )
 from colibri_py.weights.sources.safetensors import LENGTH_BYTES, StoredTensor
 
-PARTIAL_SUFFIX = ".partial"
 _QUEUED_PER_THREAD = 4
 
 Item = HeldMatrix | StoredTensor
@@ -137,20 +134,6 @@ class ContainerFile:
 
 def item_bytes(item: Item) -> int:
     return item.nbytes if isinstance(item, StoredTensor) else item.layout.end
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that gets its name only once it is whole and on the drive. Hold the folder's lock."""
-    partial = path.with_name(path.name + PARTIAL_SUFFIX)
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def require_space(folder: Path, needed: int) -> None:

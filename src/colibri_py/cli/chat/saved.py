@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import json
-import os
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from colibri_py.errors import InputError
+from colibri_py.files import replacing
 
 if TYPE_CHECKING:
     from colibri_py.text.chat.request import Think
@@ -61,7 +60,8 @@ def write_chat(path: Path, chat: SavedChat) -> None:
     try:
         if path.exists():
             _check_replaceable(path)
-        _write_atomically(path, json.dumps(document, ensure_ascii=False, indent=2) + "\n")
+        with replacing(path, owner_only=True) as file:
+            file.write(json.dumps(document, ensure_ascii=False, indent=2).encode() + b"\n")
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}") from error
 
@@ -71,18 +71,6 @@ def _check_replaceable(path: Path) -> None:
         read_chat(path)
     except InputError as error:
         raise InputError(f"{error}. It is left as it is: choose another name") from error
-
-
-def _write_atomically(path: Path, text: str) -> None:
-    descriptor, partial = tempfile.mkstemp(".partial", dir=path.parent)  # owner only
-    try:
-        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(descriptor)
-        Path(partial).replace(path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
 
 
 def _read_json(path: Path) -> Any:
