@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +21,7 @@ from colibri_py.generate.result import Result
 from colibri_py.generate.reuse import Prefiller
 from colibri_py.generate.shared_engine import SharedEngine
 from colibri_py.generate.stream import Progress, Request, Stream
-from colibri_py.options import RAW_MAX_TOKENS, Sampling, SamplingOptions, Settings
-from colibri_py.runtime.checks import check_flag
+from colibri_py.options import RAW_MAX_TOKENS, Sampling, SamplingOptions, Settings, options_of
 from colibri_py.runtime.hook import Hook
 from colibri_py.text import (
     ChatFormat,
@@ -58,28 +57,14 @@ def load(
     state_size: float | None = None,
     yes: bool = False,
     progress: Progress | None = None,
-    _reserved: int = 0,
-    _hook: Hook | None = None,
 ) -> "Model":
     """Load a model from a folder, or from a Hugging Face id, which is downloaded if need be.
 
+    `colibri_py.options.Settings` describes the arguments from `backend` to `state_size`. If a GPU
+    fails later, a warning is logged and the model carries on with the CPU.
+
     Args:
         model: The folder or id.
-        backend: "cpu", "metal" or "cuda"; "auto" takes the best that works here. If a GPU fails
-            later, a warning is logged and the model carries on with the CPU.
-        bits: Hold float weights at 4, 8, 16 or 32 bits. By default 8, or 4 if 8 would not fit.
-        exact: Compute in float32, with results that do not depend on the settings below.
-        threads: Compute threads.
-        chunk: The most prompt tokens that go through a layer at once.
-        ctx: The most tokens in a sequence, prompt and reply together.
-        expert_cache: Memory for routed experts, in GB of 10^9 bytes. 0 holds a single expert.
-        ram: The most memory that the whole process may take, in GB. By default what is free.
-        vram: The most memory that the model may take on a GPU, in GB. By default what is free.
-        dirs: More folders that hold other shards of the model, or copies of shards.
-        cache_dir: Where quantized weights are kept for the next start.
-        reuse: Resume each prompt from a snapshot of what earlier ones began with.
-        state_dir: Where snapshots are also kept for later starts.
-        state_size: The most that they may take there, in GB. By default 20.
         yes: Download more than 20 GB without asking on the terminal.
         progress: Called with the fraction of the weights loaded so far.
 
@@ -88,28 +73,27 @@ def load(
         CheckpointError: The model's files are missing, damaged or of an unknown kind.
         DeviceError: The GPU that `backend` names cannot start.
     """
+    arguments = locals()
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"model must be a folder or a Hugging Face id, got {model!r}")
-    check_flag("reuse", reuse)
-    check_flag("yes", yes)
+    if not isinstance(yes, bool):
+        raise InputError(f"yes must be True or False, got {yes!r}")
     _check_progress(progress)
-    settings = Settings(
-        backend=backend,
-        bits=bits,
-        exact=exact,
-        threads=threads,
-        chunk=chunk,
-        ctx=ctx,
-        expert_cache=expert_cache,
-        ram=ram,
-        vram=vram,
-        dirs=dirs,
-        cache_dir=cache_dir,
-        reuse=reuse and not _hook,  # which must see every position
-        state_dir=state_dir,
-        state_size=state_size,
-        _reserved=_reserved,
-    )
+    settings = Settings(**{name: arguments[name] for name in options_of(Settings)})
+    return load_model(model, settings, yes=yes, progress=progress)
+
+
+def load_model(
+    model: str | os.PathLike[str],
+    settings: Settings,
+    *,
+    yes: bool = False,
+    progress: Progress | None = None,
+    hook: Hook | None = None,
+) -> "Model":
+    """`load`, for a caller that has its settings together already."""
+    if hook:  # it must see every position
+        settings = replace(settings, reuse=False, state_dir=None, state_size=None)
     folder = locate_for("text", model, settings, yes=yes)
     prepare_state_dir(folder, settings)
     stamps = model_stamps(folder, settings)
@@ -117,8 +101,8 @@ def load(
     tokenizer = load_tokenizer(folder)  # First, since the weights can take minutes.
     engine = load_engine(folder, settings, progress, fall_back=True)
     try:
-        if _hook:
-            engine.record_with(_hook)
+        if hook:
+            engine.record_with(hook)
         chat_format = load_chat_format(folder, engine.model_type, tokenizer) if tokenizer else None
         prefiller = open_prefiller(engine, folder, settings, stamps)
     except BaseException:
@@ -132,9 +116,9 @@ class Model:
 
     A request depends on no earlier one, though it may reuse their work, and its first step ends
     any unfinished stream. Calls from several threads wait for each other. After a fork, only the
-    parent can use the model. The `options` of the generating methods are `max_tokens`,
-    `temperature`, `top_k`, `top_p`, `min_p`, `seed`, `stop` and `owner`, which
-    `colibri_py.options.Sampling` describes. Sampling defaults to the model's own, if it has any.
+    parent can use the model. The `options` of the generating methods are the fields of
+    `colibri_py.options.Sampling`, such as `max_tokens` and `temperature`.
+    Sampling defaults to the model's own, if it has any.
 
     Attributes:
         folder: Where the model's files are.
@@ -173,7 +157,7 @@ class Model:
         """One line on what runs where. It changes if the model moves from a GPU to the CPU."""
         return self._summary()
 
-    def generate(self, prompt: str | Iterable[int], **options: Unpack[SamplingOptions]) -> Result:
+    def generate(self, prompt: str | Iterable[int], **options: Any) -> Result:
         """Continue plain text, or token ids taken exactly as given."""
         return self._run_to_end(self.stream(prompt, **options))
 
@@ -185,7 +169,7 @@ class Model:
         think: Think | None = None,
         tool_choice: str | JsonObject | None = None,
         response_format: JsonObject | None = None,
-        **options: Unpack[SamplingOptions],
+        **options: Any,
     ) -> Result:
         """Write the assistant's next turn.
 
@@ -212,7 +196,7 @@ class Model:
         prompt: str | Iterable[int],
         *,
         progress: Progress | None = None,
-        **options: Unpack[SamplingOptions],
+        **options: Any,
     ) -> Stream:
         """`generate`, piece by piece. `progress` gets the fraction of the prompt processed."""
         sampling = Sampling.of({**self._default_sampling, **options})
@@ -244,7 +228,7 @@ class Model:
         tool_choice: str | JsonObject | None = None,
         response_format: JsonObject | None = None,
         progress: Progress | None = None,
-        **options: Unpack[SamplingOptions],
+        **options: Any,
     ) -> Stream:
         """`chat`, piece by piece. `progress` gets the fraction of the prompt processed."""
         chat = ChatRequest(messages, tools, think, tool_choice, response_format)
@@ -255,7 +239,7 @@ class Model:
         chat: ChatRequest,
         *,
         progress: Progress | None = None,
-        **options: Unpack[SamplingOptions],
+        **options: Any,
     ) -> Stream:
         """`stream_chat` for a request that is already put together, as the server's are."""
         sampling = Sampling.of({**self._default_sampling, **options})

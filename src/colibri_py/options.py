@@ -1,13 +1,20 @@
-"""Each option, declared once: how a model is loaded, and how a request's tokens are chosen."""
+"""Each option, declared once: how a model is loaded, and how a request's tokens are chosen.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+An option's check, its flag and its field in an HTTP request all follow from the declaration.
+This imports nothing heavy, since `--help` needs it.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cache, cached_property
+from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Self, TypedDict
+from typing import Any, NamedTuple, Self, TypeVar, get_args
 
 from colibri_py.errors import InputError
 from colibri_py.files import Folder, expand_folder
-from colibri_py.runtime.checks import check_choice, check_flag, check_integer, check_number
 
 BACKENDS = ("auto", "cpu", "metal", "cuda")
 PREFER_METAL = "prefer-metal"  # what K3_METAL=1 selects
@@ -15,138 +22,290 @@ BITS = (4, 8, 16, 32)
 MOST_THREADS = 1024  # as the CPU backend has it
 MOST_GIGABYTES = 1e9  # so that a count of bytes fits 64 bits
 DEFAULT_STATE_SIZE = 20  # GB
+RAW_MAX_TOKENS = 128  # plain text may never reach a stop id, so unlike a chat it has a limit
+
+_log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+SamplingOptions = dict[str, Any]  # some fields of `Sampling`, by name
+
+
+class Rule(NamedTuple):
+    wanted: str  # ends the sentence "it must be ..."
+    holds: Callable[[Any], bool]
+
+
+NOT_EMPTY = Rule("non-empty text", lambda text: isinstance(text, str) and text != "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option:
+    """All that is known of an option. The first three come from its field.
+
+    Attributes:
+        ge: The least that a number may be. `le` is the most.
+        rule: What a value must be, where its type and limits cannot say so.
+        flags: Its spellings on the command line, by default `--its-name`.
+        variable: The environment variable that gives the flag its default.
+        from_model: A model's generation_config.json may give it another default.
+        python_only: It has no flag, and no HTTP request can set it.
+        secret: Its value is never shown.
+    """
+
+    name: str
+    annotation: Any
+    default: Any
+    help: str
+    ge: float = 0
+    le: float = math.inf
+    choices: Sequence[object] = ()
+    rule: Rule | None = None
+    flags: str = ""
+    metavar: str | None = None
+    variable: str | None = None
+    from_model: bool = False
+    python_only: bool = False
+    secret: bool = False
+
+    @cached_property
+    def kind(self) -> object:
+        """The type of one value."""
+        return next(
+            kind
+            for kind in (bool, int, float, str, Folder)
+            if self.annotation in (kind, kind | None, _many(kind), kind | _many(kind) | None)
+        )
+
+    @cached_property
+    def is_repeated(self) -> bool:
+        return _many(self.kind) in (self.annotation, *get_args(self.annotation))
+
+    def check(self, value: object) -> None:
+        alternatives = get_args(self.annotation)
+        if value is None and type(None) in alternatives:
+            return
+        if self.is_repeated and isinstance(value, Sequence) and not isinstance(value, str):
+            for item in value:
+                self._check_one(item)
+        elif self.annotation == _many(self.kind):
+            raise self._refusal("a list", value)
+        else:
+            self._check_one(value)
+
+    def _check_one(self, value: object) -> None:
+        if self.kind is Folder:
+            expand_folder(value)  # type: ignore[arg-type]
+        elif not self._rule.holds(value):
+            raise self._refusal(self._rule.wanted, value)
+
+    @cached_property
+    def _rule(self) -> Rule:
+        if self.rule:
+            return self.rule
+        if self.choices:
+            return Rule(
+                f"one of {', '.join(map(str, self.choices))}",
+                lambda value: isinstance(value, str | Integral) and value in self.choices,
+            )
+        if self.kind is bool:
+            return Rule("True or False", lambda value: isinstance(value, bool))
+        if self.kind is str:
+            return Rule("text", lambda value: isinstance(value, str))
+        span = f"from {self.ge:g} to {self.le:,.0f}"
+        if self.le == math.inf:
+            span = f"of at least {self.ge:g}"
+        noun = "an integer" if self.kind is int else "a finite number"
+        return Rule(f"{noun} {span}", self._is_in_range)
+
+    def _is_in_range(self, value: Any) -> bool:
+        """NumPy's numbers pass too."""
+        is_number = isinstance(value, Integral if self.kind is int else Real)
+        if not is_number or type(value) is bool:
+            return False
+        try:
+            number = int(value) if self.kind is int else float(value)
+        except OverflowError:  # an integer beyond all floats
+            return False
+        return self.ge <= number <= self.le and number != math.inf
+
+    def _refusal(self, wanted: str, value: object) -> InputError:
+        got = "" if self.secret else f", got {value!r}"
+        return InputError(f"{self.name} must be {wanted}{got}")
+
+
+def option(default: T, **declared: Any) -> T:
+    """A dataclass's field that is an option. The keywords are the attributes of `Option`."""
+    return field(default=default, repr=not declared.get("secret"), metadata=declared)
+
+
+@cache
+def options_of(owner: type) -> dict[str, Option]:
+    return {
+        one.name: Option(name=one.name, annotation=one.type, default=one.default, **one.metadata)
+        for one in fields(owner)
+        if one.metadata
+    }
+
+
+def check_options(values: Any) -> None:
+    for name, declared in options_of(values.__class__).items():
+        declared.check(getattr(values, name))
+
+
+def _many(kind: Any) -> Any:
+    return Sequence[kind]
 
 
 @dataclass(frozen=True)
 class Settings:
     """The choices that are fixed when a model loads. `None` leaves a choice to the engine.
 
-    Attributes:
-        backend: Where the model runs; "auto" takes the best backend that works here, and
-            "prefer-metal" takes Metal, or else warns and takes the CPU.
-        bits: How weights stored as floats are held: 32, 16 (as stored), 8 or 4. By default 8,
-            or 4 where the trunk would not fit in memory at 8.
-        exact: Compute in float32 with one fixed order of sums, so that logits have the same bits
-            for any chunk size, thread count, cache size and instruction set.
-        threads: Compute threads.
-        chunk: The most prompt tokens that go through a layer at once.
-        ctx: The most tokens in a sequence, prompt and reply together.
-        expert_cache: Memory for routed experts, in GB of 10^9 bytes. 0 holds a single expert.
-        ram: The most memory that the whole process may take, in GB. By default what is free.
-        vram: The most memory that the model may take on a GPU, in GB. By default what is free.
-        dirs: More folders that hold other shards of the model, or copies of shards.
-        cache_dir: Where quantized weights are kept for the next start.
-        reuse: Keep snapshots, so that a prompt resumes from what earlier ones began with.
-        state_dir: Where they are also kept for later starts.
-        state_size: The most that they may take there, in GB.
+    A GB is 10^9 bytes. The backend "prefer-metal" takes Metal, or else warns and takes the CPU.
     """
 
-    backend: str = "auto"
-    bits: int | None = None
-    exact: bool = False
-    threads: int | None = None
-    chunk: int | None = None
-    ctx: int | None = None
-    expert_cache: float | None = None
-    ram: float | None = None
-    vram: float | None = None
-    dirs: Sequence[Folder] = ()
-    cache_dir: Folder | None = None
-    reuse: bool = False
-    state_dir: Folder | None = None
-    state_size: float | None = None
-    _reserved: int = 0  # bytes of the budget that the program around the model will need
+    backend: str = option(
+        "auto",
+        choices=(*BACKENDS, PREFER_METAL),
+        help="Where to run. Without it, K3_METAL=1 tries Metal and then the CPU.",
+    )
+    bits: int | None = option(
+        None,
+        choices=BITS,
+        variable="K3_BITS",
+        help="How to hold float weights. By default 8, or 4 if this machine is too small for 8.",
+    )
+    exact: bool = option(
+        False, help="Compute in float32, with the same bits for any threads, chunk and cache."
+    )
+    threads: int | None = option(
+        None, ge=1, le=MOST_THREADS, help="Compute threads. By default one for each core."
+    )
+    chunk: int | None = option(
+        None,
+        ge=1,
+        variable="K3_CHUNK",
+        help="The most prompt tokens that go through a layer at once.",
+    )
+    ctx: int | None = option(
+        None, ge=1, variable="K3_MAXT", help="The most tokens in prompt and reply."
+    )
+    expert_cache: float | None = option(
+        None,
+        le=MOST_GIGABYTES,
+        metavar="GB",
+        variable="K3_EXPERT_GB",
+        help="Memory for routed experts; 0 holds a single one.",
+    )
+    ram: float | None = option(
+        None,
+        le=MOST_GIGABYTES,
+        metavar="GB",
+        help="The most memory for the whole process. By default what is free.",
+    )
+    vram: float | None = option(
+        None,
+        le=MOST_GIGABYTES,
+        metavar="GB",
+        help="The most memory to take on the GPU. By default what is free.",
+    )
+    dirs: Sequence[Folder] = option(
+        (),
+        flags="--dir",
+        variable="K3_DIRS",
+        help="A folder with other shards, or copies of shards.",
+    )
+    cache_dir: Folder | None = option(
+        None, help="Where quantized weights are kept for the next start."
+    )
+    # An engine alone takes no snapshots. `load` and the commands that generate turn this on.
+    reuse: bool = option(
+        False, flags="--reuse/--no-reuse", help="Resume a prompt from what earlier ones began with."
+    )
+    state_dir: Folder | None = option(
+        None, help="Keep the snapshots for that here, across restarts."
+    )
+    state_size: float | None = option(
+        None,
+        le=MOST_GIGABYTES,
+        metavar="GB",
+        help=f"The most that they may take there. By default {DEFAULT_STATE_SIZE}.",
+    )
+    reserved_bytes: int = 0  # of the budget, for the program around the model; no user sets it
 
     def __post_init__(self) -> None:
-        check_choice("backend", self.backend, (*BACKENDS, PREFER_METAL))
-        if self.bits is not None:
-            check_choice("bits", self.bits, BITS)
-        check_flag("exact", self.exact)
-        check_flag("reuse", self.reuse)
-        for name in ("bits", "threads", "chunk", "ctx"):
-            if (count := getattr(self, name)) is not None:
-                check_integer(name, count, minimum=1)
-        if self.threads is not None and self.threads > MOST_THREADS:
-            raise InputError(f"threads must be at most {MOST_THREADS}, got {self.threads}")
-        for name in ("expert_cache", "ram", "vram", "state_size"):
-            if (size := getattr(self, name)) is not None:
-                check_number(name, size, MOST_GIGABYTES)
-        if self.vram is not None and self.backend == "cpu":
-            raise InputError("vram is a budget for a GPU, but the backend is cpu")
-        if isinstance(self.dirs, str) or not isinstance(self.dirs, Sequence):
-            raise InputError(f"dirs must be a list of folders, got {self.dirs!r}")
-        optional = [folder for folder in (self.cache_dir, self.state_dir) if folder is not None]
-        for folder in (*self.dirs, *optional):
-            expand_folder(folder)
+        check_options(self)
+        if self.state_dir is not None and not self.reuse:
+            raise InputError("state_dir keeps snapshots, so reuse cannot be off")
+        if self.state_dir is None:
+            self._ignore("state_size", "without a state_dir")
+        if self.backend == "cpu":
+            self._ignore("vram", "on the cpu backend")
 
     @property
     def shard_folders(self) -> list[Path]:
         """`dirs`, with `~` resolved."""
         return [expand_folder(folder) for folder in self.dirs]
 
-
-# Plain text may never reach a stop id, so unlike a chat it has a limit by default.
-RAW_MAX_TOKENS = 128
-
-
-class SamplingOptions(TypedDict, total=False):
-    """The keyword arguments that every way of generating takes. `Sampling` describes them."""
-
-    max_tokens: int | None
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    seed: int | None
-    stop: str | Sequence[str] | None
-    owner: str
+    def _ignore(self, name: str, reason: str) -> None:
+        if getattr(self, name) is not None:
+            _log.warning("%s has no effect %s", name, reason)
+            object.__setattr__(self, name, None)
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Checked options. The temperature applies first, then top-k, top-p and min-p.
+    """How a reply's tokens are chosen. The temperature applies first, then top-k, top-p, min-p."""
 
-    Attributes:
-        max_tokens: The most tokens to generate, clamped to the room left in the context.
-            By default a chat may fill that room, and plain text gets `RAW_MAX_TOKENS`.
-        temperature: Divides the logits; 0 always takes the likeliest token.
-        top_k: Keep this many of the likeliest tokens; 0 keeps all.
-        top_p: Keep the fewest tokens whose probabilities add up to this; 1 keeps all.
-        min_p: Drop tokens less likely than this fraction of the likeliest; 0 keeps all.
-        seed: Makes sampling repeatable. By default every request draws a fresh one.
-        stop: Text, or several texts, that end the answer and are left out of it.
-        owner: Whose request this is. It reuses only what the same owner's requests computed.
-    """
-
-    max_tokens: int | None = None
-    temperature: float = 0.7
-    top_k: int = 0
-    top_p: float = 0.95
-    min_p: float = 0.0
-    seed: int | None = None
-    stop: str | Sequence[str] | None = None
-    owner: str = ""
+    max_tokens: int | None = option(
+        None,
+        ge=1,
+        flags="-n --max-tokens --ngen",
+        variable="K3_MAX_TOK",
+        help="The most tokens to generate. By default a chat may fill the context, "
+        f"and plain text gets {RAW_MAX_TOKENS}.",
+    )
+    temperature: float = option(
+        0.7,
+        flags="--temp",
+        metavar="T",
+        variable="COLI_TEMP",
+        from_model=True,
+        help="Sampling temperature; 0 always takes the likeliest token.",
+    )
+    top_k: int = option(
+        0, metavar="K", from_model=True, help="Keep the K likeliest tokens; 0 keeps all."
+    )
+    top_p: float = option(
+        0.95,
+        le=1,
+        metavar="P",
+        from_model=True,
+        help="Keep the fewest tokens whose probabilities add up to P.",
+    )
+    min_p: float = option(
+        0.0,
+        le=1,
+        metavar="P",
+        from_model=True,
+        help="Drop tokens less than P times as likely as the likeliest.",
+    )
+    seed: int | None = option(None, metavar="S", help="Make sampling repeatable.")
+    stop: str | Sequence[str] | None = option(
+        None, rule=NOT_EMPTY, help="End the answer before this text."
+    )
+    owner: str = option(
+        "",
+        python_only=True,
+        help="Whose request this is. It reuses only what the same owner's requests computed.",
+    )
 
     def __post_init__(self) -> None:
-        if self.max_tokens is not None:
-            check_integer("max_tokens", self.max_tokens, minimum=1)
-        check_number("temperature", self.temperature)
-        check_integer("top_k", self.top_k, minimum=0)
-        check_number("top_p", self.top_p, maximum=1)
-        check_number("min_p", self.min_p, maximum=1)
-        if self.seed is not None:
-            check_integer("seed", self.seed, minimum=0)
-        if not isinstance(self.owner, str):
-            raise InputError(f"owner must be text, got {self.owner!r}")
-        if not isinstance(self.stop, Sequence | None) or not all(
-            isinstance(text, str) and text for text in self.stop_strings
-        ):
-            raise InputError(f"stop must be non-empty text or a list of such, got {self.stop!r}")
+        check_options(self)
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
         """From a caller's keyword arguments."""
-        known = [field.name for field in fields(cls)]
+        known = options_of(Sampling)
         for name in options:
             if name not in known:
                 raise InputError(f"there is no option {name!r}: the options are {', '.join(known)}")
@@ -155,3 +314,12 @@ class Sampling:
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+
+def sampling_fields(body: Mapping[str, Any]) -> SamplingOptions:
+    """The sampling options that an HTTP request's body sets, not yet checked."""
+    return {
+        name: body[name]
+        for name, declared in options_of(Sampling).items()
+        if not declared.python_only and body.get(name) is not None
+    }

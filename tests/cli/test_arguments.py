@@ -8,7 +8,6 @@ import pytest
 from click.testing import CliRunner
 
 from colibri_py.cli import main
-from colibri_py.cli.environment import VARIABLE_OF_OPTION
 from colibri_py.cli.options import load_options, sampling_options, think_option
 from colibri_py.options import Sampling, Settings
 
@@ -75,7 +74,7 @@ def test_k3_metal_is_a_wish_that_any_backend_option_overrides():
 
 
 @pytest.mark.parametrize("value", ["many", "-3"])
-@pytest.mark.parametrize("variable", VARIABLE_OF_OPTION.values())
+@pytest.mark.parametrize("variable", [*ENVIRONMENT, "K3_DIRS"])
 def test_a_bad_variable_is_named(variable, value):
     result = CliRunner().invoke(main, "run model hello", env={variable: value})
     assert result.exit_code == 2
@@ -101,7 +100,6 @@ def test_a_bad_variable_is_named(variable, value):
         ("bench model --threads 0", "'--threads'"),
         ("bench", "either MODEL or --synthetic"),
         ("bench model --synthetic kimi-k3", "either MODEL or --synthetic"),
-        ("bench model --layers 2", "need --synthetic"),
         ("bench --synthetic kimi-k3 --experts 15", "--experts must be an integer of at least 16"),
         ("bench --synthetic kimi-k3 --layers 94", "--layers must be at most 93"),
         ("bench model -r 0", "'--repeats'"),
@@ -118,5 +116,5 @@ def test_help_imports_nothing_heavy():
     process = subprocess.run(line, capture_output=True, text=True, check=True)
     imported = {row.rpartition("|")[2].strip() for row in process.stderr.splitlines()}
     assert "click" in imported
-    assert not imported & {"numpy", "rich", "colibri_py.ops", "colibri_py.engine"}
+    assert not imported & {"numpy", "pydantic", "rich", "colibri_py.ops", "colibri_py.engine"}
     assert "K3_THINK" in process.stdout

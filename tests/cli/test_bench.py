@@ -53,12 +53,6 @@ def test_a_synthetic_model_streams_by_the_trace(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_trace_and_stream_are_for_synthetic_models(tiny_granite):
-    for flag in "--trace", "--stream":
-        result = CliRunner().invoke(bench, [str(tiny_granite), flag])
-        assert result.exit_code == 2 and "need --synthetic" in result.output
-
-
 def test_the_default_context_grows_to_fit_the_depth(tiny_granite, monkeypatch):
     monkeypatch.setattr("colibri_py.memory.planner.DEFAULT_CONTEXT", 32)
     monkeypatch.setattr("colibri_py.cli.bench_speed.DEFAULT_CONTEXT", 32)
@@ -102,7 +96,6 @@ def test_quality_falls_with_the_bits(tiny_k3, text):
         (b"short", [], "a window takes 512"),
         (b"\xff", [], "is not UTF-8"),
         (None, ["--ctx", 100], "--quality needs 512"),
-        (None, ["--depth", 5], "--quality does not go with --depth"),
     ],
 )
 def test_quality_refuses_what_it_cannot_score(tiny_k3, text, content, options, cause):

@@ -7,6 +7,7 @@ import stat
 from contextlib import contextmanager
 
 import pexpect
+from pexpect.popen_spawn import PopenSpawn
 
 import colibri_py
 from colibri_py.cli.terminal import printable
@@ -153,6 +154,15 @@ def test_pipes_get_plain_answers_and_errors_do_not_end_the_chat(tiny_granite, tm
     assert process.stdout.splitlines() == expected.text.splitlines()
     assert "prompt_toolkit" not in process.stderr
     assert "\x1b" not in process.stderr
+
+
+def test_a_piped_line_is_answered_before_the_next_one_comes(tiny_granite):
+    line = command_line("chat", tiny_granite, "-n", 1)
+    chat = PopenSpawn(line, timeout=TIMEOUT_S)
+    chat.sendline("Hi")
+    chat.expect_exact("tok/s")
+    chat.sendeof()
+    assert chat.wait() == 0
 
 
 def test_a_model_that_cannot_chat_is_refused_at_the_start(bare_k3):

@@ -1,6 +1,7 @@
-"""An option takes effect, or is refused with status 2 before any weight is loaded."""
+"""An option takes effect, or gets a warning. A contradiction is refused with status 2."""
 
 import json
+import re
 import shlex
 from dataclasses import replace
 
@@ -10,12 +11,14 @@ from click.testing import CliRunner
 import colibri_py
 from colibri_py.cli import main
 from colibri_py.options import Settings
+from colibri_py.tools.verify.report import Report
 from colibri_py.tools.verify.sides import Sides
+from colibri_py.weights.sources.synthetic import kimi_k3_miniature
 from tests.support.tiny_families import write_glm, write_kimi_linear, write_olmoe
 
 LOADING = ["run model hi", "chat model", "serve model", "plan model", "bench model", "verify model"]
 GENERATING = LOADING[:3]
-QUICK = "--backend cpu --bits 32 --exact --threads 1"
+CHOSEN = "--backend cpu --bits 32 --exact --threads 1"
 
 
 def invoke(line, **options):
@@ -36,7 +39,9 @@ def succeed(line, **options):
 
 @pytest.fixture
 def no_loading(monkeypatch):
-    monkeypatch.setattr(colibri_py, "load", lambda *_, **__: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(
+        "colibri_py.api.load_model", lambda *_, **__: pytest.fail("the model was loaded")
+    )
 
 
 @pytest.mark.parametrize("command", [line for line in LOADING if "serve" not in line])
@@ -49,15 +54,10 @@ def test_the_loading_options_reach_the_plan(command, tiny_granite, monkeypatch):
 
     for module in "engine.loader", "tools.forecast.report":
         monkeypatch.setattr(f"colibri_py.{module}.make_plan", stop_at_the_plan)
-    line = f"{command.replace('model', str(tiny_granite))} {QUICK} --chunk 3 --expert-cache 0.5"
+    line = f"{command.replace('model', str(tiny_granite))} {CHOSEN} --chunk 3 --expert-cache 0.5"
     assert "far enough" in invoke(f"{line} --ram 9", env={"K3_MAXT": "40"}).stderr
     expected = Settings("cpu", 32, True, threads=1, chunk=3, ctx=40, expert_cache=0.5, ram=9)
     assert [replace(settings, reuse=False) for settings in planned] == [expected]
-
-
-@pytest.mark.parametrize("command", LOADING)
-def test_vram_needs_a_gpu(command):
-    assert_refused(f"{command} --backend cpu --vram 1", "vram is a budget for a GPU")
 
 
 @pytest.mark.parametrize("command", LOADING)
@@ -67,8 +67,7 @@ def test_an_empty_path_is_not_taken_for_the_default(command):
 
 @pytest.mark.parametrize("command", GENERATING)
 def test_the_options_of_reuse_must_agree(command):
-    assert_refused(f"{command} --state-size 1", "--state-size needs --state-dir")
-    assert_refused(f"{command} --state-dir states --no-reuse", "does not go with --no-reuse")
+    assert_refused(f"{command} --state-dir states --no-reuse", "reuse cannot be off")
     assert_refused(f"{command} --state-dir ''", "the path is empty")
 
 
@@ -82,47 +81,66 @@ def test_a_missing_dir_is_the_same_error_everywhere(command, tmp_path):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("run model hi --reuse", "--reuse needs --state-dir"),
-        ("plan model --cache-dir .", "--cache-dir has no effect"),
         ("serve model --api-key k --allow-no-key", "does not go with --api-key"),
-        ("serve model --model-id ''", "--model-id is empty"),
-        ("serve model --keep-alive nan", "--keep-alive must be"),
-        ("bench model --experts 16", "need --synthetic"),
-        ("bench model --windows 2", "--windows needs --quality"),
-        ("bench model --quality TEXT -p 8", "does not go with --prompt-tokens"),
-        ("bench model --quality TEXT -n 8", "does not go with --tokens"),
-        ("bench model --quality TEXT -r 1", "does not go with --repeats"),
-        ("bench model --quality TEXT --profile", "does not go with --profile"),
+        ("serve model --model-id ''", "'--model-id': model_id must be non-empty"),
+        ("serve model --keep-alive nan", "'--keep-alive': keep_alive must be a finite"),
+        ("serve model --port 65536", "'--port': port must be an integer from 0 to 65,535"),
         ("bench . --quality TEXT --ctx 100", "--quality needs 512"),
         ("bench --synthetic kimi-k3 --quality TEXT", "does not go with --synthetic"),
         ("bench --synthetic kimi-k3 --trace --profile", "does not go with --trace"),
-        ("bench --synthetic kimi-k3 --dir .", "does not go with --dir"),
-        ("bench --synthetic kimi-k3 -y", "does not go with --yes"),
-        ("bench --synthetic kimi-k3 --cache-dir .", "--cache-dir needs --stream"),
-        ("verify --dir .", "--dir needs a MODEL"),
-        ("verify --cache-dir .", "--cache-dir needs a MODEL"),
-        ("verify --compile-only --exact", "--exact does not go with --compile-only"),
-        ("verify --compile-only --bits 4", "--bits does not go with --compile-only"),
     ],
 )
-def test_an_option_that_would_do_nothing_is_refused(line, cause):
+def test_a_contradiction_or_a_bad_value_is_refused(line, cause):
     assert_refused(line.replace("TEXT", shlex.quote(__file__)), cause)
 
 
-def test_verify_refuses_vram_if_it_finds_no_gpu(monkeypatch):
+def test_a_bad_key_is_not_shown():
+    result = invoke("serve model", env={"COLI_API_KEY": "hunter2 "})
+    assert result.exit_code == 2 and "COLI_API_KEY" in result.stderr
+    assert "hunter2" not in result.stderr
+
+
+def warned_of(result):
+    return re.findall(r"Warning: (\S+) has no effect", result.stderr)
+
+
+@pytest.mark.parametrize(
+    ("line", "unused"),
+    [
+        ("run MODEL hi -n 1 --reuse", "--reuse"),
+        ("run MODEL hi -n 1 --backend cpu --vram 0.001 --state-size 1", "state_size vram"),
+        ("plan MODEL --cache-dir .", "--cache-dir"),
+        ("bench MODEL -p 2 -n 1 -r 1 --experts 16 --trace --stream", "--experts --trace --stream"),
+        ("bench MODEL -p 2 -n 1 -r 1 --windows 2", "--windows"),
+        ("bench MODEL --quality TEXT --windows 1 -p 8 --profile", "--prompt-tokens --profile"),
+        ("bench --synthetic kimi-k3 -p 2 -n 1 -r 1 --dir . -y", "--dir --yes"),
+        ("bench --synthetic kimi-k3 -p 2 -n 1 -r 1 --cache-dir .", "--cache-dir"),
+        ("verify --dir . --vram 1", "--dir --vram"),
+        ("verify --compile-only --bits 4 --exact", "--bits --exact"),
+    ],
+)
+def test_an_option_that_does_nothing_gets_a_warning(line, unused, tiny_granite, monkeypatch):
+    miniature = replace(kimi_k3_miniature(), layers=2)
+    monkeypatch.setattr("colibri_py.weights.sources.synthetic.kimi_k3", lambda: miniature)
+    monkeypatch.setattr("colibri_py._native.compile_metal_kernels", list)
     monkeypatch.setattr("colibri_py.tools.verify.sides.choose_sides", lambda _: Sides("cpu"))
-    assert_refused("verify --vram 1", "none to verify")
+    nothing_wrong = Report("cpu", "cpu", "cpu", exact=False, note=None)
+    monkeypatch.setattr("colibri_py.tools.verify.suite.run_checks", lambda *_: nothing_wrong)
+    line = line.replace("MODEL", str(tiny_granite)).replace("TEXT", shlex.quote(__file__))
+    assert warned_of(succeed(line)) == unused.split()
 
 
 def test_a_variable_that_does_not_apply_is_let_pass(monkeypatch, tmp_path):
     monkeypatch.setattr("colibri_py._native.compile_metal_kernels", list)
-    succeed("verify --compile-only", env={"K3_BITS": "4", "K3_DIRS": str(tmp_path)})
+    variables = {"K3_BITS": "4", "K3_DIRS": str(tmp_path)}
+    assert not warned_of(succeed("verify --compile-only", env=variables))
 
 
-def test_validation_variables_are_checked_like_options(tmp_path):
+def test_validation_variables_are_checked_like_options(tiny_k3, tmp_path):
     assert_refused("run model hi", "must be an integer", env={"K3_VALIDATE_LAYER": "first"})
     dump = {"K3_DEBUG_OUT": str(tmp_path / "dump")}
-    assert_refused(f"run model hi --state-dir {tmp_path}", "--state-dir does not go", env=dump)
+    result = succeed(f"run {tiny_k3} hi -n 1 --state-dir {tmp_path}/states", env=dump)
+    assert warned_of(result) == ["--state-dir"] and not (tmp_path / "states").exists()
 
 
 @pytest.mark.parametrize("write", [write_glm, write_olmoe, write_kimi_linear, None])
@@ -141,7 +159,7 @@ def test_a_model_that_cannot_chat_is_not_loaded_for_one(bare_k3, no_loading):
 @pytest.mark.parametrize("command", ["run {} hi", "run {} hi --raw", "chat {}"])
 def test_each_sampling_option_changes_the_reply(command, tiny_granite):
     def reply(options):
-        line = f"{command.format(tiny_granite)} {QUICK} -n 12 --temp 50 --seed 1 {options}"
+        line = f"{command.format(tiny_granite)} -n 12 --temp 50 --seed 1 {options}"
         return succeed(line, input="hi\n").stdout
 
     sampled, greedy = reply(""), reply("--temp 0")
@@ -156,7 +174,7 @@ def test_each_sampling_option_changes_the_reply(command, tiny_granite):
 
 def test_run_reuses_what_is_in_its_state_dir(tiny_granite, tmp_path):
     def cached_tokens(options):
-        line = f"run {tiny_granite} hello {QUICK} -n 1 --json {options}"
+        line = f"run {tiny_granite} hello -n 1 --json {options}"
         return json.loads(succeed(line).stdout)["stats"]["cached_tokens"]
 
     assert cached_tokens("--no-reuse") == cached_tokens(f"--state-dir {tmp_path}") == 0

@@ -3,6 +3,7 @@
 import time
 
 import colibri_py
+from colibri_py import api
 from colibri_py.cli import main
 from tests.generate import scripted
 from tests.generate.scripted import CALL, CHAT_STOP, END_OF_THOUGHT, script
@@ -25,5 +26,5 @@ class PuppetEngine(scripted.ScriptedEngine):
 
 
 if __name__ == "__main__":
-    colibri_py.load = lambda *args, **kwargs: scripted.chat_model(PuppetEngine([]))
+    api.load_model = lambda *args, **kwargs: scripted.chat_model(PuppetEngine([]))
     main()

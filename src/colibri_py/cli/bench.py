@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import click
 
 from colibri_py.cli.bench_tables import quality_table, speed_table
-from colibri_py.cli.combinations import flag, is_given, refuse_given
 from colibri_py.cli.options import json_option, load_options, model_argument, yes_option
 from colibri_py.cli.terminal import progress_bar, show
+from colibri_py.cli.usage import warn_unused
 from colibri_py.errors import InputError
 from colibri_py.options import Settings
 
@@ -20,17 +20,6 @@ if TYPE_CHECKING:
     from colibri_py.weights.sources.synthetic import Synthetic
 
 _COUNT = click.IntRange(min=1)
-
-# Options that mean nothing without another one, and those that mean nothing beside it.
-_NEEDS: dict[str, list[tuple[str, ...]]] = {
-    "synthetic": [("layers", "experts"), ("trace", "stream")],
-    "quality": [("windows",)],
-}
-_EXCLUDES = {
-    "quality": ("synthetic", "prompt_tokens", "tokens", "depth", "repeats", "profile"),
-    "profile": ("trace",),
-    "synthetic": ("dirs", "yes"),
-}
 
 
 @click.command(context_settings={"show_default": True})
@@ -105,7 +94,12 @@ def bench(
     sizes = {name: count for name, count in [("layers", layers), ("experts", experts)] if count}
     if (source is None) == (synthetic is None):
         raise click.UsageError("give either MODEL or --synthetic")
-    _check_combination()
+    if synthetic and quality:
+        raise click.UsageError("--quality does not go with --synthetic, whose weights are random")
+    trace = trace and synthetic is not None
+    if trace and profile:
+        raise click.UsageError("--profile does not go with --trace")
+    _warn_of_unused(synthetic=bool(synthetic), quality=bool(quality), stream=stream)
     model = _model(source, sizes, settings, yes)
     if quality and isinstance(model, Path):
         report = quality_report(model, settings, quality, windows)
@@ -121,18 +115,17 @@ def bench(
     show(json.dumps(report) if as_json else speed_table(report))
 
 
-def _check_combination() -> None:
-    for needed, groups in _NEEDS.items():
-        for group in groups:
-            if any(map(is_given, group)) and not is_given(needed):
-                verb = "need" if len(group) > 1 else "needs"
-                raise click.UsageError(f"{' and '.join(map(flag, group))} {verb} {flag(needed)}")
-    for name, others in _EXCLUDES.items():
-        for other in others:
-            if is_given(name) and is_given(other):
-                raise click.UsageError(f"{flag(name)} does not go with {flag(other)}")
-    if is_given("synthetic") and not is_given("stream"):
-        refuse_given(["cache_dir"], "needs --stream, since a synthetic model writes nothing else")
+def _warn_of_unused(*, synthetic: bool, quality: bool, stream: bool) -> None:
+    if not synthetic:
+        warn_unused(["layers", "experts", "trace", "stream"], "without --synthetic")
+    else:
+        warn_unused(["dirs", "yes"], "with --synthetic")
+        if not stream:
+            warn_unused(["cache_dir"], "on a synthetic model without --stream")
+    if quality:
+        warn_unused(["prompt_tokens", "tokens", "depth", "repeats", "profile"], "with --quality")
+    else:
+        warn_unused(["windows"], "without --quality")
 
 
 def _model(

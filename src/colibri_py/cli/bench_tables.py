@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from colibri_py.tools.columns import columns
+
 Report = dict[str, Any]
 
 # For each row of the table: its label, and the factor from the JSON's unit to the label's.
@@ -30,12 +32,13 @@ def speed_table(report: Report) -> str:
     title = "{prompt_tokens} prompt tokens, {tokens} decode steps, {repeats} timed runs"
     if report["depth"]:
         title += ", at a depth of {depth}"
-    lines = [title.format_map(report), _line("", ["median", "min", "max"])]
+    rows = [["", "median", "min", "max"]]
     for name, (label, factor) in _ROWS.items():
         if report[name] is None:
             continue
         values = [report[name], *report["spread"].get(name, {}).values()]
-        lines.append(_line(label, [f"{value * factor:,.3f}" for value in values]))
+        rows.append([label, *(f"{value * factor:,.3f}" for value in values)])
+    lines = [title.format_map(report), *columns(rows, "<>>>")]
     if profile := report["profile"]:
         lines += _profile_lines(profile)
     return "\n".join(lines)
@@ -50,8 +53,8 @@ def quality_table(report: Report) -> str:
         "its standard error": "{kl_error:.5f}",
         "same top token": "{same_top_token:.1%}",
     }
-    lines = [_line(label, [figure.format_map(report)]) for label, figure in figures.items()]
-    return "\n".join([title.format_map(report), *lines])
+    rows = [(label, figure.format_map(report)) for label, figure in figures.items()]
+    return "\n".join([title.format_map(report), *columns(rows, "<>")])
 
 
 def _profile_lines(profile: Report) -> list[str]:
@@ -60,10 +63,7 @@ def _profile_lines(profile: Report) -> list[str]:
     for phase, heading in ("prefill", "the prompt"), ("decode", "a decode step"):
         rows = [[heading, "calls", "ms", "of time", "of limit", "bound by"]]
         rows += map(_operation_cells, profile[phase])
-        width = max(len(row[0]) for row in rows)
-        lines.append("")
-        for name, *cells in rows:
-            lines.append(name.ljust(width) + "".join(cell.rjust(11) for cell in cells).rstrip())
+        lines += ["", *columns(rows, "<>>>>>")]
     return lines
 
 
@@ -77,7 +77,3 @@ def _operation_cells(total: Report) -> list[str]:
         "" if share is None else f"{share:.0%}",
         total["bound"] or "",
     ]
-
-
-def _line(label: str, cells: list[str]) -> str:
-    return label.ljust(24) + "".join(cell.rjust(13) for cell in cells)

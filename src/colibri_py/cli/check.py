@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from colibri_py.cli.options import dirs_option, model_argument
+from colibri_py.cli.options import model_argument, setting_option
 from colibri_py.cli.terminal import progress_bar, show
 from colibri_py.errors import CheckpointError
 from colibri_py.files import expand_folder
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @click.command()
 @model_argument()
 @click.option("--deep", is_flag=True, help="Read every shard, and compare checksums and copies.")
-@dirs_option
+@setting_option("dirs")
 def check(source: str, deep: bool, dirs: Sequence[str]) -> None:
     """Name each missing or short shard, and each missing tensor.
 

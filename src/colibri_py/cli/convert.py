@@ -2,29 +2,23 @@
 
 import click
 
-from colibri_py.cli.environment import EnvironmentOption
-from colibri_py.cli.options import dirs_option, model_argument, yes_option
+from colibri_py.cli.options import model_argument, setting_option, yes_option
 from colibri_py.cli.terminal import note, progress_bar
 from colibri_py.files import expand_folder
-from colibri_py.options import BITS, Settings
+from colibri_py.options import Settings
 
 
 @click.command()
 @model_argument()
 @click.argument("out", type=click.Path(file_okay=False))
-@click.option(
-    "--bits",
-    cls=EnvironmentOption,
-    type=click.Choice(BITS),
-    help="How to hold float weights. By default 8.",
-)
+@setting_option("bits", help="How to hold float weights. By default 8.")
 @click.option(
     "--expert-format",
     type=click.Choice([6]),
     help="Hold experts that are stored as floats in 3.06 bits a weight, which costs accuracy.",
 )
-@dirs_option
-@click.option("--threads", type=click.IntRange(min=1), metavar="N", help="By default all cores.")
+@setting_option("dirs")
+@setting_option("threads")
 @yes_option
 def convert(
     source: str,

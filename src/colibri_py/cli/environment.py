@@ -1,21 +1,10 @@
-"""The environment variables that give options their defaults. The names are upstream's."""
+"""How environment variables give options their defaults. The names are upstream's."""
 
 import os
 from typing import Any
 
 import click
 from click.core import ParameterSource
-
-VARIABLE_OF_OPTION = {
-    "bits": "K3_BITS",
-    "chunk": "K3_CHUNK",
-    "ctx": "K3_MAXT",
-    "dirs": "K3_DIRS",
-    "expert_cache": "K3_EXPERT_GB",
-    "max_tokens": "K3_MAX_TOK",
-    "temperature": "COLI_TEMP",
-    "think": "K3_THINK",
-}
 
 # These have no option. They make `run` dump tensors or replace its input: see docs/verify.md.
 _VALIDATION_VARIABLES = (
@@ -36,7 +25,6 @@ class EnvironmentOption(click.Option):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.show_envvar = True
-        self.envvar = VARIABLE_OF_OPTION.get(str(self.name))
 
     def resolve_envvar_value(self, ctx: click.Context) -> str | None:
         value = super().resolve_envvar_value(ctx)

@@ -1,26 +1,19 @@
-"""The options that commands share. Each fills, and is checked by, the field of the same name."""
+"""The flags that commands share, most of them made from the declarations of the options."""
 
-import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from colibri_py.cli.combinations import as_usage_error
 from colibri_py.cli.environment import EnvironmentOption, metal_is_requested
+from colibri_py.cli.usage import as_usage_error
 from colibri_py.errors import InputError
-from colibri_py.options import (
-    BACKENDS,
-    BITS,
-    DEFAULT_STATE_SIZE,
-    PREFER_METAL,
-    RAW_MAX_TOKENS,
-    Sampling,
-    Settings,
-)
+from colibri_py.files import Folder
+from colibri_py.options import BACKENDS, PREFER_METAL, Option, Sampling, Settings, options_of
+from colibri_py.server.options import ServerOptions
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
@@ -36,59 +29,10 @@ class _Path(click.Path):
         return super().convert(expanded, param, ctx)
 
 
-_DIRS: dict[str, Any] = {
-    "multiple": True,
-    "type": _Path(exists=True, file_okay=False),
-    "metavar": "PATH",
-    "help": "A folder with other shards, or copies of shards. May be repeated.",
-}
-
-
-def _option_group(
-    owner: type, argument: str, options: dict[str, dict[str, Any]], gather: Callable[..., object]
-) -> Decorator:
-    """A decorator that adds `options` to a command and passes it what `gather` makes of them.
-
-    `options` maps an option's declarations, separated by spaces, to its attributes.
-    """
-
-    def check(ctx: click.Context, option: click.Parameter, value: object) -> object:
-        if value is not None:
-            try:
-                owner(**{str(option.name): value})
-            except InputError as error:
-                raise click.BadParameter(str(error)) from error
-        return value
-
-    def decorate(command: Command) -> Command:
-        @functools.wraps(command)
-        def with_group(**arguments: Any) -> None:
-            names = {field.name for field in dataclasses.fields(owner)} & arguments.keys()
-            values = {name: arguments.pop(name) for name in names}
-            given = {name: value for name, value in values.items() if value is not None}
-            command(**arguments, **{argument: gather(**given)})
-
-        decorated: Command = with_group
-        for declarations, attributes in reversed(options.items()):
-            decorated = click.option(
-                *declarations.split(),
-                cls=EnvironmentOption,
-                show_default=True,
-                **{"callback": check, **attributes},
-            )(decorated)
-        return decorated
-
-    return decorate
-
-
-def _settings(**given: Any) -> Settings:
-    with as_usage_error():  # each is good alone, so two of them clash
-        settings = Settings(**given)
-    if settings.state_size is not None and settings.state_dir is None:
-        raise click.UsageError("--state-size needs --state-dir")
-    if settings.state_dir is not None and not settings.reuse:
-        raise click.UsageError("--state-dir keeps snapshots, so it does not go with --no-reuse")
-    return settings
+class _Text(click.types.StringParamType):
+    def split_envvar_value(self, rv: str) -> Sequence[str]:
+        """A variable is one text. Were a key split at spaces, each word would let a client in."""
+        return [rv]
 
 
 def _backend_or_metal(ctx: click.Context, option: click.Parameter, value: str) -> str:
@@ -96,127 +40,90 @@ def _backend_or_metal(ctx: click.Context, option: click.Parameter, value: str) -
     return PREFER_METAL if is_default and metal_is_requested() else value
 
 
-_LOAD_OPTIONS: dict[str, dict[str, Any]] = {
-    "--backend": {
-        "type": click.Choice(BACKENDS),
-        "default": Settings.backend,
-        "callback": _backend_or_metal,
-        "help": "Where to run. Without it, K3_METAL=1 tries Metal and then the CPU.",
-    },
-    "--bits": {
-        "type": click.Choice(BITS),
-        "help": "How to hold float weights. By default 8, or 4 if this machine is too small for 8.",
-    },
-    "--exact": {
-        "is_flag": True,
-        "help": "Compute in float32, with the same bits for any threads, chunk and cache.",
-    },
-    "--threads": {"type": int, "metavar": "N", "help": "Compute threads."},
-    "--chunk": {
-        "type": int,
-        "metavar": "N",
-        "help": "The most prompt tokens that go through a layer at once.",
-    },
-    "--ctx": {"type": int, "metavar": "N", "help": "The most tokens in prompt and reply."},
-    "--expert-cache": {
-        "type": float,
-        "metavar": "GB",
-        "help": "Memory for routed experts; 0 holds a single one.",
-    },
-    "--ram": {
-        "type": float,
-        "metavar": "GB",
-        "help": "The most memory for the whole process. By default what is free.",
-    },
-    "--vram": {
-        "type": float,
-        "metavar": "GB",
-        "help": "The most memory to take on the GPU. By default what is free.",
-    },
-    "--dir dirs": _DIRS,
-    "--cache-dir": {
-        "type": _Path(),
-        "metavar": "PATH",
-        "help": "Where quantized weights are kept for the next start.",
-    },
+# Click's attributes for each kind of option, and for those that a command takes unlike Python.
+_OF_KIND: dict[object, dict[str, Any]] = {
+    bool: {"is_flag": True},
+    int: {"type": int, "metavar": "N"},
+    float: {"type": float},
+    str: {"type": _Text()},
+    Folder: {"type": _Path(), "metavar": "PATH"},
 }
-_REUSE_OPTIONS: dict[str, dict[str, Any]] = {
-    "--reuse/--no-reuse": {
-        "default": True,
-        "help": "Resume a prompt from what earlier ones began with.",
-    },
-    "--state-dir": {
-        "type": _Path(file_okay=False),
-        "metavar": "PATH",
-        "help": "Keep the snapshots for that here, across restarts.",
-    },
-    "--state-size": {
-        "type": float,
-        "metavar": "GB",
-        "help": f"The most that they may take there. By default {DEFAULT_STATE_SIZE}.",
-    },
+_OF_NAME: dict[str, dict[str, Any]] = {
+    "backend": {"type": click.Choice(BACKENDS), "callback": _backend_or_metal},
+    "dirs": {"type": _Path(exists=True, file_okay=False)},
+    "reuse": {"default": True},
+    "state_dir": {"type": _Path(file_okay=False)},
 }
 
-load_options = _option_group(Settings, "settings", _LOAD_OPTIONS, _settings)
-# For the commands that generate.
-load_and_reuse_options = _option_group(
-    Settings, "settings", _LOAD_OPTIONS | _REUSE_OPTIONS, _settings
-)
+
+def _flag(option: Option, **overrides: Any) -> Decorator:
+    def check(ctx: click.Context, parameter: click.Parameter, value: object) -> object:
+        try:
+            if value is not None:
+                option.check(value)
+        except InputError as error:
+            raise click.BadParameter(str(error)) from error
+        return value
+
+    attributes: dict[str, Any] = {"help": option.help, "callback": check, "envvar": option.variable}
+    attributes |= (
+        {"type": click.Choice(option.choices)} if option.choices else _OF_KIND[option.kind]
+    )
+    if option.metavar:
+        attributes["metavar"] = option.metavar
+    if option.is_repeated:
+        attributes |= {"multiple": True, "help": f"{option.help} May be repeated."}
+    elif option.from_model:  # with no default, which would hide the model's
+        attributes["help"] += f" By default the model's own, or else {option.default:g}."
+    else:
+        attributes |= {"default": option.default, "show_default": True}
+    attributes |= _OF_NAME.get(option.name, {}) | overrides
+    spellings = option.flags.split() or [f"--{option.name.replace('_', '-')}"]
+    return click.option(*spellings, option.name, cls=EnvironmentOption, **attributes)
 
 
-def _unless_the_model_says(text: str, name: str) -> str:
-    return f"{text} By default the model's own, or else {getattr(Sampling, name):g}."
+def _flags(
+    options: Mapping[str, Option], argument: str, gather: Callable[..., object]
+) -> Decorator:
+    """Adds the options' flags to a command, whose `argument` gets what `gather` makes of them."""
+    names = [name for name, option in options.items() if not option.python_only]
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_group(**arguments: Any) -> None:
+            given = {name: value for name in names if (value := arguments.pop(name)) is not None}
+            with as_usage_error():  # each is good alone, so two of them contradict each other
+                group = gather(**given)
+            command(**arguments, **{argument: group})
+
+        decorated: Command = with_group
+        for name in reversed(names):
+            decorated = _flag(options[name])(decorated)
+        return decorated
+
+    return decorate
 
 
-# Only the options that are given are passed on, so that the model's defaults fill the others.
-sampling_options = _option_group(
-    Sampling,
-    "sampling",
-    {
-        "-n --max-tokens --ngen max_tokens": {
-            "type": int,
-            "metavar": "N",
-            "help": "The most tokens to generate. By default a chat may fill the context, "
-            f"and plain text gets {RAW_MAX_TOKENS}.",
-        },
-        "--temp temperature": {
-            "type": float,
-            "metavar": "T",
-            "help": _unless_the_model_says(
-                "Sampling temperature; 0 always takes the likeliest token.", "temperature"
-            ),
-        },
-        "--top-k": {
-            "type": int,
-            "metavar": "K",
-            "help": _unless_the_model_says("Keep the K likeliest tokens; 0 keeps all.", "top_k"),
-        },
-        "--top-p": {
-            "type": float,
-            "metavar": "P",
-            "help": _unless_the_model_says(
-                "Keep the fewest tokens whose probabilities add up to P.", "top_p"
-            ),
-        },
-        "--min-p": {
-            "type": float,
-            "metavar": "P",
-            "help": _unless_the_model_says(
-                "Drop tokens less than P times as likely as the likeliest.", "min_p"
-            ),
-        },
-        "--seed": {"type": int, "metavar": "S", "help": "Make sampling repeatable."},
-        "--stop": {
-            "multiple": True,
-            "metavar": "TEXT",
-            "help": "End the answer before this text. May be repeated.",
-        },
-    },
-    dict,
-)
+_SETTINGS = options_of(Settings)
+# Only the commands that generate take snapshots.
+LOADING = {
+    name: option
+    for name, option in _SETTINGS.items()
+    if name not in ("reuse", "state_dir", "state_size")
+}
+
+load_options = _flags(LOADING, "settings", Settings)
+load_and_reuse_options = _flags(_SETTINGS, "settings", Settings)
+sampling_options = _flags(options_of(Sampling), "sampling", dict)
+server_options = _flags(options_of(ServerOptions), "options", ServerOptions)
 
 
-def model_argument(*, required: bool = True) -> Callable[[Command], Command]:
+def setting_option(name: str, **overrides: Any) -> Decorator:
+    """One flag alone, for a command that loads no model."""
+    return _flag(_SETTINGS[name], **overrides)
+
+
+def model_argument(*, required: bool = True) -> Decorator:
     """Any text, since it may be a Hugging Face id, but the shell offers paths for it."""
     return click.argument(
         "source",
@@ -229,12 +136,10 @@ def model_argument(*, required: bool = True) -> Callable[[Command], Command]:
 think_option = click.option(
     "--think",
     cls=EnvironmentOption,
+    envvar="K3_THINK",
     type=click.Choice(["off", "low", "high", "max"]),
     help="How hard to reason before answering. By default, what the model's format chooses.",
 )
-
-# For the commands that read shards without loading a model.
-dirs_option = click.option("--dir", "dirs", cls=EnvironmentOption, **_DIRS)
 
 yes_option = click.option("-y", "--yes", is_flag=True, help="Download above 20 GB without asking.")
 

@@ -1,14 +1,16 @@
 """`colibri plan`: what a model would need here, and how fast it would run."""
 
 import json
+from itertools import chain
 from typing import Any
 
 import click
 
-from colibri_py.cli.combinations import refuse_given
 from colibri_py.cli.options import json_option, load_options, model_argument
 from colibri_py.cli.terminal import show
+from colibri_py.cli.usage import warn_unused
 from colibri_py.options import Settings
+from colibri_py.tools.columns import columns
 
 _Row = tuple[str, str, str]  # a label, a figure and a remark
 
@@ -26,7 +28,7 @@ def plan(source: str, settings: Settings, as_json: bool) -> None:
     from colibri_py.hub.locate import locate_config
     from colibri_py.tools.forecast.report import forecast
 
-    refuse_given(["cache_dir"], "has no effect on a plan, which prepares no weights")
+    warn_unused(["cache_dir"], "on a plan, which prepares no weights")
     report = forecast(locate_config(source), settings)
     show(json.dumps(report) if as_json else _as_text(source, report))
 
@@ -44,9 +46,10 @@ def _as_text(source: str, report: dict[str, Any]) -> str:
         "Measured here": _measured_rows(report["measured"], report["assumed_card"]),
         "Estimate for decoding": _estimate_rows(report["estimate"]),
     }
+    aligned = iter(columns(chain(*sections.values()), "<><"))  # as one table, so that all line up
     for heading, rows in sections.items():
-        lines += ["", heading] if rows else []
-        lines += [f"  {label:<18}{figure:>13}  {remark}".rstrip() for label, figure, remark in rows]
+        if rows:
+            lines += ["", heading, *(f"  {next(aligned)}" for _ in rows)]
     return "\n".join(lines)
 
 

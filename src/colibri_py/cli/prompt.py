@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import click
 
-from colibri_py.cli.combinations import is_given
 from colibri_py.cli.stdin import read_piped, read_stdin
+from colibri_py.cli.usage import is_given
 
 _CHAT_OPTIONS = ("chat", "system", "think")
 

@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-import colibri_py
 from colibri_py.cli.chat.check import check_chat
-from colibri_py.cli.combinations import as_usage_error, refuse_given
 from colibri_py.cli.environment import is_from_environment, validation_variables
 from colibri_py.cli.options import (
     json_option,
@@ -27,6 +25,7 @@ from colibri_py.cli.prompt import Prompt, check_text, read_prompt
 from colibri_py.cli.reply import print_ids, print_pieces, speed_line
 from colibri_py.cli.stdin import refuse_late_text
 from colibri_py.cli.terminal import note, progress_bar
+from colibri_py.cli.usage import as_usage_error, warn_unused
 from colibri_py.errors import InputError
 from colibri_py.options import SamplingOptions, Settings
 
@@ -68,7 +67,7 @@ def run(
     prompt = read_prompt(text, ids, raw)
     if settings.state_dir is None:  # no later request would gain from a snapshot
         if settings.reuse:
-            refuse_given(["reuse"], "needs --state-dir, since run makes only one request")
+            warn_unused(["reuse"], "without --state-dir, since run makes only one request")
         settings = replace(settings, reuse=False)
     if prompt.is_chat:
         check_chat(source, settings, yes, think)
@@ -93,6 +92,7 @@ def run(
 
 @contextmanager
 def _loaded(source: str, settings: Settings, yes: bool) -> Iterator[Model]:
+    from colibri_py.api import load_model
     from colibri_py.tools.verify.variables import DUMPED_CHUNK, validation_hook
 
     with ExitStack() as cleanup:
@@ -101,11 +101,9 @@ def _loaded(source: str, settings: Settings, yes: bool) -> Iterator[Model]:
         if hook and hook.dumps and settings.chunk is None:
             settings = replace(settings, chunk=DUMPED_CHUNK)
         if hook:  # it must see every position
-            refuse_given(["state_dir"], "does not go with K3_VALIDATE_LAYER, K3_DEBUG_OUT or K3_X0")
+            warn_unused(["state_dir"], "with K3_VALIDATE_LAYER, K3_DEBUG_OUT or K3_X0")
         with progress_bar("Loading") as progress:
-            model = colibri_py.load(
-                source, **asdict(settings), yes=yes, progress=progress, _hook=hook
-            )
+            model = load_model(source, settings, yes=yes, progress=progress, hook=hook)
         with model:
             yield model
 

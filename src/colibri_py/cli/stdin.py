@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import click
 
@@ -17,7 +17,6 @@ from colibri_py.cli.terminal import note
 
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _MOST_BYTES = 100_000_000  # far beyond any context
-_PIECE_BYTES = 1 << 20
 _PATIENCE_S = 3  # with a stdin that may only have been left open by whoever started us
 
 
@@ -51,7 +50,7 @@ def read_piped() -> Piped:
 
 def refuse_late_text() -> None:
     """For the end of a command that went on while stdin was open."""
-    if _is_ready(0) and _next_piece():
+    if _is_ready(0) and open_stdin().read(1):
         raise click.ClickException(
             f"text came on stdin after {_PATIENCE_S} s of silence, and the answer was made "
             "without it: give - as the prompt to wait for all of it"
@@ -60,36 +59,31 @@ def refuse_late_text() -> None:
 
 def stdin_lines() -> Iterator[str]:
     """Without their ends, as they arrive. Bytes that are not UTF-8 come as lone surrogates."""
-    stdin = io.BufferedReader(open_stdin())  # type: ignore[type-var]
-    for line in io.TextIOWrapper(stdin, _codec(stdin.peek(2)), "surrogateescape", newline="\n"):
+    stdin = open_stdin()
+    # A buffer on top of another would hold back each line until it was full.
+    for line in _as_text(getattr(stdin, "raw", stdin), errors="surrogateescape"):
         yield line.rstrip("\r\n")
 
 
 def _read(patience_s: float | None) -> Piped:
-    content, is_open = bytearray(), False
-    while len(content) <= _MOST_BYTES:
-        if is_open := not (content or _is_ready(patience_s) or _is_fed_by_a_pipeline()):
-            note(f"stdin is open but silent for {patience_s} s, so going on; </dev/null skips this")
-            break
-        if not (piece := _next_piece()):
-            break
-        content += piece
-    else:
+    if not (_is_ready(patience_s) or _is_fed_by_a_pipeline()):
+        note(f"stdin is open but silent for {patience_s} s, so going on; </dev/null skips this")
+        return Piped("", is_open=True)
+    content = open_stdin().read(_MOST_BYTES + 1) or b""
+    if len(content) > _MOST_BYTES:
         raise click.UsageError(f"stdin holds more than {_MOST_BYTES // 10**6} MB")
     try:
-        text = content.decode(_codec(content))
+        text = _as_text(io.BytesIO(content), errors="strict").read()
     except UnicodeDecodeError as error:
         name = error.encoding.upper()
         raise click.UsageError(f"stdin is not valid {name} at byte {error.start}") from error
-    return Piped(text.removesuffix("\r\n" if text.endswith("\r\n") else "\n"), is_open)
+    return Piped(text.removesuffix("\r\n" if text.endswith("\r\n") else "\n"), is_open=False)
 
 
-def _codec(start: bytes | bytearray) -> str:
-    return "utf-16" if start.startswith(_UTF16_MARKS) else "utf-8-sig"
-
-
-def _next_piece() -> bytes:
-    return open_stdin().read1(_PIECE_BYTES)  # type: ignore[attr-defined, no-any-return]
+def _as_text(unbuffered: Any, errors: str) -> io.TextIOWrapper:
+    buffered = io.BufferedReader(unbuffered)
+    codec = "utf-16" if buffered.peek(2).startswith(_UTF16_MARKS) else "utf-8-sig"
+    return io.TextIOWrapper(buffered, codec, errors, newline="\n")
 
 
 def _is_ready(patience_s: float | None) -> bool:

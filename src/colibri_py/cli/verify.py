@@ -1,13 +1,13 @@
 """`colibri verify`: whether a backend computes what the CPU does."""
 
 import json
-from dataclasses import fields
+from dataclasses import replace
 
 import click
 
-from colibri_py.cli.combinations import refuse_given
-from colibri_py.cli.options import json_option, load_options, model_argument, yes_option
+from colibri_py.cli.options import LOADING, json_option, load_options, model_argument, yes_option
 from colibri_py.cli.terminal import progress_bar, show
+from colibri_py.cli.usage import warn_unused
 from colibri_py.options import PREFER_METAL, Settings
 
 
@@ -35,8 +35,8 @@ def verify(
     elif settings.backend not in ("auto", "metal", PREFER_METAL):
         raise click.UsageError(f"--compile-only is for Metal, not --backend {settings.backend}")
     else:
-        loading = [field.name for field in fields(Settings) if field.name != "backend"]
-        refuse_given([*loading, "yes"], "does not go with --compile-only, which runs nothing")
+        unused = [name for name in (*LOADING, "yes") if name != "backend"]
+        warn_unused(unused, "with --compile-only, which runs nothing")
         _compile(as_json)
 
 
@@ -47,10 +47,12 @@ def _compare(source: str | None, settings: Settings, yes: bool, as_json: bool) -
     from colibri_py.tools.verify.suite import run_checks
 
     if source is None:
-        refuse_given(["dirs", "cache_dir", "yes"], "needs a MODEL")
+        warn_unused(["dirs", "cache_dir", "yes"], "without a MODEL")
+        settings = replace(settings, dirs=(), cache_dir=None)
     sides = choose_sides(settings)
-    if sides.name == "cpu":
-        refuse_given(["vram"], "is a budget for a GPU, but there is none to verify")
+    if sides.name == "cpu" and settings.vram is not None:
+        warn_unused(["vram"], "without a GPU to verify")
+        settings = replace(settings, vram=None)
     folder = None if source is None else locate_for("weights", source, settings, yes=yes)
     with progress_bar("Comparing") as progress:
         found = run_checks(folder, settings, sides, progress)

@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from colibri_py.engine import Engine
-from colibri_py.errors import CheckpointError, InputError
+from colibri_py.errors import CheckpointError
 from colibri_py.files import expand_folder
 from colibri_py.generate.reuse import Prefiller, ReusingPrefiller
 from colibri_py.memory.budget import GB
@@ -16,13 +16,8 @@ from colibri_py.weights.sources.shards import shard_copies
 
 
 def prepare_state_dir(model: Path, settings: Settings) -> None:
-    """Refuses bad settings before the weights are loaded."""
-    if settings.state_dir is None:
-        if settings.state_size is not None:
-            raise InputError("state_size needs a state_dir")
-    elif not settings.reuse:
-        raise InputError("state_dir keeps snapshots, so reuse cannot be off")
-    else:
+    """Refuses a bad folder before the weights are loaded."""
+    if settings.state_dir is not None:
         make_folder(expand_folder(settings.state_dir), model)
 
 

@@ -32,7 +32,7 @@ def nominal_memory(settings: Settings) -> int:
 def process_overhead(settings: Settings) -> int:
     """The bytes of a `ram` budget that are not the model's: taken already, or needed in passing."""
     threads = settings.threads or default_threads()
-    return resident_memory() + _WORKING_BYTES + threads * _THREAD_BYTES + settings._reserved
+    return resident_memory() + _WORKING_BYTES + threads * _THREAD_BYTES + settings.reserved_bytes
 
 
 class Budget(NamedTuple):
@@ -83,7 +83,7 @@ def _asked(gigabytes: float | None, default: int) -> int:
 
 def _host_room(settings: Settings, free: int) -> int:
     if settings.ram is None:
-        return max(0, int(free * _USABLE_SHARE) - settings._reserved)
+        return max(0, int(free * _USABLE_SHARE) - settings.reserved_bytes)
     return max(0, int(settings.ram * GB) - process_overhead(settings))
 
 

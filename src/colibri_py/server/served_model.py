@@ -3,12 +3,12 @@
 import copy
 import time
 from dataclasses import replace
-from typing import Self, cast
+from typing import Self
 
 from colibri_py.api import Model
 from colibri_py.errors import ContextError, InputError
 from colibri_py.generate.stream import Stream
-from colibri_py.options import SamplingOptions
+from colibri_py.options import SamplingOptions, sampling_fields
 from colibri_py.server.body import Json
 from colibri_py.text.chat.request import ChatRequest
 
@@ -37,10 +37,10 @@ class ServedModel:
         return view
 
     def complete(self, prompt: str | list[int], options: SamplingOptions) -> Stream:
-        return self._model.stream(prompt, **(options | {"owner": self._owner}))
+        return self._model.stream(prompt, **options, owner=self._owner)
 
     def chat(self, chat: ChatRequest, options: SamplingOptions) -> Stream:
-        return self._model.answer(self._feasible(chat), **(options | {"owner": self._owner}))
+        return self._model.answer(self._feasible(chat), **options, owner=self._owner)
 
     def count_tokens(self, chat: ChatRequest) -> int:
         return self._model.count_tokens(self._feasible(chat))
@@ -61,14 +61,14 @@ class ServedModel:
 
 def sampling_options(body: Json, context: int, *, stop: object) -> SamplingOptions:
     """The options that the request gives. The model checks them."""
-    options = {name: body.get(name) for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
-    options |= {"max_tokens": _max_tokens(body, context), "stop": stop or None}
+    given = {**body, "max_tokens": _max_tokens(body, context), "stop": stop or None}
+    options = sampling_fields(given)
     for name in ("top_k", "seed"):
-        if options[name] == -1:  # how clients of other local servers say "none"
-            options[name] = None
-    if isinstance(options["seed"], int) and options["seed"] < 0:
+        if options.get(name) == -1:  # how clients of other local servers say "none"
+            del options[name]
+    if isinstance(options.get("seed"), int) and options["seed"] < 0:
         options["seed"] %= 2**64
-    return cast(SamplingOptions, {key: val for key, val in options.items() if val is not None})
+    return options
 
 
 def _max_tokens(body: Json, context: int) -> object:

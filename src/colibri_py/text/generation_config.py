@@ -1,13 +1,12 @@
 """The sampling that a model's makers recommend."""
 
 from pathlib import Path
-from typing import cast
 
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.files import is_present, read_json
-from colibri_py.options import Sampling, SamplingOptions
+from colibri_py.options import Sampling, SamplingOptions, options_of
 
-_KEYS = ("temperature", "top_k", "top_p", "min_p")
+_KEYS = [name for name, option in options_of(Sampling).items() if option.from_model]
 
 
 def model_sampling(folder: Path) -> SamplingOptions:
@@ -25,4 +24,4 @@ def model_sampling(folder: Path) -> SamplingOptions:
         Sampling(**given)
     except InputError as error:
         raise CheckpointError(f"{path}: {error}") from None
-    return cast(SamplingOptions, given)
+    return given

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from colibri_py.cli.combinations import is_given
+from colibri_py.cli.usage import is_given
 from colibri_py.errors import InputError
 from colibri_py.options import Settings
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import click
 
-import colibri_py
 from colibri_py.cli.chat.check import check_chat
 from colibri_py.cli.chat.session import ChatSession
 from colibri_py.cli.chat.slash_commands import is_command, run_command
@@ -57,10 +55,12 @@ def chat(
     MODEL is a folder or a Hugging Face id. In the chat, /help lists the commands and keys. If stdin
     is not a terminal, each of its lines is a turn.
     """
+    from colibri_py.api import load_model
+
     on_terminal = open_stdin().isatty()
     check_chat(source, settings, yes, think)
     with progress_bar("Loading") as progress:
-        model = colibri_py.load(source, **asdict(settings), yes=yes, progress=progress)
+        model = load_model(source, settings, yes=yes, progress=progress)
     with model:
         session = ChatSession(model, sampling, system)
         try:

@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from colibri_py.tools.columns import columns
 from colibri_py.tools.verify.difference import Check
 from colibri_py.tools.verify.model import ModelResult
-
-_NAME_WIDTH = 42
-_COLUMNS = ("maxAbs", "MAE", "error", "tolerance", "bits", "")
 
 
 @dataclass
@@ -93,9 +91,9 @@ def as_text(report: Report) -> str:
     facts = system() | {"backend": report.device, "reference": f"{report.reference}, exact"}
     if report.note:
         facts["note"] = report.note
-    sections = [[f"{name:<11}{value}" for name, value in facts.items()]]
+    sections = [columns(facts.items(), "<<")]
     for arithmetic, checks in report.kernels.items():
-        sections.append([_line(f"Kernels, {arithmetic}", *_COLUMNS), *map(_check_line, checks)])
+        sections.append(_table(f"Kernels, {arithmetic}", checks))
     if report.model:
         sections.append(_model_lines(report.model))
     sections.append([_verdict(report)])
@@ -107,8 +105,7 @@ def _model_lines(model: ModelResult) -> list[str]:
     lines = [
         model.summary,
         f"{workload.prompt_tokens} prompt tokens, {workload.decode_steps} decode steps",
-        _line("Tensors, each at its worst layer", *_COLUMNS),
-        *map(_check_line, _telling_checks(model.checks)),
+        *_table("Tensors, each at its worst layer", _telling_checks(model.checks)),
         f"Routes flipped: {model.flipped_routes}",
         f"Greedy tokens: {model.same_tokens} of {tokens} the same",
     ]
@@ -133,16 +130,15 @@ def _telling_checks(checks: list[Check]) -> list[Check]:
     ]
 
 
-def _check_line(check: Check) -> str:
+def _table(title: str, checks: list[Check]) -> list[str]:
+    header = [title, "maxAbs", "MAE", "error", "tolerance", "bits"]
+    return columns([header, *map(_cells, checks)], "<>>>><<")
+
+
+def _cells(check: Check) -> list[str]:
     numbers = (f"{value:.2e}" for value in (check.max_abs, check.mae, check.error, check.tolerance))
     bits = "equal" if check.bits_equal else "differ"
-    return _line(check.name, *numbers, bits, "ok" if check.passed else "FAIL")
-
-
-def _line(name: str, *cells: str) -> str:
-    *numbers, bits, outcome = cells
-    columns = "".join(number.rjust(10) for number in numbers)
-    return f"{name:<{_NAME_WIDTH}}{columns}  {bits:<7}{outcome}".rstrip()
+    return [check.name, *numbers, bits, "ok" if check.passed else "FAIL"]
 
 
 def _verdict(report: Report) -> str:

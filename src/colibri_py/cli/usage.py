@@ -1,5 +1,6 @@
-"""Refusing options that would have no effect. A variable is only a default, and is let pass."""
+"""Telling the user about the command line: what in it is wrong, and what has no effect."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -8,22 +9,19 @@ from click.core import ParameterSource
 
 from colibri_py.errors import InputError
 
+_log = logging.getLogger(__name__)
+
 
 def is_given(name: str) -> bool:
     """Whether the option that fills this parameter is on the command line."""
     return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
 
 
-def flag(name: str) -> str:
+def warn_unused(names: Iterable[str], reason: str) -> None:
+    """A variable is only a default, so it gets no warning."""
     options = {option.name: option for option in click.get_current_context().command.params}
-    return next(spelling for spelling in options[name].opts if spelling.startswith("--"))
-
-
-def refuse_given(names: Iterable[str], reason: str) -> None:
-    """`reason` ends a sentence that starts with the option."""
-    for name in names:
-        if is_given(name):
-            raise click.UsageError(f"{flag(name)} {reason}")
+    for name in filter(is_given, names):
+        _log.warning("%s has no effect %s", max(options[name].opts, key=len), reason)
 
 
 @contextmanager
