@@ -55,7 +55,7 @@ def test_a_synthetic_model_streams_by_the_trace(tmp_path, monkeypatch):
 
 def test_the_default_context_grows_to_fit_the_depth(tiny_granite, monkeypatch):
     monkeypatch.setattr("colibri_py.memory.planner.DEFAULT_CONTEXT", 32)
-    monkeypatch.setattr("colibri_py.cli.bench_speed.DEFAULT_CONTEXT", 32)
+    monkeypatch.setattr("colibri_py.tools.speed_report.DEFAULT_CONTEXT", 32)
     options = [str(tiny_granite), *map(str, SMALL), "-r", "1", "--depth", "40"]
     assert "at a depth of 40" in CliRunner().invoke(bench, options).stdout
     refused = CliRunner().invoke(bench, [*options, "--ctx", "51"])
@@ -63,7 +63,7 @@ def test_the_default_context_grows_to_fit_the_depth(tiny_granite, monkeypatch):
 
 
 def test_the_profile_has_a_table_for_each_phase(tiny_granite, monkeypatch):
-    monkeypatch.setattr("colibri_py.cli.bench_speed.measure_limits", lambda _: Limits(2e9, 3e9))
+    monkeypatch.setattr("colibri_py.tools.speed_report.measure_limits", lambda _: Limits(2e9, 3e9))
     options = [str(tiny_granite), *map(str, SMALL), "-r", "1", "--profile"]
     _, limits, *tables = CliRunner().invoke(bench, options).stdout.split("\n\n")
     assert limits == "Limits: 2.0 GB/s from memory, 3.0 G multiply-adds/s"

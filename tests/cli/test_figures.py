@@ -44,7 +44,7 @@ def model(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_timing_of_the_machine(monkeypatch):
     monkeypatch.setattr("colibri_py.tools.forecast.report.memory_bandwidth", lambda *_: 1e9)
-    monkeypatch.setattr("colibri_py.cli.bench_speed.measure_limits", lambda _: Limits(1e9, 1e9))
+    monkeypatch.setattr("colibri_py.tools.speed_report.measure_limits", lambda _: Limits(1e9, 1e9))
 
 
 def bench(*arguments):

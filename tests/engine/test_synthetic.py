@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from colibri_py.memory.footprint import Footprint
 from colibri_py.models.families import build
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import cpu_backend
+from colibri_py.tools.advice import what_would_fit
 from colibri_py.weights.sources.synthetic import kimi_k3, kimi_k3_miniature
 from colibri_py.weights.sources.synthetic.source import RandomSource
 from tests.engine import running
@@ -64,7 +66,7 @@ def test_a_model_that_is_too_large_is_told_what_would_fit():
     model, settings = replace(SHALLOW, layers=9, experts=400), Settings(bits=4, ctx=8, threads=1)
     gpu = PretendGpu(free=4 * 10**6)
     with pytest.raises(ComputeError, match="would fit") as refusal:
-        load_engine(model, settings, backend=gpu)
+        load_engine(model, settings, backend=gpu, advise=partial(what_would_fit, model))
     advice = dict(re.findall(r"--(\w+) (\d+)", str(refusal.value)))
     assert advice.keys() == {"experts", "layers"}
     for name, count in advice.items():

@@ -11,7 +11,7 @@ import click
 
 from colibri_py.cli.bench_tables import quality_table, speed_table
 from colibri_py.cli.options import json_option, load_options, model_argument, yes_option
-from colibri_py.cli.terminal import progress_bar, show
+from colibri_py.cli.terminal import note, progress_bar, show
 from colibri_py.cli.usage import warn_unused
 from colibri_py.errors import InputError
 from colibri_py.options import Settings
@@ -84,9 +84,11 @@ def bench(
 
     MODEL is a folder or a Hugging Face id, and needs a tokenizer only for --quality.
     """
-    from colibri_py.cli.bench_quality import quality_report
-    from colibri_py.cli.bench_speed import speed_report
     from colibri_py.tools.benchmark import Lengths
+    from colibri_py.tools.display import Display
+    from colibri_py.tools.quality import WINDOW
+    from colibri_py.tools.quality_report import quality_report
+    from colibri_py.tools.speed_report import speed_report
     from colibri_py.weights.cache import cache_folder
     from colibri_py.weights.sources.synthetic import Synthetic
     from colibri_py.weights.sources.synthetic.scratch_file import with_expert_file
@@ -96,13 +98,16 @@ def bench(
         raise click.UsageError("give either MODEL or --synthetic")
     if synthetic and quality:
         raise click.UsageError("--quality does not go with --synthetic, whose weights are random")
+    if quality and settings.ctx is not None and settings.ctx < WINDOW:
+        raise click.UsageError(f"--ctx is {settings.ctx}, but --quality needs {WINDOW}")
     trace = trace and synthetic is not None
     if trace and profile:
         raise click.UsageError("--profile does not go with --trace")
     _warn_of_unused(synthetic=bool(synthetic), quality=bool(quality), stream=stream)
     model = _model(source, sizes, settings, yes)
+    display = Display(note, progress_bar)
     if quality and isinstance(model, Path):
-        report = quality_report(model, settings, quality, windows)
+        report = quality_report(model, settings, quality, windows, display)
         show(json.dumps(report) if as_json else quality_table(report))
         return
     with ExitStack() as cleanup:
@@ -111,7 +116,9 @@ def bench(
                 folder = cache_folder(settings.cache_dir)
                 model = cleanup.enter_context(with_expert_file(model, folder, progress))
         lengths = Lengths(prompt_tokens, tokens, depth)
-        report = speed_report(model, settings, lengths, repeats, trace=trace, profile=profile)
+        report = speed_report(
+            model, settings, lengths, repeats, display, trace=trace, profile=profile
+        )
     show(json.dumps(report) if as_json else speed_table(report))
 
 

@@ -1,15 +1,15 @@
 """From a model and settings to a running engine."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from colibri_py.engine.advice import what_would_fit
 from colibri_py.engine.engine import Engine
 from colibri_py.engine.runner import Runner
 from colibri_py.engine.selection import refuse_small_card, start_on_best_backend
 from colibri_py.errors import CheckpointError, ComputeError
-from colibri_py.memory.budget import plannable_memory, within_free_memory
+from colibri_py.memory.budget import Budget, plannable_memory, within_free_memory
 from colibri_py.memory.claims import Claim, planning_alone
 from colibri_py.memory.plan import Plan
 from colibri_py.memory.planner import make_plan
@@ -37,6 +37,7 @@ def load_engine(
     *,
     backend: Backend | None = None,
     fall_back: bool = False,
+    advise: Callable[[Settings, Budget], str] | None = None,
 ) -> Engine:
     """Load a folder, or make up a synthetic model.
 
@@ -44,6 +45,7 @@ def load_engine(
         progress: Gets the fraction loaded.
         backend: Overrides the settings' backend.
         fall_back: If the GPU fails later, warn and move to the CPU instead of raising DeviceError.
+        advise: Gives a clause to end the error with, if the model does not fit the budget.
     """
     source, stops = _open(model, settings)
     architecture = build(source)
@@ -59,9 +61,9 @@ def load_engine(
         try:
             plan = make_plan(architecture, source, settings, available)
         except ComputeError as error:
-            if not isinstance(model, Synthetic):
+            if advise is None:
                 raise
-            raise ComputeError(f"{error}{what_would_fit(model, settings, available)}") from None
+            raise ComputeError(f"{error}{advise(settings, available)}") from None
         refuse_small_card(plan, backend, settings)
         return plan
 

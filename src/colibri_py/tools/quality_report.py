@@ -5,13 +5,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import click
-
-from colibri_py.cli.terminal import note, progress_bar
 from colibri_py.engine import Engine, load_engine
 from colibri_py.errors import InputError
 from colibri_py.options import Settings
 from colibri_py.text import load_tokenizer
+from colibri_py.tools.display import Display
 from colibri_py.tools.quality import WINDOW, Reference, predictions, text_windows
 from colibri_py.weights.cache import cache_folder
 from colibri_py.weights.config import Config
@@ -19,12 +17,10 @@ from colibri_py.weights.sources.container import CONFIG_KEY
 
 
 def quality_report(
-    model: Path, settings: Settings, text: Path, most_windows: int
+    model: Path, settings: Settings, text: Path, most_windows: int, display: Display
 ) -> dict[str, Any]:
-    """One model is in memory at a time."""
+    """One model is in memory at a time. The context must hold a `WINDOW`."""
     settings = replace(settings, ctx=settings.ctx or WINDOW)
-    if settings.ctx is not None and settings.ctx < WINDOW:
-        raise click.UsageError(f"--ctx is {settings.ctx}, but --quality needs {WINDOW}")
     windows = _windows(model, text, most_windows)
     folder = cache_folder(settings.cache_dir)  # the system's temporary folder may be in RAM
     if folder.resolve().is_relative_to(model.resolve()):
@@ -32,10 +28,16 @@ def quality_report(
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as cleanup:
         unquantized = replace(settings, bits=16, exact=True)
-        with closing(_load(model, unquantized)) as engine, progress_bar("Reference") as progress:
+        with (
+            closing(_load(model, unquantized, display)) as engine,
+            display.stage("Reference") as progress,
+        ):
             predicted = predictions(engine, windows, progress)
             reference = cleanup.enter_context(Reference(predicted, folder))
-        with closing(_load(model, settings)) as engine, progress_bar("Scoring") as progress:
+        with (
+            closing(_load(model, settings, display)) as engine,
+            display.stage("Scoring") as progress,
+        ):
             return {
                 "backend": engine.backend_name,
                 "bits": engine.bits,
@@ -55,8 +57,8 @@ def _windows(model: Path, text: Path, most: int) -> list[list[int]]:
     return text_windows(text, tokenizer, most)
 
 
-def _load(model: Path, settings: Settings) -> Engine:
-    with progress_bar("Loading") as progress:
+def _load(model: Path, settings: Settings, display: Display) -> Engine:
+    with display.stage("Loading") as progress:
         engine = load_engine(model, settings, progress)
-    note(engine.summary)
+    display.note(engine.summary)
     return engine

@@ -2,16 +2,18 @@
 
 from contextlib import closing
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
 from typing import Any
 
-from colibri_py.cli.terminal import note, progress_bar
 from colibri_py.engine import Engine, load_engine
 from colibri_py.memory.planner import DEFAULT_CONTEXT
 from colibri_py.options import Settings
+from colibri_py.tools.advice import what_would_fit
 from colibri_py.tools.benchmark import Lengths, measurements, peak_rss_bytes
+from colibri_py.tools.display import Display
 from colibri_py.tools.profiling.limits import measure_limits
 from colibri_py.tools.profiling.profile import Timings, time_operations, totals
 from colibri_py.tools.routing_trace import RouteByTrace, RoutingTrace
@@ -23,18 +25,20 @@ def speed_report(
     settings: Settings,
     lengths: Lengths,
     repeats: int,
+    display: Display,
     *,
     trace: bool,
     profile: bool,
 ) -> dict[str, Any]:
     if settings.ctx is None and lengths.total > DEFAULT_CONTEXT:
         settings = replace(settings, ctx=lengths.total)
-    with progress_bar("Loading") as progress:
+    advise = partial(what_would_fit, model) if isinstance(model, Synthetic) else None
+    with display.stage("Loading") as progress:
         started = perf_counter()
-        engine = load_engine(model, settings, progress)
+        engine = load_engine(model, settings, progress, advise=advise)
         load_s = perf_counter() - started
     with closing(engine):
-        note(engine.summary)
+        display.note(engine.summary)
         if trace:
             _route_by_trace(engine, model)
         report = {
@@ -47,7 +51,7 @@ def speed_report(
             "tokens": lengths.decode,
             "repeats": repeats,
             "load_s": load_s,
-            **_timed_runs(engine, lengths, repeats),
+            **_timed_runs(engine, lengths, repeats, display),
             "held_bytes": engine.held_bytes,
             "peak_rss_bytes": peak_rss_bytes(),
             "peak_vram_bytes": engine.inspect(lambda backend, _: backend.peak_vram_bytes()),
@@ -63,10 +67,10 @@ def _route_by_trace(engine: Engine, model: Path | Synthetic) -> None:
     engine.record_with(RouteByTrace(trace))
 
 
-def _timed_runs(engine: Engine, lengths: Lengths, repeats: int) -> dict[str, Any]:
+def _timed_runs(engine: Engine, lengths: Lengths, repeats: int, display: Display) -> dict[str, Any]:
     source_of_runs = measurements(engine, lengths)
     runs = []
-    with progress_bar("Measuring") as progress:
+    with display.stage("Measuring") as progress:
         for index in range(1 + repeats):
             progress(index / (1 + repeats))
             runs.append(asdict(next(source_of_runs)))
