@@ -12,6 +12,7 @@ from benchmarks.compare import CORES, COUNT, FOLDER, find_models
 from benchmarks.engines import ColibriRun, Engines, find_llama_bench
 from benchmarks.report import MB, Phase
 from benchmarks.workloads import GRANITE, GRANITE_ID
+from colibri_py.models.granite import GraniteConfig
 from colibri_py.runtime.tensor import ELEMENT_BYTES
 from colibri_py.weights.config import Config
 
@@ -45,10 +46,10 @@ class Outcome(NamedTuple):
 
 def cache_bytes_per_token(model: Path) -> int:
     """Keys and values in float32."""
-    config = Config.read(model)
-    heads = config.size("num_attention_heads")
-    dim = config.size("head_dim", config.size("hidden_size") // heads)
-    entries = config.size("num_hidden_layers") * config.size("num_key_value_heads", heads)
+    config = GraniteConfig.of(Config.read(model))
+    heads = config.num_attention_heads
+    dim = config.head_dim or config.hidden_size // heads
+    entries = config.num_hidden_layers * (config.num_key_value_heads or heads)
     return entries * 2 * dim * ELEMENT_BYTES
 
 

@@ -19,6 +19,7 @@ from colibri_py import Model, _native
 from colibri_py.engine import load_engine
 from colibri_py.generate.sampler import Sampler
 from colibri_py.hub.locate import locate
+from colibri_py.models.families import family_named
 from colibri_py.options import Sampling, Settings
 from colibri_py.runtime.backend import Backend, Step
 from colibri_py.runtime.machine import default_threads
@@ -54,7 +55,7 @@ def token_seconds(folder: Path, tokens: int) -> tuple[float, float]:
     if tokenizer is None:
         raise click.ClickException(f"{folder} has no tokenizer")
     engine = load_engine(folder, Settings(bits=4), backend=backend)
-    chat_format = load_chat_format(folder, engine.model_type, tokenizer)
+    chat_format = load_chat_format(folder, family_named(engine.model_type).chat, tokenizer)
     outside, whole = [], []
     with Model(folder, engine, tokenizer, chat_format) as model:
         messages = [{"role": "user", "content": QUESTION}]

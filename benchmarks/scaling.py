@@ -20,6 +20,7 @@ from typing import Any
 import click
 import tokenizers
 
+from colibri_py.models.families import family_named
 from colibri_py.text import ChatFormat, ChatRequest, Tokenizer, load_chat_format, load_tokenizer
 
 FACTOR = 10
@@ -107,7 +108,7 @@ def formats() -> Iterator[Format]:
         with tempfile.TemporaryDirectory() as directory:
             write(folder := Path(directory))
             tokenizer = load_tokenizer(folder)
-            chat = tokenizer and load_chat_format(folder, model_type, tokenizer)
+            chat = tokenizer and load_chat_format(folder, family_named(model_type).chat, tokenizer)
             assert tokenizer and chat
             yield Format(name, tokenizer, chat, call)
 

@@ -134,7 +134,7 @@ def test_a_missing_gguf_is_explained_before_any_timing(run, tmp_path):
 def test_the_slice_is_a_checkpoint_and_overwrites_nothing(tiny_k3, tmp_path):
     arguments = [str(tiny_k3 / "config.json"), str(tmp_path)]
     assert CliRunner().invoke(make_slice.main, arguments).exit_code == 0
-    assert Config.read(tmp_path).section("linear_attn_config").integers("full_attn_layers") == [4]
+    assert Config.read(tmp_path).values["linear_attn_config"]["full_attn_layers"] == [4]
     router = Checkpoint(tmp_path).tensor("model.layers.3.block_sparse_moe.gate.weight")
     assert router.shape == (128, 96)
     assert "is not empty" in CliRunner().invoke(make_slice.main, arguments).stderr

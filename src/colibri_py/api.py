@@ -21,6 +21,7 @@ from colibri_py.generate.result import Result
 from colibri_py.generate.reuse import Prefiller
 from colibri_py.generate.shared_engine import SharedEngine
 from colibri_py.generate.stream import Progress, Request, Stream
+from colibri_py.models.families import family_named
 from colibri_py.options import RAW_MAX_TOKENS, Sampling, SamplingOptions, Settings, options_of
 from colibri_py.runtime.hook import Hook
 from colibri_py.text import (
@@ -103,7 +104,8 @@ def load_model(
     try:
         if hook:
             engine.record_with(hook)
-        chat_format = load_chat_format(folder, engine.model_type, tokenizer) if tokenizer else None
+        chat_facts = family_named(engine.model_type).chat
+        chat_format = load_chat_format(folder, chat_facts, tokenizer) if tokenizer else None
         prefiller = open_prefiller(engine, folder, settings, stamps)
     except BaseException:
         engine.close()

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from colibri_py.cli.bench import bench
 from colibri_py.tools.profiling.limits import Limits
 from colibri_py.tools.routing_trace import RoutingTrace
-from colibri_py.weights.sources.synthetic import kimi_k3_miniature
+from colibri_py.tools.synthetic_k3 import kimi_k3_miniature
 from tests.cli.command import as_json, assert_fails, colibri, succeed
 
 SMALL = ("--backend", "cpu", "-p", 8, "-n", 4, "--threads", 1)
@@ -40,7 +40,7 @@ def test_the_table_has_a_row_for_each_figure(tiny_granite):
 
 def test_a_synthetic_model_streams_by_the_trace(tmp_path, monkeypatch):
     miniature = replace(kimi_k3_miniature(), layers=4, experts=64)
-    monkeypatch.setattr("colibri_py.weights.sources.synthetic.kimi_k3", lambda: miniature)
+    monkeypatch.setattr("colibri_py.tools.synthetic_k3.kimi_k3", lambda: miniature)
     options = [*map(str, SMALL), "--synthetic", "kimi-k3", "--stream", "--expert-cache", "0.0002"]
     options += ["-n", "40", "-r", "1", "--cache-dir", str(tmp_path), "--json"]
     route, layers = RoutingTrace.route, []

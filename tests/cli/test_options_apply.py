@@ -11,9 +11,9 @@ from click.testing import CliRunner
 import colibri_py
 from colibri_py.cli import main
 from colibri_py.options import Settings
+from colibri_py.tools.synthetic_k3 import kimi_k3_miniature
 from colibri_py.tools.verify.report import Report
 from colibri_py.tools.verify.sides import Sides
-from colibri_py.weights.sources.synthetic import kimi_k3_miniature
 from tests.support.tiny_families import write_glm, write_kimi_linear, write_olmoe
 
 LOADING = ["run model hi", "chat model", "serve model", "plan model", "bench model", "verify model"]
@@ -121,7 +121,7 @@ def warned_of(result):
 )
 def test_an_option_that_does_nothing_gets_a_warning(line, unused, tiny_granite, monkeypatch):
     miniature = replace(kimi_k3_miniature(), layers=2)
-    monkeypatch.setattr("colibri_py.weights.sources.synthetic.kimi_k3", lambda: miniature)
+    monkeypatch.setattr("colibri_py.tools.synthetic_k3.kimi_k3", lambda: miniature)
     monkeypatch.setattr("colibri_py._native.compile_metal_kernels", list)
     monkeypatch.setattr("colibri_py.tools.verify.sides.choose_sides", lambda _: Sides("cpu"))
     nothing_wrong = Report("cpu", "cpu", "cpu", exact=False, note=None)

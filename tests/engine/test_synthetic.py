@@ -14,7 +14,7 @@ from colibri_py.models.families import build
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import cpu_backend
 from colibri_py.tools.advice import what_would_fit
-from colibri_py.weights.sources.synthetic import kimi_k3, kimi_k3_miniature
+from colibri_py.tools.synthetic_k3 import kimi_k3, kimi_k3_miniature
 from colibri_py.weights.sources.synthetic.source import RandomSource
 from tests.engine import running
 from tests.engine.pretend_gpu import PretendGpu

@@ -11,6 +11,7 @@ from colibri_py.cli.chat.saved import read_chat, write_chat
 from colibri_py.memory.budget import plannable_memory
 from colibri_py.memory.planner import make_plan
 from colibri_py.models.families import build, family_of
+from colibri_py.models.stop_ids import stop_ids
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import cpu_backend
 from colibri_py.state.file import UnusableError
@@ -18,7 +19,7 @@ from colibri_py.text.tokenizers.base import decode
 from colibri_py.text.tokenizers.config import TokenizerConfig
 from colibri_py.text.tokenizers.from_tiktoken import TiktokenTokenizer
 from colibri_py.tools.forecast.sizes import prepared_bytes, token_work
-from colibri_py.weights.config import Config, stop_ids
+from colibri_py.weights.config import Config
 from colibri_py.weights.sources.config_only import ConfigSource
 from colibri_py.weights.sources.container import QUANTIZED_FORMATS, metadata_for, recorded_matrices
 from colibri_py.weights.sources.safetensors import LENGTH_BYTES, read_header

@@ -1,21 +1,24 @@
 """A config.json means what it means to transformers, or is refused by its key."""
 
 import json
+import math
 
 import numpy as np
 import pytest
 
 import colibri_py
 from colibri_py.errors import CheckpointError
+from colibri_py.models.families import family_named
+from colibri_py.models.stop_ids import stop_ids
 from colibri_py.text.generation_config import model_sampling
-from colibri_py.weights.config import Config, stop_ids
-from colibri_py.weights.family_keys import FAMILY_KEYS
+from colibri_py.weights.config import Config
 from colibri_py.weights.sources.safetensors import read_header
 from tests.engine.running import assert_close, assert_same_bits, prompt
 from tests.inputs.using import invoke
 from tests.models.config_cases import ABSENT, CASES, GLM, GRANITE, KIMI, OLMOE, Case, write_changed
 
 IDS = prompt(20)
+IN_TRANSFORMERS = GLM, GRANITE, KIMI, OLMOE
 LINEAR = {"factor": 4.0, "rope_theta": 1e4}
 
 
@@ -57,23 +60,27 @@ def test_transformers_reads_it_so(tmp_path, transformers, case):
     assert_close(logits(folder, bits=32, exact=True), expected)
 
 
-@pytest.mark.parametrize("family", FAMILY_KEYS)
+@pytest.mark.parametrize("family", IN_TRANSFORMERS)
 def test_the_defaults_are_those_of_transformers(transformers, family):
     theirs = transformers.AutoConfig.for_model(family)
-    ours = FAMILY_KEYS[family].defaults
-    rope = getattr(theirs, "rope_parameters", {})
+    ours = {"eos_token_id": family_named(family).eos_token_id}
+    for name, field in family_named(family).schema.model_fields.items():
+        if isinstance(field.default, int | float) and math.isfinite(field.default):
+            keys = field.validation_alias.choices if field.validation_alias else [name]
+            ours |= dict.fromkeys(keys, field.default)
+    rope = getattr(theirs, "rope_parameters", None) or {}
     declared = {key: getattr(theirs, key, rope.get(key)) for key in ours}
     declared = {key: value for key, value in declared.items() if value is not None}
-    assert len(declared) >= len(ours) - 3  # the rest are no attributes there
+    assert len(declared) >= 12  # the rest are no attributes there
     assert declared == {key: ours[key] for key in declared}
 
 
-@pytest.mark.parametrize("family", FAMILY_KEYS)
+@pytest.mark.parametrize("family", IN_TRANSFORMERS)
 def test_a_config_with_nothing_but_its_type_can_be_planned(tmp_path, family):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
     result = invoke("plan", tmp_path, "--ram", 64, "--json")
     assert result.exit_code == 0, result.output
-    longest = Config.read(tmp_path).size("max_position_embeddings")
+    longest = family_named(family).schema.of(Config.read(tmp_path)).max_position_embeddings
     assert json.loads(result.stdout)["plan"]["context"] == min(longest, 8192)
 
 

@@ -72,8 +72,8 @@ def test_k31_selects_the_expected_positions(k31, monkeypatch):
     select = Graph.index_select
 
     def tapped(g, *arguments, out):
-        select(g, *arguments, out=g.tap("position_ids", g.like(out)))
         select(g, *arguments, out=out)
+        g.tap("position_ids", out)
 
     monkeypatch.setattr(Graph, "index_select", tapped)
     trace = running.trace(load(folder), prompts["long"]["ids"] + prompts["long"]["greedy_ids"][:-1])

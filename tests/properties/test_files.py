@@ -20,6 +20,7 @@ from colibri_py.weights.sources.safetensors import read_header
 from tests.ops.bounds import assert_same_bits
 from tests.properties.seeded import seeded
 from tests.support.snapshots import CAPACITY, restore, small_state, snapshot_bytes
+from tests.weights.test_config import Keys
 
 names = st.text('ab.0\N{LATIN SMALL LETTER E WITH ACUTE}"\\', min_size=1, max_size=6)
 dtypes = st.sampled_from([np.uint8, np.int32, np.int64, np.float16, np.float32])
@@ -89,15 +90,14 @@ def test_a_recorded_matrix_of_another_size_is_refused(path, matrices, extra_byte
 
 
 @seeded
-@given(value=json_values)
+@given(value=json_values.filter(lambda value: value is not None))
 def test_a_config_value_comes_back_unchanged_or_is_refused_by_name(path, value):
-    config = Config(path, [{"key": value}])
-    getters = {int: config.size, float: config.number, bool: config.flag, str: config.text}
-    for kind, getter in (getters | {list: config.integers}).items():
+    kinds = {"size": int, "number": float, "flag": bool, "text": str, "integers": list}
+    for key, kind in kinds.items():
         try:
-            result = getter("key")
+            result = getattr(Keys.of(Config(path, [{key: value}])), key)
         except CheckpointError as error:
-            assert f"{path}: key is" in str(error)
+            assert str(error).startswith((f"{path}: {key} is", f"{path}: {key}["))
         else:
             assert type(result) is kind
             assert result == (float(value) if kind is float else value)
@@ -114,7 +114,7 @@ def test_text_config_wins_over_the_top_level_unless_it_is_null(tmp_path, outer, 
     (tmp_path / "config.json").write_text(json.dumps(document))
     config = Config.read(tmp_path)
     for key in "abc":
-        assert config.size(key, 10) == (inner.get(key) or outer.get(key) or 10)
+        assert config.values.get(key) == (inner.get(key) or outer.get(key))
 
 
 @st.composite

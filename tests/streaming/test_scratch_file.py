@@ -7,7 +7,8 @@ import pytest
 
 from colibri_py.errors import InputError
 from colibri_py.tools.routing_trace import RouteByTrace, RoutingTrace
-from colibri_py.weights.sources.synthetic import kimi_k3_miniature, scratch_file
+from colibri_py.tools.synthetic_k3 import kimi_k3_miniature
+from colibri_py.weights.sources.synthetic import scratch_file
 from colibri_py.weights.sources.synthetic.scratch_file import with_expert_file
 from tests.engine import running
 from tests.engine.running import assert_same_bits, load, prefill_then_decode

@@ -1,5 +1,6 @@
 import pytest
 
+from colibri_py.models.families import family_named
 from colibri_py.text import load_chat_format, load_tokenizer
 from tests.text.vocabularies import TEMPLATE, write_tiktoken_files, write_tokenizer_json_files
 
@@ -9,7 +10,7 @@ def xtml(tmp_path):
     """A K3-style tokenizer and its chat format."""
     write_tiktoken_files(tmp_path, ordinary_tokens=400)
     tokenizer = load_tokenizer(tmp_path)
-    return tokenizer, load_chat_format(tmp_path, "kimi_k3", tokenizer)
+    return tokenizer, load_chat_format(tmp_path, family_named("kimi_k3").chat, tokenizer)
 
 
 @pytest.fixture
@@ -19,6 +20,6 @@ def templated(tmp_path):
     def make(template=TEMPLATE, added_tokens=()):
         write_tokenizer_json_files(tmp_path, template, added_tokens)
         tokenizer = load_tokenizer(tmp_path)
-        return tokenizer, load_chat_format(tmp_path, "granitemoe", tokenizer)
+        return tokenizer, load_chat_format(tmp_path, family_named("granitemoe").chat, tokenizer)
 
     return make

@@ -6,6 +6,7 @@ import tokenizers
 
 from colibri_py import Model
 from colibri_py.errors import InputError
+from colibri_py.models.families import family_named
 from colibri_py.text import ChatRequest, load_chat_format, load_tokenizer
 from tests.generate.scripted import VOCAB_SIZE, AsciiChatFormat, AsciiTokenizer, ScriptedEngine
 from tests.text.chats import WEATHER, controls, spell, user
@@ -18,7 +19,7 @@ OLMOE_END = "|||IP_ADDRESS|||"
 
 def load(folder, model_type):
     tokenizer = load_tokenizer(folder)
-    return tokenizer, load_chat_format(folder, model_type, tokenizer)
+    return tokenizer, load_chat_format(folder, family_named(model_type).chat, tokenizer)
 
 
 def kimi_linear(folder, template=None):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from colibri_py.models.families import family_named
 from colibri_py.text import ChatRequest, load_chat_format, load_tokenizer
 from tests.text.chats import WEATHER, spell, user
 from tests.text.vocabularies import END_OF_TEXT, write_tokenizer_json_files
@@ -72,7 +73,7 @@ def write(folder, files):
             content = json.loads(path.read_text()) | content
         path.write_bytes((content if isinstance(content, str) else json.dumps(content)).encode())
     tokenizer = load_tokenizer(folder)
-    return tokenizer, load_chat_format(folder, "granitemoe", tokenizer)
+    return tokenizer, load_chat_format(folder, family_named("granitemoe").chat, tokenizer)
 
 
 @pytest.mark.parametrize("case", CASES)

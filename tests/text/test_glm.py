@@ -3,6 +3,7 @@ import json
 import pytest
 
 from colibri_py.errors import InputError
+from colibri_py.models.families import family_named
 from colibri_py.text import ChatRequest, Piece, ToolCall, load_chat_format, load_tokenizer
 from colibri_py.text.replies.pieces import joined
 from tests.text.chats import WEATHER, calling, controls, conversation_full_of, parse, spell, user
@@ -49,7 +50,7 @@ def glm(tmp_path):
         if template:
             (tmp_path / "chat_template.jinja").write_text(template)
         tokenizer = load_tokenizer(tmp_path)
-        return tokenizer, load_chat_format(tmp_path, "glm_moe_dsa", tokenizer)
+        return tokenizer, load_chat_format(tmp_path, family_named("glm_moe_dsa").chat, tokenizer)
 
     return make
 

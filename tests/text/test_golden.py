@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from colibri_py.models.families import family_named
 from colibri_py.text import ChatRequest, load_chat_format, load_tokenizer
 from tests.text.chats import parse
 
@@ -15,7 +16,10 @@ def models(golden):
     loaded = {}
     for key, name in (("ids", "kimi-k3-real"), ("tiny_ids", "kimi-k3-tiny")):
         tokenizer = load_tokenizer(golden / name)
-        loaded[key] = tokenizer, load_chat_format(golden / name, "kimi_k3", tokenizer)
+        loaded[key] = (
+            tokenizer,
+            load_chat_format(golden / name, family_named("kimi_k3").chat, tokenizer),
+        )
     return loaded
 
 

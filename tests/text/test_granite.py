@@ -2,6 +2,7 @@
 
 import pytest
 
+from colibri_py.models.families import family_named
 from colibri_py.text import ChatRequest, load_chat_format, load_tokenizer
 from tests.text.chats import WEATHER, controls, conversation_full_of, spell, user
 
@@ -13,7 +14,7 @@ TEXTS = ["Why is the sky blue?", "  it's 12345\r\n\n\tx ", "蜂鸟 🐦 é", "a 
 @pytest.fixture(scope="module")
 def ours(granite):
     tokenizer = load_tokenizer(granite)
-    return tokenizer, load_chat_format(granite, "granitemoe", tokenizer)
+    return tokenizer, load_chat_format(granite, family_named("granitemoe").chat, tokenizer)
 
 
 @pytest.fixture(scope="module")

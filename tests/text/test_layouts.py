@@ -7,6 +7,7 @@ import random
 import pytest
 
 from colibri_py.errors import InputError
+from colibri_py.models.families import family_named
 from colibri_py.text import ChatRequest, load_chat_format, load_tokenizer
 from colibri_py.text.chat.templates import sandbox as template_sandbox
 from tests.text.chats import WEATHER, calling, controls, spell, user
@@ -38,7 +39,7 @@ def each(body):
 def glm(folder, template=None):
     write_tokenizer_json_files(folder, template, TOKENS)
     tokenizer = load_tokenizer(folder)
-    return tokenizer, load_chat_format(folder, "glm_moe_dsa", tokenizer)
+    return tokenizer, load_chat_format(folder, family_named("glm_moe_dsa").chat, tokenizer)
 
 
 def prompt(loaded, *fields, **named):

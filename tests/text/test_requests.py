@@ -278,8 +278,10 @@ def test_python_may_pass_mappings_and_tuples(models):
 def test_a_plain_chat_does_not_import_pydantic(models):
     program = """
 import sys, colibri_py.cli, colibri_py.text as text, pathlib
+from colibri_py.models.chat_facts import ChatFacts
 folder = pathlib.Path(sys.argv[1])
-chat = text.load_chat_format(folder, "kimi_k3", text.load_tokenizer(folder))
+facts = ChatFacts("Kimi K3", is_xtml=True)
+chat = text.load_chat_format(folder, facts, text.load_tokenizer(folder))
 for content in "Hi", [{"text": "Hi"}]:
     chat.render(text.ChatRequest([{"role": "user", "content": content}]))
     print("pydantic" in sys.modules)

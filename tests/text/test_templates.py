@@ -2,6 +2,7 @@ import pytest
 from tokenizers import AddedToken
 
 from colibri_py.errors import CheckpointError, InputError
+from colibri_py.models.families import family_named
 from colibri_py.text import ChatRequest, Piece, ToolCall, load_chat_format
 from tests.text.chats import WEATHER, calling, controls, conversation_full_of, parse, spell, user
 
@@ -91,7 +92,7 @@ def test_where_the_template_comes_from(templated, tmp_path):
     tokenizer, chat_format = templated([{"name": "default", "template": "listed"}])
     assert spell(tokenizer, chat_format.render(HELLO)) == "listed"
     (tmp_path / "chat_template.jinja").write_text("file")
-    chat_format = load_chat_format(tmp_path, "granitemoe", tokenizer)
+    chat_format = load_chat_format(tmp_path, family_named("granitemoe").chat, tokenizer)
     assert spell(tokenizer, chat_format.render(HELLO)) == "file"
 
 

@@ -4,6 +4,7 @@ import random
 import pytest
 
 from colibri_py.errors import CheckpointError, InputError
+from colibri_py.models.families import family_named
 from colibri_py.text import ChatRequest, Piece, ToolCall, load_chat_format
 from tests.text.chats import calling, controls, conversation_full_of, parse, spell, user
 
@@ -124,4 +125,4 @@ def test_a_malformed_request_is_refused(xtml, fields, cause):
 def test_the_format_needs_its_tokens(templated, tmp_path):
     tokenizer, _ = templated()
     with pytest.raises(CheckpointError, match=r"tokenizer_config\.json.*<\|open\|>"):
-        load_chat_format(tmp_path, "kimi_k3", tokenizer)
+        load_chat_format(tmp_path, family_named("kimi_k3").chat, tokenizer)

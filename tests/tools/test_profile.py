@@ -33,7 +33,7 @@ def test_timing_changes_no_logit(tiny_k3, backend, expert_cache):
 def test_the_work_follows_from_the_config(tiny_granite):
     with closing(load_engine(tiny_granite, Settings(backend="cpu", bits=32))) as engine:
         timings = time_operations(engine, Lengths(prompt=3, decode=1, depth=10))
-    size = Config.read(tiny_granite).size
+    size = Config.read(tiny_granite).values.get
     width = size("hidden_size")
     routed_weights = size("num_experts_per_tok") * 3 * width * size("intermediate_size")
 

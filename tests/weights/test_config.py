@@ -1,10 +1,36 @@
 import json
+from typing import Annotated
 
 import pytest
 
 from colibri_py.errors import CheckpointError
 from colibri_py.files import read_json
-from colibri_py.weights.config import Config, stop_ids
+from colibri_py.models.stop_ids import stop_ids
+from colibri_py.weights.config import Config
+from colibri_py.weights.config_schema import (
+    ConfigSchema,
+    Count,
+    Integer,
+    Items,
+    Section,
+    Size,
+    spelled,
+)
+
+
+class Inner(Section):
+    heads: Size
+
+
+class Keys(ConfigSchema):
+    size: Size = 7
+    count: Count = 7
+    number: float = 1.5
+    flag: bool = True
+    text: str = "x"
+    integers: Items[Integer] | None = None
+    section: Inner | None = None
+    renamed: Annotated[Size, spelled("new_name", "old_name")] = 7
 
 
 def write_config(folder, **content):
@@ -29,47 +55,56 @@ def test_text_config_comes_first_but_not_for_the_model_type(tmp_path):
     inner = {"model_type": "inner", "both": 1, "null": None}
     config = write_config(tmp_path, model_type="outer", both=2, null=3, top=4, text_config=inner)
     assert config.model_type == "outer"
-    assert [config.size(key) for key in ("both", "null", "top")] == [1, 3, 4]
+    assert [config.values[key] for key in ("both", "null", "top")] == [1, 3, 4]
 
 
 def test_defaults_stand_in_only_for_absent_values(tmp_path):
-    config = write_config(tmp_path, null=None, zero=0, off=False, empty=[], blank="")
-    assert not config.has("null")
-    assert config.size("null", 7) == 7
-    assert config.size("zero", 7, minimum=0) == 0
-    assert config.number("zero", 1.5) == 0
-    assert config.flag("off", True) is False
-    assert config.integers("empty", [1]) == []
-    assert config.text("blank", "x") == ""
+    falsy = {"count": 0, "number": 0, "flag": False, "integers": [], "text": ""}
+    config = Keys.of(write_config(tmp_path, size=None, **falsy))
+    assert config.size == 7
+    assert {key: getattr(config, key) for key in falsy} == falsy
 
 
 @pytest.mark.parametrize(
-    ("getter", "value"),
+    ("key", "value"),
     [
         *(("size", value) for value in (0, -1, 1.5, True, "8")),
         *(("number", value) for value in (float("nan"), float("inf"), True, "1")),
         ("flag", 1),
         ("text", 1),
         ("integers", 1),
-        ("integers", [1, 2.5]),
         ("section", [1]),
+        ("old_name", 0),
     ],
 )
-def test_a_wrong_value_is_named_with_its_key_and_file(tmp_path, getter, value):
+def test_a_wrong_value_is_named_with_its_key_and_file(tmp_path, key, value):
     with pytest.raises(CheckpointError) as caught:
-        getattr(write_config(tmp_path, key=value), getter)("key")
-    assert f"config.json: key is {json.dumps(value)}: need" in str(caught.value)
+        Keys.of(write_config(tmp_path, **{key: value}))
+    assert f"config.json: {key} is {json.dumps(value)}: need" in str(caught.value)
 
 
-def test_a_section_does_not_inherit(tmp_path):
-    section = write_config(tmp_path, heads=8, linear={"dim": 4}).section("linear")
-    assert section.size("dim") == 4
-    with pytest.raises(CheckpointError, match=r"linear\.heads is missing"):
-        section.size("heads")
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"integers": [1, 2.5]}, r"integers\[1\] is 2\.5: need an integer"),
+        ({"integers": [1] * 4097}, "the limit is 4,096 items"),
+        ({"heads": 8, "section": {"dim": 4}}, r"section\.heads is missing"),
+        ({"text_config": 3}, "text_config is 3: need an object"),
+    ],
+)
+def test_a_fault_inside_a_value_is_named_by_its_path(tmp_path, content, message):
+    with pytest.raises(CheckpointError, match=message):
+        Keys.of(write_config(tmp_path, **content))
+
+
+def test_a_later_refusal_spells_the_key_as_the_file_does(tmp_path):
+    for content, shown in ({"old_name": 3}, "old_name is 3"), ({}, "new_name is 7"):
+        refusal = Keys.of(write_config(tmp_path, **content)).refuse("renamed", "it is odd")
+        assert str(refusal).endswith(f"config.json: {shown}: it is odd")
 
 
 def test_stop_ids_are_gathered_from_everywhere(tmp_path):
-    write_config(tmp_path)
+    write_config(tmp_path, model_type="kimi_k3")
     assert stop_ids(tmp_path) == set()
     write_config(tmp_path, eos_token_id=0, text_config={"eos_token_id": [1, 2]})
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [2, 3]}')

@@ -139,7 +139,7 @@ def _model(
     source: str | None, sizes: dict[str, int], settings: Settings, yes: bool
 ) -> Path | Synthetic:
     from colibri_py.engine.preflight import locate_for
-    from colibri_py.weights.sources.synthetic import kimi_k3
+    from colibri_py.tools.synthetic_k3 import kimi_k3
 
     if source is not None:
         return locate_for("weights", source, settings, yes=yes)

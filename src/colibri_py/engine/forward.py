@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from colibri_py.models.families import Network
+from colibri_py.models.family import Network
 from colibri_py.runtime.backend import Backend, Memory, Step
 from colibri_py.runtime.graph import Graph, Placed
 from colibri_py.runtime.hook import Hook

@@ -14,11 +14,12 @@ from colibri_py.memory.claims import Claim, planning_alone
 from colibri_py.memory.plan import Plan
 from colibri_py.memory.planner import make_plan
 from colibri_py.models.families import Architecture, build, family_of
+from colibri_py.models.stop_ids import stop_ids
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import Backend, cpu_backend
 from colibri_py.runtime.machine import default_threads
 from colibri_py.weights.compared import CopyComparison
-from colibri_py.weights.config import Config, stop_ids
+from colibri_py.weights.config import Config
 from colibri_py.weights.loading import Progress, split_progress
 from colibri_py.weights.prepared import PreparedWeights
 from colibri_py.weights.source import Source
@@ -93,7 +94,7 @@ def load_engine(
     return Engine(
         runner,
         name=source.name,
-        model_type=source.config.model_type,
+        model_type=architecture.model_type,
         stop_ids=stops,
         threads=threads,
         exact=settings.exact,

@@ -10,11 +10,13 @@ from colibri_py.files import Folder, read_json_table
 from colibri_py.hub.locate import locate
 from colibri_py.memory.footprint import Footprint
 from colibri_py.memory.planner import choose_context
+from colibri_py.models.chat_facts import ChatFacts
 from colibri_py.models.families import build, family_of
+from colibri_py.models.stop_ids import stop_ids
 from colibri_py.options import Settings
 from colibri_py.text import ChatRequest, load_chat_format, load_tokenizer
 from colibri_py.text.generation_config import model_sampling
-from colibri_py.weights.config import Config, stop_ids
+from colibri_py.weights.config import Config
 from colibri_py.weights.layouts import AS_STORED
 from colibri_py.weights.manifest import Manifest
 from colibri_py.weights.matrices import Part
@@ -32,7 +34,7 @@ def locate_for(use: Use, model: Folder, settings: Settings, *, yes: bool) -> Pat
 
 def _check(use: Use, settings: Settings, folder: Path) -> None:
     config = Config.read(folder)
-    family_of(config)
+    family = family_of(config)
     converted_bits(config, settings.bits)
     stop_ids(folder)
     listed = _listed_tensors(folder)
@@ -45,13 +47,13 @@ def _check(use: Use, settings: Settings, folder: Path) -> None:
             if listed.isdisjoint(_possible_names(part)):
                 raise CheckpointError(f"{folder / INDEX_FILE} has no tensor {part.name}.weight")
     if use != "weights":
-        _check_text(use, folder, config.model_type)
+        _check_text(use, folder, family.chat)
 
 
-def _check_text(use: Use, folder: Path, model_type: str) -> None:
+def _check_text(use: Use, folder: Path, chat_facts: ChatFacts) -> None:
     model_sampling(folder)
     tokenizer = load_tokenizer(folder)
-    chat_format = load_chat_format(folder, model_type, tokenizer) if tokenizer else None
+    chat_format = load_chat_format(folder, chat_facts, tokenizer) if tokenizer else None
     if use == "chat":
         if chat_format is None:
             lacking = "chat format" if tokenizer else "tokenizer"

@@ -1,1 +1,1 @@
-"""A short file of mathematics for each family, built from the layers of `layers.py`."""
+"""One file for each family: its config, its mathematics and its way of chatting."""

@@ -3,15 +3,16 @@
 The layers after the last, which predict further tokens, are not read.
 """
 
+from typing import Annotated
+
+from colibri_py.models.chat_facts import ChatFacts
+from colibri_py.models.family import Family
 from colibri_py.nn.decoder import (
     Decoder,
+    DecoderConfig,
     Mlp,
     Sublayers,
-    is_moe_layer,
-    layer_indices,
-    layer_kinds,
     layer_name,
-    require_silu,
 )
 from colibri_py.nn.indexer import (
     Indexer,
@@ -21,70 +22,110 @@ from colibri_py.nn.indexer import (
     has_indexers,
     indexer_name,
 )
-from colibri_py.nn.layers import GatedMlp, Rope
-from colibri_py.nn.mla import Mla
+from colibri_py.nn.layers import GatedMlp, Rope, RopeConfig
+from colibri_py.nn.mla import Mla, MlaConfig
 from colibri_py.nn.moe import (
     Moe,
     RoutedExperts,
-    refuse_grouped_routing,
+    SharedMoeConfig,
     separate_experts,
     shared_experts,
     sigmoid_router,
 )
 from colibri_py.runtime.graph import SILU
 from colibri_py.weights.builder import Weights
-from colibri_py.weights.config import Config
+from colibri_py.weights.config_schema import (
+    Count,
+    ExpertCount,
+    Kinds,
+    LayerCount,
+    Positions,
+    Size,
+    only,
+    spelled,
+)
 from colibri_py.weights.matrices import Part, Precision
 
 _KEY_EPSILON = 1e-6  # fixed in the model's code, whatever rms_norm_eps is
 _SELECTS = {"full": True, "shared": False, "F": True, "S": False}
+_Interleaved = Annotated[bool, only(True, reason="only RoPE on neighbouring pairs is supported")]
 
 
-def _selecting_layers(config: Config) -> list[bool]:
-    """For each layer, whether it has its own indexer. A config says so in one of three ways."""
-    if config.has(key := "indexer_types") or config.has(key := "index_topk_pattern"):
-        selects = [_SELECTS[kind] for kind in layer_kinds(config, key, _SELECTS)]
+class GlmConfig(MlaConfig, RopeConfig, SharedMoeConfig, DecoderConfig):
+    vocab_size: Size = 154880
+    hidden_size: Size = 6144
+    intermediate_size: Size = 12288
+    num_hidden_layers: LayerCount = 78
+    num_nextn_predict_layers: Count = 0
+    rms_norm_eps: float = 1e-5
+    max_position_embeddings: Positions = 202752
+
+    num_attention_heads: Size = 64
+    q_lora_rank: Size = 2048
+    kv_lora_rank: Size = 512
+    qk_nope_head_dim: Size = 192
+    qk_rope_head_dim: Size = 64
+    v_head_dim: Size = 256
+    rope_interleave: _Interleaved = True
+
+    index_n_heads: Size = 32
+    index_head_dim: Size = 128
+    index_topk: Size = 2048
+    indexer_rope_interleave: _Interleaved = True
+    indexer_types: Annotated[Kinds | None, spelled("indexer_types", "index_topk_pattern")] = None
+    index_topk_freq: Count = 1
+    index_skip_topk_offset: Count = 2
+
+    first_k_dense_replace: Count = 3
+    moe_intermediate_size: Size = 2048
+    num_experts: Annotated[
+        ExpertCount, spelled("num_local_experts", "num_experts", "n_routed_experts")
+    ] = 256
+    n_shared_experts: Count = 1
+    num_experts_per_tok: Size = 8
+    scoring_func: Annotated[str, only("sigmoid")] = "sigmoid"
+    routed_scaling_factor: float = 2.5
+
+
+def _selecting_layers(config: GlmConfig) -> list[bool]:
+    """For each layer, whether it has its own indexer. A config lists them, or gives a period."""
+    if config.indexer_types is not None:
+        key = "indexer_types"
+        selects = [_SELECTS[kind] for kind in config.layer_kinds(key, _SELECTS)]
     else:
-        offset = config.size(key := "index_skip_topk_offset", minimum=0)
-        period = config.size("index_topk_freq", minimum=0) or 1
-        selects = [max(index - offset + 1, 0) % period == 0 for index in layer_indices(config)]
+        key = "index_skip_topk_offset"
+        offset, period = config.index_skip_topk_offset, config.index_topk_freq or 1
+        selects = [max(index - offset + 1, 0) % period == 0 for index in config.layer_indices]
     if not selects[0]:
         raise config.refuse(key, "the first layer needs an indexer of its own")
     return selects
 
 
-def _mlp(config: Config, weights: Weights, index: int) -> Mlp:
-    name, width = f"{layer_name(index)}.mlp", config.size("hidden_size")
-    if not is_moe_layer(config, index):
-        return GatedMlp(weights, name, width, config.size("intermediate_size"), SILU)
-    count, hidden = config.size("n_routed_experts"), config.size("moe_intermediate_size")
+def _mlp(config: GlmConfig, weights: Weights, index: int) -> Mlp:
+    name, width = f"{layer_name(index)}.mlp", config.hidden_size
+    if not config.is_moe_layer(index):
+        return GatedMlp(weights, name, width, config.intermediate_size, SILU)
+    count, hidden = config.num_experts, config.moe_intermediate_size
     router = sigmoid_router(config, weights, f"{name}.gate", count)
     experts = weights.experts(count, router.top_k, separate_experts(name, width, hidden))
-    weighting = config.flag("norm_topk_prob"), config.number("routed_scaling_factor")
-    shared = shared_experts(config, weights, name, "n_shared_experts", SILU)
+    weighting = config.norm_topk_prob, config.routed_scaling_factor
+    shared = shared_experts(config, weights, name, SILU)
     return Moe(RoutedExperts(router, experts, SILU, *weighting), shared)
 
 
-def _refuse_other_mathematics(config: Config) -> None:
-    require_silu(config)
-    refuse_grouped_routing(config, "n_group")
-    if not config.has("mlp_layer_types") and config.size("moe_layer_freq", 1) != 1:
+def _refuse_other_mathematics(config: GlmConfig) -> None:
+    if config.mlp_layer_types is None and config.moe_layer_freq != 1:
         raise config.refuse("moe_layer_freq", "only 1 is supported")
-    if config.has("layer_types"):
-        layer_kinds(config, "layer_types", ("indexed_attention", "deepseek_sparse_attention"))
-    if config.text("scoring_func", "sigmoid") != "sigmoid":
-        raise config.refuse("scoring_func", "only sigmoid is supported")
-    for key in ("rope_interleave", "indexer_rope_interleave"):
-        if not config.flag(key, True):
-            raise config.refuse(key, "only RoPE on neighbouring pairs is supported")
+    if config.layer_types is not None:
+        config.layer_kinds("layer_types", ("indexed_attention", "deepseek_sparse_attention"))
 
 
 class Glm(Decoder):
-    def __init__(self, config: Config, weights: Weights) -> None:
+    def __init__(self, config: GlmConfig, weights: Weights) -> None:
         _refuse_other_mathematics(config)
-        rope = Rope(config, weights, config.size("qk_rope_head_dim"), interleaved=True)
-        heads, dim, top_k = map(config.size, ("index_n_heads", "index_head_dim", "index_topk"))
-        shape = IndexerShape(heads, dim, top_k, _KEY_EPSILON)
+        rope = Rope(config, weights, config.qk_rope_head_dim, interleaved=True)
+        heads, dim, top_k = config.index_n_heads, config.index_head_dim, config.index_topk
+        shape = IndexerShape(config.q_lora_rank, heads, dim, top_k, _KEY_EPSILON)
         selecting = _selecting_layers(config)
         if not has_indexers(config, weights.has):
             self.dense_limit = top_k
@@ -101,8 +142,40 @@ class Glm(Decoder):
         super().__init__(config, weights, lambda i: sublayers(weights, i, selects=selecting[i]))
 
         # A layer that predicts is like the last, with an indexer and a projection of two inputs.
-        unread = weights.unread(config.size("num_nextn_predict_layers", 0, minimum=0))
-        last, width = len(selecting) - 1, config.size("hidden_size")
+        unread = weights.unread(config.num_nextn_predict_layers)
+        last, width = len(selecting) - 1, config.hidden_size
         with unread.layer(last):
             sublayers(unread, last, selects=True)
             unread.matrix(Part("eh_proj", width, 2 * width), precision=Precision.FULL)
+
+
+_TEMPLATE = """\
+[gMASK]<sop>
+{%- set thinks = enable_thinking is not false %}
+{%- if thinks %}
+<|system|>Reasoning Effort: {{ 'High' if reasoning_effort == 'high' else 'Max' }}
+{%- endif %}
+{%- set latest = namespace(question=0) %}
+{%- for message in messages %}
+    {%- if message.role == 'user' %}{% set latest.question = loop.index %}{% endif %}
+{%- endfor %}
+{%- for message in messages %}
+    {%- if message.role == 'assistant' %}
+        {%- set is_past = loop.index < latest.question and clear_thinking is not false %}
+        {%- set reasoning = '' if is_past else message.reasoning_content | trim %}
+        {{- '<|assistant|><think>' + reasoning + '</think>' + message.content | trim }}
+    {%- else %}
+        {{- ('<|user|>' if message.role == 'user' else '<|system|>') + message.content }}
+    {%- endif %}
+{%- endfor %}
+<|assistant|><think>{{ '' if thinks else '</think>' }}"""
+
+_CHAT = ChatFacts(
+    "GLM",
+    built_in_template=_TEMPLATE,
+    stop_tokens=("<|endoftext|>", "<|user|>", "<|observation|>"),
+    other_tokens=("[gMASK]", "<sop>", "<|system|>", "<|assistant|>", "<think>", "</think>"),
+    tools_template_from="zai-org/GLM-5.2-FP8",
+)
+
+FAMILY = Family(GlmConfig, Glm, _CHAT, eos_token_id=1)

@@ -1,21 +1,47 @@
 """Granite MoE: grouped-query attention and SwiGLU experts, with four fixed multipliers."""
 
 from functools import partial
+from typing import Annotated
 
-from colibri_py.nn.decoder import Decoder, Sublayers, layer_name, require_silu
-from colibri_py.nn.gqa import Gqa, refuse_local_attention
-from colibri_py.nn.moe import Moe, RoutedExperts, softmax_router
+from colibri_py.models.chat_facts import ChatFacts
+from colibri_py.models.family import Family
+from colibri_py.nn.decoder import Decoder, DecoderConfig, Sublayers, layer_name
+from colibri_py.nn.gqa import Gqa, GqaConfig, refuse_local_attention
+from colibri_py.nn.moe import Moe, MoeConfig, RoutedExperts, softmax_router
 from colibri_py.runtime.graph import SILU, Graph
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
-from colibri_py.weights.config import Config
+from colibri_py.weights.config_schema import (
+    ExpertCount,
+    LayerCount,
+    Positions,
+    Positive,
+    Size,
+    spelled,
+)
 from colibri_py.weights.experts import ExpertParts
 from colibri_py.weights.matrices import Part
 
 
-def _moe(config: Config, weights: Weights, name: str) -> Moe:
-    width, hidden = config.size("hidden_size"), config.size("intermediate_size")
-    count = config.size("num_local_experts")
+class GraniteConfig(GqaConfig, MoeConfig, DecoderConfig):
+    vocab_size: Size = 32000
+    hidden_size: Size = 4096
+    intermediate_size: Size = 11008
+    num_hidden_layers: LayerCount = 32
+    num_attention_heads: Size = 32
+    num_experts: Annotated[ExpertCount, spelled("num_local_experts")] = 8
+    num_experts_per_tok: Size = 2
+    embedding_multiplier: float = 1.0
+    attention_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    logits_scaling: Positive = 1.0
+    rms_norm_eps: float = 1e-6
+    max_position_embeddings: Positions = 2048
+
+
+def _moe(config: GraniteConfig, weights: Weights, name: str) -> Moe:
+    width, hidden = config.hidden_size, config.intermediate_size
+    count = config.num_experts
     router = softmax_router(config, weights, f"{name}.router.layer", count)
 
     # Two tensors hold all experts. In the first, each has its gate rows and then its up rows.
@@ -32,26 +58,23 @@ def _moe(config: Config, weights: Weights, name: str) -> Moe:
     return Moe(RoutedExperts(router, weights.experts(count, router.top_k, parts), SILU))
 
 
-def _sublayers(config: Config, weights: Weights, index: int) -> Sublayers:
+def _sublayers(config: GraniteConfig, weights: Weights, index: int) -> Sublayers:
     name = layer_name(index)
-    score_scale = config.number("attention_multiplier")
+    score_scale = config.attention_multiplier
     attention = Gqa(config, weights, f"{name}.self_attn", score_scale)
     return attention, _moe(config, weights, f"{name}.block_sparse_moe")
 
 
 class GraniteMoe(Decoder):
-    def __init__(self, config: Config, weights: Weights) -> None:
-        require_silu(config)
+    def __init__(self, config: GraniteConfig, weights: Weights) -> None:
         refuse_local_attention(config)
-        self._embedding_factor = config.number("embedding_multiplier")
-        self._logit_divisor = config.number("logits_scaling")
-        if self._logit_divisor <= 0:
-            raise config.refuse("logits_scaling", "need a positive number")
+        self._embedding_factor = config.embedding_multiplier
+        self._logit_divisor = config.logits_scaling
         super().__init__(
             config,
             weights,
             partial(_sublayers, config, weights),
-            config.number("residual_multiplier"),
+            config.residual_multiplier,
         )
 
     def embed(self, g: Graph, ids: Tensor) -> Tensor:
@@ -59,3 +82,6 @@ class GraniteMoe(Decoder):
 
     def forward(self, g: Graph, ids: Tensor) -> Tensor:
         return g.scale(super().forward(g, ids), 1 / self._logit_divisor)
+
+
+FAMILY = Family(GraniteConfig, GraniteMoe, ChatFacts("Granite"), eos_token_id=2)

@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import Annotated, Any
 
 import numpy as np
 
 from colibri_py._native import Activation
-from colibri_py.models.kimi_linear import attention, dense_mlp, moe_parts
-from colibri_py.nn.decoder import is_moe_layer, layer_indices, layer_name
+from colibri_py.models.chat_facts import ChatFacts
+from colibri_py.models.family import Family
+from colibri_py.models.kimi_linear import KimiConfig, attention, dense_mlp, moe_parts
+from colibri_py.nn.decoder import layer_name
 from colibri_py.nn.indexer import Indexer
 from colibri_py.nn.layers import GatedMlp, Norm, Vocabulary
 from colibri_py.nn.moe import link
@@ -15,30 +18,46 @@ from colibri_py.runtime.graph import Graph, situ
 from colibri_py.runtime.handles import Weight
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
-from colibri_py.weights.config import Config
+from colibri_py.weights.config_schema import (
+    Size,
+    only,
+)
 from colibri_py.weights.manifest import Array
 from colibri_py.weights.matrices import Part
 
 
-def _activation(config: Config) -> Activation:
-    if config.text("hidden_act") != "situ":
-        raise config.refuse("hidden_act", "only situ is supported")
-    return situ(config.number("activation_situ_beta"), config.number("activation_situ_linear_beta"))
+class KimiK3Config(KimiConfig):
+    """transformers lacks this family, so no size has a default."""
+
+    attn_res_block_size: Size
+    routed_expert_hidden_size: Size
+    latent_moe_use_norm: Annotated[bool, only(True, reason="only a normed latent is supported")]
+    hidden_act: Annotated[str, only("situ")]
+    activation_situ_beta: float
+    activation_situ_linear_beta: float
+    dsa_config: Annotated[
+        Any, only(None, reason="a model with an indexer has the type kimi_k31")
+    ] = None
+
+    @property
+    def activation(self) -> Activation:
+        return situ(self.activation_situ_beta, self.activation_situ_linear_beta)
+
+    @property
+    def normalizes_scores(self) -> bool:
+        """The model's code leaves a single expert its score."""
+        return self.norm_topk_prob and self.num_experts_per_tok > 1
 
 
 class LatentMoe:
     """Routed experts that work in a narrower space, beside a shared MLP at full width."""
 
-    def __init__(self, config: Config, weights: Weights, name: str) -> None:
-        if not config.flag("latent_moe_use_norm", False):
-            raise config.refuse("latent_moe_use_norm", "only a normed latent is supported")
-        width, latent = config.size("hidden_size"), config.size("routed_expert_hidden_size")
-        self.routed, self._shared = moe_parts(config, weights, name, latent, _activation(config))
+    def __init__(self, config: KimiK3Config, weights: Weights, name: str) -> None:
+        width, latent = config.hidden_size, config.routed_expert_hidden_size
+        self.routed, self._shared = moe_parts(config, weights, name, latent, config.activation)
         self._down = weights.matrix(Part(f"{name}.routed_expert_down_proj", latent, width))
         self._up = weights.matrix(Part(f"{name}.routed_expert_up_proj", width, latent))
-        self._norm = Norm(
-            weights, f"{name}.routed_expert_norm", latent, config.number("rms_norm_eps")
-        )
+        self._norm = Norm(weights, f"{name}.routed_expert_norm", latent, config.rms_norm_eps)
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         block = self.routed.begin(g, x, g.matmul(x, self._down))
@@ -84,8 +103,10 @@ class Residuals:
 class ResidualReader:
     """A sublayer's input: its own blend of the residuals, normed."""
 
-    def __init__(self, config: Config, weights: Weights, mix_name: str, norm_name: str) -> None:
-        width, self._epsilon = config.size("hidden_size"), config.number("rms_norm_eps")
+    def __init__(
+        self, config: KimiK3Config, weights: Weights, mix_name: str, norm_name: str
+    ) -> None:
+        width, self._epsilon = config.hidden_size, config.rms_norm_eps
         key_norm = Array(f"{mix_name}_norm.weight", (width,))
         query = Array(f"{mix_name}_proj.weight", (1, width))
         self._scorer = weights.tensor(1, width, np.multiply, key_norm, query)
@@ -97,20 +118,20 @@ class ResidualReader:
 
 class Layer:
     def __init__(
-        self, config: Config, weights: Weights, index: int, indexer: Indexer | None
+        self, config: KimiK3Config, weights: Weights, index: int, indexer: Indexer | None
     ) -> None:
         name = layer_name(index)
-        self.starts_block = index % config.size("attn_res_block_size") == 0
+        self.starts_block = index % config.attn_res_block_size == 0
         reader = partial(ResidualReader, config, weights)
         self._attention_input = reader(f"{name}.self_attention_res", f"{name}.input_layernorm")
         self._mlp_input = reader(f"{name}.mlp_res", f"{name}.post_attention_layernorm")
 
         self._attention = attention(config, weights, index, indexer)
         self.mlp: LatentMoe | GatedMlp
-        if is_moe_layer(config, index):
+        if config.is_moe_layer(index):
             self.mlp = LatentMoe(config, weights, f"{name}.block_sparse_moe")
         else:
-            self.mlp = dense_mlp(config, weights, index, _activation(config))
+            self.mlp = dense_mlp(config, weights, index, config.activation)
 
     def __call__(self, g: Graph, residuals: Residuals) -> None:
         x = g.tap("nrm_attn", self._attention_input(g, residuals))
@@ -125,14 +146,12 @@ class KimiK3:
     dense_limit: int | None = None
 
     def __init__(
-        self, config: Config, weights: Weights, indexers: Mapping[int, Indexer] | None = None
+        self, config: KimiK3Config, weights: Weights, indexers: Mapping[int, Indexer] | None = None
     ) -> None:
-        if indexers is None and config.has("dsa_config"):
-            raise config.refuse("dsa_config", "a model with an indexer has the type kimi_k31")
         indexers = indexers or {}
         self.vocabulary = Vocabulary(config, weights)
         self._layers = []
-        for index in layer_indices(config):
+        for index in config.layer_indices:
             with weights.layer(index):
                 self._layers.append(Layer(config, weights, index, indexers.get(index)))
         link(layer.mlp.routed for layer in self._layers if isinstance(layer.mlp, LatentMoe))
@@ -147,3 +166,6 @@ class KimiK3:
         residuals.keep_outputs()
         x = g.tap("final_norm", self._head_input(g, residuals))
         return g.matmul(x, self.vocabulary.head)
+
+
+FAMILY = Family(KimiK3Config, KimiK3, ChatFacts("Kimi K3", is_xtml=True))

@@ -1,14 +1,16 @@
 """The plain stack that most families have: each sublayer reads the normed sum and adds to it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
+from typing import Annotated
 
+from colibri_py.nn.config import ModelConfig
 from colibri_py.nn.layers import Norm, Vocabulary
 from colibri_py.nn.moe import Moe, link
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
-from colibri_py.weights.config import Config
+from colibri_py.weights.config_schema import only
 
 Attention = Callable[[Graph, Tensor], Tensor]
 Mlp = Callable[[Graph, Tensor], Tensor]
@@ -19,29 +21,8 @@ def layer_name(index: int) -> str:
     return f"model.layers.{index}"
 
 
-def layer_indices(config: Config) -> range:
-    return range(config.size("num_hidden_layers"))
-
-
-def require_silu(config: Config) -> None:
-    if config.text("hidden_act", "silu") not in ("silu", "swish"):
-        raise config.refuse("hidden_act", "only silu is supported")
-
-
-def layer_kinds(config: Config, key: str, known: Collection[str]) -> list[str]:
-    """A list in the config that says what each layer is."""
-    kinds, count = config.texts(key), len(layer_indices(config))
-    if len(kinds) < count or not set(kinds[:count]) <= set(known):
-        raise config.refuse(key, f"need each of the {count} layers as {' or '.join(known)}")
-    return kinds[:count]
-
-
-def is_moe_layer(config: Config, index: int) -> bool:
-    """For the families that begin with dense layers."""
-    if config.has("mlp_layer_types"):
-        return layer_kinds(config, "mlp_layer_types", ("dense", "sparse"))[index] == "sparse"
-    first = config.size("first_k_dense_replace", 0, minimum=0)
-    return index >= first and index % config.size("moe_layer_freq", 1) == 0
+class DecoderConfig(ModelConfig):
+    hidden_act: Annotated[str, only("silu", "swish")] = "silu"
 
 
 class Layer:
@@ -67,16 +48,16 @@ class Decoder:
 
     def __init__(
         self,
-        config: Config,
+        config: DecoderConfig,
         weights: Weights,
         sublayers: Callable[[int], Sublayers],
         residual_factor: float = 1.0,
     ) -> None:
-        width, epsilon = config.size("hidden_size"), config.number("rms_norm_eps")
+        width, epsilon = config.hidden_size, config.rms_norm_eps
         norm = partial(Norm, weights, width=width, epsilon=epsilon)
         self.vocabulary = Vocabulary(config, weights)
         self._layers = []
-        for index in layer_indices(config):
+        for index in config.layer_indices:
             with weights.layer(index):
                 self._layers.append(Layer(norm, index, sublayers(index), residual_factor))
         link(layer.mlp.routed for layer in self._layers if isinstance(layer.mlp, Moe))

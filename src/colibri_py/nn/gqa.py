@@ -1,26 +1,40 @@
 """Grouped-query attention with rotary positions."""
 
 import math
+from typing import Annotated
 
-from colibri_py.nn.decoder import layer_kinds
-from colibri_py.nn.layers import Norm, Rope
+from colibri_py.nn.config import NoBias
+from colibri_py.nn.layers import Norm, Rope, RopeConfig
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.handles import Cache
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
-from colibri_py.weights.config import Config
+from colibri_py.weights.config_schema import (
+    EMPTY_IS_ABSENT,
+    Size,
+)
 from colibri_py.weights.matrices import Part, Precision
 
 
-def refuse_local_attention(config: Config) -> None:
+class GqaConfig(RopeConfig):
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    attention_bias: NoBias = False
+    use_sliding_window: bool = True
+    sliding_window: Annotated[float | None, EMPTY_IS_ABSENT] = None
+    attention_chunk_size: Annotated[float | None, EMPTY_IS_ABSENT] = None
+
+
+def refuse_local_attention(config: GqaConfig) -> None:
     """A window that holds the longest sequence, or that no layer uses, changes nothing."""
-    if config.has("layer_types"):
-        layer_kinds(config, "layer_types", ("full_attention", "attention"))
-    elif config.flag("use_sliding_window", True):
-        longest = config.size("max_position_embeddings")
-        for key in ("sliding_window", "attention_chunk_size"):
-            if config.is_filled(key) and config.number(key) < longest:
-                raise config.refuse(key, "only attention to the whole context is supported")
+    if config.layer_types is not None:
+        config.layer_kinds("layer_types", ("full_attention", "attention"))
+    elif config.use_sliding_window:
+        longest = config.max_position_embeddings or math.inf
+        for field in ("sliding_window", "attention_chunk_size"):
+            if (getattr(config, field) or longest) < longest:
+                raise config.refuse(field, "only attention to the whole context is supported")
 
 
 class Gqa:
@@ -33,7 +47,7 @@ class Gqa:
 
     def __init__(
         self,
-        config: Config,
+        config: GqaConfig,
         weights: Weights,
         name: str,
         scale: float | None = None,
@@ -41,12 +55,10 @@ class Gqa:
         normed: bool = False,
         limit: float = math.inf,
     ) -> None:
-        if config.flag("attention_bias", False):
-            raise config.refuse("attention_bias", "biases are not supported")
-        width = config.size("hidden_size")
-        self._heads = heads = config.size("num_attention_heads")
-        self._kv_heads = kv_heads = config.size("num_key_value_heads", heads)
-        self._dim = dim = config.size("head_dim", width // heads)
+        width = config.hidden_size
+        self._heads = heads = config.num_attention_heads
+        self._kv_heads = kv_heads = config.num_key_value_heads or heads
+        self._dim = dim = config.head_dim or width // heads
         if heads % kv_heads:
             raise config.refuse("num_key_value_heads", f"it must divide the {heads} query heads")
         if dim == 0:
@@ -66,7 +78,7 @@ class Gqa:
         weights.state(self._cache)
         self._norms: tuple[Norm, Norm] | None = None
         if normed:
-            epsilon = config.number("rms_norm_eps")
+            epsilon = config.rms_norm_eps
             self._norms = (
                 Norm(weights, f"{name}.q_norm", heads * dim, epsilon),
                 Norm(weights, f"{name}.k_norm", kv_heads * dim, epsilon),

@@ -3,17 +3,18 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from colibri_py.nn.decoder import layer_indices, layer_name
+from colibri_py.nn.config import ModelConfig
+from colibri_py.nn.decoder import layer_name
 from colibri_py.nn.layers import Rope
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.handles import Cache, Weight
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
-from colibri_py.weights.config import Config
 from colibri_py.weights.matrices import Part, Precision
 
 
 class IndexerShape(NamedTuple):
+    q_rank: int  # of the latent that queries are made from
     heads: int
     dim: int
     top_k: int
@@ -24,9 +25,9 @@ def indexer_name(index: int) -> str:
     return f"{layer_name(index)}.self_attn.indexer"
 
 
-def has_indexers(config: Config, has_tensor: Callable[[str], bool]) -> bool:
+def has_indexers(config: ModelConfig, has_tensor: Callable[[str], bool]) -> bool:
     """Some conversions leave them all out. Up to `top_k` tokens they would select everything."""
-    return any(has_tensor(f"{indexer_name(index)}.wk.weight") for index in layer_indices(config))
+    return any(has_tensor(f"{indexer_name(index)}.wk.weight") for index in config.layer_indices)
 
 
 class Selection(Protocol):
@@ -55,14 +56,14 @@ class Indexer:
 
     def __init__(
         self,
-        config: Config,
+        config: ModelConfig,
         weights: Weights,
         name: str,
         shape: IndexerShape,
         rope: Rope | None = None,
     ) -> None:
-        heads, dim, _, _ = self._shape = shape
-        width, q_rank = config.size("hidden_size"), config.size("q_lora_rank")
+        q_rank, heads, dim, _, _ = self._shape = shape
+        width = config.hidden_size
 
         def matrix(suffix: str, rows: int, cols: int, precision: Precision) -> Weight:
             return weights.matrix(Part(f"{name}.{suffix}", rows, cols), precision=precision)
@@ -78,7 +79,7 @@ class Indexer:
 
     def __call__(self, g: Graph, x: Tensor, q_latent: Tensor) -> Tensor | None:
         """The models divide the scores by a constant, which changes no choice."""
-        heads, dim, _, epsilon = self._shape
+        _, heads, dim, _, epsilon = self._shape
         norm_weight, norm_bias = self._key_norm
         key = g.layer_norm(g.matmul(x, self._key), norm_weight, norm_bias, epsilon)
         front, back = self._turned(g, key, 1).split(dim // 2, dim - dim // 2)

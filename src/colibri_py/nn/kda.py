@@ -1,35 +1,63 @@
 """Kimi Delta Attention: a linear attention whose state is one matrix for each head."""
 
-import numpy as np
+from typing import Annotated
 
+import numpy as np
+from pydantic import Field
+
+from colibri_py.nn.config import ModelConfig
 from colibri_py.runtime.graph import Graph, KdaWeights
 from colibri_py.runtime.handles import Recurrent
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
-from colibri_py.weights.config import Config
+from colibri_py.weights.config_schema import (
+    Integer,
+    Items,
+    LowerBound,
+    Section,
+    Size,
+)
 from colibri_py.weights.manifest import Array
 from colibri_py.weights.matrices import Part, Precision
 
+Taps = Annotated[Size, Field(ge=2)]
+
+
+class _LinearAttention(Section):
+    kda_layers: Items[Integer] | None = None  # counted from 1
+    num_heads: Size | None = None
+    head_dim: Size | None = None
+    short_conv_kernel_size: Taps | None = None
+    use_full_rank_gate: bool = False
+    gate_lower_bound: LowerBound = -np.inf
+
+
+class KdaConfig(ModelConfig):
+    linear_attn_config: _LinearAttention = _LinearAttention.model_construct()
+    # transformers also keeps each size at the top level, which counts less.
+    linear_num_heads: Size | None = None
+    linear_head_dim: Size | None = None
+    linear_conv_kernel_dim: Taps | None = None
+
 
 class Kda:
-    def __init__(self, config: Config, weights: Weights, name: str) -> None:
-        linear = config.section("linear_attn_config")
-        width = config.size("hidden_size")
+    def __init__(self, config: KdaConfig, weights: Weights, name: str) -> None:
+        linear, width = config.linear_attn_config, config.hidden_size
 
-        def size(key: str, flat_key: str, minimum: int = 1) -> int:
-            """transformers also keeps each size at the top level, which counts less."""
-            if config.has(flat_key) and not linear.has(key):
-                return config.size(flat_key, minimum=minimum)
-            return linear.size(key, minimum=minimum)
+        def size(field: str, at_top_level: int | None) -> int:
+            found: int | None = getattr(linear, field) or at_top_level
+            if found is None:
+                raise config.refuse(f"linear_attn_config.{field}", "the model needs it")
+            return found
 
-        self._heads = heads = size("num_heads", "linear_num_heads")
-        self._dim = dim = size("head_dim", "linear_head_dim")
-        taps = size("short_conv_kernel_size", "linear_conv_kernel_dim", minimum=2)
+        self._heads = heads = size("num_heads", config.linear_num_heads)
+        self._dim = dim = size("head_dim", config.linear_head_dim)
+        taps = size("short_conv_kernel_size", config.linear_conv_kernel_dim)
         inner = heads * dim
 
         inputs = [Part(f"{name}.{p}_proj", inner, width) for p in "qkv"]
         self._gate_up = None
-        if linear.flag("use_full_rank_gate", False):
+        if linear.use_full_rank_gate:
             inputs.append(Part(f"{name}.g_proj", inner, width))
         else:
             inputs.append(Part(f"{name}.g_a_proj", dim, width))
@@ -55,8 +83,8 @@ class Kda:
             # One rate for each head, though the release pads the tensor to the head's width.
             log_rate=weights.vector(f"{name}.A_log", heads, leading=True),
             norm_weight=weights.vector(f"{name}.o_norm.weight", dim),
-            log_floor=linear.bound("gate_lower_bound", -np.inf),
-            epsilon=config.number("rms_norm_eps"),
+            log_floor=linear.gate_lower_bound,
+            epsilon=config.rms_norm_eps,
         )
         self._window, self._matrices = Recurrent(taps - 1, 3 * inner), Recurrent(inner, dim)
         weights.state(self._window, self._matrices)

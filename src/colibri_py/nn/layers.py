@@ -1,10 +1,19 @@
 """Small layers that several families share."""
 
+from typing import Annotated, Any
+
 from colibri_py._native import Activation
+from colibri_py.nn.config import ModelConfig
 from colibri_py.runtime.graph import Graph, rope_frequencies
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
-from colibri_py.weights.config import Config
+from colibri_py.weights.config_schema import (
+    EMPTY_IS_ABSENT,
+    Positive,
+    Section,
+    only,
+    spelled,
+)
 from colibri_py.weights.matrices import Part, Precision
 
 
@@ -17,13 +26,36 @@ class Norm:
         return g.rms_norm(x, self._weight, self._epsilon)
 
 
+class _RopeParameters(Section):
+    """Unscaled RoPE turns the whole head in these families, whatever partial_rotary_factor is."""
+
+    rope_type: Annotated[
+        str, spelled("rope_type", "type"), only("default", reason="scaled RoPE is not supported")
+    ] = "default"
+    rope_theta: Positive | None = None
+
+    @classmethod
+    def prepare(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if any(isinstance(value, dict) for value in values.values()):
+            raise ValueError("RoPE by the kind of layer is not supported")
+        return values
+
+
+class RopeConfig(ModelConfig):
+    rope_theta: Positive = 10000.0
+    rope_parameters: Annotated[_RopeParameters | None, EMPTY_IS_ABSENT] = None
+    # The older name of rope_parameters, which replaces it if both are given.
+    rope_scaling: Annotated[_RopeParameters | None, EMPTY_IS_ABSENT] = None
+
+
 class Rope:
     """Rotary positions for heads of `dim` columns."""
 
     def __init__(
-        self, config: Config, weights: Weights, dim: int, *, interleaved: bool = False
+        self, config: RopeConfig, weights: Weights, dim: int, *, interleaved: bool = False
     ) -> None:
-        theta = _rope_theta(config)
+        section = config.rope_scaling or config.rope_parameters
+        theta = section.rope_theta if section and section.rope_theta else config.rope_theta
         self.dim = dim
         self._frequencies = weights.tensor(1, dim, lambda: rope_frequencies(dim, theta))
         self._interleaved = interleaved
@@ -38,27 +70,6 @@ class Rope:
             interleaved=self._interleaved,
             out=out,
         )
-
-
-def _rope_theta(config: Config) -> float:
-    """rope_scaling is the older name of rope_parameters, and replaces it if both are given.
-
-    Unscaled RoPE turns the whole head in these families, whatever partial_rotary_factor is.
-    """
-    holder = config
-    key = "rope_scaling" if config.is_filled("rope_scaling") else "rope_parameters"
-    if config.is_filled(key):
-        rope = config.section(key)
-        if rope.section_keys():
-            raise config.refuse(key, "RoPE by the kind of layer is not supported")
-        type_key = "rope_type" if rope.has("rope_type") else "type"
-        if rope.text(type_key, "default") != "default":
-            raise rope.refuse(type_key, "scaled RoPE is not supported")
-        if rope.has("rope_theta"):
-            holder = rope
-    if holder.number("rope_theta") <= 0:
-        raise holder.refuse("rope_theta", "need a positive number")
-    return holder.number("rope_theta")
 
 
 class GatedMlp:
@@ -84,11 +95,11 @@ class GatedMlp:
 class Vocabulary:
     """The embedding and the head, which may be one matrix."""
 
-    def __init__(self, config: Config, weights: Weights) -> None:
-        self.size = config.size("vocab_size")
-        shape = self.size, config.size("hidden_size")
+    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+        self.size = config.vocab_size
+        shape = self.size, config.hidden_size
         names = ["model.embed_tokens", "lm_head"]
-        if config.flag("tie_word_embeddings", False):
+        if config.tie_word_embeddings:
             # Either may be the one that was saved. If both were, training may have parted them.
             names = [name for name in names if weights.has(f"{name}.weight")] or names[:1]
         held = [weights.matrix(Part(name, *shape), precision=Precision.SENSITIVE) for name in names]

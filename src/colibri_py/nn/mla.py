@@ -4,17 +4,30 @@ Each head's key map is folded into its query and its value map applied after the
 cache holds one latent and one shared key for a token, whatever the number of heads.
 """
 
+from colibri_py.nn.config import ModelConfig, NoBias
 from colibri_py.nn.indexer import Selection
 from colibri_py.nn.layers import Norm, Rope
 from colibri_py.runtime.graph import SIGMOID, Graph
 from colibri_py.runtime.handles import Cache, Weight
 from colibri_py.runtime.tensor import Floats, Tensor
 from colibri_py.weights.builder import Weights
-from colibri_py.weights.config import Config
+from colibri_py.weights.config_schema import (
+    Size,
+)
 from colibri_py.weights.manifest import Array, Formula
 from colibri_py.weights.matrices import Part, Precision
 
 _LATENT_EPSILON = 1e-6  # fixed in the models' code, whatever rms_norm_eps is
+
+
+class MlaConfig(ModelConfig):
+    num_attention_heads: Size
+    q_lora_rank: Size | None = None
+    kv_lora_rank: Size
+    qk_nope_head_dim: Size
+    qk_rope_head_dim: Size
+    v_head_dim: Size
+    attention_bias: NoBias = False
 
 
 class Mla:
@@ -28,7 +41,7 @@ class Mla:
 
     def __init__(
         self,
-        config: Config,
+        config: MlaConfig,
         weights: Weights,
         name: str,
         rope: Rope | None = None,
@@ -36,22 +49,20 @@ class Mla:
         *,
         gated: bool = False,
     ) -> None:
-        if config.flag("attention_bias", False):
-            raise config.refuse("attention_bias", "biases are not supported")
         self._rope, self._selection = rope, selection
-        width = config.size("hidden_size")
-        self._heads = heads = config.size("num_attention_heads")
-        self._own_dim = own = config.size("qk_nope_head_dim")
-        self._shared_dim = shared = config.size("qk_rope_head_dim")
-        self._rank = rank = config.size("kv_lora_rank")
-        value_dim = config.size("v_head_dim")
+        width = config.hidden_size
+        self._heads = heads = config.num_attention_heads
+        self._own_dim = own = config.qk_nope_head_dim
+        self._shared_dim = shared = config.qk_rope_head_dim
+        self._rank = rank = config.kv_lora_rank
+        value_dim = config.v_head_dim
 
         self._kv_norm = Norm(weights, f"{name}.kv_a_layernorm", rank, _LATENT_EPSILON)
         q_width = heads * (own + shared)
         query = Part(f"{name}.q_proj", q_width, width)
         self._q_latent: tuple[Norm, Weight] | None = None
-        if config.has("q_lora_rank"):
-            query = Part(f"{name}.q_a_proj", config.size("q_lora_rank"), width)
+        if config.q_lora_rank:
+            query = Part(f"{name}.q_a_proj", config.q_lora_rank, width)
             self._q_latent = (
                 Norm(weights, f"{name}.q_a_layernorm", query.rows, _LATENT_EPSILON),
                 weights.matrix(Part(f"{name}.q_b_proj", q_width, query.rows)),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from colibri_py._native import Activation, Scoring
+from colibri_py.nn.config import ModelConfig
 from colibri_py.nn.layers import GatedMlp
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.handles import Weight
@@ -12,44 +13,66 @@ from colibri_py.runtime.moe_block import MoeBlock, Router
 from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
-from colibri_py.weights.config import Config
+from colibri_py.weights.config_schema import (
+    Count,
+    ExpertCount,
+    Kinds,
+    Size,
+)
 from colibri_py.weights.experts import ExpertParts
 from colibri_py.weights.matrices import Part, Precision
 
 
-def softmax_router(
-    config: Config, weights: Weights, name: str, count: int, top_k_key: str = "num_experts_per_tok"
-) -> Router:
-    top_k = config.size(top_k_key)
-    if top_k > count:
-        raise config.refuse(top_k_key, f"{name} has only {count} experts")
-    matrix = weights.matrix(Part(name, count, config.size("hidden_size")), precision=Precision.FULL)
-    return Router(matrix, top_k, Scoring.SOFTMAX)
+class MoeConfig(ModelConfig):
+    intermediate_size: Size
+    num_experts: ExpertCount
+    num_experts_per_tok: Size
 
 
-def sigmoid_router(
-    config: Config, weights: Weights, name: str, count: int, top_k_key: str = "num_experts_per_tok"
-) -> Router:
+class SharedMoeConfig(MoeConfig):
+    """For the families that begin with dense layers, and have experts beside a shared one."""
+
+    moe_intermediate_size: Size
+    n_shared_experts: Count
+    norm_topk_prob: bool = True
+    routed_scaling_factor: float = 1.0
+    n_group: Size = 1
+    topk_group: Count = 1
+    mlp_layer_types: Kinds | None = None
+    first_k_dense_replace: Count = 0
+    moe_layer_freq: Size = 1
+
+    def is_moe_layer(self, index: int) -> bool:
+        if self.mlp_layer_types is not None:
+            return self.layer_kinds("mlp_layer_types", ("dense", "sparse"))[index] == "sparse"
+        return index >= self.first_k_dense_replace and index % self.moe_layer_freq == 0
+
+
+def softmax_router(config: MoeConfig, weights: Weights, name: str, count: int) -> Router:
+    if config.num_experts_per_tok > count:
+        raise config.refuse("num_experts_per_tok", f"{name} has only {count} experts")
+    matrix = weights.matrix(Part(name, count, config.hidden_size), precision=Precision.FULL)
+    return Router(matrix, config.num_experts_per_tok, Scoring.SOFTMAX)
+
+
+def sigmoid_router(config: SharedMoeConfig, weights: Weights, name: str, count: int) -> Router:
     """With a bias that sways the choice, but not the weights."""
-    matrix, top_k, _, _ = softmax_router(config, weights, name, count, top_k_key)
+    # A router that keeps all of its groups chooses as one without groups does.
+    if config.n_group > config.topk_group:
+        raise config.refuse("n_group", "grouped routing is not supported")
+    matrix, top_k, _, _ = softmax_router(config, weights, name, count)
     bias = weights.vector(f"{name}.e_score_correction_bias", count)
     return Router(matrix, top_k, Scoring.SIGMOID, bias)
 
 
-def refuse_grouped_routing(config: Config, groups_key: str) -> None:
-    """A router that keeps all of its groups chooses as one without groups does."""
-    if config.size(groups_key, 1) > config.size("topk_group", 1, minimum=0):
-        raise config.refuse(groups_key, "grouped routing is not supported")
-
-
 def shared_experts(
-    config: Config, weights: Weights, name: str, count_key: str, activation: Activation
+    config: SharedMoeConfig, weights: Weights, name: str, activation: Activation
 ) -> GatedMlp | None:
     """They are stored as one MLP."""
-    hidden = config.size("moe_intermediate_size") * config.size(count_key, minimum=0)
+    hidden = config.moe_intermediate_size * config.n_shared_experts
     if not hidden:
         return None
-    width = config.size("hidden_size")
+    width = config.hidden_size
     shared = GatedMlp(weights, f"{name}.shared_experts", width, hidden, activation)
     weights.manifest.shared_experts += shared.matrices
     return shared

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from colibri_py.files import is_present
+from colibri_py.models.chat_facts import ChatFacts
 from colibri_py.text.chat.request import ChatFormat
 from colibri_py.text.chat.xtml_format import XtmlFormat
 from colibri_py.text.tokenizers.base import Tokenizer
@@ -22,17 +23,12 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
     return None
 
 
-def load_chat_format(folder: Path, model_type: str, tokenizer: Tokenizer) -> ChatFormat | None:
-    """Kimi K3's format, the folder's Jinja template or a built-in one; None if there is none."""
+def load_chat_format(folder: Path, family: ChatFacts, tokenizer: Tokenizer) -> ChatFormat | None:
+    """XTML, the folder's Jinja template or a built-in one; None if there is none."""
     config = TokenizerConfig(folder)
-    if model_type in ("kimi_k3", "kimi_k31"):
-        return XtmlFormat(tokenizer, config.path)
+    if family.is_xtml:
+        return XtmlFormat(tokenizer, config.path, family.name)
 
-    from colibri_py.text.chat.family_formats import FAMILIES, load_family_format
-    from colibri_py.text.chat.templates.files import find_templates
-    from colibri_py.text.chat.templates.format import TemplateFormat
+    from colibri_py.text.chat.templates.choice import load_template_format
 
-    if model_type in FAMILIES:
-        return load_family_format(FAMILIES[model_type], folder, config, tokenizer)
-    sources = find_templates(folder, config)
-    return TemplateFormat(sources, config, tokenizer) if sources else None
+    return load_template_format(family, folder, config, tokenizer)

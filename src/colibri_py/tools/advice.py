@@ -27,7 +27,7 @@ def what_would_fit(model: Synthetic, settings: Settings, available: Budget) -> s
 
     if fits(model.layers, model.experts):
         return ""
-    fewest = model.widths.num_experts_per_token
+    fewest = model.top_k
     options = []
     if experts := _largest(range(fewest, model.experts), lambda n: fits(model.layers, n)):
         options.append(f"--experts {experts}")

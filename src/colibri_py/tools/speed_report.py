@@ -63,7 +63,7 @@ def speed_report(
 
 def _route_by_trace(engine: Engine, model: Path | Synthetic) -> None:
     assert isinstance(model, Synthetic)
-    trace = RoutingTrace(model.experts, model.widths.num_experts_per_token)
+    trace = RoutingTrace(model.experts, model.top_k)
     engine.record_with(RouteByTrace(trace))
 
 

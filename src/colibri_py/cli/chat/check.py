@@ -21,14 +21,13 @@ def check_chat(source: str, settings: Settings, yes: bool, think: Think | None) 
     from colibri_py.weights.config import Config
 
     folder = locate_for("chat", source, settings, yes=yes)
-    config = Config.read(folder)
-    family_of(config)
+    family = family_of(Config.read(folder))
     tokenizer = load_tokenizer(folder)
     if tokenizer is None:
         raise InputError(
             f"a chat needs a tokenizer, and {folder} has none: it takes only token ids"
         )
-    chat_format = load_chat_format(folder, config.model_type, tokenizer)
+    chat_format = load_chat_format(folder, family.chat, tokenizer)
     if chat_format is None:
         raise InputError(f"{folder} has no chat format: it can only continue plain text")
     if is_given("think"):

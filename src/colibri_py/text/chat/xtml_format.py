@@ -58,10 +58,10 @@ _ARGUMENT_TYPES = {
 class XtmlFormat:
     """The `ChatFormat` of Kimi K3. It thinks at `max` by default."""
 
-    def __init__(self, tokenizer: Tokenizer, config_path: Path) -> None:
+    def __init__(self, tokenizer: Tokenizer, config_path: Path, family: str) -> None:
         for spelling in (OPEN, CLOSE, SEP, END_OF_MESSAGE):
             if spelling not in tokenizer.control_ids:
-                raise CheckpointError(f"{config_path}: Kimi K3 chats need the token {spelling}")
+                raise CheckpointError(f"{config_path}: {family} chats need the token {spelling}")
         self._tokenizer = tokenizer
         self.stop_ids = tokenizer.stop_ids | {tokenizer.control_ids[END_OF_MESSAGE]}
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from colibri_py.engine import load_engine
 from colibri_py.errors import ComputeError
 from colibri_py.options import Settings
+from colibri_py.tools.synthetic_k3 import kimi_k3_miniature
 from colibri_py.tools.verify.kernels import compare_kernels
 from colibri_py.tools.verify.model import Workload, compare_model
 from colibri_py.tools.verify.report import Report
 from colibri_py.tools.verify.sides import Sides
 from colibri_py.tools.verify.tolerance import Tolerance
 from colibri_py.weights.loading import Progress
-from colibri_py.weights.sources.synthetic import kimi_k3_miniature
 
 # The decode steps cross into attention's second block of 128 positions.
 _MODEL_WORKLOAD = Workload(prompt_tokens=104, decode_steps=32)

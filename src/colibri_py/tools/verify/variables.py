@@ -11,6 +11,7 @@ import numpy as np
 
 from colibri_py.errors import InputError
 from colibri_py.hub.locate import locate_config
+from colibri_py.models.families import family_of
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.hook import Hook
 from colibri_py.runtime.tensor import Floats, Tensor
@@ -101,7 +102,8 @@ def _embeddings(source: str, variables: dict[str, str]) -> EmbeddingFile | None:
             "K3_X0 names a file of embeddings, and has no mode 0: "
             "to compare a GPU with the CPU, run `colibri verify`"
         )
-    hidden = Config.read(locate_config(source)).size("hidden_size")
+    config = Config.read(locate_config(source))
+    hidden = family_of(config).schema.of(config).hidden_size
     return EmbeddingFile(Path(variables["K3_X0"]), hidden)
 
 

@@ -2,12 +2,20 @@
 
 import math
 from collections.abc import Container, Sequence
-from typing import NamedTuple, NoReturn
+from typing import Annotated, NamedTuple, NoReturn
 
 from colibri_py._native import Format, Matrix, MatrixLayout
 from colibri_py.errors import CheckpointError
 from colibri_py.runtime.slots import Slot
 from colibri_py.weights.config import Config
+from colibri_py.weights.config_schema import (
+    EMPTY_IS_ABSENT,
+    ConfigSchema,
+    Integer,
+    Items,
+    Section,
+    spelled,
+)
 from colibri_py.weights.experts import ExpertGroup
 from colibri_py.weights.loading import Loading
 from colibri_py.weights.manifest import Array, Entry, ExpertsEntry, Manifest, MatrixEntry
@@ -16,21 +24,31 @@ from colibri_py.weights.source import LazyFloats
 from colibri_py.weights.sources.upstream import FP8_BLOCK
 
 _DTYPES = {"bfloat16": Format.BF16, "float16": Format.F16, "float32": Format.F32}
+_FP8_BLOCK_SHAPE = [FP8_BLOCK, FP8_BLOCK]
 
 
-def _quantized_format(config: Config) -> Format | None:
-    """That of a release's experts and, if it is FP8, of its layers' other large matrices."""
-    if not config.is_filled("quantization_config"):
-        return None
-    record = config.section("quantization_config")
-    if "mxfp4" in record.text("format", ""):
-        return Format.MXFP4
-    if record.text("quant_method", "") == "fp8":
-        block = [FP8_BLOCK, FP8_BLOCK]
-        if record.integers("weight_block_size", block) != block:
-            raise record.refuse("weight_block_size", f"only {block} is supported")
+class _Quantization(Section):
+    format: str = ""
+    quant_method: str = ""
+    weight_block_size: Items[Integer] = _FP8_BLOCK_SHAPE
+
+
+class _Storage(ConfigSchema):
+    dtype: Annotated[str, spelled("dtype", "torch_dtype")] = "bfloat16"
+    quantization_config: Annotated[_Quantization | None, EMPTY_IS_ABSENT] = None
+
+    def quantized_format(self) -> Format | None:
+        """That of a release's experts and, if it is FP8, of its layers' other large matrices."""
+        if (record := self.quantization_config) is None:
+            return None
+        if "mxfp4" in record.format:
+            return Format.MXFP4
+        if record.quant_method != "fp8":
+            raise self.refuse("quantization_config", "only MXFP4 and FP8 are supported")
+        if record.weight_block_size != _FP8_BLOCK_SHAPE:
+            reason = f"only {_FP8_BLOCK_SHAPE} is supported"
+            raise self.refuse("quantization_config.weight_block_size", reason)
         return Format.FP8
-    raise config.refuse("quantization_config", "only MXFP4 and FP8 are supported")
 
 
 def _no_weights() -> NoReturn:
@@ -63,10 +81,10 @@ class ConfigSource:
         self.name = str(config.path.parent)
         self.config = config
         self._listed = listed
-        dtype = config.text("dtype", config.text("torch_dtype", "bfloat16"))
-        self._float_format = _DTYPES.get(dtype, Format.BF16)
+        storage = _Storage.of(config)
+        self._float_format = _DTYPES.get(storage.dtype, Format.BF16)
         self._float_bytes = 4 if self._float_format == Format.F32 else 2
-        self._quantized = _quantized_format(config)
+        self._quantized = storage.quantized_format()
 
     def has(self, name: str) -> bool:
         if self._listed is not None:

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Annotated
 
 from colibri_py._native import Reader
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.weights.config import Config
+from colibri_py.weights.config_schema import ConfigSchema, Count, Section, Size, spelled
 from colibri_py.weights.dequantize import decoded
 from colibri_py.weights.experts import StoredExperts
 from colibri_py.weights.manifest import Array, Entry, ExpertsEntry
@@ -93,11 +95,20 @@ class FolderSource:
         return open_reader(self.checkpoint.files)
 
 
+class _Conversion(Section):
+    bits: Size
+    expert_format: Count = 0
+
+
+class _Container(ConfigSchema):
+    conversion: Annotated[_Conversion, spelled(CONFIG_KEY)]
+
+
 def converted_bits(config: Config, asked: int | None) -> int | None:
     """The bits that a container holds, which `asked` must not contradict; None for a release."""
     if not config.has(CONFIG_KEY):
         return None
-    bits = config.section(CONFIG_KEY).size("bits")
+    bits = _Container.of(config).conversion.bits
     if asked not in (None, bits):
         raise InputError(
             f"{config.path.parent} was converted at {bits} bits and cannot give --bits {asked}: "
@@ -108,5 +119,5 @@ def converted_bits(config: Config, asked: int | None) -> int | None:
 
 def describe_conversion(config: Config) -> str:
     """What follows a container's bits in a summary."""
-    expert_format = config.section(CONFIG_KEY).size("expert_format", 0)
+    expert_format = _Container.of(config).conversion.expert_format
     return f" (as converted{f', experts in format {expert_format}' if expert_format else ''})"

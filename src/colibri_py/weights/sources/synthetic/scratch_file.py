@@ -35,7 +35,7 @@ def with_expert_file(
 
 
 def _write_experts(model: Synthetic, path: Path, progress: Progress | None) -> None:
-    hidden, latent = model.widths.moe_intermediate_size, model.widths.routed_expert_hidden_size
+    hidden, latent = model.expert_shape
 
     def parts(expert: int) -> ExpertParts:
         return ExpertParts(

@@ -54,7 +54,7 @@ _Planes = tuple[NDArray[np.uint8], NDArray[np.uint8]]  # codes and scales, a row
 
 
 class RandomSource:
-    """The `Source` of a synthetic model. Its floats count as BF16, like Kimi K3's."""
+    """The `Source` of a synthetic model. Its floats count as BF16."""
 
     def __init__(self, model: Synthetic) -> None:
         self.name = model.name

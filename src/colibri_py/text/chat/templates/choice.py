@@ -1,0 +1,43 @@
+"""Choosing between a folder's chat template and the one that its family has built in."""
+
+from pathlib import Path
+
+from colibri_py.models.chat_facts import ChatFacts
+from colibri_py.text.chat.templates.files import (
+    DEFAULT,
+    TEMPLATE_FILE,
+    TemplateSource,
+    find_templates,
+)
+from colibri_py.text.chat.templates.format import TemplateFormat
+from colibri_py.text.tokenizers.base import Tokenizer
+from colibri_py.text.tokenizers.config import TokenizerConfig
+
+
+def load_template_format(
+    family: ChatFacts, folder: Path, config: TokenizerConfig, tokenizer: Tokenizer
+) -> TemplateFormat | None:
+    """The folder's template, or else the built-in one; None if that does not fit the tokenizer."""
+    known = tokenizer.control_ids
+    named_end = config.named_tokens.get("eos_token", family.eos_token)
+    has_usual_end = family.eos_token in (None, named_end)
+    sources = find_templates(folder, config)
+    name = no_tools = ""
+    if not sources:
+        fits = has_usual_end and {*family.stop_tokens, *family.other_tokens} <= known.keys()
+        if family.built_in_template is None or not fits:
+            return None
+        sources = {DEFAULT: TemplateSource(family.built_in_template, folder)}
+        name = f"the built-in chat format of {family.name}"
+        no_tools = (
+            f"tools need {family.name}'s own chat template: download {TEMPLATE_FILE} from "
+            f"{family.tools_template_from} on Hugging Face and put it in the model's folder"
+        )
+    if not family.has_tools:
+        no_tools = f"colibri does not support tools for {family.name}"
+
+    stop_tokens = family.stop_tokens if has_usual_end else ()
+    stop_ids = frozenset(known[spelling] for spelling in stop_tokens if spelling in known)
+    return TemplateFormat(
+        sources, config, tokenizer, name=name, no_tools=no_tools, more_stop_ids=stop_ids
+    )
