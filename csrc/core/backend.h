@@ -52,7 +52,7 @@ class Backend : public std::enable_shared_from_this<Backend> {
 
   // These two are for a discrete card. The buffer is zero-filled, and in the host's memory.
   virtual std::shared_ptr<Buffer> allocate_pinned(Index) { throw no_bus(); }
-  virtual std::unique_ptr<Uploader> make_uploader() { throw no_bus(); }
+  virtual std::shared_ptr<Uploader> make_uploader() { throw no_bus(); }
 
   // In a `steady` program a row has the same bits in any batch, in fast arithmetic too: it takes
   // the kernels for many rows however few there are.

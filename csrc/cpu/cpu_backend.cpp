@@ -1,6 +1,7 @@
 #include "cpu/cpu_backend.h"
 
 #include "core/errors.h"
+#include "core/process.h"
 #include "cpu/float_mode.h"
 #include "cpu/instruction_sets.h"
 
@@ -92,7 +93,7 @@ std::shared_ptr<Backend> make_backend(int threads, bool exact, const std::string
           threads);
   for (const Kernels* kernels : supported_kernels()) {
     if (kernels->name == instruction_set) {
-      return std::make_shared<CpuBackend>(threads, exact, *kernels);
+      return owned_by_this_process(std::make_unique<CpuBackend>(threads, exact, *kernels));
     }
   }
   throw InputError(concat("[cpu] this processor has no instruction set ", instruction_set));

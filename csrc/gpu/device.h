@@ -55,6 +55,7 @@ class Device : public std::enable_shared_from_this<Device> {
   virtual MemoryLimits memory_limits() const = 0;
 
   // Zero-filled, and aligned to 256 bytes or more. Throws ComputeError when memory is short.
+  // A buffer that talks to the GPU when it is freed must be `owned_by_this_process`.
   virtual std::shared_ptr<Buffer> allocate(Index size) = 0;
 
   // As in Backend.

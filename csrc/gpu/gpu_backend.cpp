@@ -1,6 +1,7 @@
 #include "gpu/gpu_backend.h"
 
 #include "core/errors.h"
+#include "core/process.h"
 #include "gpu/encoder.h"
 
 namespace colibri::gpu {
@@ -27,7 +28,9 @@ class GpuBackend : public Backend {
     return device_->allocate_pinned(size);
   }
 
-  std::unique_ptr<Uploader> make_uploader() override { return device_->make_uploader(); }
+  std::shared_ptr<Uploader> make_uploader() override {
+    return owned_by_this_process(device_->make_uploader());
+  }
 
   std::unique_ptr<Program> compile(std::vector<Operation> operations, bool steady) override;
 
@@ -57,7 +60,7 @@ class GpuBackend : public Backend {
 
 class GpuProgram : public Program {
  public:
-  GpuProgram(std::shared_ptr<GpuBackend> backend, std::unique_ptr<CommandList> commands,
+  GpuProgram(std::shared_ptr<GpuBackend> backend, std::shared_ptr<CommandList> commands,
              Counters work)
       : backend_(std::move(backend)), commands_(std::move(commands)), work_(std::move(work)) {}
 
@@ -70,7 +73,7 @@ class GpuProgram : public Program {
 
  private:
   std::shared_ptr<GpuBackend> backend_;
-  std::unique_ptr<CommandList> commands_;  // null if there is nothing to launch
+  std::shared_ptr<CommandList> commands_;  // null if there is nothing to launch
   Counters work_;                          // of one run
 };
 
@@ -81,7 +84,8 @@ std::unique_ptr<Program> GpuBackend::compile(std::vector<Operation> operations, 
   for (const Launch& launch : launches) {
     ++work[launch.kernel];
   }
-  auto commands = launches.empty() ? nullptr : device_->prepare(std::move(launches));
+  auto commands =
+      launches.empty() ? nullptr : owned_by_this_process(device_->prepare(std::move(launches)));
   auto self = std::static_pointer_cast<GpuBackend>(shared_from_this());
   return std::make_unique<GpuProgram>(std::move(self), std::move(commands), std::move(work));
 }
@@ -124,7 +128,7 @@ std::shared_ptr<Backend> make_backend(const std::string& name, bool exact) {
   if (!device) {
     throw not_built(name);
   }
-  return std::make_shared<GpuBackend>(std::move(device), exact);
+  return owned_by_this_process(std::make_unique<GpuBackend>(std::move(device), exact));
 }
 
 std::vector<std::string> compile_kernels() {

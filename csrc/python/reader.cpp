@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/filesystem.h>
 
+#include "core/process.h"
 #include "io/checksum.h"
 #include "io/file.h"
 #include "python/bindings.h"
@@ -85,13 +86,15 @@ void bind_reader(nb::module_& module) {
   nb::class_<io::Copy>(module, "Copy")
       .def(nb::init<std::shared_ptr<File>, int>(), "file"_a, "drive"_a);
 
+  const auto start = [](int threads, bool unbuffered, const std::vector<io::Copies>& shards) {
+    return owned_by_this_process(std::make_unique<Reader>(threads, unbuffered, shards));
+  };
   // Short, so that Python gets to see Ctrl-C while a drive is slow.
   const auto collect = [](Reader& reader, bool wait) {
     return reader.collect(std::chrono::milliseconds(wait ? 100 : 0));
   };
   nb::class_<Reader>(module, "Reader")
-      .def(nb::init<int, bool, const std::vector<io::Copies>&>(), "threads"_a, "unbuffered"_a,
-           "shards"_a = nb::tuple())
+      .def(nb::new_(start), "threads"_a, "unbuffered"_a, "shards"_a = nb::tuple())
       .def("submit", &Reader::submit, "ticket"_a, "transfers"_a, "background"_a = false)
       .def("promote", &Reader::promote, "ticket"_a)
       .def("withdraw", &Reader::withdraw, "ticket"_a)

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/process.h"
+
 namespace colibri::gpu::cuda {
 namespace {
 
@@ -49,7 +51,8 @@ std::shared_ptr<Buffer> Context::allocate(Index size) {
     // Finished here, since a store on another stream could otherwise overtake it.
     check(cudaMemsetAsync(start, 0, bytes, zeroing_.get()), "clear a buffer");
     check(cudaStreamSynchronize(zeroing_.get()), "clear a buffer");
-    return std::make_shared<CudaBuffer>(shared_from_this(), std::move(memory), size);
+    return owned_by_this_process(
+        std::make_unique<CudaBuffer>(shared_from_this(), std::move(memory), size));
   });
 }
 

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "core/host_buffer.h"
+#include "core/process.h"
 
 namespace colibri::gpu::cuda {
 namespace {
@@ -71,7 +72,8 @@ class CudaUploader : public Uploader {
 }  // namespace
 
 std::shared_ptr<Buffer> allocate_pinned(std::shared_ptr<Context> context, Index size) {
-  return context->use([&] { return std::make_shared<PinnedBuffer>(context, size); });
+  return context->use(
+      [&] { return owned_by_this_process(std::make_unique<PinnedBuffer>(context, size)); });
 }
 
 std::unique_ptr<Uploader> make_uploader(std::shared_ptr<Context> context) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/errors.h"
+#include "core/process.h"
 #include "gpu/device.h"
 #include "gpu/metal/foundation.h"
 #include "gpu/metal/pipelines.h"
@@ -38,7 +39,8 @@ class MetalDevice : public Device {
 
   std::shared_ptr<Buffer> allocate(Index size) override {
     queue_.throw_if_failed();
-    return with_pool([&] { return std::make_shared<SharedBuffer>(device_, size); });
+    return with_pool(
+        [&] { return owned_by_this_process(std::make_unique<SharedBuffer>(device_, size)); });
   }
 
   std::unique_ptr<CommandList> prepare(std::vector<Launch> launches) override;

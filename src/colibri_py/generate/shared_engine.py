@@ -2,13 +2,11 @@
 
 import os
 import threading
-import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
 from colibri_py.engine import Engine
 from colibri_py.errors import InputError
-from colibri_py.runtime.forks import never_free
 
 _T = TypeVar("_T")
 
@@ -28,8 +26,7 @@ class SharedEngine:
         self._in_step = False
         self._closed = False
         self._released = False
-        self._inherited = False
-        _instances.add(self)
+        self._process = os.getpid()
 
     def alone(self, work: Callable[[], _T]) -> _T:
         """Keep other threads waiting during `work`.
@@ -64,7 +61,7 @@ class SharedEngine:
 
     def close(self) -> None:
         """Release the engine once the step in progress has stopped, at its next `check_open`."""
-        if self._inherited:
+        if self._process != os.getpid():
             return
         self._closed = True
         with self._lock:
@@ -74,21 +71,7 @@ class SharedEngine:
                 self._on_close()
 
     def check_open(self) -> None:
-        if self._inherited:
+        if self._process != os.getpid():
             raise InputError("this model was loaded before a fork: load it again in this process")
         if self._closed:
             raise InputError("this model is closed: load it again to use it")
-
-    def disown(self) -> None:
-        """In a forked child: refuse every request, and leave the engine to the parent."""
-        self._inherited = True
-        never_free(self._engine)
-
-
-def _disown_all() -> None:
-    for shared in _instances:
-        shared.disown()
-
-
-_instances: weakref.WeakSet[SharedEngine] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_disown_all)

@@ -1,6 +1,7 @@
 """Carries arrays to a backend, runs what was recorded on them, and brings the results back."""
 
 import math
+import os
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from colibri_py._native import Spans
 from colibri_py.errors import InputError
-from colibri_py.ops.backends import cpu_backend, is_inherited
+from colibri_py.ops.backends import cpu_backend
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.checks import check_integer
 from colibri_py.runtime.graph import Graph
@@ -63,7 +64,7 @@ class Call:
             raise InputError(f"[{self.operation}] need {needed}")
 
     def require_own_backend(self) -> None:
-        self.require(not is_inherited(self.backend), "a backend that was made after the fork")
+        self.require(self.backend.process == os.getpid(), "a backend that was made after the fork")
 
     def floats(self, name: str, values: ArrayLike, *shape: int | None) -> Floats:
         return checked_array(self.operation, name, values, shape)

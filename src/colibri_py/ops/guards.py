@@ -17,12 +17,9 @@ R = TypeVar("R")
 
 _INTEGER_LIMIT = 2**31  # the narrowest integer that native code takes
 
-# A backend's threads and scratch memory serve one program at a time. A fork waits its turn too, so
-# that no child inherits a lock that nobody would release.
-_turn = threading.RLock()
-os.register_at_fork(
-    before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release
-)
+# A backend's threads and scratch memory serve one program at a time. The lock goes by process id,
+# since a forked child may inherit its parent's from a thread that will never release it.
+_turns: dict[int, threading.RLock] = {}
 
 
 def as_number(name: str, value: object) -> float:
@@ -88,7 +85,7 @@ def operation(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        with _turn:
+        with _turns.setdefault(os.getpid(), threading.RLock()):
             return function(*args, **kwargs)
 
     return checked(call)

@@ -1,5 +1,6 @@
 """A processor and its memory."""
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -80,12 +81,14 @@ class Backend(Memory):
         name: As the `backend` setting spells it.
         description: The processor, for people.
         exact: Whether it computes in the canonical order.
+        process: The id of the only process that can use it. A forked child lacks its threads.
     """
 
     def __init__(self, name: str, native: _native.Backend, *, exact: bool) -> None:
         super().__init__()
         self.name = name
         self.exact = exact
+        self.process = os.getpid()
         self.description = native.description
         # macOS ends a command buffer that runs for long, so Metal gets one for each layer.
         self.submits_each_layer = name == "metal"
