@@ -96,7 +96,7 @@ struct CbProductArguments {
   uint tile_inputs;
   uint heads;    // input i meets the stacked matrix number i % heads
   uint routed;   // or, if this is set, the matrix of expert ids[i]
-  uint regular;  // the columns come in eights, and x and the weights are aligned for vector loads
+  uint regular;  // the format is tuned, the columns come in eights, and x suits vector loads
   uint x_stride;
   uint out_stride;
 };

@@ -53,7 +53,7 @@ inline void cb_add_runs(constant CbMatrix& matrix, device const uint* codebook, 
   }
 }
 
-// A weight at a time, for shapes and addresses that do not allow vector loads.
+// A weight at a time, for formats, shapes and addresses that have no vector loads.
 template <uint kRows, uint kInputs>
 inline void cb_add_irregular(constant CbMatrix& matrix, uint lane,
                              thread CbTile<kRows, kInputs>& tile) {

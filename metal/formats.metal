@@ -1,4 +1,7 @@
 // Stored weights to float32, with the same values as on the CPU. docs/formats.md has the encodings.
+//
+// A format needs only its number and a case in cb_weight_at. The rest serves the tuned kernels,
+// which the host chooses for the formats that its table marks as kTunedOnGpu.
 
 // The numbers of colibri::Format.
 constant uint cb_f32 = 0;

@@ -79,7 +79,7 @@ struct Checker {
 
 void Embed::check() const {
   const Checker need{"embed"};
-  require(table.layout.format != Format::kLattice, need.operation, "rows that are not rotated");
+  require(!is_rotated(table.layout.format), need.operation, "rows that are not rotated");
   need.shape("ids", ids, out.rows, 1);
   need.shape("out", out, ids.rows, table.layout.cols);
 }

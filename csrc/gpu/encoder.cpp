@@ -46,8 +46,8 @@ CbMatrix matrix_arguments(const MatrixLayout& layout) {
           .rows = narrow(layout.rows),
           .cols = narrow(layout.cols),
           .group = narrow(layout.group),
-          .code_stride = narrow(layout.code_row_bytes()),
-          .scale_stride = narrow(layout.scale_row_bytes())};
+          .code_stride = narrow(layout.code_stride),
+          .scale_stride = narrow(layout.scale_stride)};
 }
 
 CbActivation activation_arguments(const Activation& activation) {

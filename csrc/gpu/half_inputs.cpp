@@ -23,7 +23,7 @@ bool has_byte_codes(const MatrixLayout& weights) {
 }
 
 bool suits_half_product(const Tensor& x, const MatrixLayout& weights) {
-  return weights.group != 0 && weights.group % kScaleGroup == 0 &&
+  return is_tuned(weights) && weights.group != 0 && weights.group % kScaleGroup == 0 &&
          weights.cols % kScaleGroup == 0 && rows_are_aligned(x);
 }
 

@@ -15,6 +15,11 @@ inline bool rows_are_aligned(const Tensor& tensor) {
   return tensor.offset % 16 == 0 && (tensor.rows == 1 || tensor.stride % 4 == 0);
 }
 
+// Any other format is decoded a weight at a time, by the canonical kernels.
+inline bool is_tuned(const MatrixLayout& weights) {
+  return info_of(weights.format).has(FormatInfo::kTunedOnGpu);
+}
+
 // Rows rounded to halves, in the order that suits weights with 8-bit codes, or the others.
 struct HalfInput {
   bool suits(const Tensor& x, const MatrixLayout& weights) const;

@@ -8,7 +8,7 @@ namespace {
 using Role = Encoder::Role;
 
 bool is_regular(const Tensor& x, const MatrixLayout& layout) {
-  return layout.cols % 8 == 0 && rows_are_aligned(x);
+  return is_tuned(layout) && layout.cols % 8 == 0 && rows_are_aligned(x);
 }
 
 Grid simdgroup_grid(Index items, Index rows, Index rows_per_simdgroup) {
@@ -27,7 +27,8 @@ ProductKernel choose_kernel(const Tensor& x, Index rows, const MatrixLayout& lay
   }
   const bool in_groups = layout.cols % kScaleGroup == 0 && layout.group % kScaleGroup == 0;
   // The stride counts for a single row too, which in a steady program must do as several would.
-  const bool units = !exact && in_groups && rows_are_aligned(x) && x.stride % 4 == 0;
+  const bool units =
+      !exact && is_tuned(layout) && in_groups && rows_are_aligned(x) && x.stride % 4 == 0;
   return units ? ProductKernel::kMatrixUnits : ProductKernel::kCanonicalTiles;
 }
 
@@ -45,7 +46,7 @@ Index tile_inputs(ProductKernel kernel) {
 ProductInput::ProductInput(const Tensor& x, const MatrixLayout& layout, ProductKernel kernel,
                            const Selection& selection, Encoder& encoder)
     : kernel_(kernel), selection_(selection), encoder_(encoder), x_(x) {
-  if (layout.format == Format::kLattice) {
+  if (is_rotated(layout.format)) {
     x_ = encoder.scratch(Role::kRotatedInput, x.rows, x.cols);
     encoder.launch("cb_rotate", {x.rows, cb_row_threads}, rows_arguments(x, x, x_, 0),
                    {binding(x), encoder.rotation_factors(x.cols), binding(x_)});
@@ -89,7 +90,10 @@ bool ProductInput::can_gate(ProductKernel kernel, const MatrixLayout& gate,
                             const MatrixLayout& up) {
   const bool fast = kernel == ProductKernel::kHalves || kernel == ProductKernel::kMatrixUnits;
   const bool aligned_alike = (up.codes - gate.codes) % 16 == 0 && up.scales % 4 == 0;
-  return fast && up.format == gate.format && up.group == gate.group && aligned_alike;
+  const bool strided_alike =
+      up.code_stride == gate.code_stride && up.scale_stride == gate.scale_stride;
+  return fast && up.format == gate.format && up.group == gate.group && aligned_alike &&
+         strided_alike;
 }
 
 void ProductInput::multiply_and_gate(const MatrixLayout& gate, const MatrixLayout& up,

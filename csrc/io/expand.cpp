@@ -69,9 +69,9 @@ void widen_codes(const std::uint8_t* stored, int bits, const MutableMatrixView& 
 }
 
 void repeat_block_scales(const std::uint8_t* stored, const MutableMatrixView& target) {
-  const Index row_bytes = target.scale_stride;
+  const Index row_bytes = target.layout.scale_row_bytes();
   for (Index row = 0; row < target.layout.rows; ++row) {
-    std::memcpy(target.scales(row), stored + row / kFp8Block * row_bytes, row_bytes);
+    std::memcpy(target.scales(row), stored + row / target.layout.group * row_bytes, row_bytes);
   }
 }
 

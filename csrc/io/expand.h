@@ -11,7 +11,7 @@ Index narrow_row_bytes(int bits, Index cols);
 // Fills the code plane of `target` with the same numbers, as nibbles offset by 8.
 void widen_codes(const std::uint8_t* stored, int bits, const MutableMatrixView& target);
 
-// Fills the scale plane of `target`: each stored row of scales serves kFp8Block rows.
+// Fills the scale plane of `target`: each stored row of scales serves `group` rows.
 void repeat_block_scales(const std::uint8_t* stored, const MutableMatrixView& target);
 
 }  // namespace colibri::io

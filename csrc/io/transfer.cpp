@@ -45,6 +45,7 @@ std::vector<Transfer> pieces_of_copy(const Transfer& whole, Index limit) {
 Transfer converting(std::shared_ptr<File> file, Index offset, std::shared_ptr<Buffer> buffer,
                     const Transfer::Conversion& conversion) {
   require(offset >= 0, "read", "an offset of 0 or more, got ", offset);
+  require(!conversion.held.has_gaps(), "read", "a target with no gaps between rows");
   const Index size = conversion.stored_bytes();
   return {std::move(file), offset, size, std::move(buffer), 0, false, conversion};
 }
@@ -100,7 +101,8 @@ Transfer Transfer::convert(std::shared_ptr<File> file, Index offset, Format stor
 }
 
 Transfer Transfer::block_scales(std::shared_ptr<File> file, Index offset, const Matrix& target) {
-  require(target.layout.format == Format::kFp8, "read", "an FP8 target for block scales");
+  require(info_of(target.layout.format).has(FormatInfo::kBlockScales), "read",
+          "an FP8 target for block scales");
   return converting(std::move(file), offset, target.buffer,
                     {Kind::kBlockScales, target.layout, target.layout.scale_row_bytes()});
 }

@@ -36,7 +36,7 @@ struct Transfer {
   struct Conversion {
     enum class Kind { kEncode, kBlockScales, kWiden };
 
-    Index held_rows_per_stored_row() const { return kind == Kind::kBlockScales ? kFp8Block : 1; }
+    Index held_rows_per_stored_row() const { return kind == Kind::kBlockScales ? held.group : 1; }
     Index stored_bytes() const {
       return ceil_div(held.rows, held_rows_per_stored_row()) * stored_row_bytes;
     }

@@ -2,6 +2,7 @@
 #include "core/errors.h"
 #include "core/lattice.h"
 #include "cpu/instruction_sets.h"
+#include "io/expand.h"
 #include "python/bindings.h"
 
 namespace colibri::python {
@@ -12,6 +13,11 @@ using ConstFloatRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::d
 
 void require_room(const MatrixLayout& layout, std::size_t bytes) {
   require(layout.end() <= static_cast<Index>(bytes), "matrix", layout.end(), " bytes, got ", bytes);
+}
+
+void require_stored(const ConstByteArray& stored, Index bytes) {
+  require(static_cast<Index>(stored.size()) == bytes, "matrix", bytes, " stored bytes, got ",
+          stored.size());
 }
 
 void encode(const ConstFloatRows& values, const MatrixLayout& layout, const ByteArray& out) {
@@ -31,6 +37,24 @@ void decode(const ConstByteArray& bytes, const MatrixLayout& layout, const Float
   }
 }
 
+void widen_codes(const ConstByteArray& stored, int bits, const MatrixLayout& layout,
+                 const ByteArray& out) {
+  require_room(layout, out.size());
+  require((bits == 2 || bits == 3) && info_of(layout.format).code == CodeType::kInt4, "widen",
+          "codes of 2 or 3 bits, and a target with codes of 4");
+  require_stored(stored, layout.rows * io::narrow_row_bytes(bits, layout.cols));
+  io::widen_codes(stored.data(), bits, {out.data(), layout});
+}
+
+void repeat_block_scales(const ConstByteArray& stored, const MatrixLayout& layout,
+                         const ByteArray& out) {
+  require_room(layout, out.size());
+  require(info_of(layout.format).has(FormatInfo::kBlockScales), "matrix",
+          "a format with block scales");
+  require_stored(stored, ceil_div(layout.rows, layout.group) * layout.scale_row_bytes());
+  io::repeat_block_scales(stored.data(), {out.data(), layout});
+}
+
 void rotate_in_place(const FloatRows& rows) {
   const std::vector<float> factors = lattice::rotation_factors(rows.shape(1));
   const cpu::Kernels& kernels = cpu::best_kernels();
@@ -40,24 +64,32 @@ void rotate_in_place(const FloatRows& rows) {
   }
 }
 
+void bind_table(nb::module_& module) {
+  nb::enum_<Format> formats(module, "Format", nb::is_arithmetic());
+  for (const FormatInfo& info : kFormats) {
+    formats.value(info.name, info.format);
+  }
+
+  using Info = const FormatInfo&;
+  nb::class_<FormatInfo>(module, "FormatInfo")
+      .def_ro("column_step", &FormatInfo::column_step)
+      .def_prop_ro("scale_dtype", [](Info info) { return storage_of(info.scale).dtype; })
+      .def_prop_ro("is_float", [](Info info) { return is_float(info.format); })
+      .def_prop_ro("is_rotated", [](Info info) { return is_rotated(info.format); })
+      .def_prop_ro("has_block_scales",
+                   [](Info info) { return info.has(FormatInfo::kBlockScales); });
+  module.def("format_info", info_of, "format"_a);
+}
+
 }  // namespace
 
 void bind_formats(nb::module_& module) {
-  nb::enum_<Format>(module, "Format", nb::is_arithmetic())
-      .value("F32", Format::kF32)
-      .value("INT8_ROW", Format::kInt8Row)
-      .value("INT4_GROUPED", Format::kInt4Grouped)
-      .value("LATTICE", Format::kLattice)
-      .value("MXFP4", Format::kMxfp4)
-      .value("FP8", Format::kFp8)
-      .value("BF16", Format::kBf16)
-      .value("F16", Format::kF16)
-      .value("Q8", Format::kQ8)
-      .value("Q4", Format::kQ4);
+  bind_table(module);
 
   nb::class_<MatrixLayout>(module, "MatrixLayout")
       .def_static("packed", &MatrixLayout::packed, "format"_a, "rows"_a, "cols"_a, "group"_a = 0)
       .def("placed", &MatrixLayout::placed, "codes"_a, "scales"_a)
+      .def("strided", &MatrixLayout::strided, "code_stride"_a, "scale_stride"_a)
       .def("row_range", &MatrixLayout::row_range, "first"_a, "count"_a)
       .def_ro("format", &MatrixLayout::format)
       .def_ro("rows", &MatrixLayout::rows)
@@ -65,12 +97,19 @@ void bind_formats(nb::module_& module) {
       .def_ro("group", &MatrixLayout::group)
       .def_ro("codes", &MatrixLayout::codes)
       .def_ro("scales", &MatrixLayout::scales)
+      .def_ro("code_stride", &MatrixLayout::code_stride)
+      .def_ro("scale_stride", &MatrixLayout::scale_stride)
       .def_prop_ro("code_row_bytes", &MatrixLayout::code_row_bytes)
       .def_prop_ro("scale_row_bytes", &MatrixLayout::scale_row_bytes)
       .def_prop_ro("end", &MatrixLayout::end);
 
   module.def("encode", encode, "values"_a, "layout"_a, "out"_a.noconvert(), WithoutGil());
   module.def("decode", decode, "bytes"_a, "layout"_a, "out"_a.noconvert(), WithoutGil());
+  module.def("narrow_row_bytes", io::narrow_row_bytes, "bits"_a, "cols"_a);
+  module.def("widen_codes", widen_codes, "stored"_a, "bits"_a, "layout"_a, "out"_a.noconvert(),
+             WithoutGil());
+  module.def("repeat_block_scales", repeat_block_scales, "stored"_a, "layout"_a,
+             "out"_a.noconvert(), WithoutGil());
   module.def("rotate_in_place", rotate_in_place, "rows"_a.noconvert(), WithoutGil());
 }
 

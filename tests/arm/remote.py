@@ -14,7 +14,10 @@ from colibri_py.runtime import graph
 _FIELDS = {
     _native.Tensor: ("buffer", "offset", "rows", "cols", "stride"),
     _native.Matrix: ("buffer", "layout"),
-    _native.MatrixLayout: ("format", "rows", "cols", "group", "codes", "scales"),
+    _native.MatrixLayout: (
+        *("format", "rows", "cols", "group"),
+        *("codes", "scales", "code_stride", "scale_stride"),
+    ),
     _native.Spans: ("starts", "first_row"),
     _native.Pages: ("table", "storage", "offset", "heads", "entry", "half", "head_positions"),
     _native.Slots: ("table", "storage"),

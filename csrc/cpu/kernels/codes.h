@@ -6,16 +6,29 @@
 
 namespace colibri::cpu::COLIBRI_ISA {
 
-constexpr bool has_byte_codes(Format format) {
-  return format == Format::kInt8Row || format == Format::kQ8;
+// Whether the integer kernels take the format. They read narrow scales a vector at a time.
+constexpr bool has_integer_kernels(Format format) {
+  const FormatInfo& info = info_of(format);
+  const bool integers =
+      info.code == CodeType::kInt8 || info.code == CodeType::kInt4 || info.code == CodeType::kE2M1;
+  const bool narrow = info.scale == ScaleType::kFloat16 || info.scale == ScaleType::kExponent;
+  return integers && (narrow ? info.group == kScaleGroup : info.scale == ScaleType::kFloat32);
 }
 
-// MXFP4's magnitudes, doubled to make them integers: one a nibble, the lowest first.
+constexpr bool has_byte_codes(Format format) {
+  return info_of(format).code == CodeType::kInt8;
+}
+
+constexpr bool has_e2m1_codes(Format format) {
+  return info_of(format).code == CodeType::kE2M1;
+}
+
+// E2M1's magnitudes, doubled to make them integers: one a nibble, the lowest first.
 inline constexpr uint kDoubledMagnitudes = 0xC8643210;
 
 // What a code must be multiplied by, besides the scale, to give the weight.
 constexpr float code_unit(Format format) {
-  return format == Format::kMxfp4 ? 0.5f : 1.0f;
+  return has_e2m1_codes(format) ? 0.5f : 1.0f;
 }
 
 template <Format kFormat>
@@ -24,7 +37,7 @@ int code_at(const std::uint8_t* codes, Index col) {
     return static_cast<std::int8_t>(codes[col]);
   }
   const int nibble = (codes[col / 2] >> (col % 2 * 4)) & 15;
-  if constexpr (kFormat == Format::kMxfp4) {
+  if constexpr (has_e2m1_codes(kFormat)) {
     const int magnitude = (kDoubledMagnitudes >> (nibble % 8 * 4)) & 15;
     return nibble >= 8 ? -magnitude : magnitude;
   }
@@ -39,7 +52,7 @@ Ints codes_at(const std::uint8_t* codes, Index col) {
   }
   const Words word = Words{} + load<uint>(codes + col / 2);
   const Words nibbles = (word >> Words{0, 4, 8, 12, 16, 20, 24, 28}) & 15;
-  if constexpr (kFormat == Format::kMxfp4) {
+  if constexpr (has_e2m1_codes(kFormat)) {
     const Ints magnitudes = as_type<Ints>((kDoubledMagnitudes >> ((nibbles & 7) << 2)) & 15);
     return as_type<Ints>(nibbles) > 7 ? -magnitudes : magnitudes;
   }
@@ -48,9 +61,9 @@ Ints codes_at(const std::uint8_t* codes, Index col) {
 
 template <Format kFormat>
 float scale_at(const std::uint8_t* scales, Index group) {
-  if constexpr (kFormat == Format::kMxfp4) {
+  if constexpr (info_of(kFormat).scale == ScaleType::kExponent) {
     return as_type<float>(uint{scales[group]} << 23);
-  } else if constexpr (kFormat == Format::kQ8 || kFormat == Format::kQ4) {
+  } else if constexpr (info_of(kFormat).scale == ScaleType::kFloat16) {
     return half_to_float(load<std::uint16_t>(scales + 2 * group));
   } else {
     return load<float>(scales + 4 * group);
@@ -68,19 +81,16 @@ inline Index group_of(const MatrixLayout& layout, Index col) {
 }
 
 // Calls body.operator()<format>(), so that the format is a constant in the body's loops.
-template <typename Body>
-void with_integer_format(Format format, const Body& body) {
-  switch (format) {
-    case Format::kInt8Row:
-      return body.template operator()<Format::kInt8Row>();
-    case Format::kInt4Grouped:
-      return body.template operator()<Format::kInt4Grouped>();
-    case Format::kMxfp4:
-      return body.template operator()<Format::kMxfp4>();
-    case Format::kQ8:
-      return body.template operator()<Format::kQ8>();
-    default:
-      return body.template operator()<Format::kQ4>();
+template <std::size_t kRow = 0, typename Body>
+[[gnu::always_inline]] inline void with_integer_format(Format format, const Body& body) {
+  if constexpr (kRow < kFormats.size()) {
+    constexpr Format kFormat = kFormats[kRow].format;
+    if constexpr (has_integer_kernels(kFormat)) {
+      if (format == kFormat) {
+        return body.template operator()<kFormat>();
+      }
+    }
+    with_integer_format<kRow + 1>(format, body);
   }
 }
 

@@ -62,6 +62,9 @@ void decode_fp8(const MatrixView& matrix, Index row, float* out) {
   }
 }
 
+static_assert(info_of(Format::kLattice).block_cols == lattice::kBlockCols &&
+              info_of(Format::kLattice).block_bytes == lattice::kBlockBytes);
+
 void decode_lattice_block(const std::uint8_t* block, float* out) {
   const float block_scale = half_to_float(load<std::uint16_t>(block + lattice::kScaleOffset));
   for (Index run = 0; run < lattice::kBlockCols / kWidth; ++run) {
@@ -79,6 +82,7 @@ void decode_lattice_block(const std::uint8_t* block, float* out) {
 
 }  // namespace
 
+// The switch has no default, so that the compiler asks for the decoder of a new format.
 void decode_row(const MatrixView& matrix, Index row, float* out) {
   const std::uint8_t* codes = matrix.codes(row);
   const Index cols = matrix.layout.cols;
@@ -101,7 +105,11 @@ void decode_row(const MatrixView& matrix, Index row, float* out) {
                              out + block * lattice::kBlockCols);
       }
       break;
-    default:
+    case Format::kInt8Row:
+    case Format::kInt4Grouped:
+    case Format::kMxfp4:
+    case Format::kQ8:
+    case Format::kQ4:
       with_integer_format(matrix.layout.format,
                           [&]<Format kFormat>() { decode_integers<kFormat>(matrix, row, out); });
   }

@@ -72,17 +72,26 @@ void multiply_fp8_rows(const ProductTask& task) {
   }
 }
 
-void multiply(const ProductTask& task) {
-  switch (task.weights.layout.format) {
-    case Format::kFp8:
-      return multiply_fp8_rows(task);
+using Multiply = void (*)(const ProductTask& task);
+
+// Null for a format that has none.
+Multiply kernel_for(Format format) {
+  switch (format) {
+    case Format::kF32:
+      return multiply_rows<load<Floats>, 4>;
     case Format::kBf16:
-      return multiply_rows<load_bf16, 2>(task);
+      return multiply_rows<load_bf16, 2>;
     case Format::kF16:
-      return multiply_rows<load_f16, 2>(task);
+      return multiply_rows<load_f16, 2>;
+    case Format::kFp8:
+      return multiply_fp8_rows;
     default:
-      return multiply_rows<load<Floats>, 4>(task);
+      return nullptr;
   }
+}
+
+void multiply(const ProductTask& task) {
+  kernel_for(task.weights.layout.format)(task);
 }
 
 constexpr int kStrips = kTaskRowStep / kWideLanes;
@@ -157,6 +166,10 @@ void prepare(const float* x, const MatrixLayout& weights, std::uint8_t* prepared
 }
 
 }  // namespace
+
+bool has_float_kernels(Format format) {
+  return kernel_for(format) != nullptr;
+}
 
 constinit const ProductKernel kFloatProduct{"float_products", input_bytes, prepare, multiply};
 constinit const ProductKernel kTiledFloatProduct{"tiled_float_products", input_bytes, prepare,

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "core/formats.h"
 #include "cpu/kernels/wide.h"
 
 namespace colibri::cpu::COLIBRI_ISA {
@@ -10,6 +11,7 @@ namespace colibri::cpu::COLIBRI_ISA {
 // A half's exponent has a bias of 15 and a code's has 7, so a code is read as its value over this.
 inline constexpr float kFp8Unit = 256.0f;
 inline constexpr Index kFp8Run = 2 * kWideLanes;
+inline constexpr Index kFp8Block = info_of(Format::kFp8).group;
 
 // `codes` are sign-extended to 16 bits, so the shift leaves a copy of the sign in the exponent's
 // top bit. The XOR clears it, except in a NaN, whose seven ones carry into it and make a half's

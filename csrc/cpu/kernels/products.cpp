@@ -1,6 +1,7 @@
 #include "cpu/kernels/products.h"
 
 #include "core/lattice.h"
+#include "cpu/kernels/codes.h"
 
 namespace colibri::cpu::COLIBRI_ISA {
 namespace {
@@ -13,14 +14,15 @@ constexpr Index kTaskWeights = 64 << 10;
 const ProductKernel& choose_kernel(const Product& product, const Workspace& workspace) {
   const MatrixLayout& layout = product.weights.layout;
   const bool few = !workspace.steady && std::ssize(product.inputs) <= kFewInputs;
-  if (workspace.exact || layout.cols % kScaleGroup != 0 || layout.group % kScaleGroup != 0 ||
-      layout.format == Format::kLattice) {
-    return kCanonicalProduct;
+  const bool in_groups = layout.cols % kScaleGroup == 0 && layout.group % kScaleGroup == 0;
+  const bool fast = !workspace.exact && in_groups;
+  if (fast && has_integer_kernels(layout.format)) {
+    return few ? kIntegerProduct : kTiledIntegerProduct;
   }
-  if (is_float(layout.format) || layout.format == Format::kFp8) {
+  if (fast && has_float_kernels(layout.format)) {
     return few ? kFloatProduct : kTiledFloatProduct;
   }
-  return few ? kIntegerProduct : kTiledIntegerProduct;
+  return kCanonicalProduct;
 }
 
 struct Plan {
@@ -83,7 +85,7 @@ Index make_plans(std::span<const Product> products, Workspace& workspace,
     plans.push_back(plan);
 
     ++workspace.kernel_uses[plan.kernel->name];
-    if (layout.format == Format::kLattice && !workspace.rotation_factors.contains(layout.cols)) {
+    if (is_rotated(layout.format) && !workspace.rotation_factors.contains(layout.cols)) {
       workspace.rotation_factors[layout.cols] = lattice::rotation_factors(layout.cols);
     }
   }
@@ -107,7 +109,7 @@ void prepare_bundle(const Plan& plan, Index bundle, std::uint8_t* prepared, Work
   if (plan.kernel->prepare_bundle != nullptr) {
     const Index count = std::min<Index>(plan.kernel->bundle, std::ssize(inputs));
     plan.kernel->prepare_bundle(inputs.first(count), layout, target);
-  } else if (layout.format == Format::kLattice) {
+  } else if (is_rotated(layout.format)) {
     float* rotated = workspace.per_thread[thread].get<float>(layout.cols);
     rotate(inputs.front(), workspace.rotation_factors.at(layout.cols), rotated);
     plan.kernel->prepare(rotated, layout, target);

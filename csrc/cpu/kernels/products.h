@@ -50,9 +50,10 @@ struct ProductKernel {
 
 // Any format, in the canonical order.
 extern const ProductKernel kCanonicalProduct;
-// Float formats or FP8, and a few inputs, straight from the stored weights.
+// The formats with `has_float_kernels`. The first takes a few inputs, straight from the stored
+// weights, and the second many.
+bool has_float_kernels(Format format);
 extern const ProductKernel kFloatProduct;
-// Float formats or FP8, and many inputs.
 extern const ProductKernel kTiledFloatProduct;
 // Integer formats in groups of 32, times inputs rounded to int8 in groups of 32. The first suits a
 // few inputs, the second many. With AMX the second rounds inputs and weights to bfloat16 instead.

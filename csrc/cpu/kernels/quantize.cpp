@@ -142,7 +142,7 @@ void encode_row(float* values, const MutableMatrixView& target, Index row) {
     case Format::kLattice:
       return encode_lattice_row(values, layout.cols, target.codes(row));
     default:
-      throw InputError("[quantize] there is no encoder for MXFP4 or for 16-bit floats or FP8");
+      throw InputError(concat("[quantize] there is no encoder for ", info_of(layout.format).name));
   }
 }
 
@@ -153,13 +153,13 @@ void convert(const MatrixView& source, const MutableMatrixView& target) {
   require(is_float(source.layout.format) && source.layout.rows == layout.rows &&
               source.layout.cols == layout.cols,
           "quantize", "float weights of the target's shape");
-  const bool rotated = layout.format == Format::kLattice;
+  const bool rotated = is_rotated(layout.format);
   const std::vector<float> factors = lattice::rotation_factors(rotated ? layout.cols : 0);
   std::vector<float> values(round_up(layout.cols, kWidth * kScaleGroup));
   for (Index row = 0; row < layout.rows; ++row) {
     decode_row(source, row, values.data());
     if (layout.format == Format::kF32) {
-      std::memcpy(target.codes(row), values.data(), target.code_stride);
+      std::memcpy(target.codes(row), values.data(), layout.code_row_bytes());
       continue;
     }
     const float largest = largest_magnitude(values.data(), layout.cols);

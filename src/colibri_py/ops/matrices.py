@@ -7,28 +7,19 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from colibri_py import _native
-from colibri_py._native import Format, Matrix, MatrixLayout
+from colibri_py._native import Format, Matrix, MatrixLayout, format_info
 from colibri_py.errors import InputError
 from colibri_py.ops.call import Call, Floats, as_array, checked_array
 from colibri_py.ops.guards import checked, operation
-from colibri_py.ops.narrow_formats import NarrowFormat, encode, widen
+from colibri_py.ops.narrow_formats import NarrowFormat, encode
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.checks import check_integer
 
-_FP8_BLOCK = 128  # rows and columns that share a scale
 _LARGEST_WEIGHT = 65504  # as in the native quantizers
 _FLOAT_CODES: dict[Format, type[np.generic]] = {
     Format.F32: np.float32,
     Format.F16: np.float16,
     Format.BF16: np.uint16,
-}
-_SCALE_TYPES: dict[Format, type[np.generic]] = {
-    Format.INT8_ROW: np.float32,
-    Format.INT4_GROUPED: np.float32,
-    Format.MXFP4: np.uint8,
-    Format.FP8: np.float32,
-    Format.Q8: np.float16,
-    Format.Q4: np.float16,
 }
 
 
@@ -66,22 +57,13 @@ class Weights:
             row_bytes = self.format.row_bytes(cols)
         _require_bytes("codes", self.codes, row_bytes, self.shape)
         self.scales = None
-        if scale_type := _SCALE_TYPES.get(self._layout.format):
+        info = format_info(self._layout.format)
+        if info.scale_dtype:
             if scales is None:
                 raise InputError(f"[weights] need scales for {self.format.name}")
-            self.scales = _stored_array("scales", scales, scale_type, None)
-            step = _FP8_BLOCK if self.format == Format.FP8 else 1
+            self.scales = _stored_array("scales", scales, np.dtype(info.scale_dtype).type, None)
+            step = self._layout.group if info.has_block_scales else 1
             _require_bytes("scales", self.scales, self._layout.scale_row_bytes, self.shape, step)
-
-    def _held_planes(self) -> tuple[NDArray[Any], NDArray[Any] | None]:
-        """Codes and scales as kernels read them."""
-        rows, cols = self.shape
-        if isinstance(self.format, NarrowFormat):
-            return widen(self.format, self.codes, cols), self.scales
-        if self.format == Format.FP8 and self.scales is not None:
-            blocks = self.scales.reshape(-(-rows // _FP8_BLOCK), -1)
-            return self.codes, blocks[np.arange(rows) // _FP8_BLOCK]
-        return self.codes, self.scales
 
 
 def pack(weights: Weights | ArrayLike) -> tuple[MatrixLayout, NDArray[np.uint8]]:
@@ -90,9 +72,17 @@ def pack(weights: Weights | ArrayLike) -> tuple[MatrixLayout, NDArray[np.uint8]]
         weights = quantize(weights, Format.F32)
     layout = weights._layout
     packed = np.zeros(layout.end, np.uint8)
-    for plane, offset in zip(weights._held_planes(), (layout.codes, layout.scales), strict=True):
-        if plane is not None:
-            packed[offset : offset + plane.nbytes] = plane.reshape(-1).view(np.uint8)
+    codes = weights.codes.reshape(-1).view(np.uint8)
+    if weights.format in (NarrowFormat.INT2_ROW, NarrowFormat.INT3_G64):
+        _native.widen_codes(codes, NarrowFormat(weights.format).bits, layout, packed)
+    else:
+        packed[: codes.size] = codes
+    if weights.scales is not None:
+        scales = weights.scales.reshape(-1).view(np.uint8)
+        if format_info(layout.format).has_block_scales:
+            _native.repeat_block_scales(scales, layout, packed)
+        else:
+            packed[layout.scales :] = scales
     return layout, packed
 
 
@@ -114,8 +104,8 @@ def quantize(values: ArrayLike, format: Format | int, *, group: int = 64) -> Wei
     _native.encode(values, layout, packed)
     codes = packed[: rows * layout.code_row_bytes].view(_FLOAT_CODES.get(format, np.uint8))
     scales = None
-    if format in _SCALE_TYPES:
-        scales = packed[layout.scales :].view(_SCALE_TYPES[format]).reshape(rows, -1)
+    if scale_dtype := format_info(format).scale_dtype:
+        scales = packed[layout.scales :].view(scale_dtype).reshape(rows, -1)
     return Weights(format, codes.reshape(rows, -1), scales, cols=cols, group=group)
 
 

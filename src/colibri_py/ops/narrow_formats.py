@@ -5,12 +5,12 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
+from colibri_py._native import narrow_row_bytes
 from colibri_py.runtime.backend import round_up
 
 Bytes = NDArray[np.uint8]
 
 _INT3_GROUP = 64
-_INT3_GROUP_BYTES = 24
 _KERNEL_GROUP = 32  # the tuned kernels take groups in multiples of this
 _LEAST_SCALE = np.float32(1e-8)
 
@@ -33,23 +33,7 @@ class NarrowFormat(IntEnum):
         return _INT3_GROUP if self == self.INT3_G64 else round_up(cols, _KERNEL_GROUP)
 
     def row_bytes(self, cols: int) -> int:
-        if self == self.INT3_G64:
-            return round_up(cols, _INT3_GROUP) // _INT3_GROUP * _INT3_GROUP_BYTES
-        return round_up(cols * self.bits, 8) // 8
-
-
-def widen(format: NarrowFormat, stored: Bytes, cols: int) -> Bytes:
-    """The code plane of INT4_GROUPED."""
-    if format == NarrowFormat.INT4_ROW:
-        return stored
-    codes: Bytes
-    if format == NarrowFormat.INT3_G64:
-        groups = stored.reshape(-1, _INT3_GROUP_BYTES)
-        low, high = np.hsplit(groups, [_INT3_GROUP // 4])
-        codes = (_unpack(low, 2) | _unpack(high, 1) << np.uint8(2)).reshape(len(stored), -1)
-    else:
-        codes = _unpack(stored, format.bits)
-    return _pack(codes[:, :cols] + np.uint8(8 - format.offset), 4)
+        return -(-cols // 2) if self == self.INT4_ROW else narrow_row_bytes(self.bits, cols)
 
 
 def encode(format: NarrowFormat, values: NDArray[np.float32]) -> tuple[Bytes, NDArray[np.float32]]:
@@ -63,12 +47,6 @@ def encode(format: NarrowFormat, values: NDArray[np.float32]) -> tuple[Bytes, ND
     if format == NarrowFormat.INT3_G64:
         return np.hstack([_pack(codes & 3, 2), _pack(codes >> 2, 1)]).reshape(rows, -1), scales
     return _pack(codes[:, :cols], format.bits), scales
-
-
-def _unpack(packed: Bytes, bits: int) -> Bytes:
-    shifted = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)
-    fields: Bytes = shifted & np.uint8((1 << bits) - 1)
-    return fields.reshape(len(packed), -1)
 
 
 def _pack(fields: Bytes, bits: int) -> Bytes:

@@ -20,9 +20,9 @@ __m512i to_bfloat16(Wide first, Wide second) {
 // The weight that each nibble stands for. It is there twice, because a look-up heeds five bits.
 template <Format kFormat>
 __m512i nibble_table(float scale) {
-  constexpr Wide kMxfp4 = {0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  constexpr Wide kE2M1 = {0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6};
   constexpr Wide kOffset = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
-  const Wide weights = (kFormat == Format::kMxfp4 ? kMxfp4 : kOffset) * scale;
+  const Wide weights = (has_e2m1_codes(kFormat) ? kE2M1 : kOffset) * scale;
   return to_bfloat16(weights, weights);
 }
 
@@ -68,7 +68,7 @@ void unpack_rows(const ProductTask& task, const Panel panel, UnpackedPanel& unpa
     const auto target = [&](Index group) -> __m512i& {
       return unpacked[group][i / kTileRows].rows[i % kTileRows];
     };
-    if constexpr (kFormat == Format::kMxfp4) {
+    if constexpr (has_e2m1_codes(kFormat) && info_of(kFormat).scale == ScaleType::kExponent) {
       const std::uint8_t* exponents = task.weights.scales(row) + panel.first_group;
 #pragma GCC unroll 4
       for (Index group = 0; group < panel.groups; ++group) {

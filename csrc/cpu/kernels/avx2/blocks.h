@@ -14,7 +14,7 @@ inline constexpr Index kBlockGroups = 8;
 inline constexpr Index kBlockCols = kBlockGroups * kScaleGroup;
 
 constexpr int code_bias(Format format) {
-  return has_byte_codes(format) ? 0 : format == Format::kMxfp4 ? 12 : 8;
+  return has_byte_codes(format) ? 0 : has_e2m1_codes(format) ? 12 : 8;
 }
 
 constexpr Index block_code_bytes(Format format) {
@@ -58,7 +58,7 @@ template <Format kFormat>
 BiasedCodes unpack_nibbles(__m256i packed) {
   const __m256i mask = _mm256_set1_epi8(15);
   const BiasedCodes nibbles{packed & mask, _mm256_srli_epi16(packed, 4) & mask};
-  if constexpr (kFormat == Format::kMxfp4) {
+  if constexpr (has_e2m1_codes(kFormat)) {
     const __m256i table = _mm256_broadcastsi128_si256(
         _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0));
     return {_mm256_shuffle_epi8(table, nibbles.even), _mm256_shuffle_epi8(table, nibbles.odd)};
@@ -81,12 +81,12 @@ Floats gather_scales(const MatrixView& weights, Index row, Index block, Index gr
 template <Format kFormat>
 Floats block_scales(const MatrixView& weights, Index row, Index block) {
   const std::uint8_t* scales = weights.scales(row);
-  if constexpr (kFormat == Format::kQ8 || kFormat == Format::kQ4) {
+  if constexpr (info_of(kFormat).scale == ScaleType::kFloat16) {
     return load_f16(scales + block * kBlockGroups * 2);
-  } else if constexpr (kFormat == Format::kMxfp4) {
+  } else if constexpr (info_of(kFormat).scale == ScaleType::kExponent) {
     const __m128i exponents = _mm_cvtsi64_si128(load<std::int64_t>(scales + block * kBlockGroups));
     return as_type<Floats>(_mm256_slli_epi32(_mm256_cvtepu8_epi32(exponents), 23));
-  } else if constexpr (kFormat == Format::kInt8Row) {
+  } else if constexpr (info_of(kFormat).group == kWholeRow) {
     return splat(load<float>(scales));
   } else {
     if (has_one_group(weights.layout)) {

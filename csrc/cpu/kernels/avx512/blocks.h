@@ -13,7 +13,7 @@ namespace colibri::cpu::COLIBRI_ISA {
 inline constexpr Index kBlockGroups = 4;
 
 constexpr int code_bias(Format format) {
-  return has_byte_codes(format) ? 128 : format == Format::kMxfp4 ? 12 : 8;
+  return has_byte_codes(format) ? 128 : has_e2m1_codes(format) ? 12 : 8;
 }
 
 struct WeightBlock {
@@ -35,7 +35,7 @@ template <Format kFormat>
     const __m512i mask = _mm512_set1_epi8(15);
     const __m512i even = packed & mask;
     const __m512i odd = (packed >> 4) & mask;
-    if constexpr (kFormat == Format::kMxfp4) {
+    if constexpr (has_e2m1_codes(kFormat)) {
       const __m512i table = _mm512_broadcast_i32x4(
           _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0));
       return {{_mm512_shuffle_epi8(table, even), _mm512_shuffle_epi8(table, odd)}};

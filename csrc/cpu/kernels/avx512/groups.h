@@ -42,12 +42,12 @@ template <Format kFormat>
 [[gnu::always_inline]] inline Wide span_scales(const MatrixView& weights, Index row, Index first,
                                                Index count) {
   const std::uint8_t* scales = weights.scales(row);
-  if constexpr (kFormat == Format::kQ8 || kFormat == Format::kQ4) {
+  if constexpr (info_of(kFormat).scale == ScaleType::kFloat16) {
     return _mm512_cvtph_ps(_mm256_maskz_loadu_epi16(first_lanes(count), scales + 2 * first));
-  } else if constexpr (kFormat == Format::kMxfp4) {
+  } else if constexpr (info_of(kFormat).scale == ScaleType::kExponent) {
     const __m128i exponents = _mm_maskz_loadu_epi8(first_lanes(count), scales + first);
     return as_type<Wide>(as_type<WideInts>(_mm512_cvtepu8_epi32(exponents)) << 23);
-  } else if constexpr (kFormat == Format::kInt8Row) {
+  } else if constexpr (info_of(kFormat).group == kWholeRow) {
     return broadcast(load<float>(scales));
   } else {
     if (has_one_group(weights.layout)) {
@@ -68,7 +68,8 @@ template <Format kFormat>
 
 // Where the scale of a row's group lies, counted from the row's first.
 inline Index scale_offset(const MatrixView& weights, Index group) {
-  return group * kScaleGroup * weights.scale_stride / weights.layout.cols;
+  const MatrixLayout& layout = weights.layout;
+  return group_of(layout, group * kScaleGroup) * storage_of(info_of(layout.format).scale).bytes;
 }
 
 // Of 16 by 16 words. Four perfect shuffles swap the bits of a word's row with those of its column.

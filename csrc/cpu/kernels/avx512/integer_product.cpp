@@ -81,7 +81,8 @@ template <Format kFormat, int kRows>
 void multiply_rows(const ProductTask& task, Index first_row, Index end_row) {
   const MatrixView weights = task.weights;
   const Index groups = weights.layout.cols / kScaleGroup;
-  const Index rows_ahead = round_up(ceil_div(kLeastPrefetchBytes, weights.code_stride), kRows);
+  const Index rows_ahead =
+      round_up(ceil_div(kLeastPrefetchBytes, weights.layout.code_stride), kRows);
   const Index span_scale_bytes = scale_offset(weights, kSpanGroups);
   for (Index row = first_row; row < end_row; row += kRows) {
     for (Index input = 0; input < std::ssize(task.outputs); ++input) {

@@ -27,7 +27,7 @@ constexpr Index group_code_bytes(Format format) {
 
 // What an unpacked code must be multiplied by, besides the scale, to give the weight.
 constexpr float unpacked_unit(Format format) {
-  return has_byte_codes(format) || format == Format::kMxfp4 ? code_unit(format) : 1.0f / 16;
+  return has_byte_codes(format) || has_e2m1_codes(format) ? code_unit(format) : 1.0f / 16;
 }
 
 // A group's codes as signed bytes: in column order for 8-bit weights, and for 4-bit weights the
@@ -37,7 +37,7 @@ int8x16x2_t unpack_group(const std::uint8_t* codes) {
   const uint8x16_t packed = vld1q_u8(codes);
   if constexpr (has_byte_codes(kFormat)) {
     return {{vreinterpretq_s8_u8(packed), vreinterpretq_s8_u8(vld1q_u8(codes + 16))}};
-  } else if constexpr (kFormat == Format::kMxfp4) {
+  } else if constexpr (has_e2m1_codes(kFormat)) {
     const int8x16_t table = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
     return {{vqtbl1q_s8(table, packed & 15), vqtbl1q_s8(table, packed >> 4)}};
   } else {
@@ -62,13 +62,13 @@ float32x4_t gather_scales(const MatrixView& weights, Index row, Index block, Ind
 template <Format kFormat>
 float32x4_t block_scales(const MatrixView& weights, Index row, Index block) {
   const std::uint8_t* scales = weights.scales(row);
-  if constexpr (kFormat == Format::kQ8 || kFormat == Format::kQ4) {
+  if constexpr (info_of(kFormat).scale == ScaleType::kFloat16) {
     return vcvt_f32_f16(load<float16x4_t>(scales + block * sizeof(float16x4_t)));
-  } else if constexpr (kFormat == Format::kMxfp4) {
+  } else if constexpr (info_of(kFormat).scale == ScaleType::kExponent) {
     const uint32x4_t four = vdupq_n_u32(load<uint>(scales + block * kBlockGroups));
     const uint32x4_t shifted = vshlq_u32(four, int32x4_t{23, 15, 7, -1});
     return vreinterpretq_f32_u32(shifted & 0x7F800000);  // each byte is now a lane's exponent
-  } else if constexpr (kFormat == Format::kInt8Row) {
+  } else if constexpr (info_of(kFormat).group == kWholeRow) {
     return vdupq_n_f32(load<float>(scales));
   } else {
     if (has_one_group(weights.layout)) {

@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_py import ops
+from colibri_py._native import MatrixLayout, format_info
 from colibri_py.ops import Backend, Format
 from colibri_py.ops.call import Call
 from colibri_py.ops.matrices import upload_matrix
+from colibri_py.runtime.backend import round_up
 from colibri_py.runtime.graph import SILU
 from colibri_py.tools.verify import batched
 from colibri_py.tools.verify.difference import Check, Difference
@@ -22,18 +24,9 @@ Random = np.random.Generator
 _ROW_COUNTS = (1, 3, 37)  # a decode step, a few rows, and a prompt that fills no tile evenly
 _TWO_BLOCKS = 150  # rows: a whole block of the matrix units, and a narrow one
 _K3_EXPERTS = 896
-# Widths that end within a lane's columns, in the formats that allow it.
-_ODD_WIDTHS = {
-    Format.F32: 77,
-    Format.BF16: 77,
-    Format.F16: 77,
-    Format.INT8_ROW: 77,
-    Format.INT4_GROUPED: 77,
-    Format.FP8: 77,
-    Format.MXFP4: 96,
-    Format.Q8: 96,
-    Format.Q4: 96,
-}
+_ODD_WIDTH = 77  # it ends within a lane's columns
+_LANES_WIDTH = 256  # the columns that the 32 lanes take at once
+_GROUP = 32  # of the tuned kernels
 
 
 class Case(NamedTuple):
@@ -114,10 +107,14 @@ def _products(rng: Random, format: Format, tolerance: Tolerance) -> Iterator[Cas
             call = partial(_product_after, name, _normal(rng, 2, 2, 1280), weights)
             yield Case(f"matmul {format.name} after a {name}", tolerance.product, call)
     yield from (case(weights, rows, heads=3) for rows in (3, 51))
-    if format in _ODD_WIDTHS:
-        odd = random_weights(rng, format, 67, _ODD_WIDTHS[format])
+    info = format_info(format)
+    # Groups of 32 are kept whole, which gives the tuned kernels a short last block.
+    in_groups = MatrixLayout.packed(format, 1, info.column_step, 2 * _GROUP).group == _GROUP
+    odd_width = round_up(_ODD_WIDTH, max(info.column_step, _GROUP if in_groups else 1))
+    if odd_width % _LANES_WIDTH:
+        odd = random_weights(rng, format, 67, odd_width)
         yield from (case(odd, rows) for rows in (1, 37))
-    if format != Format.LATTICE:  # whose rows are rotated, so that it cannot be a table
+    if not info.is_rotated:  # rotated rows cannot be a table
         call = partial(ops.embed, weights, [200, 0, 77])
         yield Case(f"embed {format.name}", IN_FLOAT32.product, call)
 
@@ -149,7 +146,7 @@ def _routers(rng: Random) -> Iterator[Case]:
 
 
 def _experts(rng: Random, format: Format, tolerance: Tolerance) -> Iterator[Case]:
-    width, hidden = 256, 256 if format == Format.LATTICE else 96
+    width, hidden = 256, round_up(96, format_info(format).column_step)
     shapes = (hidden, width), (hidden, width), (width, hidden)
     experts = {
         id_: ops.Expert(*(random_weights(rng, format, *shape) for shape in shapes))

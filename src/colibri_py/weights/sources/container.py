@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from colibri_py._native import CHECKSUM_BLOCK, Format, MatrixLayout
+from colibri_py._native import CHECKSUM_BLOCK, Format, MatrixLayout, format_info
 from colibri_py.errors import CheckpointError
 from colibri_py.files import parse_json
 from colibri_py.weights.sources import container_sums
@@ -17,15 +17,7 @@ from colibri_py.weights.sources import container_sums
 VERSION = 1
 CONFIG_KEY = container_sums.CONFIG_KEY
 PADDING_SUFFIX = ".padding"  # safetensors allows no gap between tensors
-QUANTIZED_FORMATS = {
-    "Q8": Format.Q8,
-    "Q4": Format.Q4,
-    "INT8_ROW": Format.INT8_ROW,
-    "INT4_GROUPED": Format.INT4_GROUPED,
-    "FP8": Format.FP8,
-    "LATTICE": Format.LATTICE,
-    "MXFP4": Format.MXFP4,
-}
+QUANTIZED_FORMATS = {format.name: format for format in Format if not format_info(format).is_float}
 
 _VERSION_KEY = "colibri.version"
 _MATRICES_KEY = "colibri.matrices"
