@@ -49,7 +49,7 @@ struct Tensor {
 
   template <typename T = float>
   T* row(Index index) const {
-    return reinterpret_cast<T*>(buffer->host() + offset) + index * stride;
+    return reinterpret_cast<T*>(buffer->host() + offset + 4 * index * stride);
   }
 
   Tensor row_range(Index first, Index count) const {

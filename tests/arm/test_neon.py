@@ -1,6 +1,7 @@
 """The arm64 build, under qemu, beside this machine's own."""
 
 import subprocess
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from colibri_py.tools.verify.kernels import compare_kernels
 from colibri_py.tools.verify.tolerance import Tolerance
 from tests.arm.sources import FLAGS
 from tests.ops import test_matmul as products
+from tests.ops import test_spans as spans
 from tests.ops.bounds import normal
 from tests.ops.matrices import INTEGER_FORMATS, format_name
 
@@ -63,6 +65,15 @@ def test_attention_of_a_pair_has_the_same_bits(rng, arm_backend, instruction_set
     actual = ops.attention(q, cache, 290, scale=0.125, backend=tested)
     assert actual.tobytes() == ops.attention(q, cache, 290, scale=0.125).tobytes()
     assert "pair_attention" in tested.counters()
+
+
+@each_set
+def test_half_pages(rng, arm_backend, instruction_set):
+    fast = partial(arm_backend, PROCESSORS[instruction_set], instruction_set, exact=False)
+    spans.test_kv_write(rng, True, fast())
+    spans.test_a_value_beyond_the_half_range_is_marked(True, 2, 65520, fast())
+    for shape in spans.SHAPES:
+        spans.test_attention_over_halves(rng, *shape, fast())
 
 
 @each_tuned_set

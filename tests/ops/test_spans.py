@@ -64,14 +64,29 @@ def test_a_value_beyond_the_half_range_is_marked(half, column, value, fast_backe
     assert np.isnan(mark) == half
 
 
-# For the pair kernel, the narrow and the wide tiles, and several tiles that share a widened block.
-SHAPES = [(1, 4, 2), (2, 4, 1), (3, 9, 1), (11, 48, 2)]
+# Rows, heads and heads of the cache, with the kernels that they take on two threads and on a GPU.
+# In the last two, several of the CPU's tiles share a widened block.
+SHAPES = {
+    (1, 4, 2): {"pair_attention", "split_attention", "cb_attend"},
+    (2, 4, 1): {"tiled_attention", "split_attention", "cb_attend"},
+    (3, 9, 1): {"tiled_attention", "split_attention", "cb_matrix_attend"},
+    (7, 24, 1): {"tiled_attention", "split_attention", "cb_matrix_attend"},
+    (11, 48, 2): {"tiled_attention", "cb_matrix_attend"},
+}
+
+
+def assert_kernels_ran(shape, backend):
+    expected = {name for name in SHAPES[shape] if name.startswith("cb_") == (backend.name != "cpu")}
+    if backend.name != "cpu" and backend.exact:
+        expected = {"cb_attend"}
+    assert backend.counters().keys() & set().union(*SHAPES.values()) == expected
 
 
 @pytest.mark.parametrize(("rows", "heads", "kv_heads"), SHAPES)
 def test_attention(rng, rows, heads, kv_heads, backend):
     q, caches = normal(rng, 3 * rows, heads, 16), random_caches(rng, kv_heads, 40, rows)
     actual = batched.attention(q, caches, STARTS, scale=0.25, half=False, backend=backend)
+    assert_kernels_ran((rows, heads, kv_heads), backend)
     for *case, own in zip(by_span(q), caches, STARTS, by_span(actual), strict=True):
         assert_same_bits(own, ops.attention(*case, scale=0.25, backend=backend))
 
@@ -81,14 +96,48 @@ def test_attention_over_halves(rng, rows, heads, kv_heads, fast_backend):
     q, caches = normal(rng, 3 * rows, heads, 16), random_caches(rng, kv_heads, 40, rows)
     options = {"scale": 0.25, "latent_dim": None}
     actual = batched.attention(q, caches, STARTS, **options, half=True, backend=fast_backend)
+    assert_kernels_ran((rows, heads, kv_heads), fast_backend)
     for own_q, cache, start, own in zip(by_span(q), caches, STARTS, by_span(actual), strict=True):
         widened = ops.attention(own_q, rounded(cache), start, **options, backend=fast_backend)
         assert_same_bits(own, widened)
         expected, bound = attention_bound(own_q, cache, start, options, fast_backend)
-        # A score moves by at most HALF of its terms. A weight has that twice, and a value once more.
+        # A score moves by at most HALF of its terms. A weight has that twice, a value once more.
         seen = np.abs(cache[:, : start + rows])
         score = 0.25 * (np.abs(own_q) @ seen[..., :16].reshape(-1, 16).T).max()
         assert_within(own, expected, bound + (2 * score + 1) * HALF * seen[..., 16:].max())
+
+
+@each_type
+def test_one_recording_decodes_across_a_page_edge(rng, half, fast_backend):
+    """Two sequences share their first page, and each takes a new one. Only the tables change."""
+    backend, entry, steps = fast_backend, 32, 3
+    dtype = np.float16 if half else np.float32
+    caches = rounded(normal(rng, 2, 1, 256 + steps, entry))
+    caches[1, :, :128] = caches[0, :, :128]
+    stored = np.full((5, 128, entry), np.nan, dtype)
+    stored[0], stored[1:3, :127] = caches[0, 0, :128], caches[:, 0, 128:255]
+    call = Call("attention", backend)
+    slab = call.upload(stored.reshape(5, -1).view(np.int32)).buffer
+    addresses = slab.address + stored[0].nbytes * np.uint64([[0, 1, 4, 0], [0, 2, 3, 0]])
+
+    table, starts, overflow = backend.tensor(2, 8), backend.tensor(2, 1), backend.tensor(1, 1)
+    written, q, out = backend.tensor(2, entry), backend.tensor(2, 32), backend.tensor(2, 32)
+    pages, spans = _native.Pages(table, [slab], 0, 1, entry, half), _native.Spans(starts, 0)
+    recording = _native.Recording()
+    recording.kv_write(written.columns(0, 16), written.columns(16, 16), spans, pages, overflow)
+    recording.attention(q, pages, 2, 16, 0.25, spans, None, out)
+    step = backend.compile(recording)
+
+    for position in range(255, 255 + steps):
+        queries = normal(rng, 2, 1, 2, 16)
+        backend.write(table, np.where(np.arange(4) <= position // 128, addresses, 0))
+        backend.write(starts, np.full(2, position, np.int32))
+        backend.write(written, caches[:, 0, position].copy())
+        backend.write(q, queries)
+        step()
+        for own_q, cache, own in zip(queries, caches, backend.read(out), strict=True):
+            alone = ops.attention(own_q, cache, position, scale=0.25, backend=backend)
+            assert_same_bits(own, alone.ravel())
 
 
 @each_type
@@ -127,6 +176,23 @@ def test_kda_step(rng, rows, advance, backend):
         assert_same_bits(by_span(out)[span], alone)
         assert_same_bits(new_states[span], state if advance else states[span])
         assert_same_bits(new_windows[span], window if advance else windows[span])
+
+
+def test_kda_replays_the_rows_that_were_kept(rng, backend):
+    """As after a draft: all rows are tried, and then the first two move the state."""
+    by_row = "qkv", "decay_logits", "beta_logits", "gate_logits"
+    weights = "taps", "decay_bias", "a_log", "norm_weight"
+    given = {name: np.float32(a) for name, a in kda_arguments(rng, 5, 2, 24).items()}
+
+    def step(state, rows, advance):
+        inputs = [given[name][rows] for name in by_row] + [given[name] for name in weights]
+        out, *state = batched.kda_step(*state, inputs, advance=advance, backend=backend)
+        return out, state
+
+    tried, state = step([given["state"][None], given["window"][None]], slice(5), False)
+    kept, state = step(state, slice(2), True)
+    rest, _ = step(state, slice(2, 5), True)
+    assert_same_bits(np.concatenate([kept, rest]), tried)
 
 
 def test_copy_keeps_every_bit(rng, backend):
