@@ -52,7 +52,7 @@ bool may_overwrite(const Operation& operation, const Tensor& tensor) {
       return op.overflow.buffer == tensor.buffer ||
              std::ranges::count(op.pages.storage, tensor.buffer) > 0;
     } else {
-      return op.cache.buffer == tensor.buffer;
+      return true;  // which costs only a launch, to round the tensor again
     }
   };
   return std::visit(writes, operation);
