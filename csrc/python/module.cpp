@@ -32,6 +32,7 @@ void translate(const std::exception_ptr& thrown, void*) {
 
 NB_MODULE(_native, module) {
   using namespace colibri::python;
+  module.doc() = "The native module. Its stub is generated from csrc/python: see .ci/stub.";
   // A model that is still open when the interpreter exits is no leak worth a warning.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);

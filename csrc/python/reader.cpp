@@ -21,7 +21,9 @@ void bind_checksums(nb::module_& module) {
       [](ConstByteArray content, std::uint32_t before, bool plain) {
         return (plain ? io::plain_crc32c : io::crc32c)({content.data(), content.size()}, before);
       },
-      "content"_a, "before"_a = 0, "plain"_a = false);
+      "content"_a, "before"_a = 0, "plain"_a = false,
+      nb::sig("def crc32c(content: bytes | numpy.typing.NDArray[numpy.uint8], before: int = 0, "
+              "plain: bool = False) -> int"));
   module.def(
       "add_to_checksums",
       [](const SumArray& sums, Index offset, const ConstByteArray& content) {
