@@ -40,6 +40,16 @@ def _no_claims(monkeypatch):
     monkeypatch.setattr("colibri_py.memory.budget.pending_claims", dict)
 
 
+@pytest.fixture
+def brief_measuring(monkeypatch):
+    """`plan` measures for real, but on too little and too briefly for its speeds to mean much."""
+    module = "colibri_py.tools.forecast.bandwidth"
+    monkeypatch.setattr(f"{module}._MEASURE_S", 0.001)
+    monkeypatch.setattr(f"{module}._MATRIX_BYTES", 1 << 20)
+    monkeypatch.setattr(f"{module}._READ_BYTES", 1 << 16)
+    monkeypatch.setattr(f"{module}._SAMPLE_BYTES", 1 << 21)
+
+
 @pytest.fixture(scope="session")
 def golden():
     """Checkpoints and expected values from the models' own code, kept outside the repository."""

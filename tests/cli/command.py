@@ -1,28 +1,46 @@
-"""Running the real command in a process of its own."""
+"""Running the real command, in this process or in one of its own."""
 
+import gc
 import json
 import os
 import pty
 import subprocess
 import sys
 
+from click.testing import CliRunner
+
+from colibri_py.cli import main
+
 TIMEOUT_S = 120
-EXACT = ("--backend", "cpu", "--bits", 32, "--exact", "--threads", 1)
+EXACT = ("--backend", "cpu", "--bits", 32, "--exact", "--threads", 1)  # for equal bits
+_READ_BY_A_COMMAND = ("K3_", "COLI_", "COLIBRI_CACHE_DIR")
 
 
 def command_line(*arguments):
     return [sys.executable, "-m", "colibri_py", *map(str, arguments)]
 
 
-def colibri(*arguments, stdin="", env=None):
-    return subprocess.run(
-        command_line(*arguments),
-        input=stdin,
-        env=os.environ | (env or {}),
-        capture_output=True,
-        encoding="utf-8",
-        timeout=TIMEOUT_S,
-    )
+def colibri(*arguments, stdin="", env=None, apart=False):
+    """A process takes most of a second to start, so there is one only if `apart` asks for it.
+
+    Other variables than the command's own get one too, since they are read as it starts.
+    """
+    env = env or {}
+    if apart or not all(name.startswith(_READ_BY_A_COMMAND) for name in env):
+        return subprocess.run(
+            command_line(*arguments),
+            input=stdin,
+            env=os.environ | env,
+            capture_output=True,
+            encoding="utf-8",
+            timeout=TIMEOUT_S,
+        )
+    words = list(map(str, arguments))
+    try:
+        done = CliRunner().invoke(main, words, stdin, env, False, prog_name="colibri")
+    finally:
+        gc.enable()  # which `check` turns off
+    return subprocess.CompletedProcess(words, done.exit_code, done.stdout, done.stderr)
 
 
 def succeed(*arguments, **options):

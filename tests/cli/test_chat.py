@@ -11,10 +11,10 @@ from pexpect.popen_spawn import PopenSpawn
 
 import colibri_py
 from colibri_py.cli.terminal import printable
-from tests.cli.command import EXACT, TIMEOUT_S, assert_fails, colibri, command_line
+from tests.cli.command import TIMEOUT_S, assert_fails, colibri, command_line
 from tests.cli.test_chat_file import CHAT, VERSION_1
 
-GREEDY = ("--temp", 0, *EXACT)
+GREEDY = ("--temp", 0)
 ENTER, ALT_ENTER, UP, CTRL_C, CTRL_D = "\r", "\x1b\r", "\x1b[A", "\x03", "\x04"
 READY = "\x1b[?2004h"  # The editor turns on bracketed paste once a prompt, when it takes keys.
 
@@ -59,13 +59,14 @@ def questions(messages):
     return [message["content"] for message in messages if message["role"] == "user"]
 
 
-def reply_to(folder, messages, **options):
-    with colibri_py.load(folder, backend="cpu", bits=32, exact=True, threads=1) as model:
+def reply_to(folder, messages, exact=False, **options):
+    """From a fresh state, which only in exact has the very bits of a resumed one."""
+    with colibri_py.load(folder, exact=exact) as model:
         return model.chat(messages, temperature=0, **options)
 
 
 def test_a_conversation_with_editing_and_commands(tiny_k3, tmp_path):
-    with chatting(tmp_path, tiny_k3, "-n", 8, "--system", "Be brief.") as terminal:
+    with chatting(tmp_path, tiny_k3, "-n", 8, "--system", "Be brief.", "--exact") as terminal:
         first = press(terminal, f"one{ALT_ENTER}two{ENTER}")
         second = press(terminal, pasted("/three\rfour") + ENTER)
         press(terminal, "never sent" + CTRL_C)
@@ -75,7 +76,7 @@ def test_a_conversation_with_editing_and_commands(tiny_k3, tmp_path):
         assert saved_messages(terminal, tmp_path) == [{"role": "system", "content": "Be brief."}]
 
     assert questions(messages) == ["one\ntwo", "/three\nfour"]
-    expected = reply_to(tiny_k3, messages[:-1], max_tokens=8)
+    expected = reply_to(tiny_k3, messages[:-1], exact=True, max_tokens=8)
     assert messages[-1]["reasoning_content"] == expected.reasoning
     assert f"prompt: {len(expected.prompt_ids)} tokens (" in second
     assert "Reading the prompt" in first
@@ -97,7 +98,7 @@ def test_history_is_private_and_outlives_the_chat(tiny_granite, tmp_path):
 
 
 def test_ctrl_c_in_prefill_drops_the_message(tiny_k3, tmp_path):
-    with chatting(tmp_path, tiny_k3, "-n", 4, "--ctx", 40_000, "--chunk", 4) as terminal:
+    with chatting(tmp_path, tiny_k3, "-n", 4, "--ctx", 40_000, "--chunk", 4, "--exact") as terminal:
         terminal.send(pasted("1 2 3 4 5\r" * 3000) + ENTER)
         terminal.expect_exact("Reading the prompt")
         terminal.expect(r" [1-9]%|\d\d%")
@@ -108,7 +109,8 @@ def test_ctrl_c_in_prefill_drops_the_message(tiny_k3, tmp_path):
         question, reply = saved_messages(terminal, tmp_path)
 
     assert question["content"] == "Hi"
-    assert reply["reasoning_content"] == reply_to(tiny_k3, [question], max_tokens=4).reasoning
+    expected = reply_to(tiny_k3, [question], exact=True, max_tokens=4)
+    assert reply["reasoning_content"] == expected.reasoning
 
 
 def test_ctrl_c_in_decode_keeps_the_answer_so_far(tiny_granite, tmp_path):

@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import threading
 
 import pexpect
@@ -12,12 +13,17 @@ import pytest
 from click.testing import CliRunner
 
 import colibri_py
-from colibri_py.cli import main, stdin
+from colibri_py.cli import main
 from colibri_py.errors import CheckpointError
 from colibri_py.generate.sampler import Sampler
 from tests.cli.command import TIMEOUT_S, command_line
 
 BOTH = "Summarise this\n\nA long tale."
+_IMPATIENT = "from colibri_py.cli import main, stdin; stdin._PATIENCE_S = 0.1; main()"
+
+
+def impatient_run(*arguments):
+    return [sys.executable, "-c", _IMPATIENT, "run", *map(str, arguments)]
 
 
 def invoke(*arguments, text=None):
@@ -37,15 +43,15 @@ def test_piped_text_follows_the_prompt_or_stands_in_for_it(tiny_granite):
 
 @pytest.mark.skipif(not os.access("/proc/self/fd", os.R_OK), reason="only Linux shows a pipeline")
 def test_a_slow_pipeline_is_waited_for(tiny_granite):
-    run = shlex.join(command_line("run", tiny_granite, "Summarise this", "-n", 1, "--json"))
-    line = f"(sleep {stdin._PATIENCE_S + 2}; echo 'A long tale.') | timeout {TIMEOUT_S} {run}"
+    run = shlex.join(impatient_run(tiny_granite, "Summarise this", "-n", 1, "--json"))
+    line = f"(sleep 2; echo 'A long tale.') | timeout {TIMEOUT_S} {run}"
     done = subprocess.run(line, shell=True, capture_output=True, timeout=TIMEOUT_S, check=True)
     assert json.loads(done.stdout)["prompt_ids"] == prompt_of(tiny_granite, BOTH)
 
 
 @pytest.mark.parametrize("late_text", [b"", b"A long tale."])
 def test_an_idle_stdin_does_not_hang_and_late_text_is_an_error(tiny_granite, late_text):
-    command = command_line("run", tiny_granite, "Hi", "-n", 1)
+    command = impatient_run(tiny_granite, "Hi", "-n", 1)
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, bufsize=0, **pipes) as process:
         watchdog = threading.Timer(TIMEOUT_S, process.kill)

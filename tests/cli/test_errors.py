@@ -8,7 +8,7 @@ from tests.cli.command import assert_fails, colibri
 
 
 def run(folder):
-    return colibri("run", folder, "--ids", "1 2 3", "-n", 2, "--threads", 1, "--backend", "cpu")
+    return colibri("run", folder, "--ids", "1 2 3", "-n", 2)
 
 
 def weight_map(folder):

@@ -119,7 +119,9 @@ def warned_of(result):
         ("verify --compile-only --bits 4 --exact", "--bits --exact"),
     ],
 )
-def test_an_option_that_does_nothing_gets_a_warning(line, unused, tiny_granite, monkeypatch):
+def test_an_option_that_does_nothing_gets_a_warning(
+    line, unused, tiny_granite, monkeypatch, brief_measuring
+):
     miniature = replace(kimi_k3_miniature(), layers=2)
     monkeypatch.setattr("colibri_py.tools.synthetic_k3.kimi_k3", lambda: miniature)
     monkeypatch.setattr("colibri_py._native.compile_metal_kernels", list)

@@ -1,12 +1,10 @@
-import pytest
-
 from tests.cli.command import as_json, assert_fails, colibri, succeed
 from tests.support.mock_hub import HUB_ID, mock_hub
 
 CPU = ("--backend", "cpu", "--threads", 1)
 
 
-def test_a_hub_id_costs_only_the_config(tiny_k3, tmp_path):
+def test_a_hub_id_costs_only_the_config(tiny_k3, tmp_path, brief_measuring):
     with mock_hub(tmp_path) as hub:
         hub.files = {path.name: path.read_bytes() for path in tiny_k3.iterdir()}
         text = succeed("plan", HUB_ID, *CPU).stdout
@@ -32,12 +30,7 @@ def test_a_budget_that_cannot_work_is_refused(tiny_k3):
     assert_fails(colibri("plan", tiny_k3, *CPU, "--ram", 0.01), "the least is --ram")
 
 
-@pytest.mark.parametrize("command", ["run", "bench", "verify", "convert"])
-def test_every_command_that_downloads_takes_yes(command):
-    assert "--yes" in succeed(command, "--help").stdout
-
-
-def test_vram_is_planned_for_even_without_a_card(golden):
+def test_vram_is_planned_for_even_without_a_card(golden, brief_measuring):
     report = as_json("plan", golden / "kimi-k3-real", "--vram", 22, "--ram", 64, "--bits", 4)
     plan, host = report["plan"], report["host"]
     assert plan["resident_trunk_bytes"] + plan["trunk_buffer_bytes"] < 22e9

@@ -1,4 +1,4 @@
-"""`colibri run`, as a process."""
+"""`colibri run`."""
 
 import json
 import os
@@ -17,21 +17,17 @@ from tests.cli.command import (
     with_stderr_on_a_terminal,
 )
 
-GREEDY = ("-n", 6, "--temp", 0, *EXACT)
-
-
-def load(folder):
-    return colibri_py.load(folder, backend="cpu", bits=32, exact=True, threads=1)
+GREEDY = ("-n", 6, "--temp", 0)
 
 
 @pytest.mark.parametrize("family", ["tiny_k3", "tiny_granite"])
 def test_json_holds_what_the_python_api_returns(request, family):
     folder = request.getfixturevalue(family)
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
-    with load(folder) as model:
+    with colibri_py.load(folder) as model:
         expected = model.chat(messages, max_tokens=6, seed=5)
 
-    printed = as_json("run", folder, "Hi", "--system", "Be brief.", "-n", 6, "--seed", 5, *EXACT)
+    printed = as_json("run", folder, "Hi", "--system", "Be brief.", "-n", 6, "--seed", 5)
 
     assert printed.pop("stats")["generated_tokens"] == len(expected.ids)
     keys = ("prompt_ids", "ids", "text", "reasoning", "tool_calls", "finish_reason")
@@ -39,7 +35,7 @@ def test_json_holds_what_the_python_api_returns(request, family):
 
 
 def test_pipes_get_the_answer_and_two_plain_lines(tiny_k3):
-    with load(tiny_k3) as model:
+    with colibri_py.load(tiny_k3) as model:
         text = model.generate("The sky", max_tokens=6, temperature=0).text
     environment = {"FORCE_COLOR": "1", "K3_THINK": "1"}
 
@@ -54,7 +50,7 @@ def test_pipes_get_the_answer_and_two_plain_lines(tiny_k3):
 
 def test_a_terminal_gets_bars_while_stdout_stays_clean(bare_k3):
     piped, shown = with_stderr_on_a_terminal("run", bare_k3, "--ids", "1 2,3", *GREEDY)
-    with load(bare_k3) as model:
+    with colibri_py.load(bare_k3) as model:
         ids = model.generate([1, 2, 3], max_tokens=6, temperature=0).ids
     assert piped == " ".join(map(str, ids)) + "\n"
     for expected in ("Loading", "Reading the prompt", "100%", "tok/s", "\x1b["):
@@ -63,7 +59,7 @@ def test_a_terminal_gets_bars_while_stdout_stays_clean(bare_k3):
 
 def test_k3_think_sets_the_effort_of_a_model_that_thinks(tiny_k3):
     messages = [{"role": "user", "content": "Hi"}]
-    with load(tiny_k3) as model:
+    with colibri_py.load(tiny_k3) as model:
         off, on = (model.chat(messages, think=think, max_tokens=1) for think in ("off", "max"))
     printed = as_json("run", tiny_k3, "Hi", *GREEDY, env={"K3_THINK": "0"})
     assert printed["prompt_ids"] == off.prompt_ids != on.prompt_ids
@@ -93,7 +89,7 @@ def test_a_closed_pipe_ends_quietly(bare_k3):
 
 
 def test_ctrl_c_ends_quietly(bare_k3):
-    endless = command_line("bench", bare_k3, "-p", 2, "-n", 2, "-r", 10**9, *EXACT)
+    endless = command_line("bench", bare_k3, "-p", 2, "-n", 2, "-r", 10**9)
     with subprocess.Popen(
         endless,
         stdout=subprocess.PIPE,

@@ -11,8 +11,8 @@ CONTEXT = 32
 
 
 def load(folder, **settings):
-    defaults = {"backend": "cpu", "bits": 32, "exact": True, "threads": 1, "ctx": CONTEXT}
-    return colibri_py.load(folder, **defaults | settings)
+    """On the defaults, but for a short context and the CPU, whose failures the tests plant."""
+    return colibri_py.load(folder, **{"backend": "cpu", "ctx": CONTEXT} | settings)
 
 
 def answer(model, ids=PROMPT):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,14 @@ from colibri_py.cli import main
 from colibri_py.engine import load_engine
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import gpu_backend
-from tests.cli.command import EXACT, as_json, assert_fails, colibri, succeed
+from tests.cli import command
+from tests.cli.command import EXACT, assert_fails
 from tests.support.backends import WHY_MISSING, each_gpu, needs_gpu, needs_standin
+
+# What a process finds of a GPU depends on how it started.
+as_json, colibri, succeed = (
+    partial(run, apart=True) for run in (command.as_json, command.colibri, command.succeed)
+)
 
 GREEDY = ("--temp", 0, "--ctx", 512, *EXACT)
 FALLBACK_WARNING = "carrying on with the CPU"

@@ -4,27 +4,41 @@ The command runs in a process of its own, whose memory and processor time the sy
 """
 
 import json
+import multiprocessing
 import os
-import subprocess
+import resource
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import forkserver
 
 import pytest
 
-from tests.cli.command import TIMEOUT_S, assert_fails
+from tests.cli.command import TIMEOUT_S, assert_fails, colibri
 from tests.inputs.using import edit_json
 from tests.weights.test_safetensors import ENTRY, content
 
 INDEX = "model.safetensors.index.json"
 MOST_MEMORY_BYTES = 1_000_000_000
 MOST_PROCESSOR_S = 20
-CAPPED_COMMAND = f"""
-import resource, runpy
-resource.setrlimit(resource.RLIMIT_CPU, ({MOST_PROCESSOR_S}, {MOST_PROCESSOR_S}))
-if {sys.platform == "linux"}:  # macOS does not enforce it
-    resource.setrlimit(resource.RLIMIT_DATA, ({MOST_MEMORY_BYTES}, {MOST_MEMORY_BYTES}))
-runpy.run_module("colibri_py", run_name="__main__")
-"""
+
+
+@pytest.fixture(scope="module")
+def forks():
+    """Processes that start as copies of one that has imported the engine, which is quick."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["colibri_py.api", "colibri_py.cli", __name__])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPENBLAS_NUM_THREADS", "1")  # NumPy reserves memory for each
+        forkserver.ensure_running()
+    return context
+
+
+def run_capped(folder):
+    resource.setrlimit(resource.RLIMIT_CPU, (MOST_PROCESSOR_S, MOST_PROCESSOR_S))
+    if sys.platform == "linux":  # macOS does not enforce it
+        resource.setrlimit(resource.RLIMIT_DATA, (MOST_MEMORY_BYTES, MOST_MEMORY_BYTES))
+    return colibri("run", folder, "Hi")
 
 
 def sized(name, size, folder, opening=b""):
@@ -104,17 +118,10 @@ CASES = {
 
 
 @pytest.mark.parametrize("limit", CASES)
-def test_just_past_a_limit(folder, limit):
+def test_just_past_a_limit(folder, limit, forks):
     exceed, cause = CASES[limit]
     exceed(folder)
     if (folder / INDEX).exists():  # which is not read beside a single file
         (folder / "model.safetensors").unlink()
-    process = subprocess.run(
-        [sys.executable, "-c", CAPPED_COMMAND, "run", folder, "Hi"],
-        stdin=subprocess.DEVNULL,
-        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # NumPy reserves memory for each
-        capture_output=True,
-        encoding="utf-8",
-        timeout=TIMEOUT_S,
-    )
-    assert_fails(process, cause)
+    with ProcessPoolExecutor(1, forks) as process:
+        assert_fails(process.submit(run_capped, folder).result(TIMEOUT_S), cause)

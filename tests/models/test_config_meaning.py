@@ -76,7 +76,7 @@ def test_the_defaults_are_those_of_transformers(transformers, family):
 
 
 @pytest.mark.parametrize("family", IN_TRANSFORMERS)
-def test_a_config_with_nothing_but_its_type_can_be_planned(tmp_path, family):
+def test_a_config_with_nothing_but_its_type_can_be_planned(tmp_path, family, brief_measuring):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
     result = invoke("plan", tmp_path, "--ram", 64, "--json")
     assert result.exit_code == 0, result.output

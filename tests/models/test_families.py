@@ -51,15 +51,27 @@ def test_a_prompt_of_several_tiles_has_the_bits_of_its_chunks(folder):
     assert_same_bits(load(folder).forward(ids), load(folder, chunk=50).forward(ids))
 
 
-def test_the_commands_take_it(folder, tmp_path):
-    cpu = "--backend", "cpu", "--threads", 1
-    run = "--ids", "5 6 7", "-n", 20, "--temp", 0, "--exact", *cpu
-    succeed("convert", folder, tmp_path / "converted", "--bits", 4)
-    converted = as_json("run", tmp_path / "converted", *run)
-    assert converted["ids"] == as_json("run", folder, "--bits", 4, *run)["ids"]
-    assert as_json("plan", folder, *cpu)["estimate"]["tok_s"] > 0
-    assert as_json("bench", folder, "-p", 16, "-n", 2, "-r", 1, *cpu)["decode_tok_s"] > 0
-    assert as_json("verify", folder, "--exact", *cpu)["passed"]
+def test_the_commands_take_it_on_the_defaults(folder, tmp_path, brief_measuring):
+    run = "--ids", "5 6 7", "-n", 20, "--seed", 1
+    with colibri_py.load(folder) as model:
+        assert "8 bits" in model.summary
+        expected = model.generate([5, 6, 7], max_tokens=20, seed=1).ids
+    assert as_json("run", folder, *run)["ids"] == expected
+    succeed("convert", folder, tmp_path / "converted")
+    assert as_json("run", tmp_path / "converted", *run)["ids"] == expected
+    assert as_json("plan", folder)["estimate"]["tok_s"] > 0
+    assert as_json("bench", folder, "-p", 16, "-n", 2, "-r", 1)["decode_tok_s"] > 0
+    assert as_json("verify", folder, "--exact")["passed"]
+    # In fast arithmetic a near-tie may flip one of a tiny indexer's few choices, so it gets none.
+    has_indexer = "index_topk" in (folder / "config.json").read_text()
+    verified = as_json("verify", folder, *(["--ctx", INDEX_TOP_K] if has_indexer else []))
+    assert verified["passed"] and not verified["exact"]
+
+
+def test_a_conversion_to_4_bits_changes_no_bit(folder, tmp_path):
+    succeed("convert", folder, tmp_path, "--bits", 4)
+    converted = load(tmp_path, bits=4)
+    assert_same_bits(prefill_then_decode(converted, IDS, DECODED), one_at_a_time(folder))
 
 
 @pytest.mark.parametrize("write", [write_glm, write_k31])

@@ -50,7 +50,7 @@ def test_exact_gives_the_tokens_and_logits_of_transformers(granite):
 @pytest.mark.usefixtures("granite")
 @pytest.mark.parametrize(("options", "bits"), [((), 8), (("--bits", 4), 4)])
 def test_the_command_explains_the_blue_sky(options, bits):
-    process = succeed("run", GRANITE_ID, QUESTION, "--temp", 0, *options)
+    process = succeed("run", GRANITE_ID, QUESTION, "--temp", 0, *options, apart=True)
 
     assert "scattering" in process.stdout.lower()
     assert f"{bits} bits" in process.stderr

@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.cli.command import EXACT, TIMEOUT_S
+from tests.cli.command import TIMEOUT_S
 
 CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
 
@@ -53,7 +53,7 @@ class Server:
 
 
 @contextmanager
-def serving_defaults(folder, *options, module="colibri_py", **popen_options):
+def serving(folder, *options, module="colibri_py", **popen_options):
     """With no option but the port and those given."""
     arguments = map(str, ["serve", folder, "--port", 0, *options])
     with tempfile.NamedTemporaryFile() as log:
@@ -70,9 +70,5 @@ def serving_defaults(folder, *options, module="colibri_py", **popen_options):
             process.wait()
 
 
-def serving(folder, *options):
-    return serving_defaults(folder, *EXACT, *options)
-
-
 def serving_puppet(*options, **popen_options):
-    return serving_defaults("puppet", *options, module="tests.server.puppet", **popen_options)
+    return serving("puppet", *options, module="tests.server.puppet", **popen_options)

@@ -7,6 +7,7 @@ import openai
 import pytest
 
 import colibri_py
+from tests.cli.command import EXACT
 from tests.server.process import CHAT, MESSAGES, ask, serving
 
 GOLDEN_CHATS = ["chat_think", "chat_plain", "chat_tool"]
@@ -16,7 +17,7 @@ CONTEXT = 512
 
 @pytest.fixture(scope="module")
 def k3(golden):
-    with serving(golden / "kimi-k3-tiny") as server:
+    with serving(golden / "kimi-k3-tiny", *EXACT) as server:
         yield server
 
 
@@ -143,7 +144,7 @@ def test_a_tool_call_is_followed_up_from_the_cache(k3, chats, golden, streamed):
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_generated_model_answers_as_in_python(generated, tiny_granite, streamed):
     question = [{"role": "user", "content": "Hi"}]
-    with colibri_py.load(tiny_granite, backend="cpu", bits=32, exact=True) as model:
+    with colibri_py.load(tiny_granite) as model:
         system = {"role": "system", "content": "Be brief."}
         expected = model.chat([system, *question], max_tokens=12, **GREEDY)
         continued = model.generate("The sky", max_tokens=12, seed=3)

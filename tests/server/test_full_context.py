@@ -9,7 +9,7 @@ import pytest
 from colibri_py.errors import ContextError
 from colibri_py.server.errors import as_api_error
 from colibri_py.server.paths import PathHider
-from tests.server.process import CHAT, MESSAGES, ask, serving_defaults
+from tests.server.process import CHAT, MESSAGES, ask, serving
 
 CONTEXT = 320
 COMPLETIONS = "/v1/completions"
@@ -17,7 +17,7 @@ COMPLETIONS = "/v1/completions"
 
 @pytest.fixture(scope="module")
 def server(tiny_k3):
-    with serving_defaults(tiny_k3, "--ctx", CONTEXT) as server:
+    with serving(tiny_k3, "--ctx", CONTEXT) as server:
         yield server
 
 

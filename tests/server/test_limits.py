@@ -15,7 +15,7 @@ import pytest
 from colibri_py.server.body import parse_body
 from colibri_py.server.errors import ApiError
 from tests.cli.command import TIMEOUT_S
-from tests.server.process import CHAT, MESSAGES, ask, serving_defaults, serving_puppet, wait_until
+from tests.server.process import CHAT, MESSAGES, ask, serving, serving_puppet, wait_until
 from tests.server.sockets import Clients, all_that_comes, head, is_answered, whole_request
 
 MB = 10**6
@@ -168,7 +168,7 @@ def with_descriptors(count):
 def test_idle_connections_leave_descriptors_for_the_model_and_lock_nobody_out(tiny_k3, tmp_path):
     options = "--expert-cache", 0, "--state-dir", tmp_path
     with (
-        serving_defaults(tiny_k3, *options, **with_descriptors(96)) as server,
+        serving(tiny_k3, *options, **with_descriptors(96)) as server,
         Clients(server) as clients,
     ):
         idle = [clients.send([b"", b"GET /", head(CHAT, 9)][n % 3]) for n in range(150)]

@@ -9,6 +9,7 @@ from itertools import islice
 import psutil
 import pytest
 
+from tests.cli.command import EXACT
 from tests.server.process import CHAT, ask, serving
 
 CLIENTS, REQUESTS, PROMPTS = 32, 1000, 16
@@ -39,7 +40,7 @@ def outcome_of(server, number, solo_answers):
 @pytest.mark.slow
 def test_a_crowd_gets_the_solo_answers_in_flat_memory(tiny_k3):
     # The context bounds the snapshots, which have then filled their share by the first reading.
-    with serving(tiny_k3, "--ctx", 128, "--max-queue", 24) as server:
+    with serving(tiny_k3, *EXACT, "--ctx", 128, "--max-queue", 24) as server:
         replies = [server.http.post(CHAT, json=body(number)).json() for number in range(PROMPTS)]
         solo_answers = [reply["choices"][0]["message"]["content"] for reply in replies]
         assert len(set(solo_answers)) > PROMPTS // 2

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.server.process import CHAT, MESSAGES, ask, serving_defaults, serving_puppet
+from tests.server.process import CHAT, MESSAGES, ask, serving, serving_puppet
 from tests.server.sockets import Clients, whole_request
 from tests.support.tiny_models import write_k3
 
@@ -39,7 +39,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model):
-    with serving_defaults(model, "--expert-cache", 0) as server:
+    with serving(model, "--expert-cache", 0) as server:
         yield server
 
 

@@ -10,14 +10,14 @@ import pytest
 from colibri_py.server.guards import owners_of_keys
 from colibri_py.server.paths import PathHider
 from tests.cli.command import TIMEOUT_S
-from tests.server.process import CHAT, MESSAGES, ask, serving_defaults, serving_puppet
+from tests.server.process import CHAT, MESSAGES, ask, serving, serving_puppet
 
 ANN, BOB = {"x-api-key": "ann"}, {"authorization": "Bearer bob"}
 
 
 @pytest.fixture(scope="module")
 def shared(tiny_k3):
-    with serving_defaults(tiny_k3, "--api-key", "ann", "--api-key", "bob") as server:
+    with serving(tiny_k3, "--api-key", "ann", "--api-key", "bob") as server:
         yield server
 
 
@@ -48,13 +48,13 @@ def cached_tokens(server, key, path):
 
 def test_each_key_has_its_own_snapshots_in_memory_and_on_disk(tiny_k3, tmp_path):
     keys = "--api-key", "ann", "--api-key", "bob"
-    with serving_defaults(tiny_k3, *keys, "--state-dir", tmp_path) as server:
+    with serving(tiny_k3, *keys, "--state-dir", tmp_path) as server:
         ann, bob, ann_again = (cached_tokens(server, key, CHAT) for key in (ANN, BOB, ANN))
         assert ann == bob == 0 < ann_again
         cached_tokens(server, ANN, MESSAGES)
         server.process.terminate()
         assert server.process.wait(TIMEOUT_S) == 0
-    with serving_defaults(tiny_k3, *keys, "--api-key", "eve", "--state-dir", tmp_path) as server:
+    with serving(tiny_k3, *keys, "--api-key", "eve", "--state-dir", tmp_path) as server:
         assert cached_tokens(server, {"x-api-key": "eve"}, MESSAGES) == 0
         assert cached_tokens(server, ANN, MESSAGES) > 0
 
@@ -82,7 +82,7 @@ def test_a_refusal_by_the_template_names_no_folder(tiny_granite, private):
     (folder / "chat_template.jinja").write_text(
         "{% if messages[0].content == 'no' %}{{ raise_exception('not that') }}{% endif %}Hi"
     )
-    with serving_defaults(folder / "config.json") as server:
+    with serving(folder / "config.json") as server:
         for path in CHAT, MESSAGES, f"{MESSAGES}/count_tokens":
             refusal = server.http.post(path, json=ask("no", stream=True))
             assert refusal.status_code == 400 and "not that" in refusal.text
@@ -92,7 +92,7 @@ def test_a_refusal_by_the_template_names_no_folder(tiny_granite, private):
 
 def test_a_failed_read_names_the_shard_and_no_folder(tiny_k3, private):
     folder = shutil.copytree(tiny_k3, private / "k3")
-    with serving_defaults(folder, "--expert-cache", 0) as server:
+    with serving(folder, "--expert-cache", 0) as server:
         for shard in folder.glob("*.safetensors"):
             os.truncate(shard, 100)
         for path in CHAT, MESSAGES:

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.server.official import CLIENTS
-from tests.server.process import serving_defaults
+from tests.server.process import serving
 
 pytestmark = pytest.mark.real_model
 
@@ -16,7 +16,7 @@ SHORT_AND_GREEDY = {"max_tokens": 60, "temperature": 0}
 
 @pytest.fixture(scope="module")
 def server(granite):
-    with serving_defaults(granite) as server:
+    with serving(granite) as server:
         yield server
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.generate.playback import FORMATS, GLM, HERMES, K3, TOOLS, asking, k3_element
 from tests.server.official import CLIENTS, Anthropic
-from tests.server.process import serving_defaults
+from tests.server.process import serving
 
 every_format = pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name)
 LONG = {"path": "a.txt", "size": 10**30, "content": 'line "one" é\n' * 5}
@@ -15,7 +15,7 @@ SHORT = {"path": "b"}
 
 @pytest.fixture(scope="module")
 def server():
-    with serving_defaults("playback", module="tests.server.playback") as server:
+    with serving("playback", module="tests.server.playback") as server:
         yield server
 
 
