@@ -48,9 +48,12 @@ MSL_INLINE Pointer device_cast(From* address) {
   return reinterpret_cast<Pointer>(address);
 }
 
+// A conversion, unlike an assumption, still holds after a choice between two pointers.
 template <typename Pointer>
 MSL_INLINE Pointer device_cast(ulong address) {
-  return device_cast<Pointer>(reinterpret_cast<uchar*>(address));
+  ulong global;  // by assembly, or the compiler would cancel the two conversions
+  asm("cvta.to.global.u64 %0, %1;" : "=l"(global) : "l"(address));
+  return static_cast<Pointer>(__cvta_global_to_generic(global));
 }
 
 constexpr uint kAllLanes = 0xFFFFFFFF;
