@@ -4,6 +4,8 @@
 // weights and its weighted values. The second merges the records in order. A float4 holds one
 // number for each of four heads that read the same cache.
 
+constant uint cb_value_batch = 16;  // positions whose values are loaded together
+
 inline uint cb_visible_positions(constant CbAttentionArguments& args, device const uint* starts,
                                  uint row) {
   uint context = cb_context(args.pages, args.spans, starts, row);
@@ -53,8 +55,10 @@ inline float4 cb_scores(device const float* q, device const T* key, uint key_dim
   for (uint head = 0; head < cb_attention_heads; ++head) {
     partials[head] = float4(0.0f);
   }
+  // Counted in runs, the loop unrolls with no exit between its loads, so they overlap.
 #pragma unroll 4
-  for (uint i = 0; i < key_dim; i += 8) {
+  for (uint run = 0; run < key_dim / 8; ++run) {
+    uint i = 8 * run;
     float4 keys = cb_load4(key + i);
 #pragma unroll
     for (uint head = 0; head < cb_attention_heads; ++head) {
@@ -91,14 +95,24 @@ inline CbSoftmax cb_soften(threadgroup float4* scores, uint count, uint lane) {
   return block;
 }
 
-// One column of a block's entries, weighted.
+// One column of a block's entries, weighted. A last batch that is not full loads whole too, since
+// loads that wait for one another are most of a decode step's time here.
 template <typename T>
 inline float4 cb_weigh_column(threadgroup const float4* weights, threadgroup const ulong* places,
                               uint count, uint col) {
   float4 sums = float4(0.0f);
-#pragma unroll 16
-  for (uint t = 0; t < count; ++t) {
-    sums = fma(weights[t], float4(float(cb_at<T>(places[t])[col])), sums);
+  for (uint first = 0; first < count; first += cb_value_batch) {
+    float values[cb_value_batch];
+#pragma unroll
+    for (uint t = 0; t < cb_value_batch; ++t) {
+      values[t] = float(cb_at<T>(places[first + t])[col]);
+    }
+#pragma unroll
+    for (uint t = 0; t < cb_value_batch; ++t) {
+      if (first + t < count) {
+        sums = fma(weights[first + t], float4(values[t]), sums);
+      }
+    }
   }
   return sums;
 }
