@@ -2,8 +2,17 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.conftest import GRANITE_ID
 from tests.server.process import serving
+from tests.support.tiny_models import write_granite
+
+
+@pytest.fixture(scope="module")
+def granite_folder(tmp_path_factory):
+    """The programs set no limit, and random weights may write until the context is full."""
+    return write_granite(tmp_path_factory.mktemp("granite"), max_position_embeddings=256)
 
 
 def run(page, old="", new=""):
@@ -15,14 +24,14 @@ def run(page, old="", new=""):
     return variables
 
 
-def test_the_readmes(tiny_granite, capsys):
-    variables = run("readme", GRANITE_ID, str(tiny_granite))
-    assert variables["model"].folder == tiny_granite
+def test_the_readmes(granite_folder, capsys):
+    variables = run("readme", GRANITE_ID, str(granite_folder))
+    assert variables["model"].folder == granite_folder
     assert capsys.readouterr().out.endswith(variables["piece"].text)
 
 
-def test_the_python_pages(tiny_granite, capsys):
-    result = run("python", GRANITE_ID, str(tiny_granite))["stream"].result
+def test_the_python_pages(granite_folder, capsys):
+    result = run("python", GRANITE_ID, str(granite_folder))["stream"].result
     assert capsys.readouterr().out.endswith(f"{result.text}{result.stats}\n")
     assert result.stats.generated_tokens == len(result.ids) > 0
 
@@ -36,10 +45,10 @@ def test_the_cpu_pages():
     assert "portable" in run("cpu")["backend"].description
 
 
-def test_the_serving_pages(tiny_granite):
+def test_the_serving_pages(granite_folder):
     """Port 8000 may be anyone's, so the program gets the address of this test's server."""
-    with serving(tiny_granite, "--ctx", 256) as server:
+    with serving(granite_folder) as server:
         reply = run("serving", "http://127.0.0.1:8000", server.url)["reply"]
         assert server.metric("responses_total", status="200") == 2
-    assert (reply.role, reply.model) == ("assistant", tiny_granite.name)
+    assert (reply.role, reply.model) == ("assistant", granite_folder.name)
     assert 0 < reply.usage.output_tokens <= 200

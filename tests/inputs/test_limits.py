@@ -4,34 +4,22 @@ The command runs in a process of its own, whose memory and processor time the sy
 """
 
 import json
-import multiprocessing
 import os
 import resource
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import forkserver
 
 import pytest
 
 from tests.cli.command import TIMEOUT_S, assert_fails, colibri
 from tests.inputs.using import edit_json
+from tests.support.forks import forks
 from tests.weights.test_safetensors import ENTRY, content
 
 INDEX = "model.safetensors.index.json"
 MOST_MEMORY_BYTES = 1_000_000_000
 MOST_PROCESSOR_S = 20
-
-
-@pytest.fixture(scope="module")
-def forks():
-    """Processes that start as copies of one that has imported the engine, which is quick."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["colibri_py.api", "colibri_py.cli", __name__])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OPENBLAS_NUM_THREADS", "1")  # NumPy reserves memory for each
-        forkserver.ensure_running()
-    return context
 
 
 def run_capped(folder):
@@ -118,10 +106,10 @@ CASES = {
 
 
 @pytest.mark.parametrize("limit", CASES)
-def test_just_past_a_limit(folder, limit, forks):
+def test_just_past_a_limit(folder, limit):
     exceed, cause = CASES[limit]
     exceed(folder)
     if (folder / INDEX).exists():  # which is not read beside a single file
         (folder / "model.safetensors").unlink()
-    with ProcessPoolExecutor(1, forks) as process:
+    with ProcessPoolExecutor(1, forks()) as process:
         assert_fails(process.submit(run_capped, folder).result(TIMEOUT_S), cause)

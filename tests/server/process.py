@@ -12,6 +12,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.cli.command import TIMEOUT_S
+from tests.support.forks import ForkedModule
 
 CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
 
@@ -54,12 +55,15 @@ class Server:
 
 @contextmanager
 def serving(folder, *options, module="colibri_py", **popen_options):
-    """With no option but the port and those given."""
-    arguments = map(str, ["serve", folder, "--port", 0, *options])
+    """With no option but the port and those given. Any of Popen's gets a fresh interpreter."""
+    arguments = list(map(str, ["serve", folder, "--port", 0, *options]))
     with tempfile.NamedTemporaryFile() as log:
-        command = [sys.executable, "-m", module, *arguments]
-        root = Path(__file__).parents[2]
-        process = subprocess.Popen(command, stderr=log, cwd=root, **popen_options)
+        if popen_options:
+            command = [sys.executable, "-m", module, *arguments]
+            root = Path(__file__).parents[2]
+            process = subprocess.Popen(command, stderr=log, cwd=root, **popen_options)
+        else:
+            process = ForkedModule(module, arguments, log.name)
         try:
             server = Server(process, Path(log.name))
             with server.http:

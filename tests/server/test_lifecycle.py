@@ -1,6 +1,7 @@
 """Queueing, leaving, failing and stopping, on an engine that hangs or fails when told to."""
 
 import json
+import os
 from itertools import islice
 
 import httpx
@@ -101,7 +102,7 @@ def test_metrics_count_what_was_served(server):
 
 def test_sigterm_tells_the_clients_and_exits_cleanly():
     with (
-        serving_puppet() as server,
+        serving_puppet(env=os.environ) as server,  # a fork would skip the interpreter's exit
         streaming(server, CHAT, "hang") as running,
         streaming(server, MESSAGES, "Hi") as waiting,
     ):
