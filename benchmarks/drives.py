@@ -18,7 +18,7 @@ from typing import NamedTuple
 import click
 
 from colibri_py._native import READ_ALIGNMENT
-from colibri_py.engine import Engine, load_engine
+from colibri_py.engine import Cursor, Engine, load_engine
 from colibri_py.errors import ColibriError
 from colibri_py.options import Settings
 from colibri_py.weights.sources.shards import shard_files
@@ -49,8 +49,7 @@ def decode(engine: Engine) -> Sampling:
     """One turn of decoding random tokens."""
     before, start, tokens = engine.counters(), time.perf_counter(), 0
     while time.perf_counter() - start < TURN_S:
-        engine.reset()
-        engine.forward([random.randrange(256)])
+        Cursor(engine).decode(random.randrange(256))
         tokens += 1
     seconds = time.perf_counter() - start
     spent = {name: total - before.get(name, 0) for name, total in engine.counters().items()}

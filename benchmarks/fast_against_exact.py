@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 import numpy as np
 
-from colibri_py.engine import Engine, load_engine
+from colibri_py.engine import Cursor, Engine, load_engine
 from colibri_py.options import BACKENDS, BITS, Settings
 from colibri_py.tools.quality import Prediction, Reference
 
@@ -22,15 +22,15 @@ def random_ids(engine: Engine, count: int) -> list[int]:
     ]
 
 
-def prefill(engine: Engine, ids: list[int], prompt_tokens: int) -> Iterator[Prediction]:
-    logits = engine.forward(ids[:prompt_tokens], all_logits=True)
+def prefill(cursor: Cursor, ids: list[int], prompt_tokens: int) -> Iterator[Prediction]:
+    logits = cursor.prefill(ids[:prompt_tokens], all_logits=True)
     return map(Prediction, logits, ids[1:])
 
 
-def decode(engine: Engine, ids: list[int]) -> Iterator[Prediction]:
-    """Goes on from where the engine is, a token at a time."""
-    for token, following in pairwise(ids[engine.position :]):
-        yield Prediction(engine.forward([token])[0], following)
+def decode(cursor: Cursor, ids: list[int]) -> Iterator[Prediction]:
+    """Goes on from where the cursor is, a token at a time."""
+    for token, following in pairwise(ids[len(cursor.sequence.ids) :]):
+        yield Prediction(cursor.decode(token)[0], following)
 
 
 @click.command(context_settings={"show_default": True})
@@ -43,14 +43,15 @@ def main(model: Path, backend: str, bits: int, prompt_tokens: int, tokens: int) 
     """Both runs take the same seeded random ids, with one model in memory at a time."""
     fast = Settings(backend=backend, bits=bits, ctx=prompt_tokens + tokens)
     with closing(load_engine(model, replace(fast, exact=True))) as engine:
-        ids = random_ids(engine, prompt_tokens + tokens + 1)
-        exact_prefill = Reference(prefill(engine, ids, prompt_tokens))
-        exact_decode = Reference(decode(engine, ids))
+        cursor, ids = Cursor(engine), random_ids(engine, prompt_tokens + tokens + 1)
+        exact_prefill = Reference(prefill(cursor, ids, prompt_tokens))
+        exact_decode = Reference(decode(cursor, ids))
     with exact_prefill, exact_decode, closing(load_engine(model, fast)) as engine:
         click.echo(engine.summary, err=True)
+        cursor = Cursor(engine)
         phases = {
-            "Prefill": exact_prefill.judge(prefill(engine, ids, prompt_tokens)),
-            "Decode": exact_decode.judge(decode(engine, ids)),
+            "Prefill": exact_prefill.judge(prefill(cursor, ids, prompt_tokens)),
+            "Decode": exact_decode.judge(decode(cursor, ids)),
         }
     click.echo("| Phase | Tokens | KL | Standard error | Same top token |\n|---|---|---|---|---|")
     for phase, quality in phases.items():

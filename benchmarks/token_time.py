@@ -15,7 +15,7 @@ from typing import Any
 import click
 
 from benchmarks.drives import EXPERT_BYTES, bandwidth
-from colibri_py.engine import Engine, load_engine
+from colibri_py.engine import Cursor, load_engine
 from colibri_py.options import Settings
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.hook import Hook
@@ -47,33 +47,45 @@ class MoeClock(Hook):
             g.pause(self.stop)
 
 
-def load(model: Path, cache: float | None) -> Engine:
-    engine = load_engine(model, Settings(backend="cpu", bits=4, ctx=1024, expert_cache=cache))
-    engine.forward([random.randrange(engine.vocab_size) for _ in range(FILLING_PROMPT)])
-    decode(engine)
-    return engine
+class Decoder:
+    """A model with one sequence, whose prompt has filled the expert cache."""
+
+    def __init__(self, model: Path, cache: float | None) -> None:
+        settings = Settings(backend="cpu", bits=4, ctx=1024, expert_cache=cache)
+        self.engine = load_engine(model, settings)
+        self._cursor = Cursor(self.engine)
+        self._cursor.prefill([self._random_id() for _ in range(FILLING_PROMPT)])
+        self.decode()
+
+    def decode(self) -> float:
+        """Seconds for each token."""
+        start = perf_counter()
+        for _ in range(STEPS):
+            self._cursor.decode(self._random_id())
+        return (perf_counter() - start) / STEPS
+
+    def misses(self) -> int:
+        return self.engine.counters()["expert_misses"]
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def _random_id(self) -> int:
+        return random.randrange(self.engine.vocab_size)
 
 
-def decode(engine: Engine) -> float:
-    """Seconds for each token."""
-    start = perf_counter()
-    for _ in range(STEPS):
-        engine.forward([random.randrange(engine.vocab_size)])
-    return (perf_counter() - start) / STEPS
-
-
-def measure(model: Path, resident: Engine, clock: MoeClock, cache: float) -> list[float]:
+def measure(model: Path, resident: Decoder, clock: MoeClock, cache: float) -> list[float]:
     """The medians of a table row's figures, over rounds in which all terms take turns."""
     shards = shard_files(model)
     rounds = []
-    with closing(load(model, cache)) as streamed:
+    with closing(Decoder(model, cache)) as streamed:
         for _ in range(ROUNDS):
             clock.seconds = 0
-            whole, moe = decode(resident), clock.seconds / STEPS
+            whole, moe = resident.decode(), clock.seconds / STEPS
             drive = max(bandwidth(shards, threads) for threads in (2, 4))
-            misses = streamed.counters()["expert_misses"]
-            token = decode(streamed)
-            reading = (streamed.counters()["expert_misses"] - misses) / STEPS * EXPERT_BYTES / drive
+            misses = streamed.misses()
+            token = streamed.decode()
+            reading = (streamed.misses() - misses) / STEPS * EXPERT_BYTES / drive
             bound = whole - moe + max(reading, moe)
             rounds.append((whole - moe, moe, reading, token, token / bound))
     return [median(figures) for figures in zip(*rounds, strict=True)]
@@ -90,8 +102,8 @@ def main(model: Path, caches: tuple[float, ...]) -> None:
     )
     click.echo("|---|---|---|---|---|---|")
     ratios = []
-    with closing(load(model, None)) as resident:
-        resident.record_with(clock)
+    with closing(Decoder(model, None)) as resident:
+        resident.engine.record_with(clock)
         for cache in caches:
             *seconds, ratio = measure(model, resident, clock, cache)
             cells = " | ".join(f"{1000 * value:.0f}" for value in seconds)

@@ -1,9 +1,10 @@
 """The Python API: `load` a model, then continue text or chat with it."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
@@ -12,18 +13,22 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_py.engine import Engine, load_engine
+from colibri_py.engine import Cursor, Engine, load_engine
 from colibri_py.engine.preflight import locate_for
 from colibri_py.errors import ContextError, InputError
 from colibri_py.files import Folder
-from colibri_py.generate.opening import model_stamps, open_prefiller, prepare_state_dir
+from colibri_py.generate.lock import ModelLock
+from colibri_py.generate.opening import model_stamps, open_prefixes, prepare_state_dir
+from colibri_py.generate.prefixes import Prefixes
+from colibri_py.generate.processors import forbidding, only_the_first
+from colibri_py.generate.reply import Progress, Request
 from colibri_py.generate.result import Result
-from colibri_py.generate.reuse import Prefiller
-from colibri_py.generate.shared_engine import SharedEngine
-from colibri_py.generate.stream import Progress, Request, Stream
+from colibri_py.generate.scheduler import Scheduler
+from colibri_py.generate.stream import Stream
 from colibri_py.models.families import family_named
 from colibri_py.options import RAW_MAX_TOKENS, Sampling, SamplingOptions, Settings, options_of
 from colibri_py.runtime.hook import Hook
+from colibri_py.state.sequence import check_ids
 from colibri_py.text import (
     ChatFormat,
     ChatRequest,
@@ -35,6 +40,7 @@ from colibri_py.text import (
 from colibri_py.text.chat.length import check_raw_length
 from colibri_py.text.chat.request import Think, preamble_length
 from colibri_py.text.generation_config import model_sampling
+from colibri_py.text.replies.turn_parser import TurnParser
 
 JsonObject = Mapping[str, Any]
 
@@ -106,19 +112,19 @@ def load_model(
             engine.record_with(hook)
         chat_facts = family_named(engine.model_type).chat
         chat_format = load_chat_format(folder, chat_facts, tokenizer) if tokenizer else None
-        prefiller = open_prefiller(engine, folder, settings, stamps)
+        prefixes = open_prefixes(engine, folder, settings, stamps)
     except BaseException:
         engine.close()
         raise
-    return Model(folder, engine, tokenizer, chat_format, prefiller, sampling)
+    return Model(folder, engine, tokenizer, chat_format, prefixes, sampling)
 
 
 class Model:
     """A loaded model, as `load` returns it. Close it, or use it in a `with`, to free its memory.
 
-    A request depends on no earlier one, though it may reuse their work, and its first step ends
-    any unfinished stream. Calls from several threads wait for each other. After a fork, only the
-    parent can use the model. The `options` of the generating methods are the fields of
+    A request depends on no earlier one, though it may reuse their work. Unfinished streams
+    can be taken in any order, and calls from several threads wait for each other. After a fork,
+    only the parent can use the model. The `options` of the generating methods are the fields of
     `colibri_py.options.Sampling`, such as `max_tokens` and `temperature`.
     Sampling defaults to the model's own, if it has any.
 
@@ -136,32 +142,32 @@ class Model:
         engine: Engine,
         tokenizer: Tokenizer | None,
         chat_format: ChatFormat | None,
-        prefiller: Prefiller | None = None,
+        prefixes: Prefixes | None = None,
         sampling: SamplingOptions | None = None,
     ) -> None:
         self.folder = folder
         self.vocab_size = engine.vocab_size
         self.context = engine.context
         self._context_reason = engine.context_reason
-        self._summary: Callable[[], str] = lambda: engine.summary
         self.has_tokenizer = tokenizer is not None
         self.can_chat = chat_format is not None
-        self._prefiller = prefiller or Prefiller(engine)
-        self._engine = SharedEngine(engine, self._prefiller.close)
+        self._engine = engine
+        self._lock = ModelLock(engine.close)
+        self._scheduler = Scheduler(engine, prefixes, self._lock.check_open)
         self._default_sampling = sampling or {}
         self._tokenizer = tokenizer
         self._chat_format = chat_format
         self._stop_ids = engine.stop_ids.union(tokenizer.stop_ids if tokenizer else ())
-        self._sampled_ids = tokenizer.vocab_size if tokenizer else engine.vocab_size
+        self._processors = [only_the_first(tokenizer.vocab_size)] if tokenizer else []
 
     @property
     def summary(self) -> str:
-        """One line on what runs where. It changes if the model moves from a GPU to the CPU."""
-        return self._summary()
+        """One line on what runs where. It changes if the GPU fails, or experts start to stream."""
+        return self._engine.summary
 
     def generate(self, prompt: str | Iterable[int], **options: Any) -> Result:
         """Continue plain text, or token ids taken exactly as given."""
-        return self._run_to_end(self.stream(prompt, **options))
+        return self.stream(prompt, **options).run_to_end()
 
     def chat(
         self,
@@ -191,7 +197,7 @@ class Model:
             response_format=response_format,
             **options,
         )
-        return self._run_to_end(stream)
+        return stream.run_to_end()
 
     def stream(
         self,
@@ -215,7 +221,7 @@ class Model:
             max_tokens=min(sampling.max_tokens or RAW_MAX_TOKENS, self._room_after(prompt_ids)),
             sampling=sampling,
             stop_ids=self._stop_ids,
-            sampled_ids=self._sampled_ids,
+            processors=self._processors,
             parser=PlainParser(self._tokenizer) if self._tokenizer else None,
             progress=progress,
         )
@@ -249,13 +255,15 @@ class Model:
         chat = replace(chat, context=self.context)
         with self._explaining_context():
             prompt_ids = self._checked_ids(chat_format.render(chat))
+        parser = chat_format.parser(chat, prompt_ids)
+        rules = [forbidding(parser.forbidden_ids)] if isinstance(parser, TurnParser) else []
         request = Request(
             prompt_ids=prompt_ids,
             max_tokens=min(sampling.max_tokens or self.context, self._room_after(prompt_ids)),
             sampling=sampling,
             stop_ids=self._stop_ids.union(chat_format.stop_ids),
-            sampled_ids=self._sampled_ids,
-            parser=chat_format.parser(chat, prompt_ids),
+            processors=self._processors + rules,
+            parser=parser,
             progress=progress,
             preamble=preamble_length(chat_format, chat, prompt_ids),
         )
@@ -268,17 +276,12 @@ class Model:
     def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
         """The logits after each of `ids`, as `[len(ids), vocab]`, from a fresh state."""
         checked = self._checked_ids(ids)
-        shared = self._engine
-
-        def compute(engine: Engine) -> NDArray[np.float32]:
-            engine.reset()
-            return engine.forward(checked, all_logits=True, progress=lambda _: shared.check_open())
-
-        return shared.alone(lambda: shared.step(shared.new_turn(), compute))
+        prefill = partial(Cursor(self._engine).prefill, checked, all_logits=True)
+        return self._lock.alone(lambda: prefill(progress=lambda _: self._lock.check_open()))
 
     def close(self) -> None:
         """Free the weights, caches and threads, ending any request. Closing twice does no harm."""
-        self._engine.close()
+        self._lock.close()
 
     def __enter__(self) -> Self:
         return self
@@ -288,12 +291,8 @@ class Model:
 
     def _stream(self, request: Request) -> Stream:
         _check_progress(request.progress)
-        self._engine.check_open()
-        return Stream(self._engine, self._prefiller, request)
-
-    def _run_to_end(self, stream: Stream) -> Result:
-        self._engine.alone(lambda: list(stream))
-        return stream.result
+        self._lock.check_open()
+        return Stream(self._lock, self._scheduler, request)
 
     def _need_tokenizer(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -313,9 +312,8 @@ class Model:
         if is_scalar or isinstance(ids, str | bytes | bytearray | Set | Mapping):
             raise InputError(f"expected a sequence of token ids, got {type(ids).__name__}")
         # An iterator may never end.
-        checked = [_checked_id(token, self.vocab_size) for token in islice(ids, self.context + 1)]
-        if not checked:
-            raise InputError("the prompt is empty")
+        checked = [_as_id(token) for token in islice(ids, self.context + 1)]
+        check_ids(checked, self.vocab_size)
         if len(checked) > self.context:
             if isinstance(ids, Sized):
                 raise self._too_long(len(ids))
@@ -338,11 +336,9 @@ class Model:
         return self.context - len(prompt_ids)
 
 
-def _checked_id(token: object, vocab_size: int) -> int:
+def _as_id(token: object) -> int:
     if isinstance(token, bool) or not isinstance(token, Integral):
         raise InputError(f"token ids must be integers, got {token!r}")
-    if not 0 <= int(token) < vocab_size:
-        raise InputError(f"token id {token} is out of range: ids run from 0 to {vocab_size - 1}")
     return int(token)
 
 

@@ -54,8 +54,8 @@ def test_a_synthetic_model_streams_by_the_trace(tmp_path, monkeypatch):
 
 
 def test_the_default_context_grows_to_fit_the_depth(tiny_granite, monkeypatch):
-    monkeypatch.setattr("colibri_py.memory.planner.DEFAULT_CONTEXT", 32)
-    monkeypatch.setattr("colibri_py.tools.speed_report.DEFAULT_CONTEXT", 32)
+    monkeypatch.setattr("colibri_py.memory.planner.ASSURED_CONTEXT", 32)
+    monkeypatch.setattr("colibri_py.tools.speed_report.ASSURED_CONTEXT", 32)
     options = [str(tiny_granite), *map(str, SMALL), "-r", "1", "--depth", "40"]
     assert "at a depth of 40" in CliRunner().invoke(bench, options).stdout
     refused = CliRunner().invoke(bench, [*options, "--ctx", "51"])

@@ -13,12 +13,12 @@ from click.testing import CliRunner
 
 from colibri_py import _native
 from colibri_py.cli import main
-from colibri_py.engine import load_engine
 from colibri_py.options import Settings
 from colibri_py.tools.benchmark import Lengths, measurements
 from colibri_py.tools.forecast.report import forecast
 from colibri_py.tools.profiling.limits import Limits
 from tests.cli.command import command_line
+from tests.engine.running import load_engine
 from tests.support.backends import needs_gpu
 from tests.support.tiny_models import GRANITE_CONFIG, write_granite
 
@@ -126,7 +126,7 @@ def test_the_plans_sizes_are_those_of_the_files_and_of_the_loaded_model(model, t
     settings = Settings(backend="cpu", bits=bits, cache_dir=tmp_path)
     report = forecast(model, settings)
     engine = load_engine(model, settings)
-    allocated = engine.inspect(lambda backend, _: backend.allocated_bytes)
+    allocated = engine.backend.allocated_bytes
     engine.close()
 
     disk, plan = report["disk"], report["plan"]
@@ -134,7 +134,7 @@ def test_the_plans_sizes_are_those_of_the_files_and_of_the_loaded_model(model, t
     assert disk["prepared_bytes"] == pytest.approx(size_of(tmp_path), rel=0.02)
     held = plan["resident_trunk_bytes"] + plan["held_expert_bytes"]
     assert held == engine.held_bytes == pytest.approx(size_of(tmp_path) or size_of(model), rel=0.02)
-    assert held + plan["state_bytes"] == pytest.approx(allocated, rel=0.02)
+    assert held + plan["first_state_bytes"] == pytest.approx(allocated, rel=0.02)
 
 
 def test_the_download_is_what_the_folder_lacks(model, tmp_path):

@@ -4,13 +4,45 @@ from collections import defaultdict
 
 import numpy as np
 
-from colibri_py.engine import load_engine
+from colibri_py import engine as engines
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import cpu_backend
 from colibri_py.runtime.hook import Hook
 
 # Relative L2 for a float32 path. Rounding gives about 1e-6, a mistake in a formula 1e-1.
 FLOAT32_BOUND = 1e-4
+
+
+class Driven:
+    """An engine with one sequence. A single id goes in as a reply's would, and more as a prompt."""
+
+    def __init__(self, engine):
+        self.engine = engine
+        self.reset()
+
+    def __getattr__(self, name):
+        return getattr(self.engine, name)
+
+    @property
+    def position(self):
+        return self.cursor.sequence.computed
+
+    def reset(self):
+        self.cursor = engines.Cursor(self.engine)
+
+    def forward(self, ids, **options):
+        if len(ids) == 1 and not options.get("progress"):
+            return self.cursor.decode(ids[0])
+        return self.cursor.prefill(list(ids), **options)
+
+
+def load_engine(*arguments, **options):
+    return Driven(engines.load_engine(*arguments, **options))
+
+
+def fixed_bytes(needs, context):
+    """Of a footprint: the trunk, the state of a whole context, and a decode step's scratch."""
+    return needs.trunk_bytes + needs.state.bytes_for(context) + needs.scratch_bytes(1)
 
 
 def load(folder, *, bits=32, exact=True, threads=1, ctx=512, instruction_set=None, **settings):

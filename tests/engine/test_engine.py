@@ -6,11 +6,10 @@ import time
 import psutil
 import pytest
 
-from colibri_py.engine import load_engine
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.options import Settings
 from colibri_py.weights.sources.shards import Checkpoint
-from tests.engine.running import assert_same_bits, load, prompt
+from tests.engine.running import assert_same_bits, load, load_engine, prompt
 from tests.support.tiny_models import write_granite
 
 

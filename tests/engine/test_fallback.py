@@ -6,11 +6,10 @@ import weakref
 import pytest
 
 import colibri_py
-from colibri_py.engine import load_engine
 from colibri_py.errors import ComputeError, DeviceError
 from colibri_py.options import Settings
 from tests.engine.pretend_gpu import PretendGpu
-from tests.engine.running import assert_same_bits, load, prompt
+from tests.engine.running import assert_same_bits, load, load_engine, prompt
 
 EXACT = {"bits": 8, "exact": True, "threads": 1, "ctx": 64, "chunk": 4}
 SAMPLED = {"max_tokens": 12, "temperature": 1, "seed": 3}
@@ -44,16 +43,16 @@ def test_the_reply_is_that_of_the_cpu(folder, gpu, caplog, expert_cache, share):
     assert caplog.messages == ["cuda failed: it fell off the bus; carrying on with the CPU"]
 
 
-def test_snapshots_taken_on_the_gpu_serve_the_cpu(folder, gpu):
+def test_snapshots_that_were_on_the_gpu_are_lost_with_it(folder, gpu):
     longer = prompt(10) + prompt(3)
     expected = colibri_py.load(folder, backend="cpu", **EXACT).generate(longer, **SAMPLED)
     with colibri_py.load(folder, backend="cuda", **EXACT) as model:
         model.generate(prompt(10), **SAMPLED)
         gpu.runs_left = 0
-        model.generate(prompt(7), **SAMPLED)
         result = model.generate(longer, **SAMPLED)
         assert "on CPU" in model.summary
-    assert (result.ids, result.stats.cached_tokens) == (expected.ids, 10)
+        assert (result.ids, result.stats.cached_tokens) == (expected.ids, 0)
+        assert model.generate(longer, **SAMPLED).stats.cached_tokens == len(longer)
 
 
 def test_no_row_of_logits_is_lost_or_repeated(folder, gpu):

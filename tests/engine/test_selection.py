@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from colibri_py.engine import load_engine
 from colibri_py.errors import DeviceError, InputError
 from colibri_py.memory.footprint import Footprint
 from colibri_py.options import PREFER_METAL, Settings
 from tests.engine.pretend_gpu import PretendCard, PretendGpu
+from tests.engine.running import fixed_bytes, load_engine
 from tests.support.building import from_files
 
 
@@ -66,7 +66,7 @@ def test_a_card_that_would_read_its_trunk_from_disk_is_taken_only_by_name(
     needs = Footprint(*from_files(tiny_k3), 4, context=16)
 
     def small_card(name, exact):
-        return PretendCard(name, free=int(1.4 * needs.fixed_bytes))  # of which a plan gets 68%
+        return PretendCard(name, free=int(1.4 * fixed_bytes(needs, 16)))  # of which a plan gets 68%
 
     assert "streamed from RAM" in start("auto", gpu=small_card).summary
     monkeypatch.setattr("colibri_py.memory.budget.available_memory", lambda: 0)

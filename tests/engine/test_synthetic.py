@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 import pytest
 
-from colibri_py.engine import load_engine
 from colibri_py.errors import ComputeError, InputError
 from colibri_py.memory.footprint import Footprint
 from colibri_py.models.families import build
@@ -18,7 +17,7 @@ from colibri_py.tools.synthetic_k3 import kimi_k3, kimi_k3_miniature
 from colibri_py.weights.sources.synthetic.source import RandomSource
 from tests.engine import running
 from tests.engine.pretend_gpu import PretendGpu
-from tests.engine.running import assert_same_bits, load
+from tests.engine.running import assert_same_bits, fixed_bytes, load, load_engine
 from tests.memory.test_plan import ShapesOnly
 from tests.support.building import from_files
 
@@ -59,7 +58,10 @@ def test_the_real_widths_are_those_of_the_release(golden):
     real = Footprint(*from_files(folder, ShapesOnly(folder)), 4, context=64)
     source = RandomSource(model)
     made_up = Footprint(build(source), source, 4, context=64)
-    assert (made_up.fixed_bytes, made_up.expert_bytes) == (real.fixed_bytes, real.expert_bytes)
+    assert (fixed_bytes(made_up, 8), made_up.expert_bytes) == (
+        fixed_bytes(real, 8),
+        real.expert_bytes,
+    )
 
 
 def test_a_model_that_is_too_large_is_told_what_would_fit():

@@ -3,7 +3,7 @@
 import colibri_py
 from colibri_py.memory.budget import Budget
 from colibri_py.memory.footprint import Footprint
-from tests.engine.running import prompt
+from tests.engine.running import fixed_bytes, prompt
 from tests.support.building import from_files
 
 PROMPT = prompt(9)
@@ -28,6 +28,6 @@ def right_answer(folder, ids=PROMPT, **settings):
 
 def stream_the_trunk(monkeypatch, folder, bits):
     """Leave later loads so little memory that most layers stay on disk."""
-    needs = Footprint(*from_files(folder), bits, CONTEXT)
-    room = Budget(int(0.75 * needs.fixed_bytes))
+    needs = Footprint(*from_files(folder), bits, CONTEXT, exact=True)
+    room = Budget(int(0.75 * fixed_bytes(needs, CONTEXT)))
     monkeypatch.setattr("colibri_py.engine.loader.plannable_memory", lambda *_: room)

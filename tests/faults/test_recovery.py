@@ -11,17 +11,17 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from colibri_py.engine.placement import Placement
-from colibri_py.engine.runner import Runner
 from colibri_py.errors import CheckpointError, ComputeError, DeviceError, InputError
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import Backend
+from colibri_py.runtime.forward import ForwardPass
 from colibri_py.state import file as snapshot_file
 from colibri_py.tools.convert import Conversion
 from tests.cli.command import TIMEOUT_S
 from tests.engine.pretend_gpu import PretendGpu
 from tests.faults.asking import PROMPT, answer, load, right_answer
 
-_BOOKKEEPING = ("engine.py", "runner.py", "generation.py", "reuse.py", "memory.py", "history.py")
+_BOOKKEEPING = tuple(f"colibri_py/{package}/" for package in ("engine", "generate", "state"))
 _KILLED_WHILE_SAVING = """
 import os, pathlib, signal, sys
 from tests.faults.asking import answer, load
@@ -60,8 +60,8 @@ def interrupted_at_call(number, work):
 
     def trace(frame, event, argument):
         code = frame.f_code
-        is_function = code.co_filename.endswith(_BOOKKEEPING) and code.co_name.isidentifier()
-        if is_function and next(calls) == number:
+        is_ours = any(package in code.co_filename for package in _BOOKKEEPING)
+        if is_ours and code.co_name.isidentifier() and next(calls) == number:
             raise KeyboardInterrupt
 
     sys.settrace(trace)
@@ -108,7 +108,7 @@ def test_ctrl_c_while_the_cpu_takes_over_from_a_gpu(folder, monkeypatch):
         stream = model.stream(PROMPT)
         next(stream)
         with (
-            failing(Runner, "run", KeyboardInterrupt(), after=1),
+            failing(ForwardPass, "run", KeyboardInterrupt(), after=1),
             failing(gpu, "write", DeviceError("out of memory")),
             pytest.raises(KeyboardInterrupt),
         ):
@@ -133,16 +133,19 @@ def test_ctrl_c_during_a_start(tiny_granite, tmp_path, bits):
 
 
 @pytest.mark.parametrize(
-    ("name", "error"), [("_allocate", ComputeError("out of memory")), ("read", MemoryError())]
+    ("name", "error"), [("_allocate", ComputeError("out of memory")), ("read_bytes", MemoryError())]
 )
 def test_memory_runs_out_during_a_request(folder, tmp_path, name, error):
+    """At every third call, until the request makes no more."""
     expected = right_answer(folder)
-    for after in range(0, 20, 3):
+    for after in itertools.count(step=3):
         with load(folder, state_dir=tmp_path / str(after)) as model:
             with failing(Backend, name, error, after) as raised, suppress(type(error)):
                 assert answer(model) == expected
-            assert raised or after
+            if not raised:
+                break
             assert answer(model) == expected
+    assert after >= 9
 
 
 def test_the_disk_fills_while_preparing(tiny_granite, tmp_path, caplog):

@@ -16,9 +16,8 @@ import pytest
 import colibri_py
 from colibri_py.generate import opening
 from colibri_py.generate.sampler import Sampler
-from colibri_py.runtime.backend import cpu_backend
 from tests.engine.running import assert_close, assert_same_bits, load
-from tests.support.snapshots import restore, small_state
+from tests.support.snapshots import SmallState
 from tests.weights.running import join_file
 
 HERE = Path(__file__).parent
@@ -71,14 +70,14 @@ def test_a_container_still_gives_its_logits(tmp_path, family):
     assert_close(first_logits(tmp_path), np.array(frozen["logits"]))
 
 
-def test_a_state_file_still_opens():
-    backend = cpu_backend(threads=1)
-    state, (recurrent, cache) = small_state(backend)
-    ids, logits = restore(HERE / "state.bin", backend, state)
+@pytest.mark.parametrize("half", [False, True])
+def test_a_state_file_still_opens(half):
+    state = SmallState(half=half)
+    ids, logits = state.restore(HERE / "state.bin")
     assert (ids, logits.tolist()) == ([7, 70000], [[0.5, -2.0, 3.0]])
-    assert backend.read(recurrent).tolist() == [[1, 2], [3, 4]]
-    heads = backend.read(cache).reshape(2, -1, 3)
-    assert heads[:, :2].tolist() == [[[1, 2, 3], [4, 5, 6]], [[13, 14, 15], [16, 17, 18]]]
+    recurrent, heads = state.held(2)
+    assert recurrent.tolist() == [[1, 2], [3, 4]]
+    assert heads.tolist() == [[[1, 2, 3], [4, 5, 6]], [[13, 14, 15], [16, 17, 18]]]
 
 
 @pytest.mark.parametrize("arithmetic", ["exact", "fast"])

@@ -24,7 +24,7 @@ from colibri_py.weights.sources.config_only import ConfigSource
 from colibri_py.weights.sources.container import QUANTIZED_FORMATS, metadata_for, recorded_matrices
 from colibri_py.weights.sources.safetensors import LENGTH_BYTES, read_header
 from tests.fuzz.target import Target, encoded
-from tests.support.snapshots import restore, small_state, snapshot_bytes
+from tests.support.snapshots import SmallState
 from tests.support.tiny_families import WRITERS
 from tests.support.tiny_models import write_granite, write_k3
 from tests.text.vocabularies import write_tiktoken_files
@@ -133,17 +133,16 @@ class Snapshot(Target):
 
     def __init__(self, folder):
         super().__init__(folder)
-        self._backend = cpu_backend(threads=1)
-        self._state, _ = small_state(self._backend)
+        self._state = SmallState()
         self.seeds = [
-            snapshot_bytes(self._backend, self._state, ids, logits)[: -hashlib.sha256().digest_size]
+            self._state.snapshot_bytes(ids, logits)[: -hashlib.sha256().digest_size]
             for ids, logits in [([1], None), ([1, 2, 3], np.ones(5, np.float32))]
         ]
 
     def read(self, data):
         path = self.folder / "snapshot"
         path.write_bytes(data + hashlib.sha256(data).digest())
-        restore(path, self._backend, self._state)
+        self._state.restore(path)
 
 
 class SavedConversation(Target):

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from colibri_py import Model
 from colibri_py.text.replies.template_parser import TemplateParser
 from colibri_py.text.replies.xtml_parser import XtmlParser
@@ -91,15 +89,8 @@ class _PlaybackEngine(ScriptedEngine):
     vocab_size = VOCAB_SIZE
     stop_ids = frozenset({STOP})
 
-    def reset(self):
-        self._remaining = None
-
-    def forward(self, ids, *, all_logits=False, progress=None):
-        self._remaining = self._remaining or iter(ids)
-        logits = np.zeros((1, VOCAB_SIZE), np.float32)
-        logits[0, ord(" ")] = 50
-        logits[0, next(self._remaining)] = 100
-        return logits
+    def script_for(self, prompt, progress):
+        return prompt
 
 
 class _PlaybackText:

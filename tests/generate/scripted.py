@@ -1,6 +1,8 @@
 """An engine that says what it is told to, and a text layer simple enough to read off the ids."""
 
+import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -12,37 +14,53 @@ TOOL_CALL = ToolCall("weather", '{"city": "Paris"}')
 
 
 class ScriptedEngine:
-    """Favours the script's ids in turn, from its start after every reset. Raises its exceptions."""
+    """Gives every sequence the script's ids in turn. An exception in it is raised once for each."""
 
     vocab_size = VOCAB_SIZE
     stop_ids = frozenset({ENGINE_STOP})
     summary = "scripted"
-    backend_name = "cpu"
+    backend = SimpleNamespace(is_gpu=False)
+    chunk = 10**6
+    exact = False
 
     def __init__(self, script, context=1000):
         self.context = context
         self.context_reason = ""
-        self.calls = []
+        self.batches = []
         self.times_closed = 0
         self._script = script
-        self._remaining = iter(())
+        self._remaining = weakref.WeakKeyDictionary()
 
-    def reset(self):
-        self._remaining = iter(self._script)
+    @property
+    def calls(self):
+        return [span.ids for batch in self.batches for span in batch.spans]
 
     def close(self):
         self.times_closed += 1
 
-    def forward(self, ids, *, all_logits=False, progress=None):
-        self.calls.append(list(ids))
-        token = next(self._remaining)
-        if isinstance(token, BaseException):
-            raise token
+    def script_for(self, prompt, progress):
+        return self._script
+
+    def run(self, batch, progress=None):
+        self.batches.append(batch)
+        (span,) = batch.spans
+        logits = np.zeros((min(batch.outputs, len(span.ids)), self.vocab_size), np.float32)
+        if span.end == len(span.sequence.ids):
+            if span.sequence not in self._remaining:
+                self._remaining[span.sequence] = iter(self.script_for(span.ids, progress))
+            token = next(self._remaining[span.sequence])
+            if isinstance(token, BaseException):
+                raise token
+            logits[-1, ord(" ")], logits[-1, token] = 50, 100  # a space, if the token is forbidden
         if progress:
             progress(1.0)
-        logits = np.zeros((len(ids) if all_logits else 1, VOCAB_SIZE), np.float32)
-        logits[-1, token] = 100
-        return logits
+        return [logits]
+
+    def commit(self, span, kept):
+        span.sequence.computed = span.start + kept
+
+    def streaming_counters(self):
+        return self.counters()
 
     def counters(self):
         """Each token hits three experts, and each call misses one of 1,000 bytes."""

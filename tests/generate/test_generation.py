@@ -15,6 +15,7 @@ from tests.generate.scripted import (
     TOKENIZER_STOP,
     TOOL_CALL,
     VOCAB_SIZE,
+    AsciiParser,
     ScriptedEngine,
     chat_model,
     ids_model,
@@ -95,7 +96,7 @@ def test_stats_cover_one_request(monkeypatch):
     assert model.generate([1], max_tokens=1).stats.decode_tok_s is None
     # Steps of 2, 0.25 and 0.25 seconds, and a slow reader in between.
     clock = iter([0, 2, 10, 10.25, 20, 20.25])
-    monkeypatch.setattr("colibri_py.generate.stream.perf_counter", clock.__next__)
+    monkeypatch.setattr("colibri_py.generate.scheduler.perf_counter", clock.__next__)
     stats = model.generate([1] * 6, max_tokens=3).stats
     assert astuple(stats) == (6, 3, 2, 0.5, 3, 4, 24, 3, 3000, 0)
 
@@ -108,7 +109,7 @@ def test_an_unfinished_request_tells_its_own_cost():
         list(stream)
     model.generate([1], max_tokens=1)
     stats = stream.stats_so_far
-    assert (stats.prompt_tokens, stats.generated_tokens, stats.disk_bytes) == (4, 2, 2000)
+    assert (stats.prompt_tokens, stats.generated_tokens, stats.disk_bytes) == (4, 2, 3000)
 
 
 @pytest.mark.parametrize(
@@ -138,28 +139,55 @@ def test_a_bad_request_is_refused_at_once_and_disturbs_no_stream(prompt, options
 
 
 @pytest.mark.parametrize("request_name", ["generate", "logits"])
-def test_an_overtaken_stream_raises(request_name):
-    model = ids_model(ScriptedEngine([5, 6, ENGINE_STOP]))
-    finished = model.stream([1], max_tokens=1)
-    next(finished)
+def test_an_overtaken_stream_goes_on_from_its_own_state(request_name):
+    engine = ScriptedEngine([5, 6, ENGINE_STOP])
+    model = ids_model(engine)
     unfinished = model.stream([1])
-    model.stream([3])  # which overtakes nothing until its first step
     next(unfinished)
     getattr(model, request_name)([2])
-    with pytest.raises(InputError, match="overtaken"):
-        next(unfinished)
-    assert (list(finished), finished.result.ids) == ([], [5])
+    engine.batches.clear()
+    assert len(list(unfinished)) == 2
+    assert (unfinished.result.ids, engine.calls) == ([5, 6, ENGINE_STOP], [[5], [6]])
 
 
 @pytest.mark.parametrize("error", [ComputeError("not finite"), KeyboardInterrupt()])
-def test_a_failed_stream_stays_failed_and_the_model_recovers(error):
-    model = ids_model(ScriptedEngine([5, error, 6]))
+def test_a_stream_goes_on_after_a_batch_that_failed(error):
+    model = ids_model(ScriptedEngine([5, error, 6, ENGINE_STOP]))
     stream = model.stream([1])
     with pytest.raises(type(error)):
         list(stream)
-    with pytest.raises(InputError, match="failed"):
-        next(stream)
     assert model.generate([1], max_tokens=1).ids == [5]
+    assert stream.run_to_end().ids == [5, 6, ENGINE_STOP]
+
+
+def test_the_phase_is_stated_and_not_guessed_from_the_rows():
+    engine = ScriptedEngine([5, 6])
+    engine.chunk = 2
+    ids_model(engine).generate([1, 2, 3], max_tokens=2)
+    assert [batch.phase.name for batch in engine.batches] == ["PREFILL", "PREFILL", "DECODE"]
+    assert engine.calls == [[1, 2], [3], [5]]
+
+
+@pytest.mark.parametrize(
+    ("seed", "calls"), [(None, [[1, 2], [5, 6, 7]]), (0, [[1, 2], [5], [6], [7]])]
+)
+def test_a_reply_that_lost_its_state_takes_its_tokens_in_again(seed, calls):
+    engine = ScriptedEngine([5, 6, 7, 8])
+    stream = ids_model(engine).stream([1, 2], seed=seed, max_tokens=4)
+    for _ in range(3):
+        next(stream)
+    engine.batches.pop().spans[0].sequence.drop_state()
+    engine.batches.clear()
+    assert (stream.run_to_end().ids, engine.calls) == ([5, 6, 7, 8], calls)
+
+
+def test_a_stream_that_was_interrupted_inside_its_parser_says_so(monkeypatch):
+    stream = chat_model(ScriptedEngine(script("abc"))).stream_chat(HELLO)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(AsciiParser, "push", lambda parser, token: 1 / 0)
+        next(stream)
+    with pytest.raises(InputError, match="middle of a token"):
+        next(stream)
 
 
 def test_a_closed_model_says_so():

@@ -10,7 +10,7 @@ K3_VOCAB = 163_840
 def draw(logits, count, seed=0, **options):
     sampler = Sampler(Sampling(**{"temperature": 1, "top_p": 1, "seed": seed, **options}))
     logits = np.asarray(logits, np.float32)
-    return [sampler.sample(logits) for _ in range(count)]
+    return [sampler.sample(logits, index) for index in range(count)]
 
 
 def reference_probabilities(logits, temperature=1, top_k=0, top_p=1, min_p=0):

@@ -10,11 +10,11 @@ from click.testing import CliRunner
 
 from colibri_py import _native
 from colibri_py.cli import main
-from colibri_py.engine import load_engine
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import gpu_backend
 from tests.cli import command
 from tests.cli.command import EXACT, assert_fails
+from tests.engine.running import load_engine
 from tests.support.backends import WHY_MISSING, each_gpu, needs_gpu, needs_standin
 
 # What a process finds of a GPU depends on how it started.

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import colibri_py
-from colibri_py.engine import load_engine
 from colibri_py.options import Settings
-from tests.engine.running import assert_same_bits, prompt
+from tests.engine.running import assert_same_bits, load_engine, prompt
 from tests.support.backends import each_gpu, needs_gpu, needs_standin
 from tests.support.tiny_models import write_k3
 

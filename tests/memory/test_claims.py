@@ -9,6 +9,7 @@ import pytest
 
 import colibri_py
 from colibri_py.memory.claims import Claim, pending_claims
+from tests.support.tiny_models import write_granite
 
 MB = 10**6
 
@@ -29,9 +30,18 @@ def test_a_claim_shrinks_as_it_is_used_and_ends_with_its_object():
     assert pending_claims() == {}
 
 
-def test_a_second_start_says_who_has_the_memory_until_that_one_dies(tiny_granite, monkeypatch):
-    program = "import sys, colibri_py; model = colibri_py.load(sys.argv[1]); print(); input()"
-    command = [sys.executable, "-uc", program, tiny_granite]
+def test_a_second_start_says_who_has_the_memory_until_that_one_dies(
+    tiny_granite, tmp_path, monkeypatch
+):
+    """The first has an expert cache that it has not filled yet."""
+    large = write_granite(tmp_path / "large", intermediate_size=4096)
+    load = "colibri_py.load(sys.argv[1], bits=16, expert_cache=0.04)"
+    command = [
+        sys.executable,
+        "-uc",
+        f"import sys, colibri_py; m = {load}; print(); input()",
+        large,
+    ]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
         first.stdout.readline()
         free = pending_claims()[first.pid]

@@ -5,9 +5,10 @@ import pytest
 from colibri_py.errors import ComputeError, InputError
 from colibri_py.memory.budget import Budget
 from colibri_py.memory.footprint import Footprint
-from colibri_py.memory.planner import DEFAULT_CHUNK, DEFAULT_CONTEXT, make_plan
+from colibri_py.memory.planner import ASSURED_CONTEXT, DEFAULT_CHUNK, make_plan
 from colibri_py.options import Settings
 from colibri_py.weights.sources.safetensors import StoredTensor
+from tests.engine.running import fixed_bytes
 from tests.reference.weights import read_config
 from tests.support import k3_layout
 from tests.support.building import from_files
@@ -26,13 +27,15 @@ def footprint(folder, bits, ctx):
 
 def test_defaults_with_memory_to_spare(folder):
     chosen = plan(folder)
-    assert (chosen.bits, chosen.chunk, chosen.context) == (8, DEFAULT_CHUNK, DEFAULT_CONTEXT)
+    limit = read_config(folder)["max_position_embeddings"]
+    assert (chosen.bits, chosen.chunk, chosen.context) == (8, DEFAULT_CHUNK, limit)
+    assert (chosen.context_bound, plan(folder, ctx=9).context_bound) == ("model", "asked")
     assert chosen.cache_slots is None
     assert "8 bits (the default)" in chosen.describe()
 
 
 def test_the_default_bits_follow_the_machine_and_ram_but_not_what_is_free(tiny_k3, monkeypatch):
-    free = footprint(tiny_k3, 8, ctx=16).fixed_bytes - 1
+    free = fixed_bytes(footprint(tiny_k3, 8, ctx=16), 16) - 1
     crowded = plan(tiny_k3, free, ctx=16)
     assert crowded.bits == 8 and crowded.streamed_layers > 0
     assert "4 bits (8 would not fit in memory)" in plan(tiny_k3, ram=0.4).describe()
@@ -42,14 +45,23 @@ def test_the_default_bits_follow_the_machine_and_ram_but_not_what_is_free(tiny_k
 
 def test_short_memory_shrinks_the_chunk_and_streams_experts(folder):
     needs = footprint(folder, 8, ctx=512)
-    available = int(1.12 * needs.fixed_bytes) + plan(folder).expert_bytes // 2
+    available = int(1.12 * fixed_bytes(needs, 512)) + plan(folder).expert_bytes // 2
     chosen = plan(folder, available, ctx=512)
 
     assert chosen.bits == 8
     assert chosen.chunk < 512
     assert "streamed from disk" in chosen.describe()
-    held = needs.fixed_bytes + chosen.held_expert_bytes
+    held = needs.trunk_bytes + needs.state.bytes_for(512) + chosen.held_expert_bytes
     assert held + needs.scratch_bytes(chosen.chunk) <= available
+
+
+@pytest.mark.parametrize("tokens", [2048, 3 * ASSURED_CONTEXT])
+def test_the_default_context_is_the_most_that_the_budget_holds(tiny_granite, tokens):
+    needs = footprint(tiny_granite, 8, tokens)
+    available = fixed_bytes(needs, tokens) + needs.slot_bytes
+    chosen = plan(tiny_granite, available, chunk=1)
+    assert (chosen.context, chosen.context_bound) == (tokens, "budget")
+    assert plan(tiny_granite, available - 1, chunk=1).context == tokens - 128
 
 
 def test_a_given_chunk_is_kept_within_the_context(folder):
@@ -110,5 +122,6 @@ def test_the_sizes_of_the_real_k3(golden, bits, held_bits):
         + vectors * 32
     )
     assert needs.trunk_bytes == pytest.approx(trunk_bits / 8, rel=1e-3)
-    assert needs.fixed_bytes - needs.trunk_bytes == pytest.approx(434e6 + 23e6 + 453e6, rel=0.02)
+    assert needs.state.slot_bytes == pytest.approx(434e6 + 31e6, rel=0.01)
+    assert needs.state.page_bytes == 128 * 27_648
     assert {group.size for group in needs.layouts.experts.values()} == {17_547_264}

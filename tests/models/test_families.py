@@ -6,13 +6,19 @@ import numpy as np
 import pytest
 
 import colibri_py
-from colibri_py.engine import load_engine
 from colibri_py.errors import CheckpointError, ContextError, InputError
 from colibri_py.models.families import FAMILIES
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import TILE_ROWS
 from tests.cli.command import as_json, succeed
-from tests.engine.running import assert_close, assert_same_bits, load, prefill_then_decode, prompt
+from tests.engine.running import (
+    assert_close,
+    assert_same_bits,
+    load,
+    load_engine,
+    prefill_then_decode,
+    prompt,
+)
 from tests.support.backends import GPU_NAMES, needs_gpu
 from tests.support.tiny_families import INDEX_TOP_K, WRITERS, write_glm, write_k31
 

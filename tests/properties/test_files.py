@@ -12,14 +12,13 @@ from safetensors.numpy import save
 from colibri_py._native import MatrixLayout
 from colibri_py.cli.chat.saved import THINK_LEVELS, SavedChat, read_chat, write_chat
 from colibri_py.errors import CheckpointError
-from colibri_py.runtime.backend import cpu_backend
 from colibri_py.state.file import UnusableError
 from colibri_py.weights.config import Config
 from colibri_py.weights.sources.container import QUANTIZED_FORMATS, metadata_for
 from colibri_py.weights.sources.safetensors import read_header
 from tests.ops.bounds import assert_same_bits
 from tests.properties.seeded import seeded
-from tests.support.snapshots import CAPACITY, restore, small_state, snapshot_bytes
+from tests.support.snapshots import CAPACITY, SmallState
 from tests.weights.test_config import Keys
 
 names = st.text('ab.0\N{LATIN SMALL LETTER E WITH ACUTE}"\\', min_size=1, max_size=6)
@@ -120,13 +119,11 @@ def test_text_config_wins_over_the_top_level_unless_it_is_null(tmp_path, outer, 
 @st.composite
 def snapshots(draw):
     """Its bytes, ids and logits, and the state that it was taken of."""
-    backend = cpu_backend(threads=1)
-    state, tensors = small_state(backend)
-    for tensor in tensors:
-        backend.write(tensor, draw(arrays(np.uint32, (tensor.rows, tensor.cols))))
+    state = SmallState()
+    state.fill(*(draw(arrays(np.uint32, s)).view(np.float32) for s in [(2, 2), (2, CAPACITY, 3)]))
     ids = draw(st.lists(st.integers(0, 2**31 - 1), min_size=1, max_size=CAPACITY))
     logits = draw(st.none() | arrays(np.float32, (1, 3)))
-    return snapshot_bytes(backend, state, ids, logits), ids, logits, state
+    return state.snapshot_bytes(ids, logits), ids, logits, state
 
 
 @seeded
@@ -134,17 +131,10 @@ def snapshots(draw):
 def test_a_snapshot_restores_every_bit(path, snapshot):
     content, ids, logits, original = snapshot
     path.write_bytes(content)
-    backend = cpu_backend(threads=1)
-    state, _ = small_state(backend)
-    restored_ids, restored_logits = restore(path, backend, state)
-
-    def held(state):
-        return tuple(
-            map(backend.read, [*state.recurrent_tensors(), *state.cache_rows(0, len(ids))])
-        )
-
+    state = SmallState()
+    restored_ids, restored_logits = state.restore(path)
     assert restored_ids == ids
-    assert_same_bits(held(state), held(original))
+    assert_same_bits(state.held(len(ids)), original.held(len(ids)))
     if logits is None:
         assert restored_logits is None
     else:
@@ -158,11 +148,10 @@ def test_any_damage_to_a_snapshot_is_detected(path, snapshot, data):
     place = data.draw(st.integers(0, len(content) - 1))
     before, after = content[:place], content[place + 1 :]
     other = bytes([content[place] ^ data.draw(st.integers(1, 255))])
-    backend = cpu_backend(threads=1)
     for damaged in (before, before + after, before + other + after, content + other):
         path.write_bytes(damaged)
         with pytest.raises(UnusableError):
-            restore(path, backend, small_state(backend)[0])
+            SmallState().restore(path)
 
 
 @seeded

@@ -10,19 +10,13 @@ from tests.generate.scripted import CALL, CHAT_STOP, END_OF_THOUGHT, script
 
 
 class PuppetEngine(scripted.ScriptedEngine):
-    def reset(self):
-        self._remaining = None
-
-    def forward(self, ids, *, all_logits=False, progress=None):
-        if self._remaining is None:
-            prompt = bytes(ids).decode()
-            while prompt == "hang":  # a prefill with no last layer, which only cancelling ends
-                progress(0.5)
-                time.sleep(0.005)
-            endings = {"fail": [colibri_py.ComputeError("the drive broke")], "call": [CALL, CALL]}
-            ending = endings.get(prompt, [])
-            self._remaining = iter(script("hm", END_OF_THOUGHT, "one two", *ending, CHAT_STOP))
-        return super().forward(ids, all_logits=all_logits, progress=progress)
+    def script_for(self, prompt, progress):
+        text = bytes(prompt).decode()
+        while text == "hang":  # a prefill with no last layer, which only cancelling ends
+            progress(0.5)
+            time.sleep(0.005)
+        endings = {"fail": [colibri_py.ComputeError("the drive broke")], "call": [CALL, CALL]}
+        return script("hm", END_OF_THOUGHT, "one two", *endings.get(text, []), CHAT_STOP)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import colibri_py
 from colibri_py.engine import Engine
 from colibri_py.errors import InputError
-from colibri_py.generate import opening, reuse
+from colibri_py.generate import opening, prefixes
 from colibri_py.generate.sampler import Sampler
 from colibri_py.state.matching import common_length
 from tests.engine.running import assert_same_bits, prompt
@@ -40,18 +40,18 @@ def load(folder, backend="cpu", **options):
 def ask(monkeypatch):
     """Gives a result and all its logits, having checked that just the tail was computed."""
     rows, computed = [], []
-    sample, forward = Sampler.sample, Engine.forward
+    sample, run = Sampler.sample, Engine.run
 
     def noting_sample(sampler, logits, *others):
         rows.append(logits.copy())
         return sample(sampler, logits, *others)
 
-    def counting_forward(engine, ids, **options):
-        computed.append(len(ids))
-        return forward(engine, ids, **options)
+    def counting_run(engine, batch, progress):
+        computed.extend(len(span.ids) for span in batch.spans)
+        return run(engine, batch, progress)
 
     monkeypatch.setattr(Sampler, "sample", noting_sample)
-    monkeypatch.setattr(Engine, "forward", counting_forward)
+    monkeypatch.setattr(Engine, "run", counting_run)
 
     def ask(model, question, **options):
         rows.clear()
@@ -99,7 +99,7 @@ def test_after_a_restart(ask, folder, tmp_path):
 
 
 def test_after_a_prefill_that_was_cancelled(ask, folder, monkeypatch):
-    monkeypatch.setattr(reuse, "INTERVAL", 16)
+    monkeypatch.setattr(prefixes, "INTERVAL", 16)
     model, ids = load(folder, chunk=8), prompt(48)
     stream = model.stream(ids, progress=lambda done: done > 0.7 and stream.cancel())
     assert (list(stream), stream.ids) == ([], [])
@@ -205,8 +205,8 @@ def test_a_folder_that_cannot_be_written_costs_only_a_warning(ask, tiny_k3, tmp_
 def test_any_order_of_prompts_in_any_room(ask, request, name, prompts, room):
     folder = request.getfixturevalue(name)
     model, cold = load(folder), load(folder, reuse=False)
-    memory = model._prefiller._memory
-    memory._room = room
+    memory = model._engine.snapshots
+    memory.room = room
     for ids in prompts:
         assert_same_bits(ask(model, ids, max_tokens=2)[1], ask(cold, ids, max_tokens=2)[1])
         assert memory.held_bytes() <= room

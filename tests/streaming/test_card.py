@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from colibri_py import Model
-from colibri_py.engine import load_engine
-from colibri_py.errors import ComputeError, InputError
+from colibri_py.errors import ComputeError
 from colibri_py.memory.budget import Budget
 from colibri_py.memory.footprint import Footprint
 from colibri_py.memory.planner import make_plan
@@ -16,7 +15,7 @@ from colibri_py.options import Settings
 from colibri_py.runtime.backend import gpu_backend
 from colibri_py.streaming.split import SplitPolicy
 from tests.engine.pretend_gpu import PretendCard
-from tests.engine.running import assert_same_bits, load, prompt
+from tests.engine.running import assert_same_bits, fixed_bytes, load, load_engine, prompt
 from tests.support.backends import needs_gpu
 from tests.support.building import from_files
 from tests.support.tiny_models import write_k3
@@ -33,7 +32,7 @@ def deep(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def needs(deep):
-    return Footprint(*from_files(deep), BITS, CONTEXT)
+    return Footprint(*from_files(deep), BITS, CONTEXT, exact=True)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +57,8 @@ def answer(engine):
 
 
 def with_slots(needs, slots):
-    return needs.fixed_bytes + needs.scratch_bytes(CHUNK) + slots * needs.slot_bytes
+    state = needs.state.bytes_for(CONTEXT)
+    return needs.trunk_bytes + state + needs.scratch_bytes(CHUNK) + slots * needs.slot_bytes
 
 
 @pytest.mark.parametrize("card_slots", [1, 2, 5, 30])
@@ -82,7 +82,7 @@ def test_a_request_with_a_seed_leaves_the_cpu_out(deep, needs, monkeypatch):
     card = PretendCard()
     card.exact = False
     engine = load_engine(deep, replace(SETTINGS, exact=False), backend=card)
-    model = Model(deep, engine, None, None)
+    model = Model(deep, engine.engine, None, None)
     model.generate(prompt(5), max_tokens=3, seed=1)
     assert engine.counters()["cpu_experts"] == 0
     model.generate(prompt(5), max_tokens=3, temperature=0)
@@ -92,7 +92,9 @@ def test_a_request_with_a_seed_leaves_the_cpu_out(deep, needs, monkeypatch):
 @pytest.mark.parametrize("layers_in_host", [2, 1000])
 def test_layers_behind_the_card_change_no_bit(start, needs, expected, layers_in_host):
     host = layers_in_host * max(needs.layer_bytes.values())
-    engine = start(Budget(int(0.7 * needs.fixed_bytes) + needs.scratch_bytes(CHUNK), host))
+    engine = start(
+        Budget(int(0.7 * fixed_bytes(needs, CONTEXT)) + needs.scratch_bytes(CHUNK), host)
+    )
     assert "streamed from RAM" in engine.summary
     assert ("streamed from disk" in engine.summary) == (layers_in_host == 2)
     for _ in range(2):
@@ -108,6 +110,7 @@ def test_an_interrupted_pass_leaves_no_half_copied_expert(start, needs, expected
             if next(steps, None) is None:
                 raise KeyboardInterrupt
 
+        engine.reset()
         with pytest.raises(KeyboardInterrupt):
             engine.forward(prompt(9), progress=interrupt)
     assert_same_bits(answer(engine), expected)
@@ -130,8 +133,6 @@ def test_too_little_vram_is_refused_with_the_least_that_works(deep):
     with pytest.raises(ComputeError, match="within --vram") as refusal:
         start(0.0001)
     start(float(re.search(r"the least is --vram ([\d.]+)", str(refusal.value))[1])).forward([1])
-    with pytest.raises(InputError, match="backend is cpu"):
-        Settings(backend="cpu", vram=2)
 
 
 @pytest.mark.parametrize(("cpu_s", "uploads"), [(0.01, 0), (1, 8), (3, 12), (100, 16)])

@@ -5,7 +5,6 @@ import random
 import numpy as np
 import pytest
 
-from colibri_py.engine import load_engine
 from colibri_py.options import Settings
 from colibri_py.runtime.graph import Graph
 from colibri_py.streaming.prefetch import PrefetchPolicy
@@ -14,7 +13,7 @@ from colibri_py.weights.sources.folder import FolderSource
 from colibri_py.weights.sources.shards import Checkpoint
 from tests.engine import running
 from tests.engine.pretend_gpu import PretendGpu
-from tests.engine.running import assert_same_bits, load, prompt
+from tests.engine.running import assert_same_bits, load, load_engine, prompt
 
 GUESSES = {rank: 100 + rank for rank in range(16)}
 IDS = prompt(12)
@@ -181,6 +180,6 @@ def test_with_two_slots_a_read_is_under_way_while_an_expert_is_computed(
         deliver(streamer, late._replace(compute=note_and_compute))
 
     monkeypatch.setattr(ExpertStreamer, "deliver", watched)
-    slot_bytes = load(tiny_k3, expert_cache=ONE_SLOT)._runner.plan.slot_bytes
+    slot_bytes = load(tiny_k3, expert_cache=ONE_SLOT).plan.slot_bytes
     load(tiny_k3, expert_cache=2.5 * slot_bytes / 1e9).forward(IDS)
     assert idle_drive and not any(idle_drive)

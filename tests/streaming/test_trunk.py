@@ -5,14 +5,13 @@ import shutil
 import numpy as np
 import pytest
 
-from colibri_py.engine import load_engine
 from colibri_py.errors import CheckpointError, ComputeError
 from colibri_py.memory.budget import Budget
 from colibri_py.memory.footprint import Footprint
 from colibri_py.memory.planner import make_plan
 from colibri_py.options import Settings
 from colibri_py.weights.sources.shards import Checkpoint
-from tests.engine.running import assert_same_bits, prompt
+from tests.engine.running import assert_same_bits, fixed_bytes, load_engine, prompt
 from tests.support.backends import GPU_NAMES, needs_gpu
 from tests.support.building import from_files
 from tests.support.tiny_models import write_k3
@@ -31,8 +30,8 @@ def load(monkeypatch):
     """Loads with room for a share of what the trunk and the state would take."""
 
     def load(folder, share, bits, backend="cpu"):
-        needs = Footprint(*from_files(folder), bits, CONTEXT)
-        room = Budget(int(share * needs.fixed_bytes))
+        needs = Footprint(*from_files(folder), bits, CONTEXT, exact=True)
+        room = Budget(int(share * fixed_bytes(needs, CONTEXT)))
         monkeypatch.setattr("colibri_py.engine.loader.plannable_memory", lambda *_: room)
         return load_engine(folder, Settings(backend, bits, exact=True, ctx=CONTEXT))
 
@@ -57,7 +56,7 @@ def test_streamed_layers_change_no_bit(load, deep, bits, share, backend):
 def test_every_budget_is_kept_or_refused(deep):
     model, source = from_files(deep)
     settings = Settings(bits=16, ctx=CONTEXT)
-    whole = Footprint(model, source, 16, CONTEXT).fixed_bytes
+    whole = fixed_bytes(Footprint(model, source, 16, CONTEXT), CONTEXT)
     streamed = []
     for available in range(whole // 10, 2 * whole, whole // 40):
         try:
@@ -73,7 +72,7 @@ def test_every_budget_is_kept_or_refused(deep):
 
 def test_a_token_reads_the_streamed_layers_once(load, deep):
     engine = load(deep, 0.7, 16)
-    plan = engine._runner.plan
+    plan = engine.plan
     before = engine.counters()
     for token in prompt(20):
         engine.forward([token])

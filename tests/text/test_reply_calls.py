@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from colibri_py import ToolCall
+from colibri_py.generate.processors import forbidding
 from colibri_py.generate.sampler import Sampler
 from colibri_py.options import Sampling
 from colibri_py.text import StopStrings
@@ -209,7 +210,8 @@ def test_the_token_that_opens_a_forbidden_call_is_never_drawn(form, tag):
 )
 def test_a_forbidden_token_has_no_chance(options):
     sampler, logits = Sampler(Sampling(seed=0, **options)), np.float32([0, 9, 0, 9])
-    assert {sampler.sample(logits, [1, 3]) for _ in range(200)} <= {0, 2}
+    allowed = forbidding(lambda: [1, 3])([], logits)
+    assert {sampler.sample(allowed, index) for index in range(200)} <= {0, 2}
     assert logits[1] == 9
 
 

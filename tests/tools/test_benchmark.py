@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from dataclasses import astuple
+from types import SimpleNamespace
 
 from colibri_py.tools.benchmark import Lengths, measurements
 from tests.generate.scripted import ENGINE_STOP, ScriptedEngine
@@ -33,7 +34,7 @@ def test_the_figures_keep_prefill_and_decode_apart(monkeypatch):
 
 
 class ScriptedGpu(ScriptedEngine):
-    backend_name = "cuda"
+    backend = SimpleNamespace(is_gpu=True)
 
     def counters(self):
         each_call = {

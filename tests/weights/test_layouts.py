@@ -19,7 +19,13 @@ from colibri_py.weights.matrices import Part
 from colibri_py.weights.problems import tensor_problems
 from colibri_py.weights.sources.lookup import find_matrix
 from colibri_py.weights.sources.shards import Checkpoint
-from tests.engine.running import assert_close, assert_same_bits, load, prefill_then_decode
+from tests.engine.running import (
+    assert_close,
+    assert_same_bits,
+    fixed_bytes,
+    load,
+    prefill_then_decode,
+)
 from tests.support.building import from_files
 from tests.support.tiny_families import write_glm, write_olmoe
 from tests.weights.repacking import repack, write_shard
@@ -100,8 +106,8 @@ def test_preparing_and_converting_change_no_bit(folder, tmp_path, monkeypatch):
 
 def test_a_streamed_trunk_changes_no_bit(folder, monkeypatch):
     expected = logits(folder)
-    needs = Footprint(*from_files(folder), 32, context=512)
-    room = Budget(needs.fixed_bytes + needs.slot_bytes + needs.scratch_bytes(1) - 1024)
+    needs = Footprint(*from_files(folder), 32, context=512, exact=True)
+    room = Budget(fixed_bytes(needs, 512) + needs.slot_bytes - 1024)
     monkeypatch.setattr("colibri_py.engine.loader.plannable_memory", lambda *_: room)
     engine = load(folder)
     assert "layers (" in engine.summary

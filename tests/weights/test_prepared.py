@@ -8,14 +8,13 @@ import numpy as np
 import pytest
 
 from colibri_py._native import Transfer
-from colibri_py.engine import load_engine
 from colibri_py.errors import ComputeError
 from colibri_py.options import Settings
 from colibri_py.weights import matrices, prepared, trunk
 from colibri_py.weights.cache import CACHE_VARIABLE
 from colibri_py.weights.writer import ContainerFile
 from tests.cli.command import TIMEOUT_S, command_line
-from tests.engine.running import assert_same_bits, load
+from tests.engine.running import assert_same_bits, load, load_engine
 from tests.support.building import from_files
 from tests.support.tiny_models import write_granite
 from tests.weights.running import kill_at_shard, logits, unprepared_logits

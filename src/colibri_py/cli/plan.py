@@ -14,6 +14,12 @@ from colibri_py.tools.columns import columns
 
 _Row = tuple[str, str, str]  # a label, a figure and a remark
 
+_CONTEXT_BOUNDS = {
+    "asked": "as asked",
+    "model": "the model's limit",
+    "budget": "the most that the budget holds",
+}
+
 
 @click.command()
 @model_argument()
@@ -68,11 +74,21 @@ def _memory_rows(plan: dict[str, Any]) -> list[_Row]:
     experts = "all of them"
     if plan["cache_slots"] is not None:
         experts = f"of {_size(plan['expert_bytes'])}, in {plan['cache_slots']:,} slots"
+    context = f"for a context of {plan['context']:,}, {_CONTEXT_BOUNDS[plan['context_bound']]}"
+    chunk = f"for a chunk of {plan['chunk']:,}"
     return [
         *rows,
         ("experts", _size(plan["held_expert_bytes"]), experts),
-        ("state", _size(plan["state_bytes"]), f"for a context of {plan['context']:,}"),
-        ("scratch", _size(plan["scratch_bytes"]), f"for a chunk of {plan['chunk']:,}"),
+        (
+            "state",
+            _size(plan["first_state_bytes"]),
+            f"up to {_size(plan['state_bytes'])} {context}",
+        ),
+        (
+            "scratch",
+            _size(plan["first_scratch_bytes"]),
+            f"up to {_size(plan['scratch_bytes'])} {chunk}",
+        ),
     ]
 
 

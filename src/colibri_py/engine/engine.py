@@ -1,247 +1,255 @@
-"""Runs one sequence through a loaded network, and keeps it going if the GPU fails."""
+"""Runs batches through a loaded network, and keeps going if the GPU fails."""
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
-import numpy as np
-
 from colibri_py._native import all_finite
-from colibri_py.engine.history import History
-from colibri_py.engine.not_finite import NotFiniteError, StopAtNotFinite
-from colibri_py.engine.runner import Runner
-from colibri_py.errors import ComputeError, ContextError, DeviceError, InputError
+from colibri_py.engine.loaded import Loaded
+from colibri_py.engine.not_finite import first_not_finite
+from colibri_py.engine.room import Room
+from colibri_py.errors import CheckpointError, ComputeError, DeviceError, InputError
+from colibri_py.memory.plan import Plan
+from colibri_py.models.families import Architecture
 from colibri_py.runtime.backend import Backend
+from colibri_py.runtime.forward import ForwardPass
 from colibri_py.runtime.hook import Hook
-from colibri_py.runtime.state import State
+from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.tensor import Floats
-from colibri_py.weights.loading import Progress, progress_within
+from colibri_py.state.sequence import Batch, Sequence, Span
+from colibri_py.state.snapshots import Snapshots
+from colibri_py.weights.loading import Progress
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 
 
+@dataclass
+class _Flight:
+    """A batch that has begun to run, and is not committed whole."""
+
+    recorded: ForwardPass
+    open_spans: dict[Sequence, int]  # each one's place in the batch
+    advanced: set[Sequence]  # their recurrent state may be ahead of `computed`
+    has_logits: bool = False
+
+
 class Engine:
-    """Not for two threads at once. After any exception, `reset` or `restore` before going on.
+    """Not for two threads at once.
+
+    A sequence's `computed` moves on only in `commit`. If a batch is never committed, for whatever
+    reason, its sequences go back to the last point at which their state is still right.
 
     Args:
         name: What messages call the model.
         load_on_cpu: What to carry on with after a DeviceError. Without it, the error is raised.
 
     Attributes:
-        summary: One line on what runs where.
-        held_bytes: The weights and the expert cache.
-        snapshot_bytes: What the plan has left for snapshots.
-        can_rewind: The model has no recurrent state, so a shorter sequence needs no snapshot.
-        intact: The state is that of `ids`. If not, the caches' rows for them are still right.
-        repeatable: No result depends on timing or on what the caches hold.
-        steady: Nor on how the ids are cut into calls and chunks.
+        can_rewind: The model has no recurrent state, so its pages serve any shorter sequence too.
     """
 
     def __init__(
         self,
-        runner: Runner,
+        model: Architecture,
+        loaded: Loaded,
+        snapshots: Snapshots,
         *,
         name: str,
         model_type: str,
         stop_ids: frozenset[int],
         threads: int,
-        exact: bool,
-        load_on_cpu: Callable[[], Runner] | None = None,
+        load_on_cpu: Callable[[], Loaded] | None = None,
     ) -> None:
+        plan = loaded.placement.plan
         self.model_type = model_type
-        self.vocab_size = runner.vocab_size
-        self.hidden_size = runner.hidden_size
+        self.vocab_size = model.vocab_size
+        self.hidden_size = model.network.vocabulary.embedding.cols
         self.stop_ids = stop_ids
-        self.context = runner.plan.context
-        self.context_reason = runner.plan.context_reason
-        self.bits = runner.plan.bits
+        self.context = plan.context
+        self.context_reason = plan.context_reason
+        self.bits = plan.bits
         self.threads = threads
-        self.snapshot_bytes = runner.plan.snapshot_bytes
-        self.can_rewind = not runner.state.recurrent_tensors()
-        self.intact = True
-        self.exact = exact
-        self.repeatable = self.steady = False
+        self.exact = loaded.backend.exact
+        self.can_rewind = not model.manifest.recurrents
+        self.snapshots = snapshots
         self._hook: Hook | None = None
         self._name = name
-        self._arithmetic = "exact" if exact else "fast"
         self._load_on_cpu = load_on_cpu
         self._failure = ""
         self._earlier_counters: dict[str, int] = {}
-        self._history = History()
-        self._runner: Runner | None = None
-        self._adopt(runner)
+        self._in_flight: _Flight | None = None
+        self._loaded: Loaded | None = None
+        self._adopt(loaded)
+
+    def run(self, batch: Batch, progress: Progress | None = None) -> list[Floats]:
+        """The logits of each span, or none at all if the sequences have lost their state.
+
+        A caller that gets none forms its next batch from what `computed` says then.
+        """
+        try:
+            loaded = self._settled()
+            if any(span.start != span.sequence.computed for span in batch.spans):
+                return []
+            recorded = loaded.prepare(batch)
+            places = {span.sequence: place for place, span in enumerate(batch.spans)}
+            advances = not self.can_rewind and batch.phase is not Phase.VERIFY
+            self._in_flight = flight = _Flight(recorded, places, set(places) if advances else set())
+            starts = [span.start for span in batch.spans]
+            ids = [token for span in batch.spans for token in span.ids]
+            logits = recorded.run(loaded.backend, starts, ids, progress)
+            flight.has_logits = True
+            if all(map(all_finite, logits)):
+                return logits
+            self._recover_from_not_finite(loaded, batch, logits)
+        except BaseException as error:
+            self._handle(error)
+        return []
+
+    def commit(self, span: Span, kept: int) -> None:
+        """Count the span's first `kept` ids as computed. Only VERIFY may keep fewer than all."""
+        flight, sequence = self._in_flight, span.sequence
+        if flight is None or self._loaded is None:  # The GPU failed under an earlier commit.
+            return
+        if flight.recorded.shape.phase is not Phase.VERIFY:
+            assert kept == len(span.ids)
+        elif kept and not self.can_rewind:
+            flight.advanced.add(sequence)
+            try:
+                flight.recorded.advance(self._loaded.backend, flight.open_spans[sequence], kept)
+            except BaseException as error:
+                return self._handle(error)
+        sequence.computed = span.start + kept
+        flight.advanced.discard(sequence)
+        del flight.open_spans[sequence]
+        if not flight.open_spans:
+            self._in_flight = None
+
+    def with_state(self, work: Callable[[Room], _T]) -> _T | None:
+        """Between batches: `work(room)`, or None if the GPU fails and all state is lost."""
+        try:
+            return work(self._settled().room)
+        except DeviceError as error:
+            self._handle(error)
+        return None
 
     @property
-    def position(self) -> int:
-        return len(self._history)
+    def plan(self) -> Plan:
+        """It changes if resident experts start to stream, and if the GPU fails."""
+        return self._loaded.placement.plan if self._loaded else self._last_plan
 
     @property
-    def ids(self) -> list[int]:
-        return list(self._history)
+    def held_bytes(self) -> int:
+        """The weights and the expert cache, before a context has taken from it."""
+        return self.plan.held_bytes + self.plan.host.held_bytes
 
     @property
-    def sequence(self) -> object:
-        """Stands for the sequence, and is replaced when another one is started or restored."""
-        return self._history
+    def summary(self) -> str:
+        """One line on what runs where."""
+        arithmetic = "exact" if self.exact else "fast"
+        place = f"{self.model_type} on {self.processor}"
+        return f"{place}, {arithmetic}, {self.plan.describe()}{self._remark}"
 
     @property
     def backend(self) -> Backend:
-        return self._surviving(lambda runner: runner.backend)
-
-    def reset(self) -> None:
-        """Start a new sequence."""
-        self.restore([], lambda backend, state: state.reset())
-
-    def inspect(self, read: Callable[[Backend, State], _T]) -> _T:
-        """`read` may be called again, if the GPU fails under it."""
-        return self._surviving(lambda runner: read(runner.backend, runner.state))
-
-    def restore(self, ids: Iterable[int], fill: Callable[[Backend, State], _T]) -> _T:
-        """Go on after `ids`, whose state `fill` writes as far as the present one differs."""
-        restored = History(map(int, ids))
-
-        def work(runner: Runner) -> _T:
-            result = fill(runner.backend, runner.state)
-            runner.state.position = len(restored)
-            return result
-
-        try:
-            self._history, self.intact = restored, False  # what the CPU replays if the GPU fails
-            result = self._surviving(work)
-        except BaseException:
-            self._history = History()
-            raise
-        self.intact = True
-        return result
-
-    def forward(
-        self,
-        ids: Sequence[int],
-        *,
-        all_logits: bool = False,
-        progress: Progress | None = None,
-    ) -> Floats:
-        """Append `ids` to the sequence, and return the logits after the last one, or after each.
-
-        A long prompt goes through in chunks, each a layer at a time, so that an expert is read
-        once for a whole chunk.
-        """
-        self._check(ids)
-        start, total = self.position, len(ids)
-
-        def next_chunk(runner: Runner) -> Floats:
-            done = self.position - start
-            chunk = ids[done : done + runner.plan.chunk]
-            report = progress and progress_within(progress, done / total, len(chunk) / total)
-            runner.set_repeatable(self.repeatable)
-            outputs = len(chunk) if all_logits else 1
-            logits = runner.run(chunk, outputs, report, self.steady and not self.exact)
-            self._history.extend(chunk)
-            return logits
-
-        results = []
-        self.intact = False
-        while self.position < start + total:
-            results.append(self._surviving(next_chunk))
-        logits = np.concatenate(results) if all_logits else results[-1]
-        if not all_finite(logits):
-            spoiled, self._history = self._history, History()  # so that nothing resumes from it
-            raise ComputeError(
-                f"the logits after {len(spoiled)} tokens are not finite, "
-                f"starting in {self._first_not_finite(spoiled)}: "
-                f"the weights in {self._name} may be damaged"
-            )
-        self.intact = True
-        return logits
+        return self._settled().backend
 
     def record_with(self, hook: Hook | None) -> None:
-        """Have `hook` see every pass from now on. The sequence is kept."""
+        """Have `hook` see every pass from now on."""
         self._hook = hook
-        self._surviving(lambda runner: runner.record_with(hook))
+        self._settled().recordings.record_with(hook)
+
+    def streaming_counters(self) -> dict[str, int]:
+        """Running totals of the weights that were fetched, on whatever backend."""
+        counters = self._loaded.placement.counters() if self._loaded else {}
+        for name, earlier in self._earlier_counters.items():
+            counters[name] = counters.get(name, 0) + earlier
+        return counters
 
     def counters(self) -> dict[str, int]:
-        """Running totals of the present backend, and of experts where they are streamed."""
-        totals = Counter(self._earlier_counters)
-        totals.update(self._surviving(Runner.backend_counters))
-        totals.update(self._surviving(Runner.streaming_counters))
-        return dict(totals)
+        """Those, and the present backend's."""
+        return self._settled().backend_counters() | self.streaming_counters()
 
     def close(self) -> None:
         """Free the memory and stop the threads, even if something still refers to the engine."""
-        if self._runner is not None:
-            self._runner.close()
-        self._runner = self._load_on_cpu = None
+        self._load_on_cpu = None
+        self._unload()
+        self.snapshots.clear()
 
-    def _first_not_finite(self, history: History) -> str:
-        """Takes the sequence in again, so that a healthy pass need not look at its layers."""
+    def _settled(self) -> Loaded:
+        """With nothing left of a batch that was not committed, and on the CPU if the GPU failed."""
+        if self._loaded is None:
+            return self._move_to_cpu()
+        if flight := self._in_flight:
+            for sequence in flight.advanced:
+                sequence.drop_state()
+            if not flight.has_logits:
+                self._loaded.placement.abandon()
+            self._in_flight = None
+        return self._loaded
 
-        def replay(runner: Runner) -> None:
-            runner.state.reset()
-            runner.record_with(StopAtNotFinite())
-            for chunk in history.chunks(runner.plan.chunk):
-                runner.run(chunk)
-
-        try:
-            self._surviving(replay)
-        except NotFiniteError as place:
-            return str(place)
-        finally:
-            self.record_with(self._hook)
-            self._surviving(Runner.forget_streamed)
-        return "the output head, or in a layer that a second try found sound"
-
-    def _adopt(self, runner: Runner) -> None:
-        self._runner = runner
-        self.chunk = runner.plan.chunk
-        self.backend_name = runner.backend.name
-        self.processor = runner.backend.description
-        self.held_bytes = runner.plan.held_bytes + runner.plan.host.held_bytes
-        place = f"{self.model_type} on {runner.backend.description}"
-        remark = f"; {runner.remark}" if runner.remark else ""
-        self.summary = f"{place}, {self._arithmetic}, {runner.plan.describe()}{remark}"
-
-    def _surviving(self, work: Callable[[Runner], _T]) -> _T:
-        """`work(runner)`, done again on the CPU if the GPU fails under it."""
-        if self._runner is not None:
-            try:
-                return work(self._runner)
-            except DeviceError as error:
-                if self._load_on_cpu is None:
-                    raise
-                self._failure = f"{self.backend_name} failed: {error}"
-            # Outside the handler, whose traceback holds on to the GPU's memory.
-            self._earlier_counters = self._runner.streaming_counters()
-            self._runner.close()
-            self._runner = None
+    def _handle(self, error: BaseException) -> None:
+        """Returns only if the work can go on, on the CPU."""
+        if self._loaded and isinstance(error, DeviceError) and self._load_on_cpu:
+            self._failure = f"{self.backend_name} failed: {error}"
+            self._earlier_counters = self.streaming_counters()
+            self._unload()
             _log.warning("%s; carrying on with the CPU", self._failure)
-        return work(self._move_to_cpu())
+            return
+        if self._loaded:
+            self._settled()  # now, so that no read goes on behind the caller's back
+            if isinstance(error, CheckpointError):
+                self._loaded.after_failed_read()
+        raise error
 
-    def _move_to_cpu(self) -> Runner:
+    def _recover_from_not_finite(self, loaded: Loaded, batch: Batch, logits: list[Floats]) -> None:
+        """Returns if half pages were the cause, having changed to float32."""
+        self._in_flight = None
+        for span in batch.spans:
+            span.sequence.drop_state()
+        if loaded.room.store.has_overflowed():
+            _log.warning(
+                "a number is beyond the half range, so the caches hold float32 from now on"
+            )
+            loaded.widen_pages()
+            return
+        spoiled = next(
+            s for s, rows in zip(batch.spans, logits, strict=True) if not all_finite(rows)
+        )
+        try:
+            place = first_not_finite(loaded, spoiled.sequence.ids[: spoiled.start] + spoiled.ids)
+        finally:
+            loaded.recordings.record_with(self._hook)
+            loaded.backend.wait()
+            loaded.placement.forget()  # A read may have brought bad bytes, or the file get mended.
+        raise ComputeError(
+            f"the logits after {spoiled.end} tokens are not finite, starting in {place}: "
+            f"the weights in {self._name} may be damaged"
+        )
+
+    def _adopt(self, loaded: Loaded) -> None:
+        plan, backend = loaded.placement.plan, loaded.backend
+        self.chunk = plan.chunk
+        self.backend_name = backend.name
+        self.processor = backend.description
+        self.snapshots.room = plan.snapshot_bytes
+        self._remark = f"; {loaded.remark}" if loaded.remark else ""
+        self._last_plan = plan
+        self._loaded = loaded
+
+    def _unload(self) -> None:
+        self._last_plan = self.plan
+        loaded, self._loaded, self._in_flight = self._loaded, None, None
+        if loaded is not None:
+            loaded.close()
+
+    def _move_to_cpu(self) -> Loaded:
         """If this fails or is interrupted while loading, the next request tries again."""
         if self._load_on_cpu is None:
             raise InputError("this engine is closed")
-        runner = self._load_on_cpu()
-        runner.remark = self._failure
-        runner.record_with(self._hook)
-        # Until the state has caught up, it must not pass for that of the history.
-        history, self._history = self._history, History()
-        intact, self.intact = self.intact, False
-        self._adopt(runner)
+        loaded = self._load_on_cpu()
+        loaded.remark = self._failure
+        loaded.recordings.record_with(self._hook)
+        self._adopt(loaded)
         self._load_on_cpu = None
-        for chunk in history.chunks(runner.plan.chunk):
-            runner.run(chunk)
-        self._history, self.intact = history, intact
-        return runner
-
-    def _check(self, ids: Sequence[int]) -> None:
-        if not len(ids):
-            raise InputError("the prompt is empty")
-        for token in (min(ids), max(ids)):
-            if not 0 <= token < self.vocab_size:
-                raise InputError(
-                    f"token id {token} is out of range: ids run from 0 to {self.vocab_size - 1}"
-                )
-        if self.position + len(ids) > self.context:
-            raise ContextError(self.position + len(ids), self.context, reason=self.context_reason)
+        return loaded

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from colibri_py.engine.engine import Engine
-from colibri_py.engine.runner import Runner
+from colibri_py.engine.loaded import Loaded
 from colibri_py.engine.selection import refuse_small_card, start_on_best_backend
 from colibri_py.errors import CheckpointError, ComputeError
 from colibri_py.memory.budget import Budget, plannable_memory, within_free_memory
@@ -18,6 +18,7 @@ from colibri_py.models.stop_ids import stop_ids
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import Backend, cpu_backend
 from colibri_py.runtime.machine import default_threads
+from colibri_py.state.snapshots import Snapshots
 from colibri_py.weights.compared import CopyComparison
 from colibri_py.weights.config import Config
 from colibri_py.weights.loading import Progress, split_progress
@@ -50,9 +51,10 @@ def load_engine(
     """
     source, stops = _open(model, settings)
     architecture = build(source)
+    snapshots = Snapshots(room=0)
     files = None
     if isinstance(source, FolderSource):
-        files = _ModelFiles(architecture, source, settings)
+        files = _ModelFiles(architecture, source, settings, snapshots)
     threads = settings.threads or default_threads()
 
     def plan_for(backend: Backend, settings: Settings) -> Plan:
@@ -68,52 +70,56 @@ def load_engine(
         refuse_small_card(plan, backend, settings)
         return plan
 
-    def start(backend: Backend, settings: Settings, progress: Progress | None) -> Runner:
+    def start(backend: Backend, settings: Settings, progress: Progress | None) -> Loaded:
         with planning_alone():
             plan = plan_for(backend, settings)
             claim = Claim(plan.host_bytes(on_card=not backend.uses_host_memory))
         if files is None:
-            runner = Runner(architecture, source, backend, plan, threads, progress)
+            loaded = Loaded(architecture, source, backend, plan, snapshots, threads, progress)
         else:
-            runner = files.start(backend, plan, threads, progress)
-        runner.claim = claim
-        return runner
+            loaded = files.start(backend, plan, threads, progress)
+        loaded.claim = claim
+        return loaded
 
     if backend is None:
-        runner = start_on_best_backend(settings, lambda chosen: start(chosen, settings, progress))
+        loaded = start_on_best_backend(settings, lambda chosen: start(chosen, settings, progress))
     else:
-        runner = start(backend, settings, progress)
-    same_model = replace(settings, bits=runner.plan.bits)
+        loaded = start(backend, settings, progress)
+    same_model = replace(settings, bits=loaded.placement.plan.bits)
 
-    def load_on_cpu() -> Runner:
+    def load_on_cpu() -> Loaded:
         cpu = cpu_backend(exact=settings.exact, threads=threads)
         with suppress(ComputeError):  # a cache or chunk that suited the GPU may not fit here
             return start(cpu, same_model, None)
         return start(cpu, replace(same_model, expert_cache=None, chunk=None), None)
 
     return Engine(
-        runner,
+        architecture,
+        loaded,
+        snapshots,
         name=source.name,
         model_type=architecture.model_type,
         stop_ids=stops,
         threads=threads,
-        exact=settings.exact,
         load_on_cpu=load_on_cpu if fall_back else None,
     )
 
 
 class _ModelFiles:
-    """A model's open files and its part of the cache, from which any number of runners load."""
+    """A model's open files and its part of the cache, from which any backend can load."""
 
-    def __init__(self, model: Architecture, source: FolderSource, settings: Settings) -> None:
+    def __init__(
+        self, model: Architecture, source: FolderSource, settings: Settings, snapshots: Snapshots
+    ) -> None:
         self._model = model
+        self._snapshots = snapshots
         folders = [source.checkpoint.folder, *settings.shard_folders]
         self._copies = CopyComparison(source.checkpoint.files, folders, settings.cache_dir)
         self._prepared = PreparedWeights(model.manifest, source, settings.cache_dir)
 
     def start(
         self, backend: Backend, plan: Plan, threads: int, progress: Progress | None
-    ) -> Runner:
+    ) -> Loaded:
         if self._copies.is_pending:
             comparing, progress = split_progress(progress, _COMPARING_SHARE)
             self._copies.run(comparing)
@@ -127,11 +133,11 @@ class _ModelFiles:
 
     def _load(
         self, backend: Backend, plan: Plan, threads: int, progress: Progress | None
-    ) -> Runner:
+    ) -> Loaded:
         source, progress = self._prepared.open(plan.bits, threads, progress)
-        runner = Runner(self._model, source, backend, plan, threads, progress)
-        runner.after_failed_read = self._prepared.discard_damaged
-        return runner
+        loaded = Loaded(self._model, source, backend, plan, self._snapshots, threads, progress)
+        loaded.after_failed_read = self._prepared.discard_damaged
+        return loaded
 
 
 def _open(model: Path | Synthetic, settings: Settings) -> tuple[Source, frozenset[int]]:

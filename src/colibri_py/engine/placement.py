@@ -1,13 +1,17 @@
 """Puts each weight where the plan says, and keeps what moves weights while the model runs."""
 
+from collections.abc import Callable
+from contextlib import closing
+
 from colibri_py._native import Matrix
 from colibri_py.memory.plan import Plan
 from colibri_py.runtime.backend import Backend, Memory, Step, cpu_backend
 from colibri_py.runtime.bus import PinnedMemory
 from colibri_py.runtime.handles import Weight
 from colibri_py.runtime.moe_block import Experts
-from colibri_py.runtime.slots import allocate_slots
+from colibri_py.runtime.slots import CacheMemory
 from colibri_py.runtime.tensor import Tensor
+from colibri_py.streaming.cache import ExpertCache
 from colibri_py.streaming.card import Card
 from colibri_py.streaming.resident import HostExperts, hold_experts
 from colibri_py.streaming.streamer import COUNTERS, ExpertStreamer
@@ -26,26 +30,96 @@ class Placement:
     """Placing allocates at once, and leaves the reading to the `Loading` that it is given.
 
     Attributes:
+        plan: That by which the weights are placed now.
         weights: Where each entry of the manifest is.
         layer_steps: What must run before each layer.
     """
 
     def __init__(
-        self, manifest: Manifest, source: Source, backend: Backend, bits: int, threads: int
+        self, manifest: Manifest, source: Source, backend: Backend, plan: Plan, threads: int
     ) -> None:
+        self.plan = plan
         self.weights: dict[Weight, Matrix | Tensor | Experts] = {}
         self.layer_steps: dict[int, Step] = {}
         self._manifest = manifest
         self._source = source
-        self._layouts = lay_out(manifest, source, bits)
+        self._layouts = lay_out(manifest, source, plan.bits)
         self._backend = backend
         self._threads = threads
         self._workplace: Workplace = InPlace(backend)
         self._streamer: ExpertStreamer | None = None
         self._trunk: TrunkStreamer | None = None
+        self._resizable: Card | ExpertStreamer | None = None  # has the backend's cache of experts
 
-    def place_trunk(self, plan: Plan, loading: Loading) -> None:
-        backend, source = self._backend, self._source
+    @property
+    def expert_bytes(self) -> int:
+        """What the experts take of the backend's own memory."""
+        if self._resizable:
+            return len(self._resizable.memory.slots) * self.plan.slot_bytes
+        return self.plan.expert_bytes if self.plan.cache_slots is None else 0
+
+    def place(self, loading: Loading) -> None:
+        self._place_trunk(loading)
+        self._resizable = self._place_experts(loading)
+
+    def limit_experts(self, size: int, before_moving: Callable[[], None]) -> None:
+        """Have the experts take up to `size` bytes. Resident ones that exceed it start to stream.
+
+        `before_moving` must drop the recordings, which hold on to the experts' memory.
+        """
+        plan, holder = self.plan, self._resizable
+        if plan.cache_slots is None and size >= plan.expert_bytes:
+            return
+        count = max(1, min(size, plan.most_expert_bytes) // plan.slot_bytes)
+        if holder is None:
+            before_moving()
+            self.plan = plan.streaming_through(count)
+            with closing(Loading()) as loading:
+                holder = self._place_experts(loading)
+                loading.run(self._backend, self._threads, None)
+            self._resizable = holder
+            return
+        if (count + 1) * plan.slot_bytes <= plan.most_expert_bytes:
+            count = holder.memory.in_whole_slabs(count)
+        if not count == holder.cache.slots == len(holder.memory.slots):
+            before_moving()
+            self.abandon()
+            self._backend.wait()
+            holder.cache.resize(holder.memory.kept_by(count))
+            holder.memory.resize(count)
+            holder.cache.resize(count)
+
+    def check_resident(self) -> None:
+        """Once the trunk is loaded. A streamed layer is checked when it first arrives."""
+        require_finite(self._backend, self._matrices(streamed=False), self._source.name)
+
+    def share_with_cpu(self, allowed: bool) -> None:
+        if isinstance(self._workplace, Card):
+            self._workplace.shares_with_cpu = allowed
+
+    def abandon(self) -> None:
+        """Give up a pass that an error or Ctrl-C left half done."""
+        for mover in self._streamer, self._workplace, self._trunk:
+            if mover:
+                mover.abandon()
+
+    def forget(self) -> None:
+        """Have everything that is streamed read again."""
+        self.abandon()
+        for holder in self._streamer, self._resizable:
+            if holder:
+                holder.cache = ExpertCache(len(holder.memory.slots))
+
+    def counters(self) -> dict[str, int]:
+        counters = dict.fromkeys((*COUNTERS, "disk_bytes"), 0) | self._workplace.counters()
+        if self._streamer:
+            counters |= self._streamer.counters()
+        if self._trunk:
+            counters["disk_bytes"] += self._trunk.disk_bytes()
+        return counters
+
+    def _place_trunk(self, loading: Loading) -> None:
+        backend, source, plan = self._backend, self._source, self.plan
         if plan.streamed_layers:
             layers = plan.streamed_layer_bytes
             self._trunk = TrunkStreamer(
@@ -63,26 +137,26 @@ class Placement:
             steps, streamed = self._trunk.layer_steps(), self._matrices(streamed=True)
             self.layer_steps = checking_on_arrival(steps, backend, streamed, source.name)
 
-    def place_experts(self, plan: Plan, loading: Loading) -> None:
-        """May be done again with another plan. Drop the recordings first: they hold the memory."""
-        backend, groups = self._backend, self._layouts.experts
+    def _place_experts(self, loading: Loading) -> Card | ExpertStreamer | None:
+        backend, groups, plan = self._backend, self._layouts.experts, self.plan
         for entry in groups:
             self.weights.pop(entry, None)
         self._workplace, self._streamer = InPlace(backend), None
 
-        host_experts = None
+        card = host_experts = None
         cache_memory: Memory = backend
         cache_slots = plan.cache_slots
         if plan.cache_slots is not None and plan.host.holds_experts:
             cpu = cpu_backend(exact=backend.exact, threads=self._threads)
-            self._workplace = Card(backend, cpu, plan.cache_slots, plan.slot_bytes)
+            on_card = CacheMemory(backend, plan.cache_slots, plan.slot_bytes)
+            self._workplace = card = Card(backend, cpu, on_card)
             cache_memory, cache_slots = PinnedMemory(backend), plan.host.cache_slots
             if cache_slots is None:
                 host_experts = HostExperts(backend, self._workplace)
         if cache_slots is not None:
-            slots = allocate_slots(cache_memory, cache_slots, plan.slot_bytes)
+            memory = CacheMemory(cache_memory, cache_slots, plan.slot_bytes)
             reader = self._source.open_reader()
-            self._streamer = ExpertStreamer(backend, reader, slots, self._workplace)
+            self._streamer = ExpertStreamer(backend, reader, memory, self._workplace)
 
         for entry, group in groups.items():
             if host_experts:
@@ -92,35 +166,7 @@ class Placement:
                 self.weights[entry] = self._streamer.add_layer(group)
             else:
                 self.weights[entry] = hold_experts(group, backend, loading)
-
-    def check_resident(self) -> None:
-        """Once the trunk is loaded. A streamed layer is checked when it first arrives."""
-        require_finite(self._backend, self._matrices(streamed=False), self._source.name)
-
-    def set_repeatable(self, repeatable: bool) -> None:
-        if isinstance(self._workplace, Card):
-            self._workplace.shares_with_cpu = self._backend.exact or not repeatable
-
-    def abandon(self) -> None:
-        """Give up a pass that an error or Ctrl-C left half done."""
-        for mover in self._streamer, self._workplace, self._trunk:
-            if mover:
-                mover.abandon()
-
-    def forget(self) -> None:
-        """Have everything that is streamed read again."""
-        self.abandon()
-        for mover in self._streamer, self._workplace:
-            if mover:
-                mover.forget()
-
-    def counters(self) -> dict[str, int]:
-        counters = dict.fromkeys((*COUNTERS, "disk_bytes"), 0) | self._workplace.counters()
-        if self._streamer:
-            counters |= self._streamer.counters()
-        if self._trunk:
-            counters["disk_bytes"] += self._trunk.disk_bytes()
-        return counters
+        return card or self._streamer
 
     def _matrices(self, *, streamed: bool) -> dict[MatrixEntry, Matrix]:
         """Those that were read, and not computed from floats that are checked themselves."""

@@ -9,7 +9,7 @@ from colibri_py.errors import CheckpointError, InputError
 from colibri_py.files import Folder, read_json_table
 from colibri_py.hub.locate import locate
 from colibri_py.memory.footprint import Footprint
-from colibri_py.memory.planner import choose_context
+from colibri_py.memory.planner import context_limit
 from colibri_py.models.chat_facts import ChatFacts
 from colibri_py.models.families import build, family_of
 from colibri_py.models.stop_ids import stop_ids
@@ -41,7 +41,7 @@ def _check(use: Use, settings: Settings, folder: Path) -> None:
     source = ConfigSource(config, listed)
     model = build(source)
     Footprint(model, source, AS_STORED, context=1)
-    choose_context(model, config, settings.ctx)
+    context_limit(model, config, settings.ctx)
     if listed is not None:
         for part in _matrices(model.manifest):
             if listed.isdisjoint(_possible_names(part)):

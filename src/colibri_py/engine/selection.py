@@ -39,12 +39,12 @@ def start_on_best_backend(settings: Settings, start: Callable[[Backend], Started
         except (ComputeError, InputError) as error:
             refusals.append(f"not on {name}: {error}")
     remark = "; ".join(refusals) or "this build has no GPU backend"
-    runner = start(cpu_backend(exact=settings.exact, threads=settings.threads))
-    runner.remark = remark
+    started = start(cpu_backend(exact=settings.exact, threads=settings.threads))
+    started.remark = remark
     if asked_for_metal or settings.vram is not None:
         # Only now, so that the GPU is not blamed for what the CPU refuses too
         _log.warning("running on the CPU, %s", remark)
-    return runner
+    return started
 
 
 def _start_checked(name: str, exact: bool, start: Callable[[Backend], Started]) -> Started:
@@ -52,11 +52,11 @@ def _start_checked(name: str, exact: bool, start: Callable[[Backend], Started]) 
     check = self_check(backend, exact)
     if not check.passed:
         raise DeviceError(f"it failed its self-check, with an error of {check.worst_error:.1e}")
-    runner = start(backend)
-    runner.remark = "self-check passed with the same bits as the CPU"
+    started = start(backend)
+    started.remark = "self-check passed with the same bits as the CPU"
     if not check.bits_equal:
-        runner.remark = f"self-check passed within {check.worst_error:.1e}, but not bit for bit"
-    return runner
+        started.remark = f"self-check passed within {check.worst_error:.1e}, but not bit for bit"
+    return started
 
 
 def refuse_small_card(plan: Plan, backend: Backend, settings: Settings) -> None:

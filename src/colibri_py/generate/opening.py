@@ -1,4 +1,4 @@
-"""From a model's settings to what takes in its prompts."""
+"""From a model's settings to the places that its prompts resume from."""
 
 import hashlib
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from colibri_py.engine import Engine
 from colibri_py.errors import CheckpointError
 from colibri_py.files import expand_folder
-from colibri_py.generate.reuse import Prefiller, ReusingPrefiller
+from colibri_py.generate.prefixes import Prefixes
 from colibri_py.memory.budget import GB
 from colibri_py.options import DEFAULT_STATE_SIZE, Settings
 from colibri_py.state.folder import SnapshotFolder, make_folder
@@ -30,19 +30,17 @@ def model_stamps(model: Path, settings: Settings) -> list[FileStamp]:
     return sorted(file_stamp(path.resolve()) for path in files if path.exists())
 
 
-def open_prefiller(
+def open_prefixes(
     engine: Engine, model: Path, settings: Settings, stamps: list[FileStamp]
-) -> Prefiller:
+) -> Prefixes | None:
     if not settings.reuse:
-        return Prefiller(engine)
+        return None
     if settings.state_dir is None:
-        return ReusingPrefiller(engine, None)
+        return Prefixes(engine, None)
     if changed := set(stamps).symmetric_difference(model_stamps(model, settings)):
         raise CheckpointError(f"{min(changed)[0]} of {model} changed while it was being loaded")
     origin = stamps, engine.bits, QUANTIZER_VERSION, settings.exact
     identity = hashlib.sha256(ascii(origin).encode()).digest()
     size = DEFAULT_STATE_SIZE if settings.state_size is None else settings.state_size
     folder = expand_folder(settings.state_dir).absolute()
-    return ReusingPrefiller(
-        engine, SnapshotFolder(folder, identity, int(size * GB), engine.context)
-    )
+    return Prefixes(engine, SnapshotFolder(folder, identity, int(size * GB), engine.context))

@@ -1,14 +1,12 @@
 """Choosing the next token from a row of logits, without sorting the vocabulary."""
 
-from collections.abc import Sequence
-
 import numpy as np
-from numpy.typing import NDArray
 
 from colibri_py._native import draw_token
 from colibri_py.options import Sampling
+from colibri_py.runtime.tensor import Floats
 
-Floats = NDArray[np.float32]
+_FIRST_SEEDS = 256
 
 
 class Sampler:
@@ -16,18 +14,18 @@ class Sampler:
 
     def __init__(self, sampling: Sampling) -> None:
         self._sampling = sampling
-        self._seeds = np.random.PCG64(sampling.seed)
+        self._entropy = np.random.SeedSequence(sampling.seed)
+        self._seeds = np.empty(0, np.uint64)
 
-    def sample(self, logits: Floats, forbidden: Sequence[int] = ()) -> int:
-        """Choose an id that is not `forbidden` from finite logits `[vocab]`."""
-        if forbidden:
-            logits = logits.copy()
-            logits[[token for token in forbidden if token < logits.size]] = -np.inf
+    def sample(self, logits: Floats, index: int) -> int:
+        """The reply's token number `index`, from `[vocab]` logits that may hold minus infinity."""
         sampling = self._sampling
         if sampling.temperature == 0 or sampling.top_k == 1 or sampling.top_p == 0:
             return int(logits.argmax())
         last = _id_at_rank(logits, sampling.top_k) if 0 < sampling.top_k < logits.size else None
-        seed = self._seeds.random_raw()
+        if index >= len(self._seeds):  # By index, so that a draw that is made again is the same.
+            self._seeds = np.random.PCG64(self._entropy).random_raw(2 * index + _FIRST_SEEDS)
+        seed = int(self._seeds[index])
         return draw_token(logits, sampling.temperature, last, sampling.top_p, sampling.min_p, seed)
 
 

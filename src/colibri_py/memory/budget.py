@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from colibri_py.memory.asked import Asked
 from colibri_py.memory.claims import pending_claims
-from colibri_py.options import Settings
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.machine import (
     available_memory,
@@ -23,16 +23,16 @@ _NOMINAL_SHARE = 0.7
 _NOMINAL_OVERHEAD = 400_000_000
 
 
-def nominal_memory(settings: Settings) -> int:
+def nominal_memory(asked: Asked) -> int:
     """The bytes that the default bits are chosen for. They do not follow what is free just now."""
-    room = _asked(settings.ram, default=int(total_memory() * _NOMINAL_SHARE)) - _NOMINAL_OVERHEAD
-    return room if settings.vram is None else min(room, _less_scratch(int(settings.vram * GB)))
+    room = _in_bytes(asked.ram, default=int(total_memory() * _NOMINAL_SHARE)) - _NOMINAL_OVERHEAD
+    return room if asked.vram is None else min(room, _less_scratch(int(asked.vram * GB)))
 
 
-def process_overhead(settings: Settings) -> int:
+def process_overhead(asked: Asked) -> int:
     """The bytes of a `ram` budget that are not the model's: taken already, or needed in passing."""
-    threads = settings.threads or default_threads()
-    return resident_memory() + _WORKING_BYTES + threads * _THREAD_BYTES + settings.reserved_bytes
+    threads = asked.threads or default_threads()
+    return resident_memory() + _WORKING_BYTES + threads * _THREAD_BYTES + asked.reserved_bytes
 
 
 class Budget(NamedTuple):
@@ -43,29 +43,33 @@ class Budget(NamedTuple):
     on_gpu: bool = False
 
 
-def plannable_memory(backend: Backend, settings: Settings) -> Budget:
+def plannable_memory(backend: Backend, asked: Asked) -> Budget:
     """A `ram` or `vram` above this machine's is believed."""
     if not backend.uses_host_memory:
-        return card_budget(settings, backend.free_memory())
-    room = _host_room(settings, _unclaimed(backend.free_memory()))
-    if backend.name == "cpu":
+        return card_budget(asked, backend.free_memory())
+    room = _host_room(asked, _unclaimed(backend.free_memory()))
+    if not backend.is_gpu:
         return Budget(room)
-    return Budget(_less_scratch(min(room, _asked(settings.vram, default=room))), on_gpu=True)
+    return Budget(_less_scratch(min(room, _in_bytes(asked.vram, default=room))), on_gpu=True)
 
 
-def card_budget(settings: Settings, free_on_card: int) -> Budget:
-    card = _asked(settings.vram, default=int(free_on_card * _USABLE_SHARE))
+def card_budget(asked: Asked, free_on_card: int) -> Budget:
+    card = _in_bytes(asked.vram, default=int(free_on_card * _USABLE_SHARE))
     return Budget(
-        _less_scratch(card), _host_room(settings, _unclaimed(available_memory())), on_gpu=True
+        _less_scratch(card), _host_room(asked, _unclaimed(available_memory())), on_gpu=True
     )
 
 
 def within_free_memory(budget: Budget, backend: Backend) -> Budget:
     """A budget allows memory, but cannot make it free."""
-    free = _unclaimed(backend.free_memory()) if backend.uses_host_memory else backend.free_memory()
     host = min(budget.host, _unclaimed(available_memory()))
-    own = free if backend.name == "cpu" else _less_scratch(free)
-    return Budget(min(budget.own, own), host, budget.on_gpu)
+    return Budget(min(budget.own, unclaimed_memory(backend)), host, budget.on_gpu)
+
+
+def unclaimed_memory(backend: Backend) -> int:
+    """What is free for a backend just now, and promised to no model."""
+    free = _unclaimed(backend.free_memory()) if backend.uses_host_memory else backend.free_memory()
+    return _less_scratch(free) if backend.is_gpu else free
 
 
 def least_vram(plannable: int) -> int:
@@ -77,14 +81,14 @@ def _unclaimed(free: int) -> int:
     return max(0, free - sum(pending_claims().values()))
 
 
-def _asked(gigabytes: float | None, default: int) -> int:
+def _in_bytes(gigabytes: float | None, default: int) -> int:
     return default if gigabytes is None else int(gigabytes * GB)
 
 
-def _host_room(settings: Settings, free: int) -> int:
-    if settings.ram is None:
-        return max(0, int(free * _USABLE_SHARE) - settings.reserved_bytes)
-    return max(0, int(settings.ram * GB) - process_overhead(settings))
+def _host_room(asked: Asked, free: int) -> int:
+    if asked.ram is None:
+        return max(0, int(free * _USABLE_SHARE) - asked.reserved_bytes)
+    return max(0, int(asked.ram * GB) - process_overhead(asked))
 
 
 def _less_scratch(room: int) -> int:

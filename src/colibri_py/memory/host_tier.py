@@ -27,9 +27,9 @@ class HostTier:
 def plan_host_tier(
     needs: Footprint,
     off_card: Mapping[int, int],
-    card_slots: int | None,
     asked_cache: int | None,
     available: int,
+    card_slots: int | None,
 ) -> HostTier:
     """`off_card` has the size of each layer that the card cannot keep."""
     for_trunk = available - (asked_cache or 0)

@@ -1,32 +1,73 @@
 """What is held where, and how much of it. `planner` decides that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from colibri_py.memory.budget import size_text
 from colibri_py.memory.host_tier import HostTier
 from colibri_py.streaming.trunk import buffer_sizes
 
+ContextBound = Literal["asked", "model", "budget"]
+
+# Set aside from the start, so that short requests move no memory: state and rows of scratch.
+FIRST_TOKENS = 1024
+FIRST_ROWS = 256
+
 
 @dataclass(frozen=True)
 class Plan:
-    """Sizes are in bytes."""
+    """Sizes are in bytes. State, scratch, snapshots and experts share what the trunk leaves."""
 
     bits: int
     bits_reason: str  # empty if the user chose them
     context: int
+    context_bound: ContextBound
     context_reason: str  # why no larger one can be had, if the config does not show it
     chunk: int
     tile_rows: int
     trunk_bytes: int
     streamed_layer_bytes: dict[int, int]  # by layer, for those whose trunk is not resident
     trunk_buffers: int  # that those layers take turns in
-    state_bytes: int
+    shared_bytes: int
+    first_state_bytes: int
+    state_bytes: int  # of a sequence that fills the context
+    first_scratch_bytes: int
     scratch_bytes: int  # of a whole chunk
-    snapshot_bytes: int  # in the host's memory
+    snapshot_bytes: int  # the most that they take; behind a card, of the host's memory
     expert_bytes: int  # of all routed experts
     slot_bytes: int
-    cache_slots: int | None  # None if all experts are resident
+    cache_slots: int | None  # at the start; None if all experts are resident
+    least_expert_bytes: int  # what a context may leave them
+    most_expert_bytes: int
     host: HostTier
+    host_if_streamed: HostTier  # should resident experts have to leave a card
+
+    @property
+    def first_tokens(self) -> int:
+        return min(self.context, FIRST_TOKENS)
+
+    @property
+    def first_bytes(self) -> int:
+        return self.first_state_bytes + self.first_scratch_bytes
+
+    @property
+    def most_state_bytes(self) -> int:
+        """Of all sequences together, so that a whole chunk can always run."""
+        return self.shared_bytes - self.scratch_bytes - self.least_expert_bytes
+
+    def rounded_context(self, tokens: int) -> int:
+        """To a power of two, so that a few recordings serve every length."""
+        return max(tokens, min(self.context, max(FIRST_TOKENS, 1 << (tokens - 1).bit_length())))
+
+    def scratch_for(self, rows: int) -> int:
+        """At least what so many rows need, since each further row needs less than the first."""
+        in_proportion = self.first_scratch_bytes * max(rows, FIRST_ROWS) // FIRST_ROWS
+        if rows <= self.chunk:
+            return min(in_proportion, self.scratch_bytes)
+        return self.scratch_bytes * rows // self.chunk
+
+    def streaming_through(self, cache_slots: int) -> Self:
+        return replace(self, cache_slots=cache_slots, host=self.host_if_streamed)
 
     @property
     def streamed_layers(self) -> int:
@@ -59,9 +100,10 @@ class Plan:
         return self.resident_trunk_bytes + self.trunk_buffer_bytes + self.held_expert_bytes
 
     def host_bytes(self, *, on_card: bool) -> int:
-        """The most that the model takes of the host's memory."""
-        own = 0 if on_card else self.held_bytes + self.state_bytes + self.scratch_bytes
-        return own + self.host.held_bytes + self.snapshot_bytes
+        """What the model takes of the host's memory before any context has grown."""
+        if on_card:
+            return self.host.held_bytes + self.snapshot_bytes
+        return self.held_bytes + self.first_bytes
 
     def describe(self) -> str:
         return f"{self.bits} bits{self.bits_reason}, {self._trunk_text()}, {self._experts_text()}"

@@ -1,9 +1,11 @@
 """How a model is fitted into memory: the trunk first, then the prefill chunk and the experts."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from colibri_py.errors import ComputeError, InputError
+from colibri_py.memory.asked import Asked
 from colibri_py.memory.budget import (
     GB,
     Budget,
@@ -15,16 +17,16 @@ from colibri_py.memory.budget import (
 from colibri_py.memory.claims import pending_claims
 from colibri_py.memory.footprint import Footprint
 from colibri_py.memory.host_tier import plan_host_tier
-from colibri_py.memory.plan import Plan
+from colibri_py.memory.plan import FIRST_ROWS, FIRST_TOKENS, ContextBound, Plan
 from colibri_py.models.families import Architecture
-from colibri_py.options import Settings
 from colibri_py.runtime.backend import TILE_ROWS
+from colibri_py.runtime.state_layout import PAGE_POSITIONS
 from colibri_py.streaming.trunk import buffer_sizes
 from colibri_py.weights.config import Config
 from colibri_py.weights.source import Source
 from colibri_py.weights.sources.folder import converted_bits, describe_conversion
 
-DEFAULT_CONTEXT = 8192
+ASSURED_CONTEXT = 8192  # without `ctx`, the trunk leaves room for this if the budget can hold it
 DEFAULT_CHUNK = 4096
 _CHUNK_SHARE = 0.5  # of what the trunk leaves, at most, for a prompt's intermediate results
 # Of all memory, kept from a trunk that must stream anyway. One more resident layer saves a token
@@ -35,7 +37,7 @@ _SPARED_SHARE = 0.1
 _CARD_CHUNK = 512
 _CARD_SLOTS = 8
 _SNAPSHOT_SHARE = 0.1
-_SNAPSHOT_STATES = 8  # the most for snapshots, in states at the full context
+_SNAPSHOT_STATES = 8  # the most for snapshots, in states of the assured context
 _GPU_TILE_ROWS = 2048  # a large GPU needs this many to fill its matrix units evenly
 
 
@@ -44,90 +46,137 @@ class _Trunk(NamedTuple):
 
     streamed: dict[int, int]
     buffers: int
-    fixed_bytes: int  # what stays in memory: resident layers, buffers and the state
+    held_bytes: int  # the resident layers and the buffers
 
 
-def make_plan(model: Architecture, source: Source, settings: Settings, budget: Budget) -> Plan:
+class _Experts(NamedTuple):
+    """The bytes that experts may get of the backend's memory."""
+
+    asked: int | None  # None if they take what is left
+    least: int
+    most: int
+    asked_of_host: int | None
+
+
+def make_plan(model: Architecture, source: Source, asked: Asked, budget: Budget) -> Plan:
     """`budget` is what `plannable_memory` gives. The plan never takes more."""
-    context, context_reason = choose_context(model, source.config, settings.ctx)
-    available = budget.own
-    needs, bits_reason = _choose_bits(model, source, settings, context)
-    asked_cache = _asked_cache(source, settings, needs.expert_bytes)
-    host_takes_cache = max(asked_cache or 0, needs.slot_bytes) <= budget.host
-    least_cache = max(0 if host_takes_cache else asked_cache or 0, needs.slot_bytes)
-    least_scratch = needs.scratch_bytes(min(settings.chunk or 1, context))
+    limit, context_reason = context_limit(model, source.config, asked.ctx)
+    needs, bits_reason = _choose_bits(model, source, asked, limit)
+    experts = _bounds_of_experts(source, asked, needs, budget)
+    trunk, assured = _fit_trunk(source, asked, needs, experts, budget, limit)
+    shared = budget.own - trunk.held_bytes
 
-    wanted = least_cache + least_scratch
-    if budget.host:
-        card_scratch = needs.scratch_bytes(min(settings.chunk or _CARD_CHUNK, context))
-        wanted = max(wanted, card_scratch + _CARD_SLOTS * needs.slot_bytes)
-
-    host_takes_trunk = sum(needs.layer_bytes.values()) + (asked_cache or 0) <= budget.host
-    trunk = _Trunk({}, 0, needs.fixed_bytes)
-    fits = trunk.fixed_bytes + least_cache + least_scratch <= available
-    if not fits and (source.can_stream_trunk or host_takes_trunk):
-        trunk = _streamed_trunk(needs, available - max(wanted, int(available * _SPARED_SHARE)))
-    least = trunk.fixed_bytes + least_cache + least_scratch
-    if least > available:
-        raise _too_little(source, settings, needs.bits, least, budget)
-
-    spare = available - trunk.fixed_bytes
-    if settings.chunk is None:
-        chunk = _choose_chunk(needs, context, spare, least_cache, on_card=bool(budget.host))
-    else:
-        chunk = min(settings.chunk, context)
+    first_state = needs.state.bytes_for(min(limit, FIRST_TOKENS))
+    spare = shared - needs.state.bytes_for(assured)
+    chunk = min(asked.chunk or _choose_chunk(needs, limit, spare, experts.least, budget), limit)
+    first_scratch = needs.scratch_bytes(min(chunk, FIRST_ROWS))
+    for_experts = shared - first_state - first_scratch
+    is_resident = min(experts.most, for_experts) >= needs.expert_bytes
+    if is_resident and asked.chunk is None and chunk > FIRST_ROWS:
+        # A larger chunk saves reads, so it is not worth making the experts stream.
+        beside = int((shared - first_state - needs.expert_bytes) * _CHUNK_SHARE)
+        chunk = max(FIRST_ROWS, _largest_chunk(needs, chunk, beside))
     tile_rows = TILE_ROWS
     if budget.on_gpu:
-        left_over = spare - (needs.expert_bytes if asked_cache is None else asked_cache)
-        room = min(max(left_over, int(spare * _SPARED_SHARE)), spare - least_cache)
+        share = 0 if is_resident else int(spare * _SPARED_SHARE)
+        room = min(max(spare - experts.most, share), spare - experts.least)
         tile_rows = _largest_tile(needs, chunk, room)
     scratch = needs.scratch_bytes(chunk, tile_rows)
 
-    for_experts, for_host = spare - scratch, budget.host
+    context = min(limit, _tokens_within(needs, shared - scratch - experts.least) or limit)
+    bound: ContextBound = "asked" if asked.ctx else "model"
+    if context < limit:
+        bound, context_reason = "budget", "that is the most that the memory budget holds"
+
     snapshot_bytes = 0
-    if settings.reuse and budget.host:
-        beyond_trunk = max(0, budget.host - sum(trunk.streamed.values()))
-        snapshot_bytes = _snapshot_bytes(needs, beyond_trunk, asked_cache)
-        for_host -= snapshot_bytes
-    elif settings.reuse:
-        snapshot_bytes = _snapshot_bytes(needs, for_experts, asked_cache)
-        for_experts -= snapshot_bytes
-    cache_bytes = for_experts if asked_cache is None else min(asked_cache, for_experts)
-    streamed = cache_bytes < needs.expert_bytes
-    cache_slots = max(1, cache_bytes // needs.slot_bytes) if streamed else None
-    asked_of_host = asked_cache if host_takes_cache else 0
+    if asked.reuse:
+        room = max(0, budget.host - sum(trunk.streamed.values())) if budget.host else for_experts
+        snapshot_bytes = _snapshot_bytes(needs, context, room, experts.asked)
+    for_host = max(0, budget.host - snapshot_bytes)
+    most_slots = max(1, min(experts.most, for_experts) // needs.slot_bytes)
+    cache_slots = None if is_resident else most_slots
+    host_with = partial(plan_host_tier, needs, trunk.streamed, experts.asked_of_host, for_host)
     return Plan(
         bits=needs.bits,
         bits_reason=bits_reason,
         context=context,
+        context_bound=bound,
         context_reason=context_reason,
         chunk=chunk,
         tile_rows=tile_rows,
         trunk_bytes=needs.trunk_bytes,
         streamed_layer_bytes=trunk.streamed,
         trunk_buffers=trunk.buffers,
-        state_bytes=needs.state_bytes,
+        shared_bytes=shared,
+        first_state_bytes=first_state,
+        state_bytes=needs.state.bytes_for(context),
+        first_scratch_bytes=first_scratch,
         scratch_bytes=scratch,
         snapshot_bytes=snapshot_bytes,
         expert_bytes=needs.expert_bytes,
         slot_bytes=needs.slot_bytes,
         cache_slots=cache_slots,
-        host=plan_host_tier(needs, trunk.streamed, cache_slots, asked_of_host, for_host),
+        least_expert_bytes=experts.least,
+        most_expert_bytes=min(experts.most, for_experts),
+        host=host_with(cache_slots),
+        host_if_streamed=host_with(most_slots),
+    )
+
+
+def _bounds_of_experts(source: Source, asked: Asked, needs: Footprint, budget: Budget) -> _Experts:
+    size = _asked_cache(source, asked, needs.expert_bytes)
+    most = needs.expert_bytes
+    if size is not None and size < most:
+        most = max(1, size // needs.slot_bytes) * needs.slot_bytes
+    if max(size or 0, needs.slot_bytes) <= budget.host:
+        return _Experts(size, needs.slot_bytes, most, asked_of_host=size)
+    return _Experts(size, needs.slot_bytes if size is None else most, most, asked_of_host=0)
+
+
+def _fit_trunk(
+    source: Source, asked: Asked, needs: Footprint, experts: _Experts, budget: Budget, limit: int
+) -> tuple[_Trunk, int]:
+    """The best way to hold the trunk, and the context that it leaves room for."""
+    least_beside = experts.least + needs.scratch_bytes(min(asked.chunk or 1, limit))
+    wanted = max(least_beside, int(budget.own * _SPARED_SHARE))
+    if budget.host:
+        card_scratch = needs.scratch_bytes(min(asked.chunk or _CARD_CHUNK, limit))
+        wanted = max(wanted, card_scratch + _CARD_SLOTS * needs.slot_bytes)
+    host_takes_trunk = sum(needs.layer_bytes.values()) + (experts.asked or 0) <= budget.host
+
+    for context in (
+        [limit] if asked.ctx else [min(limit, n) for n in (ASSURED_CONTEXT, FIRST_TOKENS)]
+    ):
+        room = budget.own - needs.state.bytes_for(context)
+        trunk = _Trunk({}, 0, needs.trunk_bytes)
+        if trunk.held_bytes + least_beside > room and (source.can_stream_trunk or host_takes_trunk):
+            trunk = _streamed_trunk(needs, room - wanted)
+        if (lacking := trunk.held_bytes + least_beside - room) <= 0:
+            return trunk, context
+    raise _too_little(source, asked, needs.bits, budget.own + lacking, budget)
+
+
+def _tokens_within(needs: Footprint, room: int) -> int | None:
+    """None if the state does not grow with the tokens."""
+    state = needs.state
+    return (
+        (room - state.slot_bytes) // state.page_bytes * PAGE_POSITIONS if state.page_bytes else None
     )
 
 
 def _choose_bits(
-    model: Architecture, source: Source, settings: Settings, context: int
+    model: Architecture, source: Source, asked: Asked, context: int
 ) -> tuple[Footprint, str]:
-    if bits := converted_bits(source.config, settings.bits):
-        return Footprint(model, source, bits, context), describe_conversion(source.config)
-    needs = Footprint(model, source, settings.bits or 8, context)
-    if settings.bits is not None:
+    footprint = partial(Footprint, model, source, context=context, exact=asked.exact)
+    if bits := converted_bits(source.config, asked.bits):
+        return footprint(bits), describe_conversion(source.config)
+    needs = footprint(asked.bits or 8)
+    if asked.bits is not None:
         return needs, ""
-    least_experts = needs.slot_bytes if source.can_stream or settings.vram else needs.expert_bytes
-    if needs.trunk_bytes + least_experts <= nominal_memory(settings):
+    least_experts = needs.slot_bytes if source.can_stream or asked.vram else needs.expert_bytes
+    if needs.trunk_bytes + least_experts <= nominal_memory(asked):
         return needs, " (the default)"
-    return Footprint(model, source, 4, context), " (8 would not fit in memory)"
+    return footprint(4), " (8 would not fit in memory)"
 
 
 def _streamed_trunk(needs: Footprint, room: int) -> _Trunk:
@@ -141,28 +190,29 @@ def _streamed_trunk(needs: Footprint, room: int) -> _Trunk:
         streamed = dict(layers[resident:])
         sizes = [*streamed.values()]
         saved = sum(sizes) - sum(buffer_sizes(sizes, buffers))
-        return _Trunk(streamed, buffers, needs.fixed_bytes - saved)
+        return _Trunk(streamed, buffers, needs.trunk_bytes - saved)
 
     choices = [*(choice(resident, 2) for resident in reversed(range(len(layers)))), choice(0, 1)]
-    return next((choice for choice in choices if choice.fixed_bytes <= room), choices[-1])
+    return next((choice for choice in choices if choice.held_bytes <= room), choices[-1])
 
 
-def _snapshot_bytes(needs: Footprint, room: int, asked_cache: int | None) -> int:
+def _snapshot_bytes(needs: Footprint, context: int, room: int, asked_cache: int | None) -> int:
     """What the experts leave of `room`, or a share of it if they would take it all."""
     left_over = room - max(
         needs.slot_bytes, needs.expert_bytes if asked_cache is None else asked_cache
     )
     if left_over < 0 and asked_cache is None:
         left_over = int((room - needs.slot_bytes) * _SNAPSHOT_SHARE)
-    return max(0, min(left_over, _SNAPSHOT_STATES * needs.state_bytes))
+    several = _SNAPSHOT_STATES * needs.state.bytes_for(min(context, ASSURED_CONTEXT))
+    return max(0, min(left_over, max(several, needs.state.bytes_for(context))))
 
 
 def _choose_chunk(
-    needs: Footprint, context: int, spare: int, least_cache: int, *, on_card: bool
+    needs: Footprint, context: int, spare: int, least_cache: int, budget: Budget
 ) -> int:
     share = int((spare - least_cache) * _CHUNK_SHARE)
     chunk = _largest_chunk(needs, min(DEFAULT_CHUNK, context), share)
-    if on_card:
+    if budget.host:
         room = spare - max(least_cache, _CARD_SLOTS * needs.slot_bytes)
         chunk = max(chunk, _largest_chunk(needs, min(_CARD_CHUNK, context), room))
     return chunk
@@ -182,57 +232,57 @@ def _largest_tile(needs: Footprint, chunk: int, room: int) -> int:
 
 
 def _too_little(
-    source: Source, settings: Settings, bits: int, least: int, budget: Budget
+    source: Source, asked: Asked, bits: int, least: int, budget: Budget
 ) -> ComputeError:
     message = (
         f"{source.name} needs {size_text(least)} of memory at {bits} bits with this context, "
         f"chunk and expert cache, but only {size_text(budget.own)} are free"
     )
     claims = pending_claims()
-    fits_ram = settings.ram is None or least + process_overhead(settings) <= settings.ram * GB
+    fits_ram = asked.ram is None or least + process_overhead(asked) <= asked.ram * GB
     if (claimed := sum(claims.values())) and fits_ram and not budget.host:
         processes = ", ".join(map(str, sorted(claims)))
         message += (
             f", as other models that colibri has loaded (process {processes}) will take "
             f"{size_text(claimed)} more: close one, or give each its share with --ram"
         )
-        if settings.vram is None:
+        if asked.vram is None:
             return ComputeError(message)
-    if settings.vram is not None and (vram := least_vram(least) / GB) > settings.vram:
+    if asked.vram is not None and (vram := least_vram(least) / GB) > asked.vram:
         advice = f"the least is --vram {math.ceil(vram * 100) / 100:g}"
-        return ComputeError(f"{message} within --vram {settings.vram:g}; {advice}")
-    if settings.ram is None or budget.host:
+        return ComputeError(f"{message} within --vram {asked.vram:g}; {advice}")
+    if asked.ram is None or budget.host:
         return ComputeError(message)
     # One step more than rounding up, since the process is not the same size at every start.
-    ram = math.ceil((least + process_overhead(settings)) / GB * 100 + 1) / 100
-    return ComputeError(f"{message} within --ram {settings.ram:g}; the least is --ram {ram:g}")
+    ram = math.ceil((least + process_overhead(asked)) / GB * 100 + 1) / 100
+    return ComputeError(f"{message} within --ram {asked.ram:g}; the least is --ram {ram:g}")
 
 
-def _asked_cache(source: Source, settings: Settings, expert_bytes: int) -> int | None:
+def _asked_cache(source: Source, asked: Asked, expert_bytes: int) -> int | None:
     """The bytes that experts must get, or None if they take what is left."""
-    if settings.expert_cache is None:
+    if asked.expert_cache is None:
         return None if source.can_stream else expert_bytes
-    asked = int(min(settings.expert_cache * GB, expert_bytes))
-    if asked < expert_bytes and not source.can_stream:
+    size = int(min(asked.expert_cache * GB, expert_bytes))
+    if size < expert_bytes and not source.can_stream:
         raise InputError(
             f"{source.name} has no files to stream experts from: "
             f"expert_cache must be unset, or hold all {size_text(expert_bytes)} of them"
         )
-    return asked
+    return size
 
 
-def choose_context(model: Architecture, config: Config, asked: int | None) -> tuple[int, str]:
-    """The context, and the reason for it if it is all that a model without its indexer allows."""
-    limit = model.context_limit or asked or DEFAULT_CONTEXT
+def context_limit(model: Architecture, config: Config, ctx: int | None) -> tuple[int, str]:
+    """The context if memory allows, with the reason if a missing indexer is what limits it."""
+    limit = model.context_limit or ctx or ASSURED_CONTEXT
     dense = model.network.dense_limit
-    if dense is not None and dense <= min(limit, asked or DEFAULT_CONTEXT):
+    if dense is not None and dense <= min(limit, ctx or limit):
         reason = (
             "the model's files lack the indexer's weights, "
             f"without which its attention is right only up to {dense} tokens"
         )
-        if asked is not None and asked > dense:
-            raise InputError(f"ctx is {asked}, but {reason}")
+        if ctx is not None and ctx > dense:
+            raise InputError(f"ctx is {ctx}, but {reason}")
         return dense, reason
-    if asked is not None and asked > limit:
-        raise InputError(f"ctx is {asked}, but {config.path} allows at most {limit}")
-    return asked or min(limit, DEFAULT_CONTEXT), ""
+    if ctx is not None and ctx > limit:
+        raise InputError(f"ctx is {ctx}, but {config.path} allows at most {limit}")
+    return ctx or limit, ""

@@ -34,7 +34,7 @@ class Selection(Protocol):
     caches: tuple[Cache, ...]  # for its attention to declare, after its own
 
     def __call__(self, g: Graph, x: Tensor, q_latent: Tensor) -> Tensor | None:
-        """`[rows, top_k]` positions, or None if the whole context is never more than that."""
+        """`[rows, top_k]` positions, or None if no row sees more than that."""
 
 
 class SharedSelection:
@@ -46,9 +46,9 @@ class SharedSelection:
         self._top_k = shape.top_k
 
     def __call__(self, g: Graph, x: Tensor, q_latent: Tensor) -> Tensor | None:
-        if g.longest <= self._top_k:
+        if not g.may_see_more_than(self._top_k):
             return None
-        return g.across_layers("selection", x.rows, self._top_k)
+        return g.across_layers("selection", self._top_k)
 
 
 class Indexer:

@@ -87,6 +87,7 @@ class Backend(Memory):
     def __init__(self, name: str, native: _native.Backend, *, exact: bool) -> None:
         super().__init__()
         self.name = name
+        self.is_gpu = name != "cpu"
         self.exact = exact
         self.process = os.getpid()
         self.description = native.description
@@ -132,11 +133,15 @@ class Backend(Memory):
         assert tensor.contiguous and values.nbytes == tensor.rows * tensor.cols * ELEMENT_BYTES
         self.write_bytes(tensor.buffer, tensor.offset, values)
 
+    def read_bytes(self, buffer: _native.Buffer, offset: int, size: int) -> NDArray[np.uint8]:
+        stored = np.empty(size, np.uint8)
+        self._native.read(buffer, offset, stored)
+        return stored
+
     def read(self, tensor: Tensor, dtype: DTypeLike = np.float32) -> NDArray[Any]:
         assert tensor.contiguous
         shape = tensor.rows, tensor.cols
-        stored = np.empty(shape[0] * shape[1] * ELEMENT_BYTES, np.uint8)
-        self._native.read(tensor.buffer, tensor.offset, stored)
+        stored = self.read_bytes(tensor.buffer, tensor.offset, shape[0] * shape[1] * ELEMENT_BYTES)
         return np.ndarray(shape, dtype, stored)
 
     def wait(self) -> None:

@@ -5,9 +5,8 @@ from numpy.typing import ArrayLike
 
 from colibri_py._native import Pages, Slots
 from colibri_py.runtime.backend import Backend, Memory
+from colibri_py.runtime.state_layout import PAGE_POSITIONS
 from colibri_py.runtime.tensor import ELEMENT_BYTES, Tensor
-
-PAGE_POSITIONS = 128
 
 
 def address_table(memory: Memory, addresses: ArrayLike) -> Tensor:

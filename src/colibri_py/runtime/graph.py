@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +26,8 @@ from colibri_py.runtime.moe_block import (
 from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.program import Program
 from colibri_py.runtime.scratch import Scratch
-from colibri_py.runtime.state import State
+from colibri_py.runtime.shape import Shape, Stretch, stretches
+from colibri_py.runtime.state_layout import StateTables
 from colibri_py.runtime.tensor import Tensor
 
 MatrixLike = Matrix | Weight
@@ -34,6 +36,7 @@ Placed = Mapping[Weight, Matrix | Tensor | Experts]
 
 SILU = Activation(ActivationKind.SILU)
 SIGMOID = Activation(ActivationKind.SIGMOID)
+_ONE_SPAN = Shape(Phase.DECODE, lengths=(1,), outputs=1, longest=0)
 
 
 def situ(gate_cap: float, up_cap: float) -> Activation:
@@ -55,44 +58,50 @@ class KdaWeights(NamedTuple):
     epsilon: float
 
 
+class HeldBack(NamedTuple):
+    """A recurrent step in VERIFY, which left the state as it was. It holds on to its rows."""
+
+    stretch: Stretch
+    inputs: list[Tensor]
+    weights: list[Any]
+    offsets: list[int]  # of the window and the state in a slot
+    out: Tensor
+
+
 class Graph:
     """Records operations. Each returns a new tensor, unless it is given `out` to fill.
 
     Args:
         memory: The backend to record for.
-        start: `[1, 1]` int32, the position of the first row at the time of a run.
-        weights: Where the weights are that layers hold handles of.
-        outputs: How many rows at the end want logits.
-        steady: Give a row the same bits in any batch, in fast arithmetic too.
+        starts: `[spans, 1]` int32, the position of each span's first row at the time of a run.
+        shape: Of the batch. Without it there is one span, of whatever rows an operation gets.
+        weights: Where the weights are that layers hold handles of. `state` is the same for state.
     """
 
     def __init__(
         self,
         memory: Memory,
-        start: Tensor,
+        starts: Tensor,
+        shape: Shape = _ONE_SPAN,
         *,
         weights: Placed | None = None,
-        state: State | None = None,
-        phase: Phase = Phase.DECODE,
-        outputs: int = 1,
+        state: StateTables | None = None,
+        scratch: Scratch | None = None,
         hook: Hook | None = None,
-        steady: bool = False,
     ) -> None:
-        self.phase = phase
-        self.longest = state.capacity if state else 0  # no row sees more positions than this
+        self.phase = shape.phase
         self.layer_steps: dict[int, Step] = {}  # what Python must do before a layer runs
-        self.recording = _native.Recording(steady)
-        self._steady = steady
+        self.held_back: list[HeldBack] = []
+        self.recording = _native.Recording(shape.steady)
+        self._shape = shape
         self._memory = memory
         self._weights = weights or {}
         self._state = state
-        self._outputs = outputs
         self._hook = hook or Hook()
-        self._scratch = Scratch(memory)
+        self._scratch = scratch or Scratch(memory)
         self._steps: list[Step] = []
-        self._start = start
-        self._first_row = 0
-        self._tiled_rows = 0  # of the whole, while a tile of it is being recorded
+        self._starts = starts
+        self._tile = range(shape.rows)  # the rows of the batch that are being recorded
         self._across_layers: dict[str, Tensor] = {}
         self._tap_prefix = ""
 
@@ -111,8 +120,9 @@ class Graph:
 
     def first_position(self) -> Callable[[], int]:
         """A function that gives, during a run, the position of the present tile's first row."""
-        backend, start, first_row = self.backend, self._start, self._first_row
-        return lambda: int(backend.read(start, np.int32).item()) + first_row
+        backend, first = self.backend, stretches(self._shape.lengths, self._tile)[0]
+        start = self._starts.row_range(first.first_span, 1)
+        return lambda: int(backend.read(start, np.int32).item()) + first.skipped
 
     # The shape of the program
 
@@ -137,7 +147,19 @@ class Graph:
 
     def outputs(self, x: Tensor) -> Tensor:
         """The rows of x that want logits."""
-        return x.last_rows(self._outputs)
+        lengths, counts = self._shape.lengths, self._shape.output_counts
+        if len(lengths) == 1 or sum(counts) == x.rows:
+            return x.last_rows(sum(counts))
+        out = self.empty(sum(counts), x.cols)
+        for end, out_end, count in zip(
+            accumulate(lengths), accumulate(counts), counts, strict=True
+        ):
+            self.copy(x.row_range(end - count, count), out.row_range(out_end - count, count))
+        return out
+
+    def may_see_more_than(self, positions: int) -> bool:
+        """A steady row must take the same way through the model in a batch that sees fewer."""
+        return self._shape.longest > positions or self._shape.steady
 
     def is_streamed(self, experts: Experts | Weight) -> bool:
         return self._placed(experts).supply is not None
@@ -145,27 +167,27 @@ class Graph:
     def in_tiles(self, sublayer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """`sublayer(x)`, of the same width as x, computed some rows at a time and in order."""
         tile_rows = self._memory.tile_rows
-        if x.rows <= tile_rows:
+        # In VERIFY, a tile would not see the recurrent state of the one before it.
+        if x.rows <= tile_rows or self.phase is Phase.VERIFY:
             return sublayer(x)
         out = self.like(x)
-        self._tiled_rows = x.rows
         for first in range(0, x.rows, tile_rows):
-            self._first_row = first
-            rows = first, min(tile_rows, x.rows - first)
+            self._tile = range(first, min(first + tile_rows, x.rows))
+            rows = first, len(self._tile)
             self.copy(sublayer(x.row_range(*rows)), out.row_range(*rows))
-        self._first_row = self._tiled_rows = 0
+        self._tile = range(x.rows)
         return out
 
-    def across_layers(self, name: str, rows: int, cols: int) -> Tensor:
+    def across_layers(self, name: str, cols: int) -> Tensor:
         """The present tile's rows of a tensor that one layer writes and later ones read."""
         if name not in self._across_layers:
-            self._across_layers[name] = self.empty(self._tiled_rows or rows, cols)
-        return self._across_layers[name].row_range(self._first_row, rows)
+            self._across_layers[name] = self.empty(self._shape.rows, cols)
+        return self._across_layers[name].row_range(self._tile.start, len(self._tile))
 
     def _cut(self) -> None:
         if len(self.recording):
             self._steps.append(self._memory.compile(self.recording))
-            self.recording = _native.Recording(self._steady)
+            self.recording = _native.Recording(self._shape.steady)
 
     def _stream(self, step: Step) -> None:
         self.pause(self._hook.streaming(step))
@@ -175,19 +197,37 @@ class Graph:
 
     def _placed(self, value: object) -> Any:
         """The memory that a handle stands for. Anything else stays as it is."""
-        if isinstance(value, Weight):
-            return self._weights[value]
-        if self._state and isinstance(value, Cache):
-            return self._state.cache(value, value.heads, value.width)
-        if self._state and isinstance(value, Recurrent):
-            return self._state.recurrent(value, value.rows, value.cols)
-        return value
+        return self._weights[value] if isinstance(value, Weight) else value
 
-    def _spans(self) -> _native.Spans:
-        return _native.Spans(self._start, self._first_row)
+    def _by_stretch(self, *tensors: Tensor) -> Iterator[tuple[Stretch, list[Tensor]]]:
+        """Each stretch of the tile, with its rows of the tensors. A position may have several."""
+        for stretch in stretches(self._shape.lengths, self._tile):
+            each = [tensor.rows // len(self._tile) for tensor in tensors]
+            first, rows = stretch.first_row, stretch.rows
+            yield (
+                stretch,
+                [t.row_range(n * first, n * rows) for t, n in zip(tensors, each, strict=True)],
+            )
 
-    def _pages(self, cache: Tensor | Cache, heads: int) -> _native.Pages:
-        return flat_pages(self._memory, self._placed(cache), heads)
+    def _spans(self, stretch: Stretch) -> _native.Spans:
+        starts = self._starts.row_range(stretch.first_span, stretch.spans)
+        return _native.Spans(starts, stretch.skipped)
+
+    def _pages(self, cache: Tensor | Cache, heads: int, stretch: Stretch) -> _native.Pages:
+        if isinstance(cache, Tensor):
+            return flat_pages(self._memory, cache, heads)
+        assert self._state
+        return self._state.pages(cache, stretch)
+
+    def _slots(
+        self, window: Tensor | Recurrent, state: Tensor | Recurrent, stretch: Stretch
+    ) -> tuple[_native.Slots, int, int]:
+        """The slots, and the offset in them of the window and of the state."""
+        if isinstance(window, Tensor) and isinstance(state, Tensor):
+            return flat_slot(self._memory, window, state)
+        assert self._state and isinstance(window, Recurrent) and isinstance(state, Recurrent)
+        offsets = self._state.memory.layout.recurrents
+        return self._state.slots(stretch.first_span, stretch.spans), offsets[window], offsets[state]
 
     def empty(self, rows: int, cols: int) -> Tensor:
         return self._scratch.take(rows, cols)
@@ -210,7 +250,7 @@ class Graph:
         return out
 
     def copy(self, x: Tensor, out: Tensor) -> None:
-        self._record("scale", x, 1.0, out)
+        self._record("copy", x, out)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         out = self.like(x)
@@ -252,7 +292,9 @@ class Graph:
         out: Tensor | None = None,
     ) -> Tensor:
         out = out or self.like(x)
-        self._record("rope", x, frequencies, self._spans(), rows_per_position, interleaved, out)
+        for stretch, (rows, turned) in self._by_stretch(x, out):
+            spans = self._spans(stretch)
+            self._record("rope", rows, frequencies, spans, rows_per_position, interleaved, turned)
         return out
 
     def attn_res_mix(
@@ -277,20 +319,29 @@ class Graph:
     ) -> Tensor:
         """`decay`, `beta` and `gate` are logits."""
         out = self.like(gate)
-        slot = flat_slot(self._memory, self._placed(window), self._placed(state))
-        self._record("kda_step", qkv, decay, beta, gate, *weights, *slot, True, out)
+        advances = self.phase is not Phase.VERIFY
+        for stretch, (*inputs, recalled) in self._by_stretch(qkv, decay, beta, gate, out):
+            slots, *offsets = self._slots(window, state, stretch)
+            self._record("kda_step", *inputs, *weights, slots, *offsets, advances, recalled)
+            if not advances:
+                placed = [self._placed(weight) for weight in weights]
+                self.held_back.append(HeldBack(stretch, inputs, placed, offsets, recalled))
         return out
 
     def kv_write(
         self, first: Tensor, second: Tensor, cache: Tensor | Cache, *, kv_heads: int
     ) -> None:
-        pages = self._pages(cache, kv_heads)
-        self._record("kv_write", first, second, self._spans(), pages, self._memory.tensor(1, 1))
+        overflow = self._state.memory.overflow if self._state else self.empty(1, 1)
+        for stretch, parts in self._by_stretch(first, second):
+            pages = self._pages(cache, kv_heads, stretch)
+            self._record("kv_write", *parts, self._spans(stretch), pages, overflow)
 
     def index_select(
         self, q: Tensor, head_weights: Tensor, keys: Tensor | Cache, *, out: Tensor
     ) -> None:
-        self._record("index_select", q, head_weights, self._pages(keys, 1), self._spans(), out)
+        for stretch, (*inputs, chosen) in self._by_stretch(q, head_weights, out):
+            pages = self._pages(keys, 1, stretch)
+            self._record("index_select", *inputs, pages, self._spans(stretch), chosen)
 
     def attention(
         self,
@@ -305,8 +356,14 @@ class Graph:
     ) -> Tensor:
         """`values` says which columns of a cache entry are its value."""
         out = self.empty(q.rows, heads * len(values))
-        pages, spans = self._pages(cache, kv_heads), self._spans()
-        self._record("attention", q, pages, heads, values.start, scale, spans, selected, out)
+        for stretch, (queries, attended, *chosen) in self._by_stretch(
+            q, out, *filter(None, [selected])
+        ):
+            pages, spans = self._pages(cache, kv_heads, stretch), self._spans(stretch)
+            only = chosen[0] if chosen else None
+            self._record(
+                "attention", queries, pages, heads, values.start, scale, spans, only, attended
+            )
         return out
 
     # Mixtures of experts
@@ -357,7 +414,7 @@ class Graph:
 
     def moe_block_end(self, block: MoeBlock) -> Tensor:
         if supply := block.experts.supply:
-            recording = _native.Recording(self._steady)
+            recording = _native.Recording(self._shape.steady)
             recording.moe_block_begin(*block.arguments())
             late = LateExperts(block.unowned(), self._memory.compile(recording))
             self._stream(lambda: supply.deliver(late))

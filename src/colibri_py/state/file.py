@@ -1,4 +1,4 @@
-"""One snapshot as a file. Its format, in docs/prefixes.md, changes only with its version."""
+"""One snapshot as a file, with its full pages in files of their own. See docs/formats.md."""
 
 import hashlib
 import os
@@ -9,15 +9,17 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from colibri_py.runtime.backend import Backend
-from colibri_py.runtime.state import State
-from colibri_py.runtime.tensor import ELEMENT_BYTES, Floats, Tensor
+from colibri_py.runtime.state_layout import PAGE_POSITIONS, StateLayout
+from colibri_py.runtime.tensor import ELEMENT_BYTES, Floats
 from colibri_py.state.matching import Ids
+from colibri_py.state.pool import Block, Bytes
+from colibri_py.state.sequence import Sequence
+from colibri_py.state.store import StateStore
 
-VERSION = 1
+VERSION = 2
+DIGEST_BYTES = 32
 _MAGIC = b"colibri\x1a"
 _HEADER = struct.Struct("<8sI32sIIQ")  # magic, version, identity, tokens, logits, state bytes
-_CHECKSUM_BYTES = 32
 _PIECE_BYTES = 8 << 20
 _MOST_TOKENS = 1 << 24
 
@@ -26,20 +28,45 @@ class UnusableError(Exception):
     """Its message follows the word "which"."""
 
 
+class DamagedPageError(UnusableError):
+    pass
+
+
 class Header(NamedTuple):
     identity: bytes
     ids: Ids
     logits: int  # how many
-    state_bytes: int
+    pages: list[bytes]  # the digests of those in files of their own; version 1 has none
+    state_bytes: int  # of the rest
 
     @property
     def file_bytes(self) -> int:
         numbers = ELEMENT_BYTES * (len(self.ids) + self.logits)
-        return _HEADER.size + numbers + self.state_bytes + _CHECKSUM_BYTES
+        return _HEADER.size + numbers + self.state_bytes + DIGEST_BYTES * (len(self.pages) + 1)
+
+    @property
+    def own_positions(self) -> range:
+        return range(len(self.pages) * PAGE_POSITIONS, len(self.ids))
 
     def encoded(self) -> bytes:
         sizes = len(self.ids), self.logits, self.state_bytes
-        return _HEADER.pack(_MAGIC, VERSION, self.identity, *sizes) + self.ids.tobytes()
+        start = _HEADER.pack(_MAGIC, VERSION if self.pages else 1, self.identity, *sizes)
+        return start + self.ids.tobytes() + b"".join(self.pages)
+
+
+class _Piece(NamedTuple):
+    """Numbers that lie together in a file and in a block."""
+
+    block: Block
+    offset: int
+    numbers: int
+    dtype: np.dtype[np.floating]  # in the block; the file has float32
+
+
+def state_bytes(layout: StateLayout, positions: int) -> int:
+    """In a file: the recurrent state, and so many positions of the caches."""
+    recurrent = sum(each.rows * each.cols for each in layout.recurrents)
+    return ELEMENT_BYTES * (recurrent + positions * sum(c.heads * c.width for c in layout.caches))
 
 
 def read_header(path: Path) -> Header:
@@ -48,7 +75,7 @@ def read_header(path: Path) -> Header:
 
 
 def write(
-    file: BinaryIO, header: Header, logits: Floats | None, backend: Backend, state: State
+    file: BinaryIO, header: Header, logits: Floats | None, store: StateStore, sequence: Sequence
 ) -> None:
     checksum = hashlib.sha256()
 
@@ -58,13 +85,14 @@ def write(
 
     put(header.encoded())
     put(b"" if logits is None else logits.tobytes())
-    for piece in _pieces(state, len(header.ids)):
-        put(backend.read(piece).data)
+    for block, offset, count, dtype in _pieces(store.layout, sequence, header.own_positions):
+        numbers = store.read(block, offset, count * dtype.itemsize).view(dtype)
+        put(numbers.astype(np.float32, copy=False).data)
     file.write(checksum.digest())
 
 
-def read(path: Path, expected: Header, backend: Backend, state: State) -> Floats | None:
-    """Fill the state and return the logits. After an error, the state holds nothing of use."""
+def read(path: Path, expected: Header, store: StateStore, sequence: Sequence) -> Floats | None:
+    """Fill what the file itself holds of a sequence that has its memory, and return the logits."""
     checksum = hashlib.sha256(expected.encoded())
     with path.open("rb") as file:
 
@@ -75,14 +103,37 @@ def read(path: Path, expected: Header, backend: Backend, state: State) -> Floats
 
         if _read_header(file).encoded() != expected.encoded():
             raise UnusableError("has been replaced")
-        if expected.state_bytes != state.bytes_between(0, len(expected.ids)):
+        if expected.state_bytes != state_bytes(store.layout, len(expected.own_positions)):
             raise UnusableError("has a state of another size")
         logits = take(expected.logits)
-        for piece in _pieces(state, len(expected.ids)):
-            backend.write(piece, take(piece.rows * piece.cols))
+        for block, offset, count, dtype in _pieces(store.layout, sequence, expected.own_positions):
+            store.write(block, offset, _as_held(take(count), dtype))
         if file.read() != checksum.digest():
             raise UnusableError("fails its checksum")
     return logits.reshape(1, -1) if logits.size else None
+
+
+def read_page(path: Path, digest: bytes, layout: StateLayout) -> Bytes:
+    """A page's file is its memory as it was, in halves or float32."""
+    count = layout.page_bytes // layout.number_bytes
+    with path.open("rb") as file:
+        content = np.frombuffer(file.read(count * ELEMENT_BYTES + 1), np.uint8)
+    if (
+        len(content) not in (2 * count, 4 * count)
+        or hashlib.sha256(content.data).digest() != digest
+    ):
+        raise DamagedPageError(f"needs the page {path.name}, and that fails its checksum")
+    return _as_held(
+        content.view(f"<f{len(content) // count}"), np.dtype(f"<f{layout.number_bytes}")
+    )
+
+
+def _as_held(numbers: Floats, dtype: np.dtype[np.floating]) -> Bytes:
+    try:
+        with np.errstate(over="raise", under="ignore"):
+            return numbers.astype(dtype, copy=False).view(np.uint8)
+    except FloatingPointError:
+        raise UnusableError("holds a number beyond the half range") from None
 
 
 def _read_header(file: BinaryIO) -> Header:
@@ -91,12 +142,14 @@ def _read_header(file: BinaryIO) -> Header:
     )
     if magic != _MAGIC:
         raise UnusableError("is no snapshot")
-    if version != VERSION:
-        raise UnusableError(f"has version {version}, and this colibri reads version {VERSION}")
-    if not 0 < tokens <= _MOST_TOKENS or logits > _MOST_TOKENS:
+    if not 1 <= version <= VERSION:
+        raise UnusableError(f"has version {version}, and this colibri reads up to {VERSION}")
+    count = tokens // PAGE_POSITIONS if version > 1 else 0
+    if not 0 < tokens <= _MOST_TOKENS or logits > _MOST_TOKENS or (version > 1 and not count):
         raise UnusableError("has a damaged header")
     ids = np.frombuffer(_read_exactly(file, tokens * ELEMENT_BYTES), np.int32)
-    header = Header(identity, ids, logits, state_bytes)
+    pages = [_read_exactly(file, DIGEST_BYTES) for _ in range(count)]
+    header = Header(identity, ids, logits, pages, state_bytes)
     if header.file_bytes != os.fstat(file.fileno()).st_size:
         raise UnusableError("is not as long as its header says")
     return header
@@ -109,8 +162,18 @@ def _read_exactly(file: BinaryIO, size: int) -> bytes:
     return content
 
 
-def _pieces(state: State, tokens: int) -> Iterator[Tensor]:
-    for tensor in (*state.recurrent_tensors(), *state.cache_rows(0, tokens)):
-        step = max(1, _PIECE_BYTES // (tensor.cols * ELEMENT_BYTES))
-        for first in range(0, tensor.rows, step):
-            yield tensor.row_range(first, min(step, tensor.rows - first))
+def _pieces(layout: StateLayout, sequence: Sequence, positions: range) -> Iterator[_Piece]:
+    """In the order of the file. `positions` starts at a page's edge."""
+    for recurrent, start in layout.recurrents.items():
+        assert sequence.slot
+        size = recurrent.rows * recurrent.cols * ELEMENT_BYTES
+        for done in range(0, size, _PIECE_BYTES):
+            count = min(_PIECE_BYTES, size - done) // ELEMENT_BYTES
+            yield _Piece(sequence.slot, start + done, count, np.dtype(np.float32))
+    dtype = np.dtype(f"<f{layout.number_bytes}")
+    for cache, start in layout.caches.items():
+        for head in range(cache.heads):
+            offset = start + head * PAGE_POSITIONS * cache.width * dtype.itemsize
+            for first in positions[::PAGE_POSITIONS]:
+                count = min(PAGE_POSITIONS, positions.stop - first) * cache.width
+                yield _Piece(sequence.pages[first // PAGE_POSITIONS], offset, count, dtype)

@@ -3,23 +3,30 @@
 import hashlib
 import logging
 import os
-import tempfile
 import time
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from colibri_py import _native
 from colibri_py.errors import InputError
-from colibri_py.runtime.backend import Backend
-from colibri_py.runtime.state import State
+from colibri_py.files import PARTIAL_SUFFIX, replacing
+from colibri_py.runtime.state_layout import PAGE_POSITIONS, pages_for
 from colibri_py.runtime.tensor import Floats
 from colibri_py.state import file
-from colibri_py.state.file import Header, UnusableError
-from colibri_py.state.matching import Ids, Origin, Prompt, common_length
+from colibri_py.state.file import DamagedPageError, Header, UnusableError
+from colibri_py.state.matching import Origin, Prompt, common_length
+from colibri_py.state.pool import Block
+from colibri_py.state.sequence import Sequence
+from colibri_py.state.snapshots import branch
+from colibri_py.state.store import StateStore
 from colibri_py.weights.sources.open_files import file_stamp
 
 _SUFFIX = ".colibri-state"
-_PARTIAL_SUFFIX = f"{_SUFFIX}-partial"
+_PAGE_SUFFIX = ".colibri-page"
 _ABANDONED_AFTER_S = 600  # a partial file that has not grown for this long has lost its writer
 _MODEL_BYTES = 16  # of an identity, which every origin has in common
 
@@ -49,6 +56,7 @@ class SnapshotFolder:
         self._room = room
         self._context = context
         self._headers: dict[Path, Header] = {}
+        self._digests: weakref.WeakKeyDictionary[Block, bytes] = weakref.WeakKeyDictionary()
         self._warned: set[str] = set()
         for path in folder.glob(f"*{_SUFFIX}"):
             self._index(path)
@@ -63,39 +71,59 @@ class SnapshotFolder:
         )
         return max(choices, default=(0, None))
 
-    def restore(self, path: Path, backend: Backend, state: State) -> Floats | None:
-        """Raises UnusableError, after a warning."""
+    def restore(
+        self,
+        path: Path,
+        tokens: int,
+        store: StateStore,
+        sequence: Sequence,
+        give_state: Callable[[Sequence, int], None],
+    ) -> Floats | None:
+        """Start `sequence` from the snapshot's first tokens, or warn and raise UnusableError."""
+        header, restored = self._headers[path], Sequence()
+        digests = header.pages[: pages_for(tokens)]
+        needs_rest = tokens > len(digests) * PAGE_POSITIONS or tokens == len(header.ids)
+        give_state(restored, len(header.ids) if needs_rest else tokens)
         try:
-            logits = file.read(path, self._headers[path], backend, state)
+            logits = file.read(path, header, store, restored) if needs_rest else None
+            for page, digest in zip(restored.pages, digests, strict=False):
+                self._read_page(self._page_path(header, digest), digest, store, page)
         except (OSError, UnusableError) as error:
             del self._headers[path]
             if not isinstance(error, FileNotFoundError):  # another process made room
                 self._skip(path, error)
             raise UnusableError from None
-        with suppress(OSError):
-            os.utime(path)
+        self._touch(path, header)
+        branch(store, sequence, tokens, restored.pages, restored.slot)
         return logits
 
     def add(
-        self, backend: Backend, state: State, origin: Origin, ids: Ids, logits: Floats | None
+        self, store: StateStore, sequence: Sequence, origin: Origin, logits: Floats | None
     ) -> None:
+        """Of its full pages, only those are written that the folder lacks."""
         identity = self._identity_of(origin)
+        ids = np.array(sequence.ids[: sequence.computed], np.int32)
         count = 0 if logits is None else logits.size
-        header = Header(identity, ids, count, state.bytes_between(0, len(ids)))
-        name = hashlib.sha256(identity + ids.tobytes()).hexdigest()[:32]
-        path = self._folder / f"{name}{_SUFFIX}"
-        if path in self._headers and self._headers[path].logits >= count and path.exists():
+        path = self._named(identity + ids.tobytes(), _SUFFIX)
+        known = self._headers.get(path)
+        if known and known.logits >= count and self._touch(path, known):
             return
-        if header.file_bytes > self._room:
+        full, rest = divmod(len(ids), PAGE_POSITIONS)
+        pages = sequence.pages[:full]
+        digests = [self._digest(store, page) for page in pages]
+        header = Header(identity, ids, count, digests, file.state_bytes(store.layout, rest))
+        if header.file_bytes + len(pages) * store.layout.page_bytes > self._room:
             self._warn_once("a snapshot is larger than state_size, so it is not kept")
             return
         try:
-            self._make_room(header.file_bytes)
-            self._write(path, header, logits, backend, state)
+            self._write_pages(header, store, pages)
+            with replacing(path, owner_only=True, sync=False) as opened:
+                file.write(opened, header, logits, store, sequence)
         except OSError as error:
             self._warn_once(f"snapshots cannot be kept in {self._folder}: {error.strerror}")
             return
-        if not state.recurrent_tensors():
+        self._touch(path, header)
+        if not sequence.slot:
             self._drop_beginnings_of(header)
         self._headers[path] = header
 
@@ -106,16 +134,44 @@ class SnapshotFolder:
         digest = hashlib.sha256(self._identity + ascii((*origin, kernels)).encode()).digest()
         return self._identity[:_MODEL_BYTES] + digest[_MODEL_BYTES:]
 
-    def _write(
-        self, path: Path, header: Header, logits: Floats | None, backend: Backend, state: State
-    ) -> None:
-        descriptor, partial = tempfile.mkstemp(_PARTIAL_SUFFIX, dir=self._folder)  # owner only
+    def _named(self, key: bytes, suffix: str) -> Path:
+        return self._folder / f"{hashlib.sha256(key).hexdigest()[:32]}{suffix}"
+
+    def _page_path(self, header: Header, digest: bytes) -> Path:
+        return self._named(header.identity + digest, _PAGE_SUFFIX)
+
+    def _digest(self, store: StateStore, page: Block) -> bytes:
+        """A full page never changes, so each is looked at once."""
+        if page not in self._digests:
+            self._digests[page] = hashlib.sha256(store.read(page).data).digest()
+        return self._digests[page]
+
+    def _write_pages(self, header: Header, store: StateStore, pages: list[Block]) -> None:
+        """Those that are missing, after making room for them and for the snapshot itself."""
+        paths = (self._page_path(header, digest) for digest in header.pages)
+        missing = {
+            path: page
+            for path, page in zip(paths, pages, strict=True)
+            if not _mark_used(path, time.time_ns())
+        }
+        self._make_room(header.file_bytes + sum(page.size for page in missing.values()))
+        for path, page in missing.items():
+            with replacing(path, owner_only=True, sync=False) as opened:
+                opened.write(store.read(page).data)
+
+    def _read_page(self, path: Path, digest: bytes, store: StateStore, page: Block) -> None:
         try:
-            with os.fdopen(descriptor, "wb") as opened:
-                file.write(opened, header, logits, backend, state)
-            Path(partial).replace(path)
-        finally:
-            Path(partial).unlink(missing_ok=True)
+            store.write(page, 0, file.read_page(path, digest, store.layout))
+        except DamagedPageError:
+            path.unlink()  # or else it would pass for written
+            raise
+        if path.stat().st_size == page.size:
+            self._digests[page] = digest
+
+    def _touch(self, path: Path, header: Header) -> bool:
+        """Whether it is all there. No page is ever older than a snapshot that needs it."""
+        now, pages = time.time_ns(), (self._page_path(header, digest) for digest in header.pages)
+        return all(_mark_used(page, now) for page in pages) and _mark_used(path, now)
 
     def _index(self, path: Path) -> None:
         try:
@@ -129,17 +185,20 @@ class SnapshotFolder:
             self._headers[path] = header
 
     def _make_room(self, size: int) -> None:
-        """Removes the snapshots that were used longest ago, whichever model they are of."""
+        """Removes what was used longest ago, whichever model it is of."""
         files, abandoned_before = [], time.time() - _ABANDONED_AFTER_S
-        for path in self._folder.glob(f"*{_SUFFIX}*"):
+        for path in self._folder.glob("*.colibri-*"):
             with suppress(FileNotFoundError):
                 status = path.stat()
-                if path.suffix == _SUFFIX:
-                    files.append((status.st_mtime_ns, status.st_size, path))
-                elif path.suffix == _PARTIAL_SUFFIX and status.st_mtime < abandoned_before:
+                if path.suffix in (_SUFFIX, _PAGE_SUFFIX):
+                    is_page = (
+                        path.suffix == _PAGE_SUFFIX
+                    )  # It goes after the snapshots of its time.
+                    files.append((status.st_mtime_ns, is_page, status.st_size, path))
+                elif path.suffix == PARTIAL_SUFFIX and status.st_mtime < abandoned_before:
                     path.unlink()
-        size += sum(file_size for _, file_size, _ in files)
-        for _, file_size, path in sorted(files):
+        size += sum(file_size for _, _, file_size, _ in files)
+        for _, _, file_size, path in sorted(files):
             if size <= self._room:
                 return
             self._remove(path)
@@ -164,3 +223,11 @@ class SnapshotFolder:
         if message not in self._warned:
             self._warned.add(message)
             _log.warning("%s", message)
+
+
+def _mark_used(path: Path, time_ns: int) -> bool:
+    try:
+        os.utime(path, ns=(time_ns, time_ns))
+    except OSError:
+        return False
+    return True

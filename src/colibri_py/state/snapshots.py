@@ -1,49 +1,58 @@
-"""Snapshots in memory. Those of one conversation share the cache rows that they have in common."""
+"""Points that a sequence can resume from. They share their pages with it, and with each other."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from colibri_py.runtime.backend import Backend
-from colibri_py.runtime.state import State
+import numpy as np
+
+from colibri_py.runtime.state_layout import PAGE_POSITIONS, pages_for
 from colibri_py.runtime.tensor import Floats
 from colibri_py.state.matching import Ids, Origin, Prompt, common_length
+from colibri_py.state.pool import Block
+from colibri_py.state.sequence import Sequence
+from colibri_py.state.store import StateStore
 
 _MOST_SNAPSHOTS = 64
 
 
 @dataclass(eq=False)
-class _Segment:
-    """Positions [begin, end) of every cache, in the order of `State.cache_rows`."""
-
-    begin: int
-    end: int
-    rows: list[Floats]
-
-
-@dataclass(eq=False)
 class Snapshot:
+    """The sequence that it was taken of may go on in its last page, but only past these ids."""
+
     origin: Origin
     ids: Ids
     logits: Floats | None
-    recurrent: list[Floats]
-    segments: list[_Segment]
+    pages: list[Block]
+    slot: Block | None  # parked
 
-    def write(self, backend: Backend, state: State, begin: int, end: int) -> None:
-        """The recurrent state, and positions [begin, end) of the caches."""
-        for tensor, values in zip(state.recurrent_tensors(), self.recurrent, strict=True):
-            backend.write(tensor, values)
-        for segment in self.segments:
-            first, last = max(begin, segment.begin), min(end, segment.end)
-            if first < last:
-                for tensor, rows in zip(state.cache_rows(first, last), segment.rows, strict=True):
-                    backend.write(tensor, rows[first - segment.begin : last - segment.begin])
+    @property
+    def blocks(self) -> list[Block]:
+        return [*self.pages, *filter(None, [self.slot])]
+
+    @property
+    def own_bytes(self) -> int:
+        return self.ids.nbytes + (0 if self.logits is None else self.logits.nbytes)
 
 
-class MemorySnapshots:
+def branch(
+    store: StateStore, sequence: Sequence, tokens: int, pages: list[Block], slot: Block | None
+) -> None:
+    """Start `sequence` from the first `tokens` of these pages. It gets a last page of its own."""
+    full = tokens // PAGE_POSITIONS
+    last = [store.parked_copy(page) for page in pages[full : pages_for(tokens)]]
+    sequence.drop_state()
+    sequence.pages, sequence.slot, sequence.computed = pages[:full] + last, slot, tokens
+
+
+class Snapshots:
     """Holds at most `room` bytes, and drops what was used longest ago."""
 
     def __init__(self, room: int) -> None:
-        self._room = room
+        self.room = room
         self._snapshots: list[Snapshot] = []  # the latest used is last
+
+    def __len__(self) -> int:
+        return len(self._snapshots)
 
     def best(self, prompt: Prompt) -> tuple[int, Snapshot | None]:
         """The tokens spared, and by which."""
@@ -57,51 +66,58 @@ class MemorySnapshots:
         return spared, best
 
     def add(
-        self, backend: Backend, state: State, origin: Origin, ids: Ids, logits: Floats | None
+        self,
+        store: StateStore,
+        sequence: Sequence,
+        origin: Origin,
+        logits: Floats | None,
+        find_room: Callable[[int], bool],
     ) -> None:
-        """Copy the state after `ids`, if it can be made to fit."""
-        same = [known for known in self._of(origin) if _is_same(known.ids, ids)]
-        if same:
-            same[0].logits = same[0].logits if logits is None else logits
-            self._make_room(0, [])
+        """Keep the sequence as it is, if that fits. `find_room` is asked for the bytes to copy."""
+        ids = np.array(sequence.ids[: sequence.computed], np.int32)
+        for known in self._of(origin):
+            if len(known.ids) == len(ids) == common_length(known.ids, ids):
+                known.logits = known.logits if logits is None else logits
+                self._make_room([])
+                return
+        pages = sequence.pages[: pages_for(len(ids))]
+        snapshot = Snapshot(origin, ids, logits, pages, sequence.slot)
+        if _held_bytes([snapshot]) > self.room:
             return
-        if _own_bytes(ids, logits) + state.bytes_between(0, len(ids)) > self._room:
-            return
-        shared = self._shared_segments(origin, ids)
-        begin = shared[-1].end if shared else 0
         self._refresh(origin, ids)
         del self._snapshots[: 1 - _MOST_SNAPSHOTS]
-        self._make_room(_own_bytes(ids, logits) + state.bytes_between(begin, len(ids)), shared)
-        if begin < len(ids):
-            rows = [backend.read(tensor) for tensor in state.cache_rows(begin, len(ids))]
-            shared.append(_Segment(begin, len(ids), rows))
-        recurrent = [backend.read(tensor) for tensor in state.recurrent_tensors()]
-        self._snapshots.append(Snapshot(origin, ids, logits, recurrent, shared))
+        self._make_room([snapshot])
+        if find_room(snapshot.own_bytes + store.layout.slot_bytes):
+            snapshot.slot = sequence.slot and store.parked_copy(sequence.slot)
+            self._snapshots.append(snapshot)
 
-    def held_bytes(self, also: list[_Segment] | None = None) -> int:
-        segments = {segment for known in self._snapshots for segment in known.segments}
-        arrays = [rows for segment in segments.union(also or ()) for rows in segment.rows]
-        arrays += [values for known in self._snapshots for values in known.recurrent]
-        own = sum(_own_bytes(known.ids, known.logits) for known in self._snapshots)
-        return own + sum(array.nbytes for array in arrays)
+    def blocks(self) -> set[Block]:
+        return {block for snapshot in self._snapshots for block in snapshot.blocks}
+
+    def held_bytes(self) -> int:
+        return _held_bytes(self._snapshots)
+
+    def host_bytes(self) -> int:
+        """What they hold outside the backend's pools."""
+        own = sum(snapshot.own_bytes for snapshot in self._snapshots)
+        return own + sum(block.size for block in self.blocks() if not block.place)
+
+    def drop_oldest(self) -> None:
+        del self._snapshots[0]
+
+    def drop_lost(self) -> None:
+        whole = (s for s in self._snapshots if not any(block.is_lost for block in s.blocks))
+        self._snapshots = list(whole)
 
     def clear(self) -> None:
         self._snapshots.clear()
 
-    def _make_room(self, size: int, kept: list[_Segment]) -> None:
-        while self._snapshots and self.held_bytes(kept) + size > self._room:
-            del self._snapshots[0]
+    def _make_room(self, added: list[Snapshot]) -> None:
+        while self._snapshots and _held_bytes(self._snapshots + added) > self.room:
+            self.drop_oldest()
 
     def _of(self, origin: Origin) -> list[Snapshot]:
         return [snapshot for snapshot in self._snapshots if snapshot.origin == origin]
-
-    def _shared_segments(self, origin: Origin, ids: Ids) -> list[_Segment]:
-        def usable(known: Snapshot) -> list[_Segment]:
-            common = common_length(known.ids, ids)
-            return [segment for segment in known.segments if segment.end <= common]
-
-        choices = filter(None, map(usable, self._of(origin)))
-        return max(choices, key=lambda segments: segments[-1].end, default=[])
 
     def _refresh(self, origin: Origin, ids: Ids) -> None:
         """The first snapshot on the way to `ids` counts as used too: it ends the system prompt."""
@@ -112,9 +128,6 @@ class MemorySnapshots:
             self._snapshots.append(snapshot)
 
 
-def _is_same(first: Ids, second: Ids) -> bool:
-    return len(first) == len(second) == common_length(first, second)
-
-
-def _own_bytes(ids: Ids, logits: Floats | None) -> int:
-    return ids.nbytes + (0 if logits is None else logits.nbytes)
+def _held_bytes(snapshots: list[Snapshot]) -> int:
+    blocks = {block for snapshot in snapshots for block in snapshot.blocks}
+    return sum(block.size for block in blocks) + sum(snapshot.own_bytes for snapshot in snapshots)

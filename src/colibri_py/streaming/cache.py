@@ -3,6 +3,7 @@
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from enum import Enum, auto
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,14 +61,17 @@ class ExpertCache:
     """
 
     def __init__(self, slots: int) -> None:
-        self._slots = slots
+        self.slots = slots
         self._free = list(reversed(range(slots)))
         self._shares: defaultdict[int, _Share] = defaultdict(_Share)
         self._wrong_guesses: OrderedDict[tuple[int, int], int] = OrderedDict()
         self._scan_reads: set[int] = set()  # slots that a prefill has reserved and not released
-        self.scan_limit = min(_MOST_SCAN_READS, max(_FEWEST_SCAN_READS, slots // 8))
         # The slots held by each layer that has an idle one; the layer last changed is at the end.
         self._sizes: dict[int, int] = {}
+
+    @property
+    def scan_limit(self) -> int:
+        return min(_MOST_SCAN_READS, max(_FEWEST_SCAN_READS, self.slots // 8))
 
     def holds(self, layer: int, expert: int) -> bool:
         """Whether the expert has a slot, even one that is still being read into."""
@@ -130,7 +134,17 @@ class ExpertCache:
             kept.update(share.decoded.values(), share.scanned.values())
             self._recount(layer)
         self._scan_reads.clear()
-        self._free = [slot for slot in reversed(range(self._slots)) if slot not in kept]
+        self._free = [slot for slot in reversed(range(self.slots)) if slot not in kept]
+
+    def resize(self, slots: int) -> None:
+        """Forget the experts in the slots from this one on, and the pinned ones."""
+        idle: list[OrderedDict[Any, int]] = [self._wrong_guesses]
+        idle += [held for share in self._shares.values() for held in (share.decoded, share.scanned)]
+        for held in idle:
+            for key in [key for key, slot in held.items() if slot >= slots]:
+                del held[key]
+        self.slots = slots
+        self.drop_pinned()
 
     def _evict(self, layer: int, use: Use) -> int | None:
         if use is Use.PREFILL and len(self._scan_reads) >= self.scan_limit:

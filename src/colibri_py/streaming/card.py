@@ -9,7 +9,7 @@ from colibri_py._native import Buffer
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.bus import upload_seconds
 from colibri_py.runtime.moe_block import Experts, ExpertSupply, LateExperts
-from colibri_py.runtime.slots import Slot, allocate_slots, slabs_of
+from colibri_py.runtime.slots import CacheMemory, Slot
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.streaming.cache import ExpertCache, Use
 from colibri_py.streaming.cpu_share import CpuShare
@@ -42,21 +42,20 @@ class _Turn:
 class Card:
     """A `Workplace`. One batch of experts crosses the bus while the one before it is computed.
 
-    In decoding, the CPU computes a share of those that the card lacks, right where they lie. The
+    In decoding one row, the CPU computes a share of those that the card lacks, where they lie. The
     two round differently in fast arithmetic, so `shares_with_cpu` is off for a request with a seed.
     """
 
     computes_at_once = False
 
-    def __init__(self, backend: Backend, cpu: Backend, slots: int, slot_bytes: int) -> None:
+    def __init__(self, backend: Backend, cpu: Backend, memory: CacheMemory) -> None:
         self.shares_with_cpu = True
+        self.memory = memory
+        self.cache = ExpertCache(len(memory.slots))
         self._backend = backend
         self._cpu = cpu
-        self._slots = allocate_slots(backend, slots, slot_bytes)
-        self._cache = ExpertCache(slots)
-        self._batch = max(1, min(slots, self._cache.scan_limit) // 2)
         self._uploader = backend.uploader()
-        self._split = SplitPolicy(upload_seconds(backend, self._slots[0].buffer, slot_bytes))
+        self._split = SplitPolicy(upload_seconds(backend, memory.slabs[0], memory.slot_bytes))
         self._layers: list[_Layer] = []
         self._counts = {"card_hits": 0, "card_uploads": 0, "cpu_experts": 0}
         self._turn = _Turn()
@@ -66,7 +65,7 @@ class Card:
     ) -> Experts:
         table = self._backend.lasting_tensor(1, 2 * source.count)
         self._layers.append(_Layer(source.size, table, storage))
-        return Experts(source.layout, table, slabs_of(self._slots), supply)
+        return Experts(source.layout, table, self.memory.slabs, supply)
 
     def begin(self, layer: int, use: Use, ready: Places) -> None:
         self._release_running()
@@ -87,20 +86,17 @@ class Card:
             self._refill()
 
     def abandon(self) -> None:
-        self._cache.drop_pinned()
+        self.cache.drop_pinned()
         self._turn = _Turn()
         self._uploader.join()  # so that the next wait covers the copies under way
-
-    def forget(self) -> None:
-        self._cache = ExpertCache(len(self._slots))
 
     def counters(self) -> dict[str, int]:
         return dict(self._counts)
 
     def _accept(self, places: Places) -> None:
         turn = self._turn
-        found = self._cache.claim(turn.layer, places, turn.use)
-        turn.staged |= {expert: self._slots[slot] for expert, slot in found.items()}
+        found = self.cache.claim(turn.layer, places, turn.use)
+        turn.staged |= {expert: self.memory.slots[slot] for expert, slot in found.items()}
         self._counts["card_hits"] += len(found)
         missing = [(expert, place) for expert, place in places.items() if expert not in found]
         if turn.use is Use.DECODE and self.shares_with_cpu:
@@ -128,19 +124,20 @@ class Card:
     def _start_uploads(self) -> None:
         turn = self._turn
         size = self._layers[turn.layer].expert_bytes
-        while turn.waiting and len(turn.staged) < self._batch:
-            slot = self._cache.reserve(turn.layer, turn.waiting[0][0], turn.use)
+        batch = max(1, min(self.cache.slots, self.cache.scan_limit) // 2)
+        while turn.waiting and len(turn.staged) < batch:
+            slot = self.cache.reserve(turn.layer, turn.waiting[0][0], turn.use)
             if slot is None:
                 return
             expert, place = turn.waiting.popleft()
-            turn.staged[expert] = self._slots[slot]
-            self._uploader.start(*place, *self._slots[slot], size)
+            turn.staged[expert] = self.memory.slots[slot]
+            self._uploader.start(*place, *self.memory.slots[slot], size)
             self._counts["card_uploads"] += 1
 
     def _release_running(self) -> None:
         """Safe without a wait, since a copy starts after the kernels submitted before it."""
         turn = self._turn
-        self._cache.release(turn.layer, turn.running)
+        self.cache.release(turn.layer, turn.running)
         turn.running.clear()
 
     def _compute_on_cpu(self, late: LateExperts) -> None:

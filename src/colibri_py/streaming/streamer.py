@@ -1,7 +1,7 @@
 """Experts that stay on disk: the cache's decisions, carried out by the reader threads."""
 
 from collections import deque
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,7 +10,7 @@ from colibri_py._native import Reader
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.moe_block import EarlyRouter, Experts, LateExperts
 from colibri_py.runtime.phase import Phase
-from colibri_py.runtime.slots import Slot, slabs_of
+from colibri_py.runtime.slots import CacheMemory, Slot
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.streaming.cache import ExpertCache, Use, by_last_use
 from colibri_py.streaming.prefetch import PrefetchPolicy
@@ -52,21 +52,20 @@ class _Turn:
 
 
 class ExpertStreamer:
-    """Serves one layer at a time from a cache whose `slots` all layers share.
+    """Serves one layer at a time from a cache whose slots all layers share.
 
     Layers must be added in the order in which they run. A read's ticket is its slot.
     """
 
     def __init__(
-        self, backend: Backend, reader: Reader, slots: Sequence[Slot], workplace: Workplace
+        self, backend: Backend, reader: Reader, memory: CacheMemory, workplace: Workplace
     ) -> None:
         self._backend = backend
         self._workplace = workplace
         self._reader = reader
-        self._slots = slots
-        self._slabs = slabs_of(slots)
-        self._places = list(slots)  # of the expert within each slot
-        self._cache = ExpertCache(len(slots))
+        self.memory = memory
+        self.cache = ExpertCache(len(memory.slots))
+        self._offsets: dict[int, int] = {}  # by slot: where in its slab the expert starts
         self._prefetch = PrefetchPolicy()
         self._sources: list[StreamableGroup] = []
         self._counts = dict.fromkeys(COUNTERS, 0)
@@ -76,7 +75,7 @@ class ExpertStreamer:
     def add_layer(self, source: StreamableGroup) -> Experts:
         supply = _Supply(self, len(self._sources))
         self._sources.append(source)
-        return self._workplace.add_layer(source, self._slabs, supply)
+        return self._workplace.add_layer(source, self.memory.slabs, supply)
 
     def counters(self) -> dict[str, int]:
         """A right guess was read from disk all the same, so it is among the misses too."""
@@ -95,7 +94,7 @@ class ExpertStreamer:
         prefetched = self._settle_guesses(order)
 
         turn = self._turn = _Turn(layer, Use.in_phase(phase), order)
-        found = self._cache.claim(layer, order, turn.use)
+        found = self.cache.claim(layer, order, turn.use)
         ready = {expert: slot for expert, slot in found.items() if slot not in self._reading}
         for expert in found.keys() - ready.keys():
             self._reader.promote(found[expert])
@@ -125,20 +124,16 @@ class ExpertStreamer:
     def abandon(self) -> None:
         """Give up a layer that an error or Ctrl-C left half done."""
         self._reader.cancel()
-        self._cache.drop_pinned()
+        self.cache.drop_pinned()
         self._reading.clear()
         self._turn = _Turn()
-
-    def forget(self) -> None:
-        """After `abandon`: empty the cache."""
-        self._cache = ExpertCache(len(self._slots))
 
     def _plan_guesses(self, ranked: list[int]) -> None:
         turn = self._turn
         turn.guesses = {
             rank: expert
             for rank, expert in enumerate(ranked)
-            if not self._cache.holds(turn.layer + 1, expert)
+            if not self.cache.holds(turn.layer + 1, expert)
         }
         turn.guesses_waiting.extend(self._prefetch.choose(turn.guesses))
 
@@ -154,10 +149,10 @@ class ExpertStreamer:
             if expert in routed:
                 right.add(expert)
             elif slot not in self._reading:
-                self._cache.release(layer, [expert])
+                self.cache.release(layer, [expert])
             elif self._reader.withdraw(slot):  # or else it is released when it lands
                 del self._reading[slot]
-                self._cache.discard(layer, expert)
+                self.cache.discard(layer, expert)
         self._counts["prefetch_hits"] += len(right)
         return right
 
@@ -179,11 +174,11 @@ class ExpertStreamer:
 
     def _read(self, layer: int, expert: int, use: Use) -> int | None:
         """Start a read if the cache has a slot for it, and return that slot."""
-        slot = self._cache.reserve(layer, expert, use)
+        slot = self.cache.reserve(layer, expert, use)
         if slot is not None:
-            buffer, slot_offset = self._slots[slot]
+            buffer, slot_offset = self.memory.slots[slot]
             offset, transfers = self._sources[layer].slot_transfers(expert, buffer, slot_offset)
-            self._places[slot] = Slot(buffer, offset)
+            self._offsets[slot] = offset
             self._reading[slot] = layer, expert
             self._reader.submit(slot, transfers, background=use is Use.GUESS)
         return slot
@@ -196,7 +191,7 @@ class ExpertStreamer:
                 turn.awaited.remove(slot)
                 turn.landed.append((expert, slot))
             elif slot not in turn.guess_slots.values():  # a wrong guess, too late to withdraw
-                self._cache.release(layer, [expert])
+                self.cache.release(layer, [expert])
 
     def _next_batch(self) -> dict[int, int]:
         turn = self._turn
@@ -208,7 +203,8 @@ class ExpertStreamer:
 
     def _hand_over(self, slots: Mapping[int, int]) -> Places:
         self._turn.computed.extend(slots)
-        return {expert: self._places[slot] for expert, slot in slots.items()}
+        homes, offsets = self.memory.slots, self._offsets
+        return {expert: Slot(homes[slot].buffer, offsets[slot]) for expert, slot in slots.items()}
 
     def _recycle(self) -> None:
         """Give the slots of computed experts to the next reads."""
@@ -223,5 +219,5 @@ class ExpertStreamer:
 
     def _release_computed(self) -> None:
         turn = self._turn
-        self._cache.release(turn.layer, sorted(turn.computed, key=turn.order.__getitem__))
+        self.cache.release(turn.layer, sorted(turn.computed, key=turn.order.__getitem__))
         turn.computed.clear()

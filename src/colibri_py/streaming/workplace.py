@@ -39,9 +39,6 @@ class Workplace(Protocol):
     def abandon(self) -> None:
         """Give up a layer that an error or Ctrl-C left half done."""
 
-    def forget(self) -> None:
-        """After `abandon`: drop any copies of experts."""
-
     def counters(self) -> dict[str, int]: ...
 
 
@@ -49,7 +46,7 @@ class InPlace:
     """The backend computes experts where they lie."""
 
     def __init__(self, backend: Backend) -> None:
-        self.computes_at_once = backend.name == "cpu"  # a GPU only queues its work
+        self.computes_at_once = not backend.is_gpu  # a GPU only queues its work
         self._backend = backend
         self._tables: list[Tensor] = []
         self._layer = 0
@@ -70,9 +67,6 @@ class InPlace:
             late.compute()
 
     def abandon(self) -> None:
-        pass
-
-    def forget(self) -> None:
         pass
 
     def counters(self) -> dict[str, int]:

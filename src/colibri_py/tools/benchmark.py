@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from colibri_py.engine import Engine
+from colibri_py.engine import Cursor, Engine
 from colibri_py.errors import InputError
 
 _SEED = 0
@@ -62,37 +62,41 @@ def measurements(engine: Engine, lengths: Lengths) -> Iterator[Measurement]:
             f"do not fit in the context of {engine.context}"
         )
     random = np.random.default_rng(_SEED)
-    engine.reset()
+    cursor = Cursor(engine)
     while True:
         ids = random.integers(engine.vocab_size, size=lengths.prompt + lengths.decode).tolist()
-        yield _measure(engine, ids[: lengths.prompt], ids[lengths.prompt :])
-        start_at_depth(engine, lengths, random)
+        yield _measure(engine, cursor, ids[: lengths.prompt], ids[lengths.prompt :])
+        del cursor  # so that its pages serve the next
+        cursor = start_at_depth(engine, lengths, random)
 
 
-def start_at_depth(engine: Engine, lengths: Lengths, random: np.random.Generator) -> None:
-    """Start a sequence with `lengths.depth` random tokens."""
-    engine.reset()
+def start_at_depth(engine: Engine, lengths: Lengths, random: np.random.Generator) -> Cursor:
+    """A sequence of `lengths.depth` random tokens."""
+    cursor = Cursor(engine)
     ids = random.integers(engine.vocab_size, size=lengths.depth).tolist()
-    # The engine keeps its latest prompt's program, so end on the length that is about to be timed.
+    # End on the length that is about to be timed, so that its scratch is there.
     for part in ids[: -lengths.prompt], ids[-lengths.prompt :]:
         if part:
-            engine.forward(part)
+            cursor.prefill(part)
+    return cursor
 
 
-def _measure(engine: Engine, prompt: list[int], continuation: list[int]) -> Measurement:
+def _measure(
+    engine: Engine, cursor: Cursor, prompt: list[int], continuation: list[int]
+) -> Measurement:
     started = perf_counter()
-    engine.forward(prompt)
+    cursor.prefill(prompt)
     ttft_s = perf_counter() - started
 
     before = dict(engine.counters())
     started = perf_counter()
     for token in continuation:
-        engine.forward([token])
+        cursor.decode(token)
     decode_s = perf_counter() - started
     spent = {name: total - before.get(name, 0) for name, total in engine.counters().items()}
 
     def gpu_rate(counter: str, per: float = len(continuation)) -> float | None:
-        return None if engine.backend_name == "cpu" else spent.get(counter, 0) / per
+        return spent.get(counter, 0) / per if engine.backend.is_gpu else None
 
     misses = spent["expert_misses"]
     return Measurement(

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_py.engine import Engine
+from colibri_py.engine import Cursor, Engine
 from colibri_py.errors import InputError
 from colibri_py.text import Tokenizer
 
@@ -60,9 +60,9 @@ def predictions(
         if progress:
             progress(done / len(windows))
         half = len(ids) // 2
-        engine.reset()
-        engine.forward(ids[:half])
-        logits = engine.forward(ids[half:], all_logits=True)
+        cursor = Cursor(engine)
+        cursor.prefill(ids[:half])
+        logits = cursor.prefill(ids[half:], all_logits=True)
         yield from map(Prediction, logits, ids[half + 1 :])
 
 

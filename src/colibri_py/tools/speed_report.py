@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from colibri_py.engine import Engine, load_engine
-from colibri_py.memory.planner import DEFAULT_CONTEXT
+from colibri_py.memory.planner import ASSURED_CONTEXT
 from colibri_py.options import Settings
 from colibri_py.tools.advice import what_would_fit
 from colibri_py.tools.benchmark import Lengths, measurements, peak_rss_bytes
@@ -30,7 +30,7 @@ def speed_report(
     trace: bool,
     profile: bool,
 ) -> dict[str, Any]:
-    if settings.ctx is None and lengths.total > DEFAULT_CONTEXT:
+    if settings.ctx is None and lengths.total > ASSURED_CONTEXT:
         settings = replace(settings, ctx=lengths.total)
     advise = partial(what_would_fit, model) if isinstance(model, Synthetic) else None
     with display.stage("Loading") as progress:
@@ -54,7 +54,7 @@ def speed_report(
             **_timed_runs(engine, lengths, repeats, display),
             "held_bytes": engine.held_bytes,
             "peak_rss_bytes": peak_rss_bytes(),
-            "peak_vram_bytes": engine.inspect(lambda backend, _: backend.peak_vram_bytes()),
+            "peak_vram_bytes": engine.backend.peak_vram_bytes(),
         }
         timings = time_operations(engine, lengths) if profile else None
     # Measuring the limits takes memory, so it waits until the model has given up its own.

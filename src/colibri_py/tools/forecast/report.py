@@ -24,6 +24,7 @@ from colibri_py.weights.sources.shards import Checkpoint, shard_copies
 _PLAN_FIELDS = (
     "bits",
     "context",
+    "context_bound",
     "chunk",
     "trunk_bytes",
     "resident_trunk_bytes",
@@ -35,6 +36,8 @@ _PLAN_FIELDS = (
     "cache_slots",
     "state_bytes",
     "scratch_bytes",
+    "first_state_bytes",
+    "first_scratch_bytes",
 )
 
 # For `vram` on a machine without a GPU: a common card, on 16 lanes of PCIe 4.
@@ -104,7 +107,7 @@ def forecast(folder: Path, settings: Settings) -> dict[str, Any]:
 
 
 def _assumes_card(backend: Backend, settings: Settings) -> bool:
-    return settings.vram is not None and backend.name == "cpu"
+    return settings.vram is not None and not backend.is_gpu
 
 
 def _memory_speeds(backend: Backend, plan: Plan, settings: Settings) -> Bandwidths:

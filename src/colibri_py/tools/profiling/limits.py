@@ -30,7 +30,7 @@ def measure_limits(backend: Backend) -> Limits:
 
 def busy_seconds(backend: Backend, step: Step) -> float:
     """Runs `step`. A GPU's own clock leaves out the host's part in starting it and waiting."""
-    if backend.name == "cpu":
+    if not backend.is_gpu:
         started = perf_counter()
         step()
         return perf_counter() - started

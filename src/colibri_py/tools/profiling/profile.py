@@ -43,15 +43,15 @@ class OperationTotal:
 
 def time_operations(engine: Engine, lengths: Lengths) -> Timings:
     random = np.random.default_rng(_SEED)
-    start_at_depth(engine, lengths, random)
+    cursor = start_at_depth(engine, lengths, random)
     ids = random.integers(engine.vocab_size, size=lengths.prompt + lengths.decode).tolist()
     timer = Timer(engine.backend)
     timings = timer.timings
     engine.record_with(timer)
-    engine.forward(ids[: lengths.prompt])
+    cursor.prefill(ids[: lengths.prompt])
     in_prefill = len(timings)
     for token in ids[lengths.prompt :]:
-        engine.forward([token])
+        cursor.decode(token)
     engine.record_with(None)
     return Timings(engine.backend, timings[:in_prefill], timings[in_prefill:])
 

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from colibri_py._native import Pages, Slots, Spans
 from colibri_py.ops.call import Call, Floats
 from colibri_py.runtime.backend import Backend
-from colibri_py.runtime.flat import PAGE_POSITIONS, address_table
+from colibri_py.runtime.flat import address_table
 from colibri_py.runtime.graph import rope_frequencies
+from colibri_py.runtime.state_layout import PAGE_POSITIONS
 
 _SLABS = 2
 _LEAD_BYTES = 48  # of a page or a slot, where another layer's state would be

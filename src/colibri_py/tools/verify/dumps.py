@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from colibri_py import ops
+from colibri_py._native import Slots
 from colibri_py.errors import InputError
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.graph import Graph, KdaWeights
@@ -16,7 +17,7 @@ from colibri_py.runtime.tensor import Tensor
 from colibri_py.tools.verify.probe import Array, sigmoid
 
 _LAYER_TENSORS = ("nrm_attn", "att", "nrm_mlp", "mlp", "hidden")
-_KDA_ARGUMENTS = ("qkv", "decay", "beta", "gate", *KdaWeights._fields, "window", "state")
+_KDA_ARGUMENTS = ("qkv", "decay", "beta", "gate", *KdaWeights._fields)
 
 _log = logging.getLogger(__name__)
 
@@ -69,13 +70,31 @@ class KdaDump:
             step = dict(zip(_KDA_ARGUMENTS, arguments, strict=False))
             for name in _KDA_ARGUMENTS[:4]:
                 step[name] = step[name].row_range(0, 1).unowned()
-            g.pause(partial(self._note, g.backend, g.first_position(), step))
+            place = arguments[len(_KDA_ARGUMENTS) :][:3]
+            g.pause(partial(self._note, g.backend, g.first_position(), step, *place))
 
     def finish(self) -> None:
         if not self._written:
             _log.warning("K3_DEBUG_OUT is set, but layer 0 of this model is not KDA")
 
-    def _note(self, backend: Backend, first: Callable[[], int], step: dict[str, Any]) -> None:
+    def _note(
+        self,
+        backend: Backend,
+        first: Callable[[], int],
+        step: dict[str, Any],
+        slots: Slots,
+        window_offset: int,
+        state_offset: int,
+    ) -> None:
+        address = int(
+            backend.read_bytes(slots.table.buffer, slots.table.offset, 8).view(np.uint64)[0]
+        )
+        slab = next(each for each in slots.storage if 0 <= address - each.address < each.size)
+        taps, dim, start = step["taps"], step["norm_weight"].cols, address - slab.address
+        step = step | {
+            "window": Tensor(slab, start + window_offset, taps.rows - 1, taps.cols, taps.cols),
+            "state": Tensor(slab, start + state_offset, dim, dim, dim),  # of the first head
+        }
         values = {
             name: backend.read(value) if isinstance(value, Tensor) else np.array(value, np.float32)
             for name, value in step.items()

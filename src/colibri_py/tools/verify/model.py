@@ -8,7 +8,7 @@ from typing import IO
 
 import numpy as np
 
-from colibri_py.engine import Engine
+from colibri_py.engine import Cursor, Engine
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import Backend
 from colibri_py.tools.verify.difference import Check, Difference
@@ -117,18 +117,25 @@ def _record(
         engine.record_with(Probing(recorder))
         workload = workload.within(engine.context)
         ids = np.random.default_rng(0).integers(engine.vocab_size, size=workload.prompt_tokens)
-        feeds, rows = [ids.tolist()], []
+        cursor, feeds, rows = Cursor(engine), [ids.tolist()], []
         for step in range(1 + workload.decode_steps):
             progress(step / (1 + workload.decode_steps))
-            rows.append(recorder.tensor("logits", engine.forward(feeds[-1], all_logits=True))[-1])
+            rows.append(recorder.tensor("logits", _feed(cursor, feeds[-1]))[-1])
             feeds.append([int(rows[-1].argmax())])
         return _Script(workload, feeds[:-1], np.array(rows), engine.bits)
 
 
+def _feed(cursor: Cursor, ids: list[int], *, all_logits: bool = True) -> Array:
+    """The first feed is the prompt, and each later one a token."""
+    return (
+        cursor.decode(*ids) if cursor.sequence.ids else cursor.prefill(ids, all_logits=all_logits)
+    )
+
+
 def _replay(engine: Engine, script: _Script, probe: Probe, progress: Progress) -> Array:
-    rows = []
+    cursor, rows = Cursor(engine), []
     for feed in _feeds(script, progress):
-        logits = engine.forward(feed, all_logits=True)
+        logits = _feed(cursor, feed)
         probe.tensor("logits", logits)
         rows.append(logits[-1])
     return np.array(rows)
@@ -137,8 +144,10 @@ def _replay(engine: Engine, script: _Script, probe: Probe, progress: Progress) -
 def _run_free(engine: Engine, script: _Script, promised: bool, progress: Progress) -> FreeRun:
     """As `run` does it. Without the pauses, a fault in the order of the GPU's work can show."""
     engine.record_with(None)
-    engine.reset()
-    logits = np.concatenate([engine.forward(feed) for feed in _feeds(script, progress)])
+    cursor = Cursor(engine)
+    logits = np.concatenate(
+        [_feed(cursor, feed, all_logits=False) for feed in _feeds(script, progress)]
+    )
     difference = Difference("free-running logits", tolerance=0.0)
     difference.add(logits, script.logits)
     check = difference.check()

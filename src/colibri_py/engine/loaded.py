@@ -1,0 +1,112 @@
+"""A model on one backend. If that backend fails, all of this goes, and is made again on the CPU."""
+
+from collections.abc import Callable
+from contextlib import closing
+
+from colibri_py.engine.placement import Placement
+from colibri_py.engine.recordings import Recordings
+from colibri_py.engine.room import Room
+from colibri_py.memory.claims import Claim
+from colibri_py.memory.plan import Plan
+from colibri_py.models.families import Architecture
+from colibri_py.runtime.backend import Backend
+from colibri_py.runtime.forward import ForwardPass, PlacedNetwork
+from colibri_py.runtime.phase import Phase
+from colibri_py.runtime.shape import Shape
+from colibri_py.runtime.state_layout import StateLayout
+from colibri_py.state.sequence import Batch
+from colibri_py.state.snapshots import Snapshots
+from colibri_py.state.store import StateStore
+from colibri_py.weights.loading import Loading, Progress
+from colibri_py.weights.source import Source
+
+# With more, a token takes so long on a CPU that a cancel should not have to wait for its end.
+_SLOW_TRUNK_BYTES = 10**9
+
+
+class Loaded:
+    """Loads the weights when it is made, after every shape and operation has been checked.
+
+    Attributes:
+        remark: Why this backend was chosen, or empty.
+        after_failed_read: Is called before a pass raises CheckpointError.
+        claim: Keeps other starts from planning with the same memory.
+    """
+
+    def __init__(
+        self,
+        model: Architecture,
+        source: Source,
+        backend: Backend,
+        plan: Plan,
+        snapshots: Snapshots,
+        threads: int,
+        progress: Progress | None,
+    ) -> None:
+        self.backend = backend
+        backend.tile_rows = plan.tile_rows
+        if not backend.is_gpu and plan.trunk_bytes > _SLOW_TRUNK_BYTES:
+            backend.submits_each_layer = True
+        self.remark = ""
+        self.after_failed_read: Callable[[], object] = lambda: None
+        self.claim: Claim | None = None
+        self.recordings = Recordings(backend)
+        self.placement = Placement(model.manifest, source, backend, plan, threads)
+        self._forward = model.network.forward
+        self._provided: object = None  # what the latest batch was given memory for
+        manifest = model.manifest
+        layout = StateLayout(manifest.caches, manifest.recurrents, half=not backend.exact)
+        with closing(Loading()) as loading:
+            self.placement.place(loading)
+            store = StateStore(backend, layout)
+            self.room = Room(backend, self.placement, store, self.recordings, snapshots)
+            # The backend may refuse an operation, and should do so before the weights are read.
+            self._record(Shape(Phase.DECODE, (1,), 1, plan.first_tokens), plan.first_scratch_bytes)
+            loading.run(backend, threads, progress)
+        self.placement.check_resident()
+        self._counted_in_loading = backend.counters()
+
+    def prepare(self, batch: Batch) -> ForwardPass:
+        """A pass that points at the state of the batch's sequences, for which it makes room."""
+        plan, store = self.placement.plan, self.room.store
+        lengths = tuple(len(span.ids) for span in batch.spans)
+        longest = plan.rounded_context(max(span.end for span in batch.spans))
+        steady = batch.repeatable and batch.phase is Phase.PREFILL and not self.backend.exact
+        shape = Shape(batch.phase, lengths, batch.outputs, longest, steady)
+        is_shareable = self.backend.exact or not batch.repeatable
+        self.placement.share_with_cpu(is_shareable and shape.rows == 1)
+        if shape in self.recordings and self._provided == self._needs_of(shape, batch):
+            return self.recordings[shape]
+
+        self._provided = None
+        ends = {span.sequence: span.end for span in batch.spans}
+        recorded = self._record(shape, self.room.provide(ends, plan.scratch_for(shape.rows)))
+        pages = [[page.address for page in s.pages[: store.pages_for(n)]] for s, n in ends.items()]
+        recorded.point_at(self.backend, pages, [s.slot.address if s.slot else 0 for s in ends])
+        self._provided = self._needs_of(shape, batch)
+        return recorded
+
+    def widen_pages(self) -> None:
+        """Hold float32 from now on."""
+        self.room.replace_store(StateStore(self.backend, self.room.store.layout.widened()))
+
+    def backend_counters(self) -> dict[str, int]:
+        """Since loading, whose checks run kernels too."""
+        before = self._counted_in_loading
+        return {name: n - before.get(name, 0) for name, n in self.backend.counters().items()}
+
+    def close(self) -> None:
+        """Free the memory and stop the threads, even if a traceback still refers to this."""
+        self.room.close()
+        for part in self.room, self.placement, self.recordings, self:
+            vars(part).clear()
+
+    def _needs_of(self, shape: Shape, batch: Batch) -> object:
+        """While this stays the same, as it does for 127 tokens in 128, the tables are right."""
+        pages_for = self.room.store.pages_for
+        return shape, [(span.sequence.stamp, pages_for(span.end)) for span in batch.spans]
+
+    def _record(self, shape: Shape, scratch_limit: int) -> ForwardPass:
+        weights, steps = self.placement.weights, self.placement.layer_steps
+        network = PlacedNetwork(self._forward, weights, self.room.store.memory, steps)
+        return self.recordings.record(network, shape, scratch_limit)

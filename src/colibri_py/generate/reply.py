@@ -1,0 +1,164 @@
+"""A request, and its reply as it grows: from rows of logits to tokens, text and a result."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from colibri_py.errors import InputError
+from colibri_py.generate.processors import Processor
+from colibri_py.generate.result import FinishReason, Result, Stats
+from colibri_py.generate.sampler import Sampler
+from colibri_py.options import Sampling
+from colibri_py.runtime.tensor import Floats
+from colibri_py.state.sequence import Sequence, Span
+from colibri_py.text import Piece, ReplyParser, StopStrings
+from colibri_py.text.replies.pieces import joined
+from colibri_py.text.replies.turn_parser import TurnParser
+
+Progress = Callable[[float], None]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A checked request: `prompt_ids` and `max_tokens` fit in the context together."""
+
+    prompt_ids: list[int]
+    max_tokens: int
+    sampling: Sampling
+    stop_ids: frozenset[int]
+    processors: list[Processor]
+    parser: ReplyParser | None  # None where there is no tokenizer
+    progress: Progress | None
+    preamble: int = 0  # ids that other prompts are likely to start with too
+
+
+class Reply:
+    """It knows no engine: the scheduler brings it logits.
+
+    Attributes:
+        sequence: The prompt, and then each token as it is drawn.
+        pieces: What each token added.
+        cached_tokens: Of the prompt, those that were not computed.
+        ends_at_first_call: The first complete tool call ends the turn.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.sequence = Sequence(request.prompt_ids.copy())
+        self.pieces: list[Piece] = []
+        self.stop_strings = StopStrings(request.sampling.stop_strings)
+        self.finish_reason: FinishReason | None = None
+        self.cached_tokens = 0
+        self.is_cancelled = False
+        self.ends_at_first_call = False
+        self._turn_parser = request.parser if isinstance(request.parser, TurnParser) else None
+        self._sampler = Sampler(request.sampling)
+        self._ttft_s = self._decode_s = 0.0
+        self._spent: Counter[str] = Counter()
+
+    @property
+    def ids(self) -> list[int]:
+        return self.sequence.ids[len(self.request.prompt_ids) :]
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_cancelled or self.finish_reason is not None
+
+    def accept(self, span: Span, rows: Floats) -> int:
+        """Draw the next token if the span reaches it. Returns how many of its ids to keep."""
+        if span.end == len(self.sequence.ids):
+            self.draw(rows[-1])
+        return len(span.ids)
+
+    def draw(self, logits: Floats) -> None:
+        ids, count = self.sequence.ids, len(self.pieces)
+        if len(ids) != len(self.request.prompt_ids) + count:
+            raise InputError("this stream was interrupted in the middle of a token: ask again")
+        for process in self.request.processors:
+            logits = process(ids, logits)
+        ids.append(token := self._sampler.sample(logits, count))
+
+        at_stop_id = token in self.request.stop_ids
+        at_end = at_stop_id or count + 1 == self.request.max_tokens
+        piece = self._parse(token, at_stop_id, at_end)
+        at_only_call = self.ends_at_first_call and bool(piece.tool_calls)
+        if at_only_call:
+            piece = _up_to_first_call(piece)
+        piece = self._up_to_stop_string(piece, at_end or at_only_call)
+        is_stopped = at_stop_id or at_only_call or self.stop_strings.matched
+        reason: FinishReason | None = "stop" if is_stopped else "length" if at_end else None
+        # Python looks for Ctrl-C after a call, and none comes between these two.
+        self.pieces += [piece]
+        self.finish_reason = reason
+
+    def add_cost(self, token_index: int, seconds: float, counters: Mapping[str, int]) -> None:
+        if token_index:
+            self._decode_s += seconds
+        else:
+            self._ttft_s += seconds
+        self._spent.update(counters)
+
+    def stats(self) -> Stats | None:
+        """None before any work has been done for it."""
+        if not self._ttft_s:
+            return None
+        tokens = len(self.pieces)
+        prompt_tokens, cached = (
+            (len(self.request.prompt_ids), self.cached_tokens) if tokens else (0, 0)
+        )
+        return Stats(
+            prompt_tokens=prompt_tokens,
+            generated_tokens=tokens,
+            ttft_s=self._ttft_s,
+            decode_s=self._decode_s,
+            prefill_tok_s=(prompt_tokens - cached) / self._ttft_s,
+            decode_tok_s=(tokens - 1) / self._decode_s if tokens > 1 else None,
+            expert_hits=self._spent["expert_hits"],
+            expert_misses=self._spent["expert_misses"],
+            disk_bytes=self._spent["disk_bytes"],
+            cached_tokens=cached,
+        )
+
+    def result(self) -> Result:
+        whole, reason, stats = joined(self.pieces), self.finish_reason, self.stats()
+        assert reason and stats
+        if reason == "stop" and whole.tool_calls and not self.stop_strings.matched:
+            reason = "tool_calls"
+        if self._turn_parser and self._turn_parser.reasoning_was_the_answer:
+            whole = replace(whole, reasoning="")
+        return Result(
+            prompt_ids=self.request.prompt_ids,
+            ids=self.ids,
+            text=whole.text,
+            reasoning=whole.reasoning,
+            tool_calls=list(whole.tool_calls),
+            finish_reason=reason,
+            stats=stats,
+        )
+
+    def _parse(self, token: int, at_stop_id: bool, at_end: bool) -> Piece:
+        """What `token` adds to the reply and, at the end, all that was held back."""
+        parser = self.request.parser
+        if parser is None:
+            return Piece()
+        if at_stop_id:
+            return self._turn_parser.end_turn() if self._turn_parser else parser.finish()
+        piece = parser.push(token)
+        return joined([piece, parser.finish()]) if at_end else piece
+
+    def _up_to_stop_string(self, piece: Piece, at_end: bool) -> Piece:
+        """Stop strings are looked for in the answer: not inside a call, nor across one."""
+        if not self.request.sampling.stop:
+            return piece
+        text = self.stop_strings.push(piece.text.removesuffix(piece.cut_call))
+        if self.stop_strings.matched:
+            return replace(piece, text=text, cut_call="")
+        if at_end or piece.call_fragments:
+            text += self.stop_strings.finish()
+        return replace(piece, text=text + piece.cut_call)
+
+
+def _up_to_first_call(piece: Piece) -> Piece:
+    lasts = (place for place, part in enumerate(piece.call_fragments, start=1) if part.is_last)
+    fragments = piece.call_fragments[: next(lasts, 0)]
+    return replace(piece, tool_calls=piece.tool_calls[:1], call_fragments=fragments)

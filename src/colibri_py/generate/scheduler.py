@@ -1,0 +1,108 @@
+"""The one loop from a request to its tokens, behind `Stream`, the commands and the server."""
+
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter
+
+from colibri_py.engine import Engine
+from colibri_py.generate.prefixes import Prefixes
+from colibri_py.generate.reply import Reply
+from colibri_py.runtime.phase import Phase
+from colibri_py.state.sequence import Batch, Span
+
+
+class CancelledError(Exception):
+    """Unwinds a pass from between two layers."""
+
+
+class Scheduler:
+    """Serves one reply at a time. One that another overtakes keeps its state while there is room.
+
+    Args:
+        prefixes: Where prompts resume from, or None to compute each from its start.
+        check_open: Raises once the model is to be closed.
+    """
+
+    def __init__(
+        self, engine: Engine, prefixes: Prefixes | None, check_open: Callable[[], None]
+    ) -> None:
+        self._engine = engine
+        self._prefixes = prefixes
+        self._check_open = check_open
+        self._latest: Reply | None = None
+
+    def advance(self, reply: Reply) -> None:
+        """Work until the reply has one more token."""
+        if reply.is_over:  # while this thread waited
+            return
+        index, started, before = (
+            len(reply.pieces),
+            perf_counter(),
+            self._engine.streaming_counters(),
+        )
+        try:
+            while len(reply.pieces) == index:
+                self._admit(reply)
+                if len(reply.pieces) == index:  # A snapshot may have had the logits.
+                    self.step(reply)
+        finally:
+            after = self._engine.streaming_counters()
+            spent = {name: n - before.get(name, 0) for name, n in after.items() if n}
+            reply.add_cost(index, perf_counter() - started, spent)
+        if reply.is_over:
+            self._set_aside(reply)
+
+    def step(self, reply: Reply) -> None:
+        batch = self.next_batch(reply)
+        logits = self._engine.run(batch, partial(self._report, reply, batch.spans[0]))
+        for span, rows in zip(batch.spans, logits, strict=False):  # none, if the state was lost
+            self._engine.commit(span, reply.accept(span, rows))
+            if self._prefixes and batch.phase is Phase.PREFILL:
+                self._prefixes.after_chunk(reply, rows)
+
+    def next_batch(self, reply: Reply) -> Batch:
+        """Decides, and does no work."""
+        sequence, is_seeded = reply.sequence, reply.request.sampling.seed is not None
+        start, end = sequence.computed, sequence.computed + self._engine.chunk
+        if start < len(reply.request.prompt_ids):
+            cut = self._prefixes.next_cut(start) if self._prefixes else end
+            end = min(end, cut, len(reply.request.prompt_ids))
+        elif start + 1 == len(sequence.ids) or self._must_round_as_before(reply):
+            return Batch(Phase.DECODE, [sequence.span(start + 1)], repeatable=is_seeded)
+        return Batch(Phase.PREFILL, [sequence.span(end)], repeatable=is_seeded)
+
+    def _must_round_as_before(self, reply: Reply) -> bool:
+        """One that has lost its state takes its tokens in again: one by one, if it has a seed."""
+        return reply.request.sampling.seed is not None and not self._engine.exact
+
+    def _admit(self, reply: Reply) -> None:
+        """Give the reply the engine, and the most state that is known of its ids."""
+        if self._latest is reply and reply.sequence.computed:
+            return
+        if self._latest and self._latest is not reply:
+            self._set_aside(self._latest)
+        logits = self._prefixes.resume(reply) if self._prefixes else None
+        self._latest = reply
+        if not reply.pieces:
+            reply.cached_tokens = reply.sequence.computed
+        if logits is not None and reply.sequence.computed == len(reply.sequence.ids):
+            reply.draw(logits[-1])
+
+    def _set_aside(self, reply: Reply) -> None:
+        self._latest = None
+        if self._prefixes:
+            self._prefixes.keep_reply(reply)
+        elif reply.is_over:
+            reply.sequence.drop_state()
+
+    def _report(self, reply: Reply, span: Span, fraction: float) -> None:
+        """Between the layers of a pass."""
+        request = reply.request
+        if not reply.pieces:
+            done = span.start + fraction * len(span.ids) - reply.cached_tokens
+            fraction = done / (len(request.prompt_ids) - reply.cached_tokens)
+            if request.progress:
+                request.progress(fraction)
+        self._check_open()
+        if reply.is_cancelled and fraction < 1:  # a pass that is complete is worth keeping
+            raise CancelledError

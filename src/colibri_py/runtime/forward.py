@@ -1,0 +1,121 @@
+"""One recorded pass through a network, which serves every batch of one shape."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from colibri_py import _native
+from colibri_py.runtime.backend import Backend, Memory, Step
+from colibri_py.runtime.graph import Graph, Placed
+from colibri_py.runtime.hook import Hook
+from colibri_py.runtime.phase import Phase
+from colibri_py.runtime.scratch import Scratch
+from colibri_py.runtime.shape import Shape
+from colibri_py.runtime.state_layout import StateMemory, StateTables, pages_for
+from colibri_py.runtime.tensor import Floats, Tensor
+
+Progress = Callable[[float], None]
+
+
+class PlacedNetwork(NamedTuple):
+    """A network, with the memory that its handles stand for."""
+
+    forward: Callable[[Graph, Tensor], Tensor]
+    weights: Placed
+    state: StateMemory
+    layer_steps: dict[int, Step]
+
+
+class ForwardPass:
+    def __init__(
+        self,
+        network: PlacedNetwork,
+        memory: Memory,
+        scratch: Scratch,
+        shape: Shape,
+        hook: Hook | None = None,
+    ) -> None:
+        self.shape = shape
+        spans = len(shape.lengths)
+        self._inputs = memory.tensor(spans + shape.rows, 1)  # the starts, then the ids
+        self._tables = StateTables(
+            network.state,
+            memory.tensor(spans, 2 * pages_for(shape.longest)),
+            memory.tensor(spans, 2),
+        )
+        starts, ids = self._inputs.row_range(0, spans), self._inputs.last_rows(shape.rows)
+        g = Graph(
+            memory,
+            starts,
+            shape,
+            weights=network.weights,
+            state=self._tables,
+            scratch=scratch,
+            hook=hook,
+        )
+        g.layer_steps = network.layer_steps
+        self._logits = network.forward(g, ids)
+        if (
+            network.state.layout.half
+        ):  # An overflow spoils a logit, and so costs no read of its own.
+            first = self._logits.row_range(0, 1).columns(0, 1)
+            g.recording.add(first, network.state.overflow, 1.0, first)
+        self._program = g.finish()
+        self._held_back = g.held_back
+        self._advances: dict[tuple[int, int], Step] = {}
+        ends = accumulate(shape.output_counts)
+        self._outputs = [
+            slice(end - n, end) for end, n in zip(ends, shape.output_counts, strict=True)
+        ]
+
+    def point_at(self, backend: Backend, pages: Sequence[list[int]], slots: list[int]) -> None:
+        """Give each span the addresses of its pages and of its slot, until further notice."""
+        table = np.zeros((len(pages), self._tables.page_addresses.cols // 2), np.uint64)
+        for row, addresses in zip(table, pages, strict=True):
+            row[: len(addresses)] = addresses
+        backend.write(self._tables.page_addresses, table)
+        backend.write(self._tables.slot_addresses, np.array(slots, np.uint64))
+
+    def run(
+        self, backend: Backend, starts: list[int], ids: list[int], progress: Progress | None
+    ) -> list[Floats]:
+        """The logits of each span."""
+        backend.write(self._inputs, np.array(starts + ids, np.int32))
+        if progress and self.shape.phase is Phase.PREFILL:
+            progress = _once_done(progress, backend)
+        self._program.run(progress)
+        logits = backend.read(self._logits)
+        return [logits[rows] for rows in self._outputs]
+
+    def advance(self, backend: Backend, span: int, kept: int) -> None:
+        """Right after a VERIFY: move a span's recurrent state over its first `kept` rows."""
+        if (span, kept) not in self._advances:
+            recording = _native.Recording()
+            for stretch, inputs, weights, offsets, out in self._held_back:
+                if 0 <= (index := span - stretch.first_span) < stretch.spans:
+                    *rows, unused = (
+                        t.row_range(index * stretch.length, kept) for t in (*inputs, out)
+                    )
+                    arguments: list[Any] = [
+                        *rows,
+                        *weights,
+                        self._tables.slots(span, 1),
+                        *offsets,
+                        True,
+                        unused,
+                    ]
+                    recording.kda_step(*arguments)
+            self._advances[span, kept] = backend.compile(recording)
+        self._advances[span, kept]()
+
+
+def _once_done(progress: Progress, backend: Backend) -> Progress:
+    """A GPU only queues its work, so a report and a chance to cancel would come far too early."""
+
+    def report(fraction: float) -> None:
+        backend.wait()
+        progress(fraction)
+
+    return report
