@@ -33,8 +33,9 @@ _CONSTANTS = {
 class Recording(_native.Recording):
     """Also keeps each call, with its arguments as the native signature types them."""
 
-    def __init__(self):
-        super().__init__()
+    def __init__(self, steady=False):
+        assert not steady, "the driver compiles no steady program"
+        super().__init__(steady)
         self.calls = []
 
     def __getattribute__(self, name):
