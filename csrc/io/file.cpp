@@ -164,7 +164,7 @@ void File::read_checked(Index offset, Bytes target, Index needed, bool& unbuffer
   }
   const Index first = offset / kChecksumBlock;
   const Index end = ceil_div(offset + needed, kChecksumBlock);
-  target = target.first(std::min(std::ssize(target), end * kChecksumBlock - offset));
+  target = target.first(std::min<Index>(std::ssize(target), end * kChecksumBlock - offset));
 
   Index landed = 0;
   if (const bool known = verified_.contains(first, end); known || unbuffered) {
@@ -202,7 +202,7 @@ void File::verify(Index offset, ConstBytes content, const std::uint32_t* expecte
     } else {  // a part of a block, whose rest is taken from the file
       std::array<std::uint8_t, kChecksumBlock> block;
       count = 1;
-      size = std::min(std::ssize(content), kChecksumBlock - lead);
+      size = std::min<Index>(std::ssize(content), kChecksumBlock - lead);
       fetch_buffered(offset - lead, block);
       std::copy_n(content.data(), size, block.data() + lead);
       sums[0] = crc32c(block, *seed_);
