@@ -7,6 +7,8 @@ import pytest
 
 from colibri_py import ops
 from colibri_py.ops import Format, call
+from colibri_py.runtime.phase import Phase
+from colibri_py.runtime.shape import Shape
 from colibri_py.tools.verify import batched
 from tests.ops.bounds import assert_same_bits, normal
 from tests.ops.matrices import format_name, random_weights
@@ -16,7 +18,8 @@ CUTS = (0, 1), (1, 3), (3, 8), (8, 37)
 
 @pytest.fixture(autouse=True)
 def _steady(monkeypatch):
-    monkeypatch.setattr(call, "Graph", functools.partial(call.Graph, steady=True))
+    shape = Shape(Phase.PREFILL, lengths=(1,), outputs=1, longest=0, steady=True)
+    monkeypatch.setattr(call, "Graph", functools.partial(call.Graph, shape=shape))
 
 
 @pytest.mark.parametrize("format", Format, ids=format_name)
