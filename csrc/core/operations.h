@@ -1,5 +1,5 @@
 // The operations that models are written in and that every backend implements.
-// docs/arithmetic.md gives the order of each sum. `check` throws InputError on a wrong shape.
+// docs/architecture.md gives the order of each sum. `check` throws InputError on a wrong shape.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,4 @@
-"""Each limit of docs/limits.md on a checkpoint's files."""
+"""Each limit of docs/formats.md on a checkpoint's files."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Each limit that docs/limits.md puts on a model's files, passed by the least that it can be.
+"""Each limit that docs/formats.md puts on a model's files, passed by the least that it can be.
 
 The command runs in a process of its own, whose memory and processor time the system caps.
 """

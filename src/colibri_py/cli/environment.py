@@ -6,7 +6,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-# These have no option. They make `run` dump tensors or replace its input: see docs/verify.md.
+# These have no option. They make `run` dump tensors or replace its input: see docs/backends.md.
 _VALIDATION_VARIABLES = (
     "K3_VALIDATE_LAYER",
     "K3_VALIDATE_TOKEN",

@@ -1,4 +1,4 @@
-"""The native operations on NumPy arrays, with their shapes checked. docs/ops.md lists them.
+"""The native operations on NumPy arrays, with their shapes checked. docs/python.md lists them.
 
 Arrays are converted to float32 and never changed: an operation with state returns the new state.
 Each function runs on `backend`, by default the CPU in exact arithmetic.

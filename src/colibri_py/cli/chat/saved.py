@@ -1,4 +1,4 @@
-"""A saved conversation. docs/usage.md describes the format."""
+"""A saved conversation. docs/formats.md describes the format."""
 
 from __future__ import annotations
 

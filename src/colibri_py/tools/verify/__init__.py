@@ -1,1 +1,1 @@
-"""Holds a backend to the CPU's exact arithmetic, and dumps tensors. docs/verify.md explains how."""
+"""Holds a backend to the CPU's exact arithmetic, and dumps tensors. See docs/backends.md."""

@@ -1,4 +1,4 @@
-"""What colibri's containers add to safetensors files and to config.json: see docs/storage.md.
+"""What colibri's containers add to safetensors files and to config.json: see docs/formats.md.
 
 Users keep these files, so a name or a meaning here changes only with a new version.
 """

@@ -1,4 +1,4 @@
-"""The checksums in a container's config.json, which tie its files together: see docs/storage.md."""
+"""The checksums in a container's config.json, which tie its files together: see docs/formats.md."""
 
 import json
 from collections.abc import Iterable, Mapping
