@@ -93,10 +93,10 @@ def greedy(engine, ids, count):
     return tokens, np.array(rows)
 
 
-def assert_close(actual, expected, name="logits"):
+def assert_close(actual, expected, name="logits", bound=FLOAT32_BOUND):
     assert actual.shape == expected.shape, name
     errors = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
-    assert errors.max() <= FLOAT32_BOUND, f"{name}, row {errors.argmax()}"
+    assert errors.max() <= bound, f"{name}, row {errors.argmax()}"
 
 
 def assert_golden_prompt(engine, case, expected):

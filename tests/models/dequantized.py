@@ -61,7 +61,7 @@ def _round_trip(values, matrix_format):
     buffer, ids = backend.buffer(layout.end), backend.tensor(len(rows), 1)
     backend.write_bytes(buffer, 0, encoded)
     backend.write(ids, np.arange(len(rows), dtype=np.int32))
-    graph = Graph(backend, start=backend.tensor(1, 1))
+    graph = Graph(backend, backend.tensor(1, 1))
     decoded = graph.embed(Matrix(buffer, layout), ids)
     graph.finish().run()
     return backend.read(decoded).reshape(values.shape)

@@ -27,6 +27,8 @@ VARIANTS = {
     "granite": (*GRANITE, {}),
     "granite untied": (*GRANITE, {"tie_word_embeddings": False, "num_key_value_heads": 4}),
 }
+# A value is rounded to half once, and a key's rounding counts twice in the softmax.
+HALF_PAGES_BOUND = 3 * 2.0**-11
 each_family = pytest.mark.parametrize(("write", "reference"), [K3, GRANITE], ids=["k3", "granite"])
 
 
@@ -62,7 +64,9 @@ def test_float_weights_lose_nothing(tmp_path, write, reference, bits, exact):
     folder, ids = write(tmp_path), prompt(9)
     name = "logits" if exact else "layer.0.att"
     actual = running.trace(load(folder, bits=bits, exact=exact), ids)
-    assert_close(actual[name], reference(folder, ids)[name], name)
+    reads_half_pages = not exact and write is write_granite  # K3 starts with KDA
+    bound = HALF_PAGES_BOUND if reads_half_pages else running.FLOAT32_BOUND
+    assert_close(actual[name], reference(folder, ids)[name], name, bound)
 
 
 @each_family

@@ -81,7 +81,7 @@ def test_a_config_with_nothing_but_its_type_can_be_planned(tmp_path, family, bri
     result = invoke("plan", tmp_path, "--ram", 64, "--json")
     assert result.exit_code == 0, result.output
     longest = family_named(family).schema.of(Config.read(tmp_path)).max_position_embeddings
-    assert json.loads(result.stdout)["plan"]["context"] == min(longest, 8192)
+    assert json.loads(result.stdout)["plan"]["context"] == longest
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from tests.text.chats import WEATHER, calling, user
 from tests.text.served import Served, write_model
 
 FAMILIES = ["k3", "granite", "glm"]
+CONTEXT = 2048
 HELLO = [user("Hi")]
 BILLING = "x-anthropic-billing-header: cc_version=1.0; cch={};"
 CLOCK = {"type": "function", "function": {"name": "clock", "parameters": {"type": "object"}}}
@@ -21,7 +22,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    loaded = {name: Served(write_model(name, tmp_path_factory.mktemp(name))) for name in FAMILIES}
+    loaded = {name: Served(write_model(name, tmp_path_factory.mktemp(name)), ctx=CONTEXT) for name in FAMILIES}
     yield loaded
     for served in loaded.values():
         served.model.close()
@@ -225,7 +226,7 @@ def test_a_client_can_ask_for_all_the_room(models, limit):
     served = models["granite"]
     for reader in read_chat, read_completion, read_message:
         stream = served.stream(reader, messages=HELLO, prompt="Hi", **limit)
-        assert stream._request.max_tokens + len(stream.prompt_ids) == served.model.context
+        assert stream._reply.request.max_tokens + len(stream.prompt_ids) == served.model.context
 
 
 @pytest.mark.parametrize(
