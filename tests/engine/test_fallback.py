@@ -55,6 +55,20 @@ def test_snapshots_that_were_on_the_gpu_are_lost_with_it(folder, gpu):
         assert model.generate(longer, **SAMPLED).stats.cached_tokens == len(longer)
 
 
+def test_after_a_failure_the_cpus_chunk_context_and_name_count(tiny_granite, monkeypatch):
+    gpu = PretendGpu(exact=False)
+    monkeypatch.setattr("colibri_py.engine.selection.gpu_backend", lambda name, exact: gpu)
+    model = colibri_py.load(tiny_granite, backend="cuda")
+    monkeypatch.setattr("colibri_py.runtime.backend.available_memory", lambda: 3_000_000)
+    gpu.runs_left = 0
+    stream = model.stream(prompt(1000), seed=1, max_tokens=1)
+    stream.run_to_end()
+    assert model._engine.chunk < 1000
+    assert stream._reply.origin.steady_on == model._engine.backend.description != gpu.description
+    with pytest.raises(colibri_py.InputError, match="since the CPU took over"):
+        model.generate(prompt(model._engine.plan.context + 1))
+
+
 def test_no_row_of_logits_is_lost_or_repeated(folder, gpu):
     def fail_half_way(fraction):
         if fraction > 0.5:

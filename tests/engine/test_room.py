@@ -8,10 +8,12 @@ from colibri_py.errors import ComputeError
 from colibri_py.memory.budget import Budget
 from colibri_py.memory.footprint import Footprint
 from colibri_py.options import Settings
+from colibri_py.runtime.forward import ForwardPass
+from colibri_py.runtime.phase import Phase
 from tests.engine.pretend_gpu import PretendCard
 from tests.engine.running import assert_same_bits, prompt
 from tests.support.building import from_files
-from tests.support.tiny_models import write_granite
+from tests.support.tiny_models import write_granite, write_k3
 
 LONG = 2000
 EXACT = {"bits": 16, "exact": True, "threads": 2, "chunk": 64}
@@ -121,7 +123,7 @@ def test_memory_that_another_program_took_is_not_counted_on(folder, monkeypatch,
 def test_with_no_memory_left_to_take_the_error_says_so(folder, monkeypatch):
     engine = load_engine(folder, Settings("cpu", expert_cache=0, **EXACT))
     monkeypatch.setattr("colibri_py.runtime.backend.available_memory", lambda: 0)
-    with pytest.raises(ComputeError, match=r"out of memory: 1088 tokens need"):
+    with pytest.raises(ComputeError, match=r"out of memory: 1088 tokens need [\d,]+ bytes"):
         Cursor(engine).prefill(prompt(LONG))
 
 
@@ -142,3 +144,62 @@ def test_behind_a_small_card_idle_snapshots_wait_in_ram(folder, limit, monkeypat
         model.generate(prompt(7), **options)
         result = model.generate(first + prompt(3), **options)
     assert (result.ids, result.stats.cached_tokens) == (expected.ids, 1000)
+
+
+@pytest.mark.parametrize("rows", [257, 300, 511])
+def test_a_ragged_tile_keeps_within_the_budget(folder, needs, monkeypatch, rows):
+    budget = Budget(needs.trunk_bytes + needs.expert_bytes)
+    monkeypatch.setattr("colibri_py.engine.loader.plannable_memory", lambda *_: budget)
+    engine = load_engine(folder, Settings("cpu", **EXACT | {"chunk": 512, "ctx": 512}))
+    Cursor(engine).prefill(prompt(rows))
+    assert held(engine)[1] <= budget.own
+
+
+@pytest.fixture(scope="module")
+def recurrent(tmp_path_factory):
+    return write_k3(tmp_path_factory.mktemp("k3"))
+
+
+def test_the_whole_context_fits_after_a_second_recurrent_state(recurrent, monkeypatch):
+    needs = Footprint(*from_files(recurrent), 16, 1280, exact=True)
+    fixed = needs.trunk_bytes + needs.scratch_bytes(64) + needs.slot_bytes
+    budget = Budget(fixed + needs.state.bytes_for(1280))
+    monkeypatch.setattr("colibri_py.engine.loader.plannable_memory", lambda *_: budget)
+    engine = load_engine(recurrent, Settings("cpu", **EXACT))
+    first, second = Cursor(engine), Cursor(engine)
+    first.prefill(prompt(3))
+    second.prefill(prompt(3))
+    assert (engine.context, first.sequence.computed) == (1280, 3)
+    second.prefill(prompt(1277))
+    assert held(engine)[1] <= budget.own
+
+
+def test_a_few_idle_sequences_keep_their_state_beside_a_streaming_cache(folder, limit):
+    limit(0.8)
+    engine = load_engine(folder, Settings("cpu", **EXACT))
+    idle, running = Cursor(engine), Cursor(engine)
+    idle.prefill(prompt(100))
+    running.prefill(prompt(1100))
+    assert idle.sequence.computed == 100
+
+
+def test_snapshots_of_a_long_prompt_never_grow_the_cache(folder, limit):
+    limit(0.9)
+    model, sizes = colibri_py.load(folder, backend="cpu", **EXACT | {"chunk": 512}), []
+    stream = model.stream(prompt(2560), progress=lambda _: sizes.append(held(model._engine)[0]))
+    next(stream)
+    assert sizes == sorted(sizes, reverse=True)
+    assert held(model._engine)[0] <= sizes[-1] < sizes[0]
+
+
+def test_prompts_of_new_lengths_leave_decoding_recorded(tiny_granite, monkeypatch):
+    model, phases, record = colibri_py.load(tiny_granite, backend="cpu"), [], ForwardPass.__init__
+
+    def noting(self, network, memory, scratch, shape, hook):
+        phases.append(shape.phase)
+        record(self, network, memory, scratch, shape, hook)
+
+    monkeypatch.setattr(ForwardPass, "__init__", noting)
+    for length in 5, 40, 90, 120, 300:
+        model.generate(prompt(length), max_tokens=2)
+    assert set(phases) == {Phase.PREFILL}

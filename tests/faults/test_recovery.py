@@ -86,6 +86,21 @@ def test_ctrl_c_throughout_a_request(folder):
     assert number > 50
 
 
+def test_a_stream_goes_on_after_ctrl_c_at_any_call_of_its_first_token(tiny_k3):
+    """Its whole prompt is in a snapshot, so there is no batch to commit."""
+    with load(tiny_k3) as model:
+        expected = model.generate(PROMPT, max_tokens=2, seed=0).ids
+        for number in itertools.count():
+            stream = model.stream(PROMPT, max_tokens=2, seed=0)
+            if not interrupted_at_call(number, stream.__next__):
+                break
+            try:
+                assert stream.run_to_end().ids == expected, number
+            except InputError as error:
+                assert "in the middle of a token" in str(error)
+    assert number > 20
+
+
 def test_a_second_ctrl_c_while_clearing_up(tiny_k3):
     with load(tiny_k3, expert_cache=0) as model:
         with (

@@ -22,7 +22,10 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    loaded = {name: Served(write_model(name, tmp_path_factory.mktemp(name)), ctx=CONTEXT) for name in FAMILIES}
+    loaded = {
+        name: Served(write_model(name, tmp_path_factory.mktemp(name)), ctx=CONTEXT)
+        for name in FAMILIES
+    }
     yield loaded
     for served in loaded.values():
         served.model.close()

@@ -147,12 +147,17 @@ class Engine:
     def summary(self) -> str:
         """One line on what runs where."""
         arithmetic = "exact" if self.exact else "fast"
-        place = f"{self.model_type} on {self.processor}"
-        return f"{place}, {arithmetic}, {self.plan.describe()}{self._remark}"
+        return f"{self._place}, {arithmetic}, {self.plan.describe()}{self._remark}"
 
     @property
     def backend(self) -> Backend:
-        return self._settled().backend
+        """That on which the next batch will run."""
+        return (self._loaded or self._move_to_cpu()).backend
+
+    @property
+    def chunk(self) -> int:
+        """The most rows for the next batch."""
+        return (self._loaded or self._move_to_cpu()).placement.plan.chunk
 
     def record_with(self, hook: Hook | None) -> None:
         """Have `hook` see every pass from now on."""
@@ -229,9 +234,8 @@ class Engine:
 
     def _adopt(self, loaded: Loaded) -> None:
         plan, backend = loaded.placement.plan, loaded.backend
-        self.chunk = plan.chunk
         self.backend_name = backend.name
-        self.processor = backend.description
+        self._place = f"{self.model_type} on {backend.description}"
         self.snapshots.room = plan.snapshot_bytes
         self._remark = f"; {loaded.remark}" if loaded.remark else ""
         self._last_plan = plan
@@ -241,6 +245,8 @@ class Engine:
         self._last_plan = self.plan
         loaded, self._loaded, self._in_flight = self._loaded, None, None
         if loaded is not None:
+            if loaded.room.store.layout.half == self.exact:  # Widened pages fit no other store.
+                self.snapshots.clear()
             loaded.close()
 
     def _move_to_cpu(self) -> Loaded:

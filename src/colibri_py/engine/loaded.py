@@ -6,6 +6,7 @@ from contextlib import closing
 from colibri_py.engine.placement import Placement
 from colibri_py.engine.recordings import Recordings
 from colibri_py.engine.room import Room
+from colibri_py.errors import ContextError
 from colibri_py.memory.claims import Claim
 from colibri_py.memory.plan import Plan
 from colibri_py.models.families import Architecture
@@ -61,7 +62,10 @@ class Loaded:
             store = StateStore(backend, layout)
             self.room = Room(backend, self.placement, store, self.recordings, snapshots)
             # The backend may refuse an operation, and should do so before the weights are read.
-            self._record(Shape(Phase.DECODE, (1,), 1, plan.first_tokens), plan.first_scratch_bytes)
+            decode = Shape(Phase.DECODE, (1,), 1, plan.first_tokens)
+            if backend.is_gpu:  # Only a long or a steady pass has an indexer's operations.
+                self._record(decode._replace(steady=True), 0)
+            self._record(decode, 0)
             loading.run(backend, threads, progress)
         self.placement.check_resident()
         self._counted_in_loading = backend.counters()
@@ -70,7 +74,10 @@ class Loaded:
         """A pass that points at the state of the batch's sequences, for which it makes room."""
         plan, store = self.placement.plan, self.room.store
         lengths = tuple(len(span.ids) for span in batch.spans)
-        longest = plan.rounded_context(max(span.end for span in batch.spans))
+        end = max(span.end for span in batch.spans)
+        if end > plan.context:
+            raise ContextError(end, plan.context, reason="no more fit since the CPU took over")
+        longest = plan.rounded_context(end)
         steady = batch.repeatable and batch.phase is Phase.PREFILL and not self.backend.exact
         shape = Shape(batch.phase, lengths, batch.outputs, longest, steady)
         is_shareable = self.backend.exact or not batch.repeatable
@@ -80,7 +87,12 @@ class Loaded:
 
         self._provided = None
         ends = {span.sequence: span.end for span in batch.spans}
-        recorded = self._record(shape, self.room.provide(ends, plan.scratch_for(shape.rows)))
+        scratch = plan.scratch_for(shape.rows)
+        self.room.provide(ends, scratch)
+        recorded = self._record(shape, scratch)
+        if self.recordings.scratch_bytes > scratch:
+            self.room.cover_scratch()
+            recorded = self._record(shape, scratch)
         pages = [[page.address for page in s.pages[: store.pages_for(n)]] for s, n in ends.items()]
         recorded.point_at(self.backend, pages, [s.slot.address if s.slot else 0 for s in ends])
         self._provided = self._needs_of(shape, batch)

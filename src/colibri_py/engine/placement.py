@@ -1,5 +1,6 @@
 """Puts each weight where the plan says, and keeps what moves weights while the model runs."""
 
+import logging
 from collections.abc import Callable
 from contextlib import closing
 
@@ -24,6 +25,8 @@ from colibri_py.weights.loading import Loading
 from colibri_py.weights.manifest import Manifest, MatrixEntry
 from colibri_py.weights.source import Source
 from colibri_py.weights.trunk import Room, load_trunk
+
+_log = logging.getLogger(__name__)
 
 
 class Placement:
@@ -73,6 +76,7 @@ class Placement:
         count = max(1, min(size, plan.most_expert_bytes) // plan.slot_bytes)
         if holder is None:
             before_moving()
+            _log.warning("the context needs the experts' memory, so they are streamed from now on")
             self.plan = plan.streaming_through(count)
             with closing(Loading()) as loading:
                 holder = self._place_experts(loading)

@@ -1,4 +1,4 @@
-"""The passes that have been recorded lately, by shape, all on the same scratch memory."""
+"""The passes that have been recorded lately, by shape, on shared scratch memory."""
 
 import math
 from contextlib import suppress
@@ -6,6 +6,7 @@ from contextlib import suppress
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.forward import ForwardPass, PlacedNetwork
 from colibri_py.runtime.hook import Hook
+from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.scratch import Scratch, ScratchFullError
 from colibri_py.runtime.shape import Shape
 
@@ -13,9 +14,11 @@ _MOST_RECORDINGS = 16
 
 
 class Recordings:
+    """Each phase has its own scratch, so that a prompt of a new length leaves decoding alone."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._scratch = Scratch(backend)
+        self._scratch = {phase: Scratch(backend) for phase in Phase}
         self._hook: Hook | None = None
         self._passes: dict[Shape, ForwardPass] = {}  # the latest used is last
 
@@ -27,16 +30,16 @@ class Recordings:
 
     @property
     def scratch_bytes(self) -> int:
-        return self._scratch.held_bytes
+        return sum(scratch.held_bytes for scratch in self._scratch.values())
 
-    def record(self, network: PlacedNetwork, shape: Shape, scratch_limit: float) -> ForwardPass:
-        """The others are dropped if all together would need more scratch than the limit."""
+    def record(self, network: PlacedNetwork, shape: Shape, scratch_limit: int) -> ForwardPass:
+        """If the scratch would grow beyond the limit, the phase's other passes are dropped."""
         recorded = self._passes.pop(shape, None)
         if recorded is None:
             with suppress(ScratchFullError):
-                recorded = self._record(network, shape, scratch_limit)
+                recorded = self._record(network, shape, scratch_limit - self.scratch_bytes)
         if recorded is None:
-            self.free_scratch()
+            self._free(shape.phase)
             recorded = self._record(network, shape, math.inf)
         self._passes[shape] = recorded
         if len(self._passes) > _MOST_RECORDINGS:
@@ -51,10 +54,16 @@ class Recordings:
         """For when memory comes or goes that a table may point into: a GPU must have it listed."""
         self._passes.clear()
 
-    def free_scratch(self) -> None:
-        self.clear()
-        self._scratch = Scratch(self._backend)
+    def shrink_to(self, size: int) -> None:
+        for phase in Phase.PREFILL, Phase.VERIFY, Phase.DECODE:
+            if self.scratch_bytes > size:
+                self._free(phase)
 
-    def _record(self, network: PlacedNetwork, shape: Shape, scratch_limit: float) -> ForwardPass:
-        self._scratch.start_recording(scratch_limit if self._scratch.held_bytes else math.inf)
-        return ForwardPass(network, self._backend, self._scratch, shape, self._hook)
+    def _free(self, phase: Phase) -> None:
+        self._passes = {shape: each for shape, each in self._passes.items() if shape.phase != phase}
+        self._scratch[phase] = Scratch(self._backend)
+
+    def _record(self, network: PlacedNetwork, shape: Shape, room: float) -> ForwardPass:
+        scratch = self._scratch[shape.phase]
+        scratch.start_recording(room if scratch.held_bytes else math.inf)
+        return ForwardPass(network, self._backend, scratch, shape, self._hook)

@@ -1,11 +1,12 @@
 """Shares out, while the model runs, the memory that the trunk leaves."""
 
 import weakref
+from typing import NamedTuple
 
 from colibri_py.engine.placement import Placement
 from colibri_py.engine.recordings import Recordings
 from colibri_py.errors import ComputeError
-from colibri_py.memory.budget import size_text, unclaimed_memory
+from colibri_py.memory.budget import unclaimed_memory
 from colibri_py.runtime.backend import Backend
 from colibri_py.state.sequence import Sequence
 from colibri_py.state.snapshots import Snapshots
@@ -14,13 +15,21 @@ from colibri_py.state.store import Lengths, StateStore
 # Each growth drops the recordings, so it adds at least this many pages, or this share of all.
 _LEAST_NEW_PAGES = 8
 _LEAST_GROWTH = 0.25
+_IDLE_SHARE = 0.25  # of the expert cache, that sequences may take while they are not running
+
+
+class _Need(NamedTuple):
+    lengths: Lengths
+    scratch: int  # bytes, as is `copied`
+    copied: int = 0  # for a snapshot
 
 
 class Room:
     """State, scratch and snapshots take what they need, and the expert cache has the rest.
 
-    When memory is short, what is cheapest to get back goes first: the state of sequences that are
-    not running, then cached experts, then snapshots. Last, resident experts start to stream.
+    When memory is short, what is cheapest to get back goes first: what nothing uses, cached
+    experts, the state of sequences that are not running, and snapshots. Last of all, resident
+    experts start to stream.
     """
 
     def __init__(
@@ -39,34 +48,30 @@ class Room:
         self._sequences: weakref.WeakSet[Sequence] = weakref.WeakSet()  # all that may have state
         plan = placement.plan
         self._first_pages = store.pages_for(plan.first_tokens)
-        self._claimed = plan.first_bytes + plan.held_expert_bytes  # no other model counts on these
+        # The most that was ever held or claimed. Beyond it, other programs may have the memory.
+        self._limit = self._peak = plan.first_bytes + plan.held_expert_bytes
         self._grow(self._first_pages, 1 if store.layout.slot_bytes else 0)
 
     def track(self, sequence: Sequence) -> None:
         self._sequences.add(sequence)
 
-    def provide(self, lengths: Lengths, scratch: int) -> int:
-        """Give the sequences their state. Returns the bytes, `scratch` at least, for recordings."""
+    def provide(self, lengths: Lengths, scratch: int) -> None:
+        """Give the sequences their state, and leave room for so many bytes of scratch."""
         self._sequences.update(lengths)
-        plan = self._placement.plan
-        limit, spare = self._make_room(lengths, scratch, 0, may_stream=True)
+        need, plan = _Need(lengths, scratch), self._placement.plan
+        spare = self._make_room(need)
+        if spare < 0:
+            spare = self._spare(need, plan.least_expert_bytes)
         if spare < 0:
             raise ComputeError(
-                f"out of memory: {sum(lengths.values())} tokens need {size_text(-spare)} more "
+                f"out of memory: {sum(lengths.values())} tokens need {-spare:,} bytes more "
                 "than are free, even with the least expert cache"
             )
         pages, slots = self.store.shortfall(lengths)
-        if pages:
-            held = self.store.pages.places
-            usual = max(_LEAST_NEW_PAGES, int(held * _LEAST_GROWTH))
-            usual = min(usual, self.store.pages_for(plan.context) - held)
-            pages = max(pages, min(usual, pages + spare // self.store.layout.page_bytes))
-        growth = pages * self.store.layout.page_bytes + slots * self.store.layout.slot_bytes
-        left = self._leave_to_experts(limit, self._taken(scratch) + growth)
-        self._grow(pages, slots)
+        ahead = self._pages_ahead(pages, spare) if pages else 0
+        self._leave_to_experts(self._taken(need) + ahead * self.store.layout.page_bytes)
+        self._grow(pages + ahead, slots)
         self.store.provide(lengths)
-        most = plan.scratch_bytes + plan.first_scratch_bytes
-        return max(scratch, min(most, max(scratch, self._recordings.scratch_bytes) + left))
 
     def give_state(self, sequence: Sequence, tokens: int) -> None:
         """For a caller that fills it itself."""
@@ -76,11 +81,15 @@ class Room:
         """Whether the host has `size` bytes. A card's plan sets those aside."""
         if not self._backend.uses_host_memory:
             return True
-        scratch = self._placement.plan.first_scratch_bytes
-        limit, spare = self._make_room({running: 0}, scratch, size, may_stream=False)
-        if spare >= 0:
-            self._leave_to_experts(limit, self._taken(scratch) + size)
-        return spare >= 0
+        need = _Need({running: 0}, self._recordings.scratch_bytes, size)
+        fits = self._make_room(need) >= 0
+        if fits:
+            self._shrink_cache_for(need)
+        return fits
+
+    def cover_scratch(self) -> None:
+        """Have the expert cache pay for what a recording took beyond the plan's estimate."""
+        self._shrink_cache_for(_Need({}, self._recordings.scratch_bytes))
 
     def replace_store(self, store: StateStore) -> None:
         """Every sequence loses its state."""
@@ -95,62 +104,83 @@ class Room:
         self.store.close()
         self._snapshots.drop_lost()
 
-    def _make_room(
-        self, lengths: Lengths, scratch: int, extra: int, *, may_stream: bool
-    ) -> tuple[int, int]:
-        """The limit, and what would be left of it with the least that the experts must keep."""
-        plan, layout, held = self._placement.plan, self.store.layout, self._placement.expert_bytes
+    # Counting, which changes nothing
 
-        def spare(limit: int, experts: int) -> int:
-            pages, slots = self.store.shortfall(lengths)
-            growth = pages * layout.page_bytes + slots * layout.slot_bytes
-            in_all = limit - self._taken(scratch) - growth - extra - experts
-            return min(in_all, plan.most_state_bytes - self.store.held_bytes - growth)
+    def _state_bytes(self, need: _Need) -> int:
+        pages, slots = self.store.shortfall(need.lengths)
+        layout = self.store.layout
+        return self.store.held_bytes + pages * layout.page_bytes + slots * layout.slot_bytes
 
-        limit = self._claimed
-        if spare(limit, held) < 0:
-            limit = min(plan.shared_bytes, limit + unclaimed_memory(self._backend))
-        at_experts_cost = plan.cache_slots is not None and plan.least_expert_bytes < held
-        if spare(limit, held) < 0 or (at_experts_cost and any(self.store.shortfall(lengths))):
-            self._set_aside_all_but(lengths)
-        if spare(limit, held) < 0 or held + plan.slot_bytes <= plan.most_expert_bytes:
-            self._free_unused(scratch)
-        least = held if plan.cache_slots is None else plan.least_expert_bytes
-        while spare(limit, least) < 0 and len(self._snapshots):
-            self._snapshots.drop_oldest()
-            self._free_unused(scratch)
-        if spare(limit, least) < 0 and may_stream:
-            least = plan.least_expert_bytes
-        return limit, spare(limit, least)
-
-    def _taken(self, scratch: int) -> int:
-        """By all but the experts."""
+    def _taken(self, need: _Need) -> int:
+        """By all but the experts, once the need is met."""
         snapshots = self._snapshots.host_bytes() if self._backend.uses_host_memory else 0
-        return self.store.held_bytes + max(scratch, self._recordings.scratch_bytes) + snapshots
+        scratch = max(need.scratch, self._recordings.scratch_bytes)
+        return self._state_bytes(need) + scratch + snapshots + need.copied
 
-    def _set_aside_all_but(self, running: Lengths) -> None:
-        for sequence in set(self._sequences).difference(running):
-            sequence.drop_state()
+    def _spare(self, need: _Need, experts: int) -> int:
+        """What is left if the need is met and the experts get so many bytes. It may be negative."""
+        for_state = self._placement.plan.most_state_bytes - self._state_bytes(need)
+        return min(for_state, self._limit - self._taken(need) - experts)
+
+    def _pages_ahead(self, missing: int, spare: int) -> int:
+        held, context = self.store.pages.places, self._placement.plan.context
+        usual = max(_LEAST_NEW_PAGES, int(held * _LEAST_GROWTH))
+        usual = min(usual, self.store.pages_for(context) - held)
+        return max(0, min(usual - missing, spare // self.store.layout.page_bytes))
+
+    # Making room
+
+    def _make_room(self, need: _Need) -> int:
+        """Returns what is spare, if a cache of experts gives all it can and resident ones stay."""
+        plan, experts = self._placement.plan, self._placement.expert_bytes
+        kept = experts if plan.cache_slots is None else plan.least_expert_bytes
+        is_shrunk = experts + plan.slot_bytes <= plan.most_expert_bytes
+        self._limit = self._peak
+        if self._spare(need, experts) < 0:
+            self._limit = min(plan.shared_bytes, self._peak + unclaimed_memory(self._backend))
+        costs_experts = kept < experts and any(self.store.shortfall(need.lengths))
+        if costs_experts or self._spare(need, experts) < 0:
+            self._drop_idle(need, unless_within=int(_IDLE_SHARE * (experts - kept)))
+            self._free_unused(need)
+        elif is_shrunk:
+            self._free_unused(need)
+        if self._spare(need, kept) < 0:
+            self._drop_idle(need, unless_within=0)
+            self._free_unused(need)
+        while (spare := self._spare(need, kept)) < 0 and len(self._snapshots):
+            self._snapshots.drop_oldest()
+            self._free_unused(need)
+        return spare
+
+    def _drop_idle(self, need: _Need, unless_within: int) -> None:
+        """And behind a card, park the pages that only snapshots use."""
+        idle = [each for each in self._sequences if each not in need.lengths]
+        layout = self.store.layout
+        if sum(layout.bytes_for(s.computed) for s in idle if s.pages or s.slot) > unless_within:
+            for sequence in idle:
+                sequence.drop_state()
         if not self._backend.uses_host_memory:
-            in_use = {page for sequence in running for page in sequence.pages}
+            in_use = {page for sequence in self._sequences for page in sequence.pages}
             for block in self._snapshots.blocks() - in_use:
                 if block.place:
                     self.store.park(block)
 
-    def _free_unused(self, scratch: int) -> None:
-        if self._recordings.scratch_bytes > scratch:
-            self._recordings.free_scratch()
-        for pool, first in (self.store.pages, self._first_pages), (self.store.slots, 1):
-            if empty := pool.empty_slabs(keeping=first):
+    def _free_unused(self, need: _Need) -> None:
+        self._recordings.shrink_to(need.scratch)
+        spare_slots = 0 if self.store.slots.blocks() else 1
+        for pool, kept in (self.store.pages, self._first_pages), (self.store.slots, spare_slots):
+            if empty := pool.empty_slabs(keeping=kept):
                 self._recordings.clear()
                 pool.release(empty)
 
-    def _leave_to_experts(self, limit: int, taken: int) -> int:
-        """Returns what they leave in turn."""
-        self._placement.limit_experts(limit - taken, before_moving=self._recordings.clear)
-        taken += self._placement.expert_bytes
-        self._claimed = max(self._claimed, taken)
-        return max(0, limit - taken)
+    def _shrink_cache_for(self, need: _Need) -> None:
+        plan, taken = self._placement.plan, self._taken(need)
+        if plan.cache_slots is not None and taken + self._placement.expert_bytes > self._limit:
+            self._leave_to_experts(min(taken, self._limit - plan.least_expert_bytes))
+
+    def _leave_to_experts(self, taken: int) -> None:
+        self._placement.limit_experts(self._limit - taken, before_moving=self._recordings.clear)
+        self._peak = max(self._peak, taken + self._placement.expert_bytes)
 
     def _grow(self, pages: int, slots: int) -> None:
         for pool, count in (self.store.pages, pages), (self.store.slots, slots):

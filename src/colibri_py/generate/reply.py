@@ -1,5 +1,6 @@
 """A request, and its reply as it grows: from rows of logits to tokens, text and a result."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from colibri_py.generate.result import FinishReason, Result, Stats
 from colibri_py.generate.sampler import Sampler
 from colibri_py.options import Sampling
 from colibri_py.runtime.tensor import Floats
+from colibri_py.state.matching import Origin
 from colibri_py.state.sequence import Sequence, Span
 from colibri_py.text import Piece, ReplyParser, StopStrings
 from colibri_py.text.replies.pieces import joined
@@ -39,6 +41,8 @@ class Reply:
         sequence: The prompt, and then each token as it is drawn.
         pieces: What each token added.
         cached_tokens: Of the prompt, those that were not computed.
+        origin: Whose its state is, and how it is computed.
+        cuts: The lengths at which its prompt gets a snapshot.
         ends_at_first_call: The first complete tool call ends the turn.
     """
 
@@ -49,6 +53,8 @@ class Reply:
         self.stop_strings = StopStrings(request.sampling.stop_strings)
         self.finish_reason: FinishReason | None = None
         self.cached_tokens = 0
+        self.origin = Origin()
+        self.cuts = [len(request.prompt_ids)]
         self.is_cancelled = False
         self.ends_at_first_call = False
         self._turn_parser = request.parser if isinstance(request.parser, TurnParser) else None
@@ -64,6 +70,11 @@ class Reply:
     def is_over(self) -> bool:
         return self.is_cancelled or self.finish_reason is not None
 
+    def check_whole(self) -> None:
+        """A parser that was stopped halfway through a token cannot go on."""
+        if len(self.sequence.ids) != len(self.request.prompt_ids) + len(self.pieces):
+            raise InputError("this stream was interrupted in the middle of a token: ask again")
+
     def accept(self, span: Span, rows: Floats) -> int:
         """Draw the next token if the span reaches it. Returns how many of its ids to keep."""
         if span.end == len(self.sequence.ids):
@@ -72,8 +83,6 @@ class Reply:
 
     def draw(self, logits: Floats) -> None:
         ids, count = self.sequence.ids, len(self.pieces)
-        if len(ids) != len(self.request.prompt_ids) + count:
-            raise InputError("this stream was interrupted in the middle of a token: ask again")
         for process in self.request.processors:
             logits = process(ids, logits)
         ids.append(token := self._sampler.sample(logits, count))
@@ -100,7 +109,7 @@ class Reply:
 
     def stats(self) -> Stats | None:
         """None before any work has been done for it."""
-        if not self._ttft_s:
+        if not (self._ttft_s or self.pieces):
             return None
         tokens = len(self.pieces)
         prompt_tokens, cached = (
@@ -111,8 +120,8 @@ class Reply:
             generated_tokens=tokens,
             ttft_s=self._ttft_s,
             decode_s=self._decode_s,
-            prefill_tok_s=(prompt_tokens - cached) / self._ttft_s,
-            decode_tok_s=(tokens - 1) / self._decode_s if tokens > 1 else None,
+            prefill_tok_s=(prompt_tokens - cached) / (self._ttft_s or math.inf),
+            decode_tok_s=(tokens - 1) / self._decode_s if tokens > 1 and self._decode_s else None,
             expert_hits=self._spent["expert_hits"],
             expert_misses=self._spent["expert_misses"],
             disk_bytes=self._spent["disk_bytes"],

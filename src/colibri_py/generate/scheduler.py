@@ -1,5 +1,6 @@
 """The one loop from a request to its tokens, behind `Stream`, the commands and the server."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
@@ -35,11 +36,9 @@ class Scheduler:
         """Work until the reply has one more token."""
         if reply.is_over:  # while this thread waited
             return
-        index, started, before = (
-            len(reply.pieces),
-            perf_counter(),
-            self._engine.streaming_counters(),
-        )
+        reply.check_whole()
+        index, started = len(reply.pieces), perf_counter()
+        before = self._engine.streaming_counters()
         try:
             while len(reply.pieces) == index:
                 self._admit(reply)
@@ -57,16 +56,15 @@ class Scheduler:
         logits = self._engine.run(batch, partial(self._report, reply, batch.spans[0]))
         for span, rows in zip(batch.spans, logits, strict=False):  # none, if the state was lost
             self._engine.commit(span, reply.accept(span, rows))
-            if self._prefixes and batch.phase is Phase.PREFILL:
-                self._prefixes.after_chunk(reply, rows)
+            if self._prefixes and span.end in reply.cuts:
+                self._prefixes.keep(reply, rows)
 
     def next_batch(self, reply: Reply) -> Batch:
         """Decides, and does no work."""
         sequence, is_seeded = reply.sequence, reply.request.sampling.seed is not None
         start, end = sequence.computed, sequence.computed + self._engine.chunk
         if start < len(reply.request.prompt_ids):
-            cut = self._prefixes.next_cut(start) if self._prefixes else end
-            end = min(end, cut, len(reply.request.prompt_ids))
+            end = min(end, reply.cuts[bisect_right(reply.cuts, start)])
         elif start + 1 == len(sequence.ids) or self._must_round_as_before(reply):
             return Batch(Phase.DECODE, [sequence.span(start + 1)], repeatable=is_seeded)
         return Batch(Phase.PREFILL, [sequence.span(end)], repeatable=is_seeded)
@@ -77,23 +75,29 @@ class Scheduler:
 
     def _admit(self, reply: Reply) -> None:
         """Give the reply the engine, and the most state that is known of its ids."""
-        if self._latest is reply and reply.sequence.computed:
-            return
-        if self._latest and self._latest is not reply:
-            self._set_aside(self._latest)
-        logits = self._prefixes.resume(reply) if self._prefixes else None
+        sequence, earlier = reply.sequence, self._latest
+        if sequence.computed == len(sequence.ids):  # It was interrupted before it could draw.
+            sequence.drop_state()
+        if earlier and earlier is not reply and (earlier.is_over or not reply.pieces):
+            self._set_aside(earlier)
+        logits = None
+        if not sequence.computed:
+            logits = self._prefixes.resume(reply, earlier) if self._prefixes else None
+            if not reply.pieces:
+                reply.cached_tokens = sequence.computed
+        if earlier and earlier is not reply and earlier.is_over:
+            earlier.sequence.drop_state()
         self._latest = reply
-        if not reply.pieces:
-            reply.cached_tokens = reply.sequence.computed
-        if logits is not None and reply.sequence.computed == len(reply.sequence.ids):
+        if logits is not None and sequence.computed == len(sequence.ids):
             reply.draw(logits[-1])
 
     def _set_aside(self, reply: Reply) -> None:
-        self._latest = None
-        if self._prefixes:
-            self._prefixes.keep_reply(reply)
-        elif reply.is_over:
-            reply.sequence.drop_state()
+        """A reply's tokens went in one by one, so a steady prompt could not resume from them."""
+        if self._prefixes is None:
+            if reply.is_over:
+                reply.sequence.drop_state()
+        elif reply.pieces and not reply.origin.steady_on:
+            self._prefixes.keep(reply, None)
 
     def _report(self, reply: Reply, span: Span, fraction: float) -> None:
         """Between the layers of a pass."""

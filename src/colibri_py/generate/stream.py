@@ -17,7 +17,7 @@ class Stream(Iterator[Piece]):
 
     A piece is empty if its token adds nothing yet, being markup, part of a character or perhaps
     the start of a stop string. To cancel, stop iterating, or call `cancel`. A stream that other
-    requests have overtaken, or that an error has interrupted, goes on where it was.
+    requests have overtaken, or whose computing an error has interrupted, goes on where it was.
     """
 
     def __init__(self, lock: ModelLock, scheduler: Scheduler, request: Request) -> None:
@@ -71,7 +71,8 @@ class Stream(Iterator[Piece]):
 
     def run_to_end(self) -> Result:
         """Other threads wait until the whole reply is there."""
-        self._lock.alone(self._advance_to_end)
+        with suppress(CancelledError):
+            self._lock.alone(self._advance_to_end)
         return self.result
 
     def __next__(self) -> Piece:

@@ -57,10 +57,10 @@ class Plan:
 
     def rounded_context(self, tokens: int) -> int:
         """To a power of two, so that a few recordings serve every length."""
-        return max(tokens, min(self.context, max(FIRST_TOKENS, 1 << (tokens - 1).bit_length())))
+        return min(self.context, max(FIRST_TOKENS, 1 << (tokens - 1).bit_length()))
 
     def scratch_for(self, rows: int) -> int:
-        """At least what so many rows need, since each further row needs less than the first."""
+        """About what so many rows need, and seldom less."""
         in_proportion = self.first_scratch_bytes * max(rows, FIRST_ROWS) // FIRST_ROWS
         if rows <= self.chunk:
             return min(in_proportion, self.scratch_bytes)

@@ -91,7 +91,8 @@ def make_plan(model: Architecture, source: Source, asked: Asked, budget: Budget)
     snapshot_bytes = 0
     if asked.reuse:
         room = max(0, budget.host - sum(trunk.streamed.values())) if budget.host else for_experts
-        snapshot_bytes = _snapshot_bytes(needs, context, room, experts.asked)
+        longest = assured if budget.host else context  # Behind a card, all of it is set aside.
+        snapshot_bytes = _snapshot_bytes(needs, longest, room, experts.asked)
     for_host = max(0, budget.host - snapshot_bytes)
     most_slots = max(1, min(experts.most, for_experts) // needs.slot_bytes)
     cache_slots = None if is_resident else most_slots

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -57,9 +57,8 @@ class ForwardPass:
         )
         g.layer_steps = network.layer_steps
         self._logits = network.forward(g, ids)
-        if (
-            network.state.layout.half
-        ):  # An overflow spoils a logit, and so costs no read of its own.
+        if network.state.layout.half:
+            # An overflow spoils a logit, and so costs no read of its own.
             first = self._logits.row_range(0, 1).columns(0, 1)
             g.recording.add(first, network.state.overflow, 1.0, first)
         self._program = g.finish()
@@ -93,20 +92,9 @@ class ForwardPass:
         """Right after a VERIFY: move a span's recurrent state over its first `kept` rows."""
         if (span, kept) not in self._advances:
             recording = _native.Recording()
-            for stretch, inputs, weights, offsets, out in self._held_back:
-                if 0 <= (index := span - stretch.first_span) < stretch.spans:
-                    *rows, unused = (
-                        t.row_range(index * stretch.length, kept) for t in (*inputs, out)
-                    )
-                    arguments: list[Any] = [
-                        *rows,
-                        *weights,
-                        self._tables.slots(span, 1),
-                        *offsets,
-                        True,
-                        unused,
-                    ]
-                    recording.kda_step(*arguments)
+            slot = self._tables.slots(span, 1)
+            for step in self._held_back:
+                step.record(recording, span, kept, slot)
             self._advances[span, kept] = backend.compile(recording)
         self._advances[span, kept]()
 

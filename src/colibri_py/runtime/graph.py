@@ -67,6 +67,17 @@ class HeldBack(NamedTuple):
     offsets: list[int]  # of the window and the state in a slot
     out: Tensor
 
+    def record(
+        self, recording: _native.Recording, span: int, rows: int, slot: _native.Slots
+    ) -> None:
+        """The step that advances a span's state over its first rows, if the span is one of its."""
+        index = span - self.stretch.first_span
+        if 0 <= index < self.stretch.spans:
+            first = index * self.stretch.length
+            *inputs, unused = (each.row_range(first, rows) for each in (*self.inputs, self.out))
+            arguments: list[Any] = [*inputs, *self.weights, slot, *self.offsets, True, unused]
+            recording.kda_step(*arguments)
+
 
 class Graph:
     """Records operations. Each returns a new tensor, unless it is given `out` to fill.

@@ -40,10 +40,10 @@ class Scratch:
     def held_bytes(self) -> int:
         return sum(buffer.size for buffer in self._buffers)
 
-    def start_recording(self, limit: float = math.inf) -> None:
-        """`limit` is the most bytes to hold, with those of earlier recordings."""
+    def start_recording(self, room: float = math.inf) -> None:
+        """`room` is the most bytes to allocate for it."""
         self._free = self._buffers.copy()
-        self._room = limit - self.held_bytes
+        self._room = room
 
     def take(self, rows: int, cols: int) -> Tensor:
         size = rows * cols * ELEMENT_BYTES

@@ -191,9 +191,8 @@ class SnapshotFolder:
             with suppress(FileNotFoundError):
                 status = path.stat()
                 if path.suffix in (_SUFFIX, _PAGE_SUFFIX):
-                    is_page = (
-                        path.suffix == _PAGE_SUFFIX
-                    )  # It goes after the snapshots of its time.
+                    # A page goes after the snapshots that were used when it was.
+                    is_page = path.suffix == _PAGE_SUFFIX
                     files.append((status.st_mtime_ns, is_page, status.st_size, path))
                 elif path.suffix == PARTIAL_SUFFIX and status.st_mtime < abandoned_before:
                     path.unlink()

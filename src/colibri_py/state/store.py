@@ -88,6 +88,7 @@ class StateStore:
         self.slots.close()
 
     def _place(self, block: Block, pool: Pool, place: Slot) -> None:
+        assert block.size == pool.block_bytes
         if block.parked is not None:
             self._backend.write_bytes(*place, block.parked)
         pool.give(place, block)
