@@ -1,4 +1,4 @@
-// Fast attention on the matrix units, with queries, keys, values and weights as halves.
+// Fast attention on the matrix units, over half pages, with queries and weights as halves too.
 //
 // A threadgroup takes 32 queries that read one cache of one span: heads of one row, then of the
 // next. It writes the records of cb_attend. For each block of positions a simdgroup scores 16 of
@@ -46,7 +46,6 @@ inline uint4 cb_run_as_halves(device const T* row, uint run, uint dim) {
 }
 
 // Leaves [32 queries, 128 positions] in `large`.
-template <typename T>
 inline void cb_score_block(constant CbAttentionArguments& args, device const float* query, uint id,
                            threadgroup CbAttentionMemory& memory) {
   uint lane = id % cb_lanes;
@@ -59,8 +58,8 @@ inline void cb_score_block(constant CbAttentionArguments& args, device const flo
     uint4 cells[4];
 #pragma unroll
     for (uint i = 0; i < 4; ++i) {
-      device const T* key = cb_at<T>(memory.places[32 * i + id / 8]);
-      cells[i] = cb_run_as_halves<T>(key, own_run, args.key_dim);
+      device const half* key = cb_at<half>(memory.places[32 * i + id / 8]);
+      cells[i] = cb_run_as_halves<half>(key, own_run, args.key_dim);
     }
     memory.small[cb_panel_place(cb_block_queries, id / 8, id % 8)] =
         cb_run_as_halves<float>(query, own_run, args.key_dim);
@@ -96,7 +95,7 @@ inline void cb_soften_block(float scale, uint position, uint id, thread CbQuery&
 #pragma unroll
   for (uint i = 0; i < 16; ++i) {
     uint t = i / 8 * 64 + id % 8 * 8 + i % 8;
-    // A key or query too large for a half may score minus infinity, which must not pass for a mask.
+    // A query too large for a half may score minus infinity, which must not pass for a mask.
     float nan_unless_finite = own_scores[t] * 0.0f;
     scores[i] =
         position + t < query.visible ? fma(own_scores[t], scale, nan_unless_finite) : -INFINITY;
@@ -133,7 +132,6 @@ inline uint4 cb_join_eight(thread const half* values) {
 }
 
 // A panel whose rows are value columns, and whose two runs are the 16 positions at `places`.
-template <typename T>
 inline void cb_stage_values(constant CbAttentionArguments& args, threadgroup const ulong* places,
                             uint id, threadgroup uint4* panel) {
 #pragma unroll
@@ -142,7 +140,7 @@ inline void cb_stage_values(constant CbAttentionArguments& args, threadgroup con
       half values[16];
 #pragma unroll
       for (uint t = 0; t < 16; ++t) {
-        values[t] = half(cb_at<T>(places[t])[args.value_offset + col]);
+        values[t] = cb_at<half>(places[t])[args.value_offset + col];
       }
       panel[cb_panel_place(cb_most_value_dim, col, 0)] = cb_join_eight(values);
       panel[cb_panel_place(cb_most_value_dim, col, 1)] = cb_join_eight(values + 8);
@@ -156,7 +154,6 @@ inline uint cb_first_value_column(uint tile, uint id) {
 }
 
 // sums: [value tiles, 2 tiles of queries].
-template <typename T>
 inline void cb_weigh_block(constant CbAttentionArguments& args, uint count, uint id,
                            thread CbSums* sums, threadgroup CbAttentionMemory& memory) {
   uint lane = id % cb_lanes;
@@ -167,7 +164,7 @@ inline void cb_weigh_block(constant CbAttentionArguments& args, uint count, uint
     }
   }
   for (uint first = 0; first < count; first += 16) {
-    cb_stage_values<T>(args, memory.places + first, id, memory.large);
+    cb_stage_values(args, memory.places + first, id, memory.large);
     CbOperand upper = cb_load_left(memory.small, cb_block_queries, 0, first / 8, lane);
     CbOperand lower = cb_load_left(memory.small, cb_block_queries, 16, first / 8, lane);
 #pragma unroll
@@ -183,13 +180,12 @@ inline void cb_weigh_block(constant CbAttentionArguments& args, uint count, uint
   }
 }
 
-template <typename T>
 inline void cb_attend_block(constant CbAttentionArguments& args, uint position, uint count, uint id,
                             thread CbQuery& query, thread CbSums* sums,
                             threadgroup CbAttentionMemory& memory) {
-  cb_score_block<T>(args, query.values, id, memory);
+  cb_score_block(args, query.values, id, memory);
   cb_soften_block(args.scale, position, id, query, memory);
-  cb_weigh_block<T>(args, count, id, sums, memory);
+  cb_weigh_block(args, count, id, sums, memory);
 }
 
 // Writes a query's weighted values, 128 columns at a time.
@@ -249,11 +245,7 @@ kernel void cb_matrix_attend(
     uint count = min(end - position, uint(cb_attention_block));
     cb_find_entries(args, table, starts, selected, last_row, kv_head, position, count, id,
                     memory[0].places);
-    if (args.pages.halves != 0u) {
-      cb_attend_block<half>(args, position, count, id, query, sums, memory[0]);
-    } else {
-      cb_attend_block<float>(args, position, count, id, query, sums, memory[0]);
-    }
+    cb_attend_block(args, position, count, id, query, sums, memory[0]);
   }
 
   bool wanted = first_query + id / 8 <= last_query && own_query % args.row_queries < sharing;

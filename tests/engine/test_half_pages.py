@@ -50,7 +50,7 @@ def test_a_number_beyond_the_half_range_widens_the_pages(large_keys, tiny_granit
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_reply_goes_on_with_the_wider_pages(large_keys, tiny_granite, backend, caplog):
-    ids, options = prompt(2), {"temperature": 0, "max_tokens": 1}
+    ids, options = prompt(40), {"temperature": 0, "max_tokens": 1}
     expected = colibri_py.load(tiny_granite, backend="cpu", bits=32).generate(ids, **options)
     model = colibri_py.load(large_keys, backend=backend, bits=32)
     assert model.generate(ids, **options).ids == expected.ids

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from colibri_py import ops
+from colibri_py.tools.verify import batched
 from tests.ops import bounds
 from tests.ops.bounds import U, assert_relative, assert_same_bits, assert_within, normal
 from tests.reference import operations as reference
@@ -108,8 +109,16 @@ def takes_matrix_units(q, cache, backend):
     return backend.name != "cpu" and not backend.exact and queries >= 16
 
 
+def attend(q, cache, position, *, backend, **options):
+    """Over half pages where those reach the matrix units, which `ops.attention` never does."""
+    if not takes_matrix_units(q, cache, backend):
+        return ops.attention(q, cache, position, **options, backend=backend)
+    paged = np.pad(cache, [(0, 0), (0, -cache.shape[1] % 128), (0, 0)])[None]
+    return batched.attention(q, paged, [position], **options, half=True, backend=backend)
+
+
 def check_attention(q, cache, position, options, backend):
-    actual = ops.attention(q, cache, position, **options, backend=backend)
+    actual = attend(q, cache, position, **options, backend=backend)
     assert_within(actual, *attention_bound(q, cache, position, options, backend))
 
 

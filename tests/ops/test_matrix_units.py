@@ -8,7 +8,7 @@ from colibri_py.ops import Format
 from colibri_py.runtime.backend import gpu_backend
 from tests.ops.bounds import assert_within, normal
 from tests.ops.matrices import format_name, product, random_weights
-from tests.ops.test_attention import check_attention
+from tests.ops.test_attention import attend, check_attention
 from tests.support.backends import each_gpu
 
 pytestmark = each_gpu
@@ -47,9 +47,18 @@ def test_attention_at_the_widths_of_kimi_k3(rng, fast, position, rows):
     assert fast.counters()["cb_matrix_attend"] == 1
 
 
-def test_a_key_too_large_for_a_half_is_not_left_out(rng, fast):
+def test_float32_keys_too_large_for_a_half_stay_off_the_matrix_units(rng, fast):
     q, cache = normal(rng, 1, 16, 64), normal(rng, 1, 9, 64)
-    q[..., -1], cache[0, 3, -1] = -1e-6, 1e5  # a product of -0.1, and minus infinity in halves
-    attended = ops.attention(q, cache, 8, scale=0.1, latent_dim=32, backend=fast)
+    q[..., -1], cache[0, 3, -1] = -1e-6, 1e5
+    options = {"scale": 0.1, "latent_dim": 32}
+    attended = ops.attention(q, cache, 8, **options, backend=fast)
+    assert "cb_matrix_attend" not in fast.counters()
+    np.testing.assert_allclose(attended, ops.attention(q, cache, 8, **options), atol=1e-5)
+
+
+def test_a_query_too_large_for_a_half_leaves_no_key_out(rng, fast):
+    q, cache = normal(rng, 1, 16, 64), normal(rng, 1, 9, 64)
+    q[..., -1], cache[..., -1] = 1e5, -1e-6  # a product of -0.1, and minus infinity in halves
+    attended = attend(q, cache, 8, scale=0.1, latent_dim=32, backend=fast)
     assert fast.counters()["cb_matrix_attend"] == 1
     assert np.isnan(attended).all()

@@ -10,7 +10,7 @@ from colibri_py.runtime.flat import address_table
 from colibri_py.tools.verify import batched
 from tests.ops.bounds import assert_same_bits, assert_within, normal
 from tests.ops.cases import kda_arguments
-from tests.ops.test_attention import attention_bound
+from tests.ops.test_attention import attend, attention_bound
 
 STARTS = [127, 3, 256]  # up to a page's edge and over it, within the first page, and from an edge
 POSITIONS = 384
@@ -75,9 +75,9 @@ SHAPES = {
 }
 
 
-def assert_kernels_ran(shape, backend):
+def assert_kernels_ran(shape, backend, *, half):
     expected = {name for name in SHAPES[shape] if name.startswith("cb_") == (backend.name != "cpu")}
-    if backend.name != "cpu" and backend.exact:
+    if backend.name != "cpu" and not half:
         expected = {"cb_attend"}
     assert backend.counters().keys() & set().union(*SHAPES.values()) == expected
 
@@ -86,7 +86,7 @@ def assert_kernels_ran(shape, backend):
 def test_attention(rng, rows, heads, kv_heads, backend):
     q, caches = normal(rng, 3 * rows, heads, 16), random_caches(rng, kv_heads, 40, rows)
     actual = batched.attention(q, caches, STARTS, scale=0.25, half=False, backend=backend)
-    assert_kernels_ran((rows, heads, kv_heads), backend)
+    assert_kernels_ran((rows, heads, kv_heads), backend, half=False)
     for *case, own in zip(by_span(q), caches, STARTS, by_span(actual), strict=True):
         assert_same_bits(own, ops.attention(*case, scale=0.25, backend=backend))
 
@@ -96,9 +96,9 @@ def test_attention_over_halves(rng, rows, heads, kv_heads, fast_backend):
     q, caches = normal(rng, 3 * rows, heads, 16), random_caches(rng, kv_heads, 40, rows)
     options = {"scale": 0.25, "latent_dim": None}
     actual = batched.attention(q, caches, STARTS, **options, half=True, backend=fast_backend)
-    assert_kernels_ran((rows, heads, kv_heads), fast_backend)
+    assert_kernels_ran((rows, heads, kv_heads), fast_backend, half=True)
     for own_q, cache, start, own in zip(by_span(q), caches, STARTS, by_span(actual), strict=True):
-        widened = ops.attention(own_q, rounded(cache), start, **options, backend=fast_backend)
+        widened = attend(own_q, rounded(cache), start, **options, backend=fast_backend)
         assert_same_bits(own, widened)
         expected, bound = attention_bound(own_q, cache, start, options, fast_backend)
         # A score moves by at most HALF of its terms. A weight has that twice, a value once more.
@@ -154,7 +154,8 @@ def test_selection(rng, rows, heads, half, fast_backend):
         alone = ops.index_select(q[own], weights[own], keys[span], start, 136, **on)
         np.testing.assert_array_equal(chosen[own], alone)
         cache = rounded(caches[span]) if half else caches[span]
-        attended = ops.attention(q[own], cache, start, selected=alone, **options, **on)
+        run = attend if half else ops.attention
+        attended = run(q[own], cache, start, selected=alone, **options, **on)
         assert_same_bits(actual[own], attended)
 
 

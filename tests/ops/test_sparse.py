@@ -7,7 +7,7 @@ from colibri_py import ops
 from colibri_py.errors import InputError
 from tests.ops import bounds
 from tests.ops.bounds import U, assert_same_bits, assert_within, normal
-from tests.ops.test_attention import attention_bound
+from tests.ops.test_attention import attend, attention_bound
 from tests.reference import operations as reference
 
 
@@ -62,7 +62,8 @@ def test_attention_reads_only_the_selected_positions(rng, heads, position, rows,
     chosen = best_positions(normal(rng, rows, position + rows), position, top_k)
     cache[0, np.setdiff1d(np.arange(position + rows), chosen)] = np.nan
     options = {"scale": 0.1, "latent_dim": 64}
-    actual = ops.attention(q, cache, position, selected=chosen, **options, backend=backend)
+    run = attend if heads >= 16 else ops.attention  # Rows that select share no tile.
+    actual = run(q, cache, position, selected=np.int32(chosen), **options, backend=backend)
     for row, positions in enumerate(chosen):
         own_q, entries = q[row : row + 1], cache[:, positions[positions >= 0]]
         last = entries.shape[1] - 1
