@@ -55,15 +55,15 @@ def text_windows(path: Path, tokenizer: Tokenizer, most: int) -> list[list[int]]
 def predictions(
     engine: Engine, windows: Sequence[list[int]], progress: Callable[[float], None] | None = None
 ) -> Iterator[Prediction]:
-    """For the second half of each window, so that every one has some context."""
+    """For the last 256 tokens of each window, so that every one has some context."""
     for done, ids in enumerate(windows):
         if progress:
             progress(done / len(windows))
-        half = len(ids) // 2
+        first = max(len(ids) // 2, len(ids) - WINDOW // 2)
         cursor = Cursor(engine)
-        cursor.prefill(ids[:half])
-        logits = cursor.prefill(ids[half:], all_logits=True)
-        yield from map(Prediction, logits, ids[half + 1 :])
+        cursor.prefill(ids[:first])
+        logits = cursor.prefill(ids[first:], all_logits=True)
+        yield from map(Prediction, logits, ids[first + 1 :])
 
 
 class Reference:
