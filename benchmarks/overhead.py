@@ -3,9 +3,9 @@
 import subprocess
 import sys
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
+from itertools import count, product
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -75,6 +75,10 @@ def distributions() -> dict[str, NDArray[np.float32]]:
     return {name: normal * np.float32(spread) for name, spread in spreads.items()}
 
 
+def draw_next(sampler: Sampler, logits: NDArray[np.float32], indices: Iterator[int]) -> int:
+    return sampler.sample(logits, next(indices))
+
+
 def slowest_sampling() -> tuple[float, str]:
     """The median time of the worst combination of distribution and settings, and its name."""
     settings = product((0.1, 0.7, 5), (0, 40, K3_VOCAB // 2), (1e-6, 0.5, 0.95, 1), (0, 0.05, 1))
@@ -83,7 +87,7 @@ def slowest_sampling() -> tuple[float, str]:
         distributions().items(), settings
     ):
         decoding = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=0)
-        seconds = median_seconds(partial(Sampler(decoding).sample, logits), repeats=21)
+        seconds = median_seconds(partial(draw_next, Sampler(decoding), logits, count()), repeats=21)
         timings.append((seconds, f"{name} logits, {temperature=}, {top_k=}, {top_p=}, {min_p=}"))
     return max(timings)
 

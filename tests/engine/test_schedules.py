@@ -146,7 +146,7 @@ def test_exact_bits_follow_no_schedule(folder, backend, seed, expert_cache):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_fast_logits_stay_as_near_to_exact_as_they_are_alone(folder, backend):
-    """Rounding may tip a router either way, so the medians are compared."""
+    """Few rows take other kernels than many. Rounding may tip a router, so medians count."""
     exact = load_engine(folder, Settings("cpu", bits=16, exact=True, ctx=256))
     fast = load_engine(folder, Settings(backend, bits=16, ctx=256))
     ids, errors = prompt(LENGTH), []
@@ -154,6 +154,11 @@ def test_fast_logits_stay_as_near_to_exact_as_they_are_alone(folder, backend):
     def error(actual, expected):
         return np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
 
-    alone = error(*(Cursor(each).prefill(ids, all_logits=True) for each in (fast, exact)))
+    expected = Cursor(exact).prefill(ids, all_logits=True)[SHARED:]
+    prefilled, cursor = Cursor(fast).prefill(ids, all_logits=True)[SHARED:], Cursor(fast)
+    cursor.prefill(ids[:SHARED])
+    decoded = np.concatenate([cursor.decode(token) for token in ids[SHARED:]])
+    del cursor
+    alone = max(np.median(error(rows, expected)) for rows in (prefilled, decoded))
     play(fast, exact, 1, lambda *rows: errors.extend(error(*rows)))
-    assert 0 < np.median(errors) <= 2 * np.median(alone[SHARED:])
+    assert 0 < np.median(errors) <= 2 * alone

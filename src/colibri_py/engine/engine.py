@@ -89,14 +89,16 @@ class Engine:
         """
         try:
             loaded = self._settled()
-            if any(span.start != span.sequence.computed for span in batch.spans):
-                return []
+            places, starts, ids = {}, [], []
+            for place, (sequence, start, own_ids) in enumerate(batch.spans):
+                if start != sequence.computed:
+                    return []
+                places[sequence] = place
+                starts.append(start)
+                ids += own_ids
             recorded = loaded.prepare(batch)
-            places = {span.sequence: place for place, span in enumerate(batch.spans)}
             advances = not self.can_rewind and batch.phase is not Phase.VERIFY
             self._in_flight = flight = _Flight(recorded, places, set(places) if advances else set())
-            starts = [span.start for span in batch.spans]
-            ids = [token for span in batch.spans for token in span.ids]
             logits = recorded.run(loaded.backend, starts, ids, progress)
             flight.has_logits = True
             if all(map(all_finite, logits)):

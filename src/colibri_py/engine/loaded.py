@@ -14,7 +14,7 @@ from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.forward import ForwardPass, PlacedNetwork
 from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.shape import Shape
-from colibri_py.runtime.state_layout import StateLayout
+from colibri_py.runtime.state_layout import PAGE_POSITIONS, StateLayout
 from colibri_py.state.sequence import Batch
 from colibri_py.state.snapshots import Snapshots
 from colibri_py.state.store import StateStore
@@ -72,31 +72,18 @@ class Loaded:
 
     def prepare(self, batch: Batch) -> ForwardPass:
         """A pass that points at the state of the batch's sequences, for which it makes room."""
-        plan, store = self.placement.plan, self.room.store
-        lengths = tuple(len(span.ids) for span in batch.spans)
-        end = max(span.end for span in batch.spans)
-        if end > plan.context:
-            raise ContextError(end, plan.context, reason="no more fit since the CPU took over")
-        longest = plan.rounded_context(end)
-        steady = batch.repeatable and batch.phase is Phase.PREFILL and not self.backend.exact
-        shape = Shape(batch.phase, lengths, batch.outputs, longest, steady)
-        is_shareable = self.backend.exact or not batch.repeatable
-        self.placement.share_with_cpu(is_shareable and shape.rows == 1)
-        if shape in self.recordings and self._provided == self._needs_of(shape, batch):
-            return self.recordings[shape]
-
-        self._provided = None
-        ends = {span.sequence: span.end for span in batch.spans}
-        scratch = plan.scratch_for(shape.rows)
-        self.room.provide(ends, scratch)
-        recorded = self._record(shape, scratch)
-        if self.recordings.scratch_bytes > scratch:
-            self.room.cover_scratch()
-            recorded = self._record(shape, scratch)
-        pages = [[page.address for page in s.pages[: store.pages_for(n)]] for s, n in ends.items()]
-        recorded.point_at(self.backend, pages, [s.slot.address if s.slot else 0 for s in ends])
-        self._provided = self._needs_of(shape, batch)
-        return recorded
+        # While this stays the same, as it does for 127 tokens in 128, there is nothing to do.
+        spans = [
+            (sequence.stamp, len(ids), (start + len(ids) - 1) // PAGE_POSITIONS)
+            for sequence, start, ids in batch.spans
+        ]
+        needs = batch.phase, batch.outputs, batch.repeatable, spans
+        if self.recordings.latest is None or needs != self._provided:
+            self._provided = None
+            self._provide(batch, self._shape_of(batch))
+            self._provided = needs
+        assert self.recordings.latest
+        return self.recordings.latest
 
     def widen_pages(self) -> None:
         """Hold float32 from now on."""
@@ -113,10 +100,27 @@ class Loaded:
         for part in self.room, self.placement, self.recordings, self:
             vars(part).clear()
 
-    def _needs_of(self, shape: Shape, batch: Batch) -> object:
-        """While this stays the same, as it does for 127 tokens in 128, the tables are right."""
-        pages_for = self.room.store.pages_for
-        return shape, [(span.sequence.stamp, pages_for(span.end)) for span in batch.spans]
+    def _shape_of(self, batch: Batch) -> Shape:
+        plan, end = self.placement.plan, max(span.end for span in batch.spans)
+        if end > plan.context:
+            raise ContextError(end, plan.context, reason="no more fit since the CPU took over")
+        lengths = tuple(len(span.ids) for span in batch.spans)
+        steady = batch.repeatable and batch.phase is Phase.PREFILL and not self.backend.exact
+        return Shape(batch.phase, lengths, batch.outputs, plan.rounded_context(end), steady)
+
+    def _provide(self, batch: Batch, shape: Shape) -> None:
+        plan, store = self.placement.plan, self.room.store
+        is_shareable = self.backend.exact or not batch.repeatable
+        self.placement.share_with_cpu(is_shareable and shape.rows == 1)
+        ends = {span.sequence: span.end for span in batch.spans}
+        scratch = plan.scratch_for(shape.rows)
+        self.room.provide(ends, scratch)
+        recorded = self._record(shape, scratch)
+        if self.recordings.scratch_bytes > scratch:
+            self.room.cover_scratch()
+            recorded = self._record(shape, scratch)
+        pages = [[page.address for page in s.pages[: store.pages_for(n)]] for s, n in ends.items()]
+        recorded.point_at(self.backend, pages, [s.slot.address if s.slot else 0 for s in ends])
 
     def _record(self, shape: Shape, scratch_limit: int) -> ForwardPass:
         weights, steps = self.placement.weights, self.placement.layer_steps

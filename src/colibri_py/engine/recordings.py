@@ -14,19 +14,18 @@ _MOST_RECORDINGS = 16
 
 
 class Recordings:
-    """Each phase has its own scratch, so that a prompt of a new length leaves decoding alone."""
+    """Each phase has its own scratch, so that a prompt of a new length leaves decoding alone.
+
+    Attributes:
+        latest: What `record` returned last, unless it has been dropped since.
+    """
 
     def __init__(self, backend: Backend) -> None:
+        self.latest: ForwardPass | None = None
         self._backend = backend
         self._scratch = {phase: Scratch(backend) for phase in Phase}
         self._hook: Hook | None = None
         self._passes: dict[Shape, ForwardPass] = {}  # the latest used is last
-
-    def __contains__(self, shape: Shape) -> bool:
-        return shape in self._passes
-
-    def __getitem__(self, shape: Shape) -> ForwardPass:
-        return self._passes[shape]
 
     @property
     def scratch_bytes(self) -> int:
@@ -41,7 +40,7 @@ class Recordings:
         if recorded is None:
             self._free(shape.phase)
             recorded = self._record(network, shape, math.inf)
-        self._passes[shape] = recorded
+        self._passes[shape] = self.latest = recorded
         if len(self._passes) > _MOST_RECORDINGS:
             del self._passes[next(iter(self._passes))]
         return recorded
@@ -52,6 +51,7 @@ class Recordings:
 
     def clear(self) -> None:
         """For when memory comes or goes that a table may point into: a GPU must have it listed."""
+        self.latest = None
         self._passes.clear()
 
     def shrink_to(self, size: int) -> None:
@@ -60,6 +60,7 @@ class Recordings:
                 self._free(phase)
 
     def _free(self, phase: Phase) -> None:
+        self.latest = None
         self._passes = {shape: each for shape, each in self._passes.items() if shape.phase != phase}
         self._scratch[phase] = Scratch(self._backend)
 

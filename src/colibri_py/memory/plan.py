@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from colibri_py.memory.budget import size_text
 from colibri_py.memory.host_tier import HostTier
+from colibri_py.runtime.backend import round_up
 from colibri_py.streaming.trunk import buffer_sizes
 
 ContextBound = Literal["asked", "model", "budget"]
@@ -56,8 +57,9 @@ class Plan:
         return self.shared_bytes - self.scratch_bytes - self.least_expert_bytes
 
     def rounded_context(self, tokens: int) -> int:
-        """To a power of two, so that a few recordings serve every length."""
-        return min(self.context, max(FIRST_TOKENS, 1 << (tokens - 1).bit_length()))
+        """By up to a quarter, so that a few recordings serve all lengths and idle little."""
+        step = 1 << max(tokens.bit_length() - 3, 0)
+        return min(self.context, round_up(tokens, max(step, FIRST_TOKENS)))
 
     def scratch_for(self, rows: int) -> int:
         """About what so many rows need, and seldom less."""

@@ -81,7 +81,7 @@ class ForwardPass:
         self, backend: Backend, starts: list[int], ids: list[int], progress: Progress | None
     ) -> list[Floats]:
         """The logits of each span."""
-        backend.write(self._inputs, np.array(starts + ids, np.int32))
+        backend.write_bytes(self._inputs.buffer, 0, np.array(starts + ids, np.int32))
         if progress and self.shape.phase is Phase.PREFILL:
             progress = _once_done(progress, backend)
         self._program.run(progress)
