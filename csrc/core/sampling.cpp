@@ -167,13 +167,11 @@ class Leaders {
 
 bool all_finite(std::span<const float> logits) {
   constexpr std::uint32_t kExponent = 0x7F800000;
-  constexpr std::uint32_t kExponentStep = 0x00800000;  // carries a full exponent into the sign
-  std::uint32_t found = 0;                             // with no early exit, the loop is vectorised
-#pragma GCC unroll 4
+  std::uint32_t found = 0;  // with no early exit, the loop is vectorised
   for (const float logit : logits) {
-    found |= (__builtin_bit_cast(std::uint32_t, logit) & kExponent) + kExponentStep;
+    found |= (__builtin_bit_cast(std::uint32_t, logit) & kExponent) == kExponent;
   }
-  return found >> 31 == 0;
+  return found == 0;
 }
 
 // Top-p is by rejection: one pass weighs the tokens that rank before the one drawn, which tells

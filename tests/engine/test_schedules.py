@@ -2,6 +2,7 @@
 
 import gc
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from colibri_py.state.snapshots import branch
 from tests.engine.running import assert_same_bits, prompt
 from tests.support.backends import GPU_NAMES, needs_gpu
 from tests.support.tiny_families import WRITERS
+from tests.support.tiny_models import write_granite, write_k3
 
 BACKENDS = ["cpu", *(pytest.param(name, marks=needs_gpu(name)) for name in GPU_NAMES)]
 SHARED, LENGTH = 126, 150  # so that the texts part shortly before a page's edge
@@ -144,9 +146,15 @@ def test_exact_bits_follow_no_schedule(folder, backend, seed, expert_cache):
     play(engine, load_engine(folder, Settings("cpu", **settings)), seed, assert_same_bits)
 
 
+@pytest.mark.parametrize(
+    "write",
+    [partial(write_k3, num_experts_per_token=12), partial(write_granite, num_experts_per_tok=8)],
+    ids=["kimi_k3", "granitemoe"],
+)
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_fast_logits_stay_as_near_to_exact_as_they_are_alone(folder, backend):
-    """Few rows take other kernels than many. Rounding may tip a router, so medians count."""
+def test_fast_logits_stay_as_near_to_exact_as_they_are_alone(tmp_path, write, backend):
+    """Every token takes every expert here, so that no rounding can tip a choice."""
+    folder = write(tmp_path)
     exact = load_engine(folder, Settings("cpu", bits=16, exact=True, ctx=256))
     fast = load_engine(folder, Settings(backend, bits=16, ctx=256))
     ids, errors = prompt(LENGTH), []
@@ -159,6 +167,6 @@ def test_fast_logits_stay_as_near_to_exact_as_they_are_alone(folder, backend):
     cursor.prefill(ids[:SHARED])
     decoded = np.concatenate([cursor.decode(token) for token in ids[SHARED:]])
     del cursor
-    alone = max(np.median(error(rows, expected)) for rows in (prefilled, decoded))
+    alone = max(error(rows, expected).max() for rows in (prefilled, decoded))
     play(fast, exact, 1, lambda *rows: errors.extend(error(*rows)))
-    assert 0 < np.median(errors) <= 2 * alone
+    assert 0 < max(errors) <= 2 * alone

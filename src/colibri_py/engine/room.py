@@ -48,6 +48,7 @@ class Room:
         self._sequences: weakref.WeakSet[Sequence] = weakref.WeakSet()  # all that may have state
         plan = placement.plan
         self._first_pages = store.pages_for(plan.first_tokens)
+        self._latest_scratch = 0
         # The most that was ever held or claimed. Beyond it, other programs may have the memory.
         self._limit = self._peak = plan.first_bytes + plan.held_expert_bytes
         self._grow(self._first_pages, 1 if store.layout.slot_bytes else 0)
@@ -59,6 +60,10 @@ class Room:
         """Give the sequences their state, and leave room for so many bytes of scratch."""
         self._sequences.update(lengths)
         need, plan = _Need(lengths, scratch), self._placement.plan
+        # Not right after a long prompt: if the reply is short, the next prompt would undo it.
+        if scratch >= self._latest_scratch and self._is_cache_shrunk():
+            self._free_unused(need)
+        self._latest_scratch = scratch
         spare = self._make_room(need)
         if spare < 0:
             spare = self._spare(need, plan.least_expert_bytes)
@@ -106,6 +111,10 @@ class Room:
 
     # Counting, which changes nothing
 
+    def _is_cache_shrunk(self) -> bool:
+        plan = self._placement.plan
+        return self._placement.expert_bytes + plan.slot_bytes <= plan.most_expert_bytes
+
     def _state_bytes(self, need: _Need) -> int:
         pages, slots = self.store.shortfall(need.lengths)
         layout = self.store.layout
@@ -134,15 +143,12 @@ class Room:
         """Returns what is spare, if a cache of experts gives all it can and resident ones stay."""
         plan, experts = self._placement.plan, self._placement.expert_bytes
         kept = experts if plan.cache_slots is None else plan.least_expert_bytes
-        is_shrunk = experts + plan.slot_bytes <= plan.most_expert_bytes
         self._limit = self._peak
         if self._spare(need, experts) < 0:
             self._limit = min(plan.shared_bytes, self._peak + unclaimed_memory(self._backend))
         costs_experts = kept < experts and any(self.store.shortfall(need.lengths))
         if costs_experts or self._spare(need, experts) < 0:
             self._drop_idle(need, unless_within=int(_IDLE_SHARE * (experts - kept)))
-            self._free_unused(need)
-        elif is_shrunk:
             self._free_unused(need)
         if self._spare(need, kept) < 0:
             self._drop_idle(need, unless_within=0)
