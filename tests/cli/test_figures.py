@@ -73,13 +73,13 @@ def test_peak_memory_and_times_are_as_the_parent_sees_them(model):
 @pytest.mark.parametrize("cache", [0, 0.012])
 def test_disk_bytes_and_the_hit_rate_are_what_the_system_read(model, cache):
     engine = load_engine(model, Settings(backend="cpu", expert_cache=cache))
-    forward, readings = engine.forward, []
+    commit, readings = engine.commit, []
 
-    def forward_and_read(ids):
-        forward(ids)
+    def commit_and_read(span, kept):
+        commit(span, kept)
         readings.append(psutil.Process().io_counters().read_chars)
 
-    engine.forward = forward_and_read
+    engine.commit = commit_and_read
     run = next(measurements(engine, Lengths(prompt=8, decode=100)))
     engine.close()
     read = (readings[-1] - readings[0]) / 100

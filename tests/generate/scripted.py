@@ -28,6 +28,7 @@ class ScriptedEngine:
         self.context_reason = ""
         self.batches = []
         self.times_closed = 0
+        self._rows = self._runs = 0
         self._script = script
         self._remaining = weakref.WeakKeyDictionary()
 
@@ -44,6 +45,7 @@ class ScriptedEngine:
     def run(self, batch, progress=None):
         self.batches.append(batch)
         (span,) = batch.spans
+        self._rows, self._runs = self._rows + len(span.ids), self._runs + 1
         logits = np.zeros((min(batch.outputs, len(span.ids)), self.vocab_size), np.float32)
         if span.end == len(span.sequence.ids):
             if span.sequence not in self._remaining:
@@ -65,9 +67,9 @@ class ScriptedEngine:
     def counters(self):
         """Each token hits three experts, and each call misses one of 1,000 bytes."""
         return {
-            "expert_hits": 3 * sum(map(len, self.calls)),
-            "expert_misses": len(self.calls),
-            "disk_bytes": 1000 * len(self.calls),
+            "expert_hits": 3 * self._rows,
+            "expert_misses": self._runs,
+            "disk_bytes": 1000 * self._runs,
         }
 
 

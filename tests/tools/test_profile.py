@@ -3,7 +3,6 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from colibri_py.engine import load_engine
 from colibri_py.options import Settings
 from colibri_py.tools.benchmark import Lengths
 from colibri_py.tools.profiling.limits import Limits
@@ -11,6 +10,7 @@ from colibri_py.tools.profiling.profile import time_operations, totals
 from colibri_py.tools.profiling.timing import Timer, Timing
 from colibri_py.tools.profiling.work import Work
 from colibri_py.weights.config import Config
+from tests.engine.running import load_engine
 from tests.support.backends import STARTED_GPUS
 
 

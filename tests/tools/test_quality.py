@@ -3,9 +3,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from colibri_py.engine import load_engine
 from colibri_py.options import Settings
 from colibri_py.tools.quality import WINDOW, Prediction, Reference, predictions, text_windows
+from tests.engine.running import load_engine
 
 
 def predicted(*rows):

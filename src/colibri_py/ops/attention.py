@@ -135,11 +135,15 @@ def attention(
         call.require(entry == key_dim, f"entries as long as a query of {key_dim}, got {entry}")
         values = range(latent_dim)
     _require_room(call, cache, position, rows)
-    pages = flat_pages(call.backend, call.upload(cache), kv_heads)
     chosen = None if selected is None else _selection(call, selected, position, rows)
-    out = call.g.empty(rows, heads * len(values))
-    call.g.recording.attention(
-        call.upload(q, rows), pages, heads, values.start, scale, call.spans, chosen, out
+    out = call.g.attention(
+        call.upload(q, rows),
+        call.upload(cache),
+        heads=heads,
+        kv_heads=kv_heads,
+        values=values,
+        scale=scale,
+        selected=chosen,
     )
     return call.result(out, rows, heads, len(values))
 

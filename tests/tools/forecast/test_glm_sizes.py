@@ -75,8 +75,8 @@ def test_the_config_gives_the_parameters_and_the_download(real):
 
 
 def test_the_cache_of_a_token(real):
-    short, long = (Footprint(*real, 8, context).state_bytes for context in (4096, 8192))
-    assert round((long - short) / 4096 / 1e3) == 190
+    pages = (Footprint(*real, 8, 4096, exact=exact).state.page_bytes for exact in (True, False))
+    assert [round(page / 128 / 1e3) for page in pages] == [190, 95]
 
 
 @pytest.mark.parametrize(
