@@ -15,9 +15,9 @@ def load(folder, **settings):
     return colibri_py.load(folder, **{"backend": "cpu", "ctx": CONTEXT} | settings)
 
 
-def answer(model, ids=PROMPT):
+def answer(model, ids=PROMPT, **options):
     """A sampled reply, which resumes from any snapshot, and the bytes of fresh logits."""
-    reply = model.generate(ids, max_tokens=4, temperature=1, seed=0)
+    reply = model.generate(ids, max_tokens=4, temperature=1, seed=0, **options)
     return reply.ids, model.logits(ids).tobytes()
 
 

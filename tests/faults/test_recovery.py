@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import pytest
 
@@ -76,13 +77,16 @@ def interrupted_at_call(number, work):
 
 @pytest.mark.slow
 def test_ctrl_c_throughout_a_request(folder):
-    expected = right_answer(folder)
-    for number in itertools.count(step=3):
-        with load(folder, chunk=4) as model:
-            model.generate([*PROMPT[:5], 1], max_tokens=1)
-            if not interrupted_at_call(number, lambda: model.generate(PROMPT, max_tokens=2)):
+    expected = right_answer(folder, chunk=4)
+    with load(folder, chunk=4) as model:
+        for number in itertools.count(step=3):
+            owner = {"owner": str(number)}  # so that each try starts from the same snapshots
+            model.generate([*PROMPT[:5], 1], max_tokens=1, **owner)
+            request = partial(model.generate, PROMPT, max_tokens=2, **owner)
+            if not interrupted_at_call(number, request):
                 break
-            assert answer(model) == expected, number
+            assert answer(model, **owner) == expected, number
+            model._engine.snapshots.clear()
     assert number > 50
 
 
