@@ -5,7 +5,7 @@
 
 namespace colibri {
 
-// To be used by the thread that uses its backend.
+// To be used by the thread that uses its backend. It keeps alive every buffer that it was given.
 class Uploader {
  public:
   virtual ~Uploader() = default;

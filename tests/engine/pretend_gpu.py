@@ -55,9 +55,11 @@ class _LateUploader:
     def __init__(self, native):
         self._native = native
         self._copies = []
+        self.targets = set()  # which a real one keeps alive too
 
     def start(self, source, source_offset, target, target_offset, size):
         self._native.write(target, target_offset, np.full(size, 0xFF, np.uint8))
+        self.targets.add(target)
         self._copies.append((source, source_offset, target, target_offset, size))
 
     def join(self):

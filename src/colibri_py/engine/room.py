@@ -15,6 +15,7 @@ from colibri_py.state.store import Lengths, StateStore
 # Each growth drops the recordings, so it adds at least this many pages, or this share of all.
 _LEAST_NEW_PAGES = 8
 _LEAST_GROWTH = 0.25
+_SCRATCH_SLACK = 2  # times the estimate may stay, so that a near miss does not make it all again
 _IDLE_SHARE = 0.25  # of the expert cache, that sequences may take while they are not running
 
 
@@ -62,7 +63,7 @@ class Room:
         need, plan = _Need(lengths, scratch), self._placement.plan
         # Not right after a long prompt: if the reply is short, the next prompt would undo it.
         if scratch >= self._latest_scratch and self._is_cache_shrunk():
-            self._free_unused(need)
+            self._free_unused(_SCRATCH_SLACK * scratch)
         self._latest_scratch = scratch
         spare = self._make_room(need)
         if spare < 0:
@@ -149,13 +150,13 @@ class Room:
         costs_experts = kept < experts and any(self.store.shortfall(need.lengths))
         if costs_experts or self._spare(need, experts) < 0:
             self._drop_idle(need, unless_within=int(_IDLE_SHARE * (experts - kept)))
-            self._free_unused(need)
+            self._free_unused(_SCRATCH_SLACK * need.scratch)
         if self._spare(need, kept) < 0:
             self._drop_idle(need, unless_within=0)
-            self._free_unused(need)
+            self._free_unused(need.scratch)
         while (spare := self._spare(need, kept)) < 0 and len(self._snapshots):
             self._snapshots.drop_oldest()
-            self._free_unused(need)
+            self._free_unused(need.scratch)
         return spare
 
     def _drop_idle(self, need: _Need, unless_within: int) -> None:
@@ -171,8 +172,8 @@ class Room:
                 if block.place:
                     self.store.park(block)
 
-    def _free_unused(self, need: _Need) -> None:
-        self._recordings.shrink_to(need.scratch)
+    def _free_unused(self, kept_scratch: int) -> None:
+        self._recordings.shrink_to(kept_scratch)
         spare_slots = 0 if self.store.slots.blocks() else 1
         for pool, kept in (self.store.pages, self._first_pages), (self.store.slots, spare_slots):
             if empty := pool.empty_slabs(keeping=kept):

@@ -89,6 +89,8 @@ class Card:
         self.cache.drop_pinned()
         self._turn = _Turn()
         self._uploader.join()  # so that the next wait covers the copies under way
+        # An uploader keeps all its targets alive, and the cache may be about to give some up.
+        self._uploader = self._backend.uploader()
 
     def counters(self) -> dict[str, int]:
         return dict(self._counts)
