@@ -95,7 +95,9 @@ class Room:
 
     def cover_scratch(self) -> None:
         """Have the expert cache pay for what a recording took beyond the plan's estimate."""
-        self._shrink_cache_for(_Need({}, self._recordings.scratch_bytes))
+        need = _Need({}, self._recordings.scratch_bytes)
+        self._set_limit(need)
+        self._shrink_cache_for(need)
 
     def replace_store(self, store: StateStore) -> None:
         """Every sequence loses its state."""
@@ -144,9 +146,7 @@ class Room:
         """Returns what is spare, if a cache of experts gives all it can and resident ones stay."""
         plan, experts = self._placement.plan, self._placement.expert_bytes
         kept = experts if plan.cache_slots is None else plan.least_expert_bytes
-        self._limit = self._peak
-        if self._spare(need, experts) < 0:
-            self._limit = min(plan.shared_bytes, self._peak + unclaimed_memory(self._backend))
+        self._set_limit(need)
         costs_experts = kept < experts and any(self.store.shortfall(need.lengths))
         if costs_experts or self._spare(need, experts) < 0:
             self._drop_idle(need, unless_within=int(_IDLE_SHARE * (experts - kept)))
@@ -158,6 +158,13 @@ class Room:
             self._snapshots.drop_oldest()
             self._free_unused(need.scratch)
         return spare
+
+    def _set_limit(self, need: _Need) -> None:
+        """The machine is asked what it has free only if the need goes beyond the peak."""
+        self._limit = self._peak
+        if self._spare(need, self._placement.expert_bytes) < 0:
+            most = self._peak + unclaimed_memory(self._backend)
+            self._limit = min(self._placement.plan.shared_bytes, most)
 
     def _drop_idle(self, need: _Need, unless_within: int) -> None:
         """And behind a card, park the pages that only snapshots use."""
