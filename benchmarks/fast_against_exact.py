@@ -42,7 +42,7 @@ def decode(cursor: Cursor, ids: list[int]) -> Iterator[Prediction]:
 def main(model: Path, backend: str, bits: int, prompt_tokens: int, tokens: int) -> None:
     """Both runs take the same seeded random ids, with one model in memory at a time."""
     fast = Settings(backend=backend, bits=bits, ctx=prompt_tokens + tokens)
-    with closing(load_engine(model, replace(fast, exact=True))) as engine:
+    with closing(load_engine(model, replace(fast, exact=True, cache_bits=None))) as engine:
         cursor, ids = Cursor(engine), random_ids(engine, prompt_tokens + tokens + 1)
         exact_prefill = Reference(prefill(cursor, ids, prompt_tokens))
         exact_decode = Reference(decode(cursor, ids))

@@ -31,7 +31,8 @@ STATS = """
     prompt_tokens cached_tokens generated_tokens ttft_s prefill_tok_s decode_s decode_tok_s
     expert_hits expert_misses disk_bytes"""
 
-_LOADING = """--backend --bits --exact --threads --chunk --ctx --expert-cache --ram --vram
+_LOADING = """--backend --bits --exact --cache-bits --threads --chunk --ctx --expert-cache
+    --ram --vram
     --dir --cache-dir"""
 _KEEPING = f"{_LOADING} --reuse --no-reuse --state-dir --state-size -y --yes"
 _SAMPLING = "-n --max-tokens --ngen --temp --top-k --top-p --min-p --seed --stop"
@@ -72,6 +73,7 @@ def test_the_package():
 def test_the_members_and_arguments(tiny_k3, tmp_path):
     fractions = []
     loading = {"backend": "cpu", "bits": 8, "exact": False, "threads": 2, "chunk": 16, "ctx": 2048}
+    loading |= {"cache_bits": 16}
     loading |= {"expert_cache": 1, "ram": 4, "vram": None, "dirs": [tiny_k3], "cache_dir": tmp_path}
     loading |= {"reuse": True, "state_dir": tmp_path / "state", "state_size": 1, "yes": True}
     sampling = {"max_tokens": 2, "temperature": 1, "top_k": 5, "top_p": 0.9, "min_p": 0.1}

@@ -52,6 +52,8 @@ struct Checker {
       require(side > 0 && side < kMaxSide, operation, "pages with sides from 1 to 2^30, got ",
               side);
     }
+    require(pages.type != PageType::kInt8 || pages.head_positions == kAttentionBlock, operation,
+            "8-bit pages of 128 positions, got ", pages.head_positions);
   }
 
   // A row of uint64 values.
@@ -220,6 +222,7 @@ void IndexSelect::check() const {
   need.spans(spans, q.rows);
   need.pages(keys, spans);
   require(keys.heads == 1, need.operation, "one head of keys, got ", keys.heads);
+  require(keys.type != PageType::kInt8, need.operation, "keys as float32 or halves, got 8 bits");
   need.multiple("a key width", keys.entry, 8);
   need.shape("q", q, head_weights.rows, head_weights.cols * keys.entry);
   need.shape("out", out, q.rows, out.cols);

@@ -26,19 +26,33 @@ struct Spans {
   Index first_row;
 };
 
+// How a page holds its numbers. All but float32 are for fast arithmetic alone.
+//
+// kInt8 cuts an entry into groups of 32 numbers, of which the last may be short. A group's scale is
+// its largest magnitude / 127, rounded to a half. A code is number / scale, rounded to nearest even
+// and limited to [-127, 127], or 0 if the scale is 0 or not finite. It stands for code * scale.
+enum class PageType { kFloat32, kHalf, kInt8 };
+inline constexpr Index kPageGroup = 32;
+
 // One attention cache of each span. Position p of head h of span s is at the address
-//   table[s][p / 128] + offset + (h * head_positions + p % 128) * entry_bytes().
+//   table[s][p / 128] + offset + h * head_bytes() + p % 128 * entry_bytes().
+// With kInt8, a head's 128 entries are followed by [128, groups()] halves, their scales.
 // Pages are aligned to 16 bytes. Past a span's last page the table holds 0, which nothing follows.
 struct Pages {
   Index capacity() const { return table.cols / 2 * kAttentionBlock; }
-  Index entry_bytes() const { return entry * (half ? 2 : 4); }
+  Index groups() const { return type == PageType::kInt8 ? ceil_div(entry, kPageGroup) : 0; }
+  Index entry_bytes() const {
+    return entry * (type == PageType::kFloat32 ? 4 : type == PageType::kHalf ? 2 : 1);
+  }
+  Index position_bytes() const { return entry_bytes() + 2 * groups(); }
+  Index head_bytes() const { return head_positions * position_bytes(); }
 
   Tensor table;     // [spans, 2 * pages]: uint64 addresses
   Storage storage;  // what those addresses may point into
   Index offset;     // bytes
   Index heads;
-  Index entry;           // numbers for one position of one head
-  bool half;             // they are halves and not float32; for fast arithmetic alone
+  Index entry;  // numbers for one position of one head
+  PageType type;
   Index head_positions;  // above 128 where the pages are parts of one flat cache
 };
 
@@ -224,7 +238,8 @@ struct KvWrite {
   Tensor second;  // [rows, pages.heads * b]
   Spans spans;
   Pages pages;      // with entries of a + b
-  Tensor overflow;  // [1, 1]: set to NaN if a finite number became an infinite half
+  Tensor overflow;  // [1, 1]: set to NaN if a finite number is beyond the half range,
+                    // unless the pages hold float32
 };
 
 // Zeroes positions [begin, end) of each head.
@@ -243,7 +258,7 @@ struct IndexSelect {
   void check() const;
   Tensor q;             // [rows, heads * dim]
   Tensor head_weights;  // [rows, heads]
-  Pages keys;           // one head, with entries of dim
+  Pages keys;           // one head, with entries of dim; never kInt8
   Spans spans;
   Tensor out;  // [rows, top_k] int32
 };

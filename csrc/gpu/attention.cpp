@@ -37,7 +37,7 @@ bool takes_matrix_units(const Attention& op, const Encoder& encoder) {
   const Index sharing = op.heads / op.pages.heads;
   const Index tile_queries = op.selected ? sharing : span_rows(op) * sharing;
   // Fast arithmetic has float32 pages only when their numbers are too large for halves.
-  return op.pages.half && op.value_dim() <= cb_most_value_dim &&
+  return op.pages.type == PageType::kHalf && op.value_dim() <= cb_most_value_dim &&
          !encoder.are_few(tile_queries, kLeastMatrixQueries - 1);
 }
 

@@ -29,12 +29,13 @@ CbSpans spans_arguments(const Spans& spans, Index positions) {
 }
 
 CbPages pages_arguments(const Pages& pages) {
+  require(pages.type != PageType::kInt8, "a GPU", "pages of float32 or halves, got 8 bits");
   return {.offset = static_cast<ulong>(pages.offset),
-          .head_bytes = static_cast<ulong>(pages.head_positions * pages.entry_bytes()),
+          .head_bytes = static_cast<ulong>(pages.head_bytes()),
           .entry_bytes = narrow(pages.entry_bytes()),
           .capacity = narrow(pages.capacity()),
           .table_stride = narrow(pages.table.stride / 2),
-          .halves = pages.half};
+          .halves = pages.type == PageType::kHalf};
 }
 
 CbMatrix matrix_arguments(const MatrixLayout& layout) {

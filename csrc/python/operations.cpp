@@ -22,15 +22,22 @@ void bind_state(nb::module_& module) {
       .def_ro("starts", &Spans::starts)
       .def_ro("first_row", &Spans::first_row);
 
+  nb::enum_<PageType>(module, "PageType")
+      .value("FLOAT32", PageType::kFloat32)
+      .value("HALF", PageType::kHalf)
+      .value("INT8", PageType::kInt8);
+
   nb::class_<Pages>(module, "Pages")
-      .def(nb::init<Tensor, Storage, Index, Index, Index, bool, Index>(), "table"_a, "storage"_a,
-           "offset"_a, "heads"_a, "entry"_a, "half"_a, "head_positions"_a = kAttentionBlock)
+      .def(nb::init<Tensor, Storage, Index, Index, Index, PageType, Index>(), "table"_a,
+           "storage"_a, "offset"_a, "heads"_a, "entry"_a, "type"_a,
+           "head_positions"_a = kAttentionBlock)
       .def_ro("table", &Pages::table)
       .def_ro("storage", &Pages::storage)
       .def_ro("offset", &Pages::offset)
       .def_ro("heads", &Pages::heads)
       .def_ro("entry", &Pages::entry)
-      .def_ro("half", &Pages::half)
+      .def_ro("type", &Pages::type)
+      .def_prop_ro("position_bytes", &Pages::position_bytes)
       .def_ro("head_positions", &Pages::head_positions);
 
   nb::class_<Slots>(module, "Slots")

@@ -51,6 +51,7 @@ def load(
     backend: str = Settings.backend,
     bits: int | None = None,
     exact: bool = Settings.exact,
+    cache_bits: int | None = None,
     threads: int | None = None,
     chunk: int | None = None,
     ctx: int | None = None,

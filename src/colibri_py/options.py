@@ -177,6 +177,11 @@ class Settings:
     exact: bool = option(
         False, help="Compute in float32, with the same bits for any threads, chunk and cache."
     )
+    cache_bits: int | None = option(
+        None,
+        choices=(8, 16),
+        help="How to hold attention's caches. By default 16; 8 takes about half the memory.",
+    )
     threads: int | None = option(
         None, ge=1, le=MOST_THREADS, help="Compute threads. By default one for each core."
     )
@@ -234,12 +239,21 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.exact and self.cache_bits is not None:
+            raise InputError(
+                f"exact holds caches in float32, so cache_bits cannot be {self.cache_bits}"
+            )
         if self.state_dir is not None and not self.reuse:
             raise InputError("state_dir keeps snapshots, so reuse cannot be off")
         if self.state_dir is None:
             self._ignore("state_size", "without a state_dir")
         if self.backend == "cpu":
             self._ignore("vram", "on the cpu backend")
+
+    @property
+    def page_bits(self) -> int:
+        """Of a number in an attention cache."""
+        return 32 if self.exact else self.cache_bits or 16
 
     @property
     def shard_folders(self) -> list[Path]:

@@ -19,7 +19,7 @@ _FIELDS = {
         *("codes", "scales", "code_stride", "scale_stride"),
     ),
     _native.Spans: ("starts", "first_row"),
-    _native.Pages: ("table", "storage", "offset", "heads", "entry", "half", "head_positions"),
+    _native.Pages: ("table", "storage", "offset", "heads", "entry", "type", "head_positions"),
     _native.Slots: ("table", "storage"),
     _native.ExpertLayout: ("gate", "up", "down"),
 }

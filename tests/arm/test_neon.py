@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from colibri_py import _native, ops
+from colibri_py._native import PageType
 from colibri_py.ops import Format
 from colibri_py.tools.verify.kernels import compare_kernels
 from colibri_py.tools.verify.tolerance import Tolerance
 from tests.arm.sources import FLAGS
+from tests.ops import test_int8_pages as int8_pages
 from tests.ops import test_matmul as products
 from tests.ops import test_spans as spans
 from tests.ops.bounds import normal
@@ -64,14 +66,16 @@ def test_attention_of_a_pair_has_the_same_bits(rng, arm_backend, instruction_set
     q, cache = normal(rng, 1, 4, 56), normal(rng, 2, 300, 56 + 40)
     actual = ops.attention(q, cache, 290, scale=0.125, backend=tested)
     assert actual.tobytes() == ops.attention(q, cache, 290, scale=0.125).tobytes()
-    assert "pair_attention" in tested.counters()
+    assert "direct_attention" in tested.counters()
 
 
 @each_set
 def test_half_pages(rng, arm_backend, instruction_set):
     fast = partial(arm_backend, PROCESSORS[instruction_set], instruction_set, exact=False)
-    spans.test_kv_write(rng, True, fast())
-    spans.test_a_value_beyond_the_half_range_is_marked(True, 2, 65520, fast())
+    spans.test_kv_write(rng, PageType.HALF, fast())
+    int8_pages.test_kv_write(rng, 23, 49, fast())
+    int8_pages.test_attention(rng, 1, 4, 2, 24, 72, fast())
+    spans.test_a_value_beyond_the_half_range_is_marked(PageType.HALF, 2, 65520, fast())
     for shape in spans.SHAPES:
         spans.test_attention_over_halves(rng, *shape, fast())
 

@@ -44,7 +44,7 @@ def test_a_number_beyond_the_half_range_widens_the_pages(large_keys, tiny_granit
     expected = colibri_py.load(tiny_granite, backend="cpu", bits=32, exact=True).logits(ids)
     model = colibri_py.load(large_keys, backend="cpu", bits=32)
     np.testing.assert_allclose(model.logits(ids), expected, atol=1e-2 * np.abs(expected).max())
-    assert not layout(model).half
+    assert layout(model).bits == 32
     assert caplog.messages == [WARNING]
 
 

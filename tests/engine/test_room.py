@@ -29,7 +29,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def needs(folder):
-    return Footprint(*from_files(folder), 16, LONG, exact=True)
+    return Footprint(*from_files(folder), 16, LONG, page_bits=32)
 
 
 @pytest.fixture(scope="module")
@@ -178,7 +178,7 @@ def recurrent(tmp_path_factory):
 
 
 def test_the_whole_context_fits_after_a_second_recurrent_state(recurrent, monkeypatch):
-    needs = Footprint(*from_files(recurrent), 16, 1280, exact=True)
+    needs = Footprint(*from_files(recurrent), 16, 1280, page_bits=32)
     fixed = needs.trunk_bytes + needs.scratch_bytes(64) + needs.slot_bytes
     budget = Budget(fixed + needs.state.bytes_for(1280))
     monkeypatch.setattr("colibri_py.engine.loader.plannable_memory", lambda *_: budget)

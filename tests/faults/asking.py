@@ -28,6 +28,6 @@ def right_answer(folder, ids=PROMPT, **settings):
 
 def stream_the_trunk(monkeypatch, folder, bits):
     """Leave later loads so little memory that most layers stay on disk."""
-    needs = Footprint(*from_files(folder), bits, CONTEXT, exact=True)
+    needs = Footprint(*from_files(folder), bits, CONTEXT, page_bits=32)
     room = Budget(int(0.75 * fixed_bytes(needs, CONTEXT)))
     monkeypatch.setattr("colibri_py.engine.loader.plannable_memory", lambda *_: room)

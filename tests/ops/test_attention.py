@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from colibri_py import ops
+from colibri_py._native import PageType
 from colibri_py.tools.verify import batched
 from tests.ops import bounds
 from tests.ops.bounds import U, assert_relative, assert_same_bits, assert_within, normal
@@ -114,7 +115,9 @@ def attend(q, cache, position, *, backend, **options):
     if not takes_matrix_units(q, cache, backend):
         return ops.attention(q, cache, position, **options, backend=backend)
     paged = np.pad(cache, [(0, 0), (0, -cache.shape[1] % 128), (0, 0)])[None]
-    return batched.attention(q, paged, [position], **options, half=True, backend=backend)
+    return batched.attention(
+        q, paged, [position], **options, page_type=PageType.HALF, backend=backend
+    )
 
 
 def check_attention(q, cache, position, options, backend):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from colibri_py import _native, ops
+from colibri_py._native import PageType
 from colibri_py.errors import InputError
 from colibri_py.ops.call import Call
 from colibri_py.runtime.flat import address_table
@@ -15,7 +16,9 @@ from tests.ops.test_attention import attend, attention_bound
 STARTS = [127, 3, 256]  # up to a page's edge and over it, within the first page, and from an edge
 POSITIONS = 384
 HALF = 2.0**-11
-each_type = pytest.mark.parametrize("half", [False, True], ids=["float32", "half"])
+each_type = pytest.mark.parametrize(
+    "page_type", [PageType.FLOAT32, PageType.HALF], ids=["float32", "half"]
+)
 
 
 def rounded(values):
@@ -41,34 +44,38 @@ def test_rope(rng, backend):
 
 
 @each_type
-def test_kv_write(rng, half, fast_backend):
+def test_kv_write(rng, page_type, fast_backend):
     caches, entries = rounded(normal(rng, 3, 2, POSITIONS, 30)), normal(rng, 3 * 2, 2, 30)
     # Ties, subnormal halves, and the largest number that stays finite: in a vector and in a tail.
     edges = [1 + HALF, 1 + 3 * HALF, 2.0**-24, -3 * 2.0**-25, 2.0**-25, 65519.99, np.inf]
     entries[0, 0, :7] = entries[1, 1, 16:23] = edges
     first, second = entries[..., :23].copy(), entries[..., 23:].copy()
-    written, mark = batched.kv_write(caches, first, second, STARTS, half=half, backend=fast_backend)
+    written, mark = batched.kv_write(
+        caches, first, second, STARTS, page_type=page_type, backend=fast_backend
+    )
     for cache, start, rows in zip(caches, STARTS, by_span(entries), strict=True):
-        cache[:, start : start + 2] = (rounded(rows) if half else rows).swapaxes(0, 1)
+        cache[:, start : start + 2] = (
+            rounded(rows) if page_type is PageType.HALF else rows
+        ).swapaxes(0, 1)
     assert_same_bits(written, caches)
     assert mark == 1
 
 
 @each_type
 @pytest.mark.parametrize(("column", "value"), [(2, 65520), (8, -1e30), (12, 7e4)])
-def test_a_value_beyond_the_half_range_is_marked(half, column, value, fast_backend):
+def test_a_value_beyond_the_half_range_is_marked(page_type, column, value, fast_backend):
     caches, entries = np.zeros((3, 1, POSITIONS, 16), np.float32), np.ones((3, 1, 16), np.float32)
     entries[2, 0, column] = value
     parts = entries[..., :9].copy(), entries[..., 9:].copy()
-    _, mark = batched.kv_write(caches, *parts, STARTS, half=half, backend=fast_backend)
-    assert np.isnan(mark) == half
+    _, mark = batched.kv_write(caches, *parts, STARTS, page_type=page_type, backend=fast_backend)
+    assert np.isnan(mark) == (page_type is PageType.HALF)
 
 
 # Rows, heads and heads of the cache, with the kernels that they take on two threads and on a GPU.
 # In the last two, several of the CPU's tiles share a widened block.
 SHAPES = {
-    (1, 4, 2): {"pair_attention", "split_attention", "cb_attend"},
-    (2, 4, 1): {"tiled_attention", "split_attention", "cb_attend"},
+    (1, 4, 2): {"direct_attention", "split_attention", "cb_attend"},
+    (2, 4, 1): {"direct_attention", "split_attention", "cb_attend"},
     (3, 9, 1): {"tiled_attention", "split_attention", "cb_matrix_attend"},
     (7, 24, 1): {"tiled_attention", "split_attention", "cb_matrix_attend"},
     (11, 48, 2): {"tiled_attention", "cb_matrix_attend"},
@@ -85,7 +92,9 @@ def assert_kernels_ran(shape, backend, *, half):
 @pytest.mark.parametrize(("rows", "heads", "kv_heads"), SHAPES)
 def test_attention(rng, rows, heads, kv_heads, backend):
     q, caches = normal(rng, 3 * rows, heads, 16), random_caches(rng, kv_heads, 40, rows)
-    actual = batched.attention(q, caches, STARTS, scale=0.25, half=False, backend=backend)
+    actual = batched.attention(
+        q, caches, STARTS, scale=0.25, page_type=PageType.FLOAT32, backend=backend
+    )
     assert_kernels_ran((rows, heads, kv_heads), backend, half=False)
     for *case, own in zip(by_span(q), caches, STARTS, by_span(actual), strict=True):
         assert_same_bits(own, ops.attention(*case, scale=0.25, backend=backend))
@@ -95,7 +104,9 @@ def test_attention(rng, rows, heads, kv_heads, backend):
 def test_attention_over_halves(rng, rows, heads, kv_heads, fast_backend):
     q, caches = normal(rng, 3 * rows, heads, 16), random_caches(rng, kv_heads, 40, rows)
     options = {"scale": 0.25, "latent_dim": None}
-    actual = batched.attention(q, caches, STARTS, **options, half=True, backend=fast_backend)
+    actual = batched.attention(
+        q, caches, STARTS, **options, page_type=PageType.HALF, backend=fast_backend
+    )
     assert_kernels_ran((rows, heads, kv_heads), fast_backend, half=True)
     for own_q, cache, start, own in zip(by_span(q), caches, STARTS, by_span(actual), strict=True):
         widened = attend(own_q, rounded(cache), start, **options, backend=fast_backend)
@@ -108,10 +119,10 @@ def test_attention_over_halves(rng, rows, heads, kv_heads, fast_backend):
 
 
 @each_type
-def test_one_recording_decodes_across_a_page_edge(rng, half, fast_backend):
+def test_one_recording_decodes_across_a_page_edge(rng, page_type, fast_backend):
     """Two sequences share their first page, and each takes a new one. Only the tables change."""
     backend, entry, steps = fast_backend, 32, 3
-    dtype = np.float16 if half else np.float32
+    dtype = np.float16 if page_type is PageType.HALF else np.float32
     caches = rounded(normal(rng, 2, 1, 256 + steps, entry))
     caches[1, :, :128] = caches[0, :, :128]
     stored = np.full((5, 128, entry), np.nan, dtype)
@@ -122,7 +133,7 @@ def test_one_recording_decodes_across_a_page_edge(rng, half, fast_backend):
 
     table, starts, overflow = backend.tensor(2, 8), backend.tensor(2, 1), backend.tensor(1, 1)
     written, q, out = backend.tensor(2, entry), backend.tensor(2, 32), backend.tensor(2, 32)
-    pages, spans = _native.Pages(table, [slab], 0, 1, entry, half), _native.Spans(starts, 0)
+    pages, spans = _native.Pages(table, [slab], 0, 1, entry, page_type), _native.Spans(starts, 0)
     recording = _native.Recording()
     recording.kv_write(written.columns(0, 16), written.columns(16, 16), spans, pages, overflow)
     recording.attention(q, pages, 2, 16, 0.25, spans, None, out)
@@ -142,19 +153,21 @@ def test_one_recording_decodes_across_a_page_edge(rng, half, fast_backend):
 
 @each_type
 @pytest.mark.parametrize(("rows", "heads"), [(1, 16), (18, 2)])
-def test_selection(rng, rows, heads, half, fast_backend):
+def test_selection(rng, rows, heads, page_type, fast_backend):
     """The top-k is more than a page, and more than some rows see."""
     keys, caches = rounded(random_caches(rng, 1, 16, rows))[:, 0], random_caches(rng, 1, 16, rows)
     q, weights = normal(rng, 3 * rows, heads, 16), normal(rng, 3 * rows, heads)
     on, options = {"backend": fast_backend}, {"scale": 0.25, "latent_dim": 8}
-    chosen = batched.index_select(q, weights, keys, STARTS, 136, half=half, **on)
-    actual = batched.attention(q, caches, STARTS, selected=chosen, half=half, **options, **on)
+    chosen = batched.index_select(q, weights, keys, STARTS, 136, page_type=page_type, **on)
+    actual = batched.attention(
+        q, caches, STARTS, selected=chosen, page_type=page_type, **options, **on
+    )
     for span, start in enumerate(STARTS):
         own = slice(span * rows, (span + 1) * rows)
         alone = ops.index_select(q[own], weights[own], keys[span], start, 136, **on)
         np.testing.assert_array_equal(chosen[own], alone)
-        cache = rounded(caches[span]) if half else caches[span]
-        run = attend if half else ops.attention
+        cache = rounded(caches[span]) if page_type is PageType.HALF else caches[span]
+        run = attend if page_type is PageType.HALF else ops.attention
         attended = run(q[own], cache, start, selected=alone, **options, **on)
         assert_same_bits(actual[own], attended)
 
@@ -215,7 +228,7 @@ def test_spans_that_do_not_suit_their_pages(starts, rows, cause):
     call = Call("attention", None)
     page, q = call.backend.tensor(128, 8), call.backend.tensor(rows, 8)
     table = address_table(call.backend, [[page.buffer.address, 0]])
-    pages = _native.Pages(table, [page.buffer], 0, 1, 8, False)
+    pages = _native.Pages(table, [page.buffer], 0, 1, 8, PageType.FLOAT32)
     spans = _native.Spans(call.upload(np.int32(starts)[:, None]), 0)
     with pytest.raises(InputError, match=cause):
         call.g.recording.attention(q, pages, 1, 0, 1.0, spans, None, call.g.like(q))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from colibri_py import ops
+from colibri_py._native import PageType
 from colibri_py.ops import Format, call
 from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.shape import Shape
@@ -40,7 +41,9 @@ def test_attention(fast_backend, rng):
 
 def test_attention_beside_other_spans_in_a_wider_table_and_with_all_selected(fast_backend, rng):
     q, caches, starts = normal(rng, 2 * 3, 2, 16), normal(rng, 2, 1, 1024, 32), [900, 126]
-    attend = functools.partial(batched.attention, scale=0.25, half=True, backend=fast_backend)
+    attend = functools.partial(
+        batched.attention, scale=0.25, page_type=PageType.HALF, backend=fast_backend
+    )
     together = attend(q, caches, starts)
     for row in range(3):
         own = q[3 + row : 4 + row], caches[1:, :, :256], [126 + row]

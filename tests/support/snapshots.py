@@ -19,7 +19,7 @@ class SmallState:
     """One sequence, with a recurrent part [2, 2] and a cache of two heads with entries of 3."""
 
     def __init__(self, *, half=False):
-        layout = StateLayout([Cache(2, 3)], [Recurrent(2, 2)], half=half)
+        layout = StateLayout([Cache(2, 3)], [Recurrent(2, 2)], bits=16 if half else 32)
         self._dtype = np.float16 if half else np.float32
         self._store, self._sequence = StateStore(cpu_backend(threads=1), layout), Sequence()
         self._store.pages.grow(1)

@@ -1,6 +1,6 @@
 // How causal attention is shared out among threads.
 #include "core/errors.h"
-#include "cpu/kernels/attention/pair.h"
+#include "cpu/kernels/attention/direct.h"
 #include "cpu/kernels/attention/tiled.h"
 
 namespace colibri::cpu::COLIBRI_ISA {
@@ -12,6 +12,8 @@ constexpr Index kTilesPerThread = 4;
 constexpr Index kWaitingFloats = 1 << 20;
 // Tiles that share one widened block. More would push it out of a core's own cache.
 constexpr Index kMostBandTiles = 4;
+// With more queries on a head of the cache than this, it pays to widen each block first.
+constexpr Index kMostDirectQueries = 8;
 
 // Queries that read the same head of the cache, in order of position.
 template <typename Kernel>
@@ -49,23 +51,27 @@ class Tile {
     std::fill_n(merged_.values, kQueries * op_.value_dim(), 0.0f);
   }
 
-  // What this tile sees of a block, and so all that an earlier tile does. Halves may be widened
-  // into `memory`.
-  const Number* entries(Index number, float* memory) const {
-    if constexpr (std::is_same_v<Number, Half>) {
-      return span_.entry<Half>(kv_head_, number * kAttentionBlock);
+  // What this tile sees of a block, and so all that an earlier tile does. Numbers or scales may be
+  // widened into `memory`.
+  Entries<Number> entries(Index number, float* memory) const {
+    const Index count = seen(count_ - 1, number);
+    if constexpr (std::is_same_v<Number, float>) {
+      return {span_.floats(kv_head_, number, count, memory)};
+    } else if constexpr (std::is_same_v<Number, Half>) {
+      return {span_.entry<Half>(kv_head_, number * kAttentionBlock)};
     } else {
-      return span_.floats(kv_head_, number, seen(count_ - 1, number), memory);
+      return {span_.entry<Number>(kv_head_, number * kAttentionBlock),
+              span_.float_scales(kv_head_, number, count, memory)};
     }
   }
 
-  void attend(Index number, const Number* entries, bool read_ahead, float* sums) const {
+  void attend(Index number, Entries<Number> entries, bool read_ahead, float* sums) const {
     Block<kQueries, Number> block;
     block.entries = entries;
     block.count = seen(count_ - 1, number);
     if (const Index following = seen(count_ - 1, number + 1); read_ahead && following > 0) {
       block.following = ConstBytes(span_.entry(kv_head_, (number + 1) * kAttentionBlock),
-                                   following * op_.pages.entry_bytes());
+                                   following * op_.pages.position_bytes());
     }
     for (Index query = 0; query < kQueries; ++query) {
       block.seen[query] = static_cast<std::int32_t>(seen(query, number));
@@ -126,15 +132,15 @@ class Tile {
   float* queries_;
 };
 
-// Runs of tiles on one head of the cache. A band goes through a block together, so that halves are
-// widened once for all its tiles.
+// Runs of tiles on one head of the cache. A band goes through a block together, so that the block
+// is fetched and widened once for all its tiles.
 class Bands {
  public:
   // `shares` is the number of tasks that each band will be cut into.
   Bands(const Pages& pages, Index per_cache, Index shares, Index threads)
       : heads_(pages.heads), per_cache_(per_cache) {
     const Index affordable = heads_ * per_cache * shares / (kTilesPerThread * threads);
-    width_ = std::clamp<Index>(affordable, 1, pages.half ? kMostBandTiles : 1);
+    width_ = std::clamp<Index>(affordable, 1, kMostBandTiles);
     bands_per_cache_ = ceil_div(per_cache, width_);
   }
 
@@ -169,7 +175,7 @@ void attend_whole(const Attention& op, const Span& span, Workspace& workspace) {
     }
     const Tile& last = *tiles[count - 1];
     for (Index block = 0; block < last.blocks(); ++block) {
-      const auto* entries = last.entries(block, widened);
+      const auto entries = last.entries(block, widened);
       for (Index i = 0; i < count; ++i) {
         if (block < tiles[i]->blocks()) {
           tiles[i]->attend(block, entries, i == count - 1, sums);
@@ -206,7 +212,7 @@ void attend_split(const Attention& op, const Span& span, Workspace& workspace) {
       const Index block = first + slot;
       const Index last = bands.end_tile(task / slots) - 1;
       float* widened = workspace.per_thread[thread].get<float>(span.widened_size());
-      const auto* entries = tile_at(last).entries(block, widened);
+      const auto entries = tile_at(last).entries(block, widened);
       for (Index number = bands.first_tile(task / slots); number <= last; ++number) {
         if (const Tile tile = tile_at(number); block < tile.blocks()) {
           tile.attend(block, entries, number == last, sums(number, slot));
@@ -227,10 +233,12 @@ void attend_split(const Attention& op, const Span& span, Workspace& workspace) {
 
 template <typename Kernel>
 void attend(const Attention& op, const Span& span, Workspace& workspace) {
-  const Index tiles = op.pages.heads * Tile<Kernel>::per_cache(op, span);
+  const Index per_cache = Tile<Kernel>::per_cache(op, span);
+  // Tiles that fit in one band are better kept together, since then the cache is read only once.
+  const Index tasks = op.pages.heads * (per_cache <= kMostBandTiles ? 1 : per_cache);
   const Index threads = workspace.pool.size();
   ++workspace.kernel_uses[Kernel::kName];
-  if (threads > 1 && tiles < kTilesPerThread * threads && span.start >= kAttentionBlock) {
+  if (threads > 1 && tasks < kTilesPerThread * threads && span.start >= kAttentionBlock) {
     ++workspace.kernel_uses["split_attention"];
     attend_split<Tile<Kernel>>(op, span, workspace);
   } else {
@@ -238,16 +246,28 @@ void attend(const Attention& op, const Span& span, Workspace& workspace) {
   }
 }
 
+template <Index kQueries>
+void attend_directly(const Attention& op, const Span& span, Workspace& workspace) {
+  switch (op.pages.type) {
+    case PageType::kFloat32:
+      return attend<DirectAttention<float, kQueries>>(op, span, workspace);
+    case PageType::kHalf:
+      return attend<DirectAttention<Half, kQueries>>(op, span, workspace);
+    case PageType::kInt8:
+      return attend<DirectAttention<std::int8_t, kQueries>>(op, span, workspace);
+  }
+}
+
 void attend_densely(const Attention& op, const Span& span, Workspace& workspace) {
   const Index queries_per_cache = span.rows * (op.heads / op.pages.heads);
   if (queries_per_cache > 2 * TiledAttention<1>::kQueries) {
     attend<TiledAttention<3>>(op, span, workspace);
-  } else if (queries_per_cache > PairAttention<float>::kQueries) {
+  } else if (queries_per_cache > kMostDirectQueries) {
     attend<TiledAttention<1>>(op, span, workspace);
-  } else if (op.pages.half) {
-    attend<PairAttention<Half>>(op, span, workspace);
+  } else if (queries_per_cache > 2) {
+    attend_directly<4>(op, span, workspace);
   } else {
-    attend<PairAttention<float>>(op, span, workspace);
+    attend_directly<2>(op, span, workspace);
   }
 }
 
@@ -262,11 +282,12 @@ void attend_selected(const Attention& op, const Span& span, Workspace& workspace
   if (seeing_few.rows == span.rows) {
     return;
   }
-  const Index entry_bytes = op.pages.entry_bytes();
-  auto* entries = workspace.selected_entries.get<std::uint8_t>(top_k * entry_bytes);
+  const Index pages = ceil_div(top_k, kAttentionBlock);
+  const Index page_bytes = kAttentionBlock * op.pages.position_bytes();
+  auto* entries = workspace.selected_entries.get<std::uint8_t>(pages * page_bytes);
   std::vector<ulong> table;
-  for (Index place = 0; place < top_k; place += kAttentionBlock) {
-    table.push_back(reinterpret_cast<ulong>(entries + place * entry_bytes));
+  for (Index page = 0; page < pages; ++page) {
+    table.push_back(reinterpret_cast<ulong>(entries + page * page_bytes));
   }
   for (Index row = seeing_few.rows; row < span.rows; ++row) {
     const Span gathered{span.first_row + row, 1, top_k - 1, op.pages, table.data(), 0};
@@ -274,7 +295,8 @@ void attend_selected(const Attention& op, const Span& span, Workspace& workspace
       const Index position = op.selected->row<std::int32_t>(gathered.first_row)[place];
       require(position >= 0 && position <= span.start + row, "attention",
               "selected positions up to ", span.start + row, ", got ", position);
-      std::copy_n(span.entry(0, position), entry_bytes, gathered.entry(0, place));
+      std::copy_n(span.entry(0, position), op.pages.entry_bytes(), gathered.entry(0, place));
+      std::copy_n(span.scales(0, position), op.pages.groups(), gathered.scales(0, place));
     });
     attend_densely(op, gathered, workspace);
     ++workspace.kernel_uses["sparse_attention"];

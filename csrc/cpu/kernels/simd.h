@@ -178,12 +178,12 @@ template <typename Vector>
 }
 
 // The butterfly across vectors: number i meets i + kCount / 2, and so on down to neighbours.
-template <int kCount>
-Floats join_vectors(const Floats* partials) {
+template <int kCount, typename Vector>
+Vector join_vectors(const Vector* partials) {
   if constexpr (kCount == 1) {
     return partials[0];
   } else {
-    Floats halved[kCount / 2];
+    Vector halved[kCount / 2];
     for (int i = 0; i < kCount / 2; ++i) {
       halved[i] = partials[i] + partials[i + kCount / 2];
     }

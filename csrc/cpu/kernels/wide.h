@@ -19,6 +19,8 @@ using Wide = Floats;
 
 #endif
 
+using WideInts = std::int32_t __attribute__((vector_size(sizeof(Wide))));
+
 inline constexpr Index kWideLanes = sizeof(Wide) / sizeof(float);
 
 template <typename Vector = Wide>

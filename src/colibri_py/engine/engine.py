@@ -210,7 +210,7 @@ class Engine:
         raise error
 
     def _recover_from_not_finite(self, loaded: Loaded, batch: Batch, logits: list[Floats]) -> None:
-        """Returns if half pages were the cause, having changed to float32."""
+        """Returns if narrow pages were the cause, having changed to float32."""
         self._in_flight = None
         for span in batch.spans:
             span.sequence.drop_state()
@@ -247,7 +247,8 @@ class Engine:
         self._last_plan = self.plan
         loaded, self._loaded, self._in_flight = self._loaded, None, None
         if loaded is not None:
-            if loaded.room.store.layout.half == self.exact:  # Widened pages fit no other store.
+            if loaded.room.store.layout.bits != self._last_plan.cache_bits:
+                # Widened pages fit no other store.
                 self.snapshots.clear()
             loaded.close()
 

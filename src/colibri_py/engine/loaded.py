@@ -56,7 +56,7 @@ class Loaded:
         self._forward = model.network.forward
         self._provided: object = None  # what the latest batch was given memory for
         manifest = model.manifest
-        layout = StateLayout(manifest.caches, manifest.recurrents, half=not backend.exact)
+        layout = StateLayout(manifest.caches, manifest.recurrents, bits=plan.cache_bits)
         with closing(Loading()) as loading:
             self.placement.place(loading)
             store = StateStore(backend, layout)

@@ -61,6 +61,8 @@ def load_engine(
         available = plannable_memory(backend, settings)
         if settings.ram is not None or settings.vram is not None:
             available = within_free_memory(available, backend)
+        if backend.exact != settings.exact:  # A backend that the caller gave has the last word.
+            settings = replace(settings, exact=backend.exact, cache_bits=None)
         try:
             plan = make_plan(architecture, source, settings, available)
         except ComputeError as error:

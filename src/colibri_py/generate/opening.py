@@ -39,7 +39,9 @@ def open_prefixes(
         return Prefixes(engine, None)
     if changed := set(stamps).symmetric_difference(model_stamps(model, settings)):
         raise CheckpointError(f"{min(changed)[0]} of {model} changed while it was being loaded")
-    origin = stamps, engine.bits, QUANTIZER_VERSION, settings.exact
+    origin: tuple[object, ...] = stamps, engine.bits, QUANTIZER_VERSION, settings.exact
+    if settings.page_bits == 8:  # The others follow from `exact`, and keep their stored identity.
+        origin += (settings.page_bits,)
     identity = hashlib.sha256(ascii(origin).encode()).digest()
     size = DEFAULT_STATE_SIZE if settings.state_size is None else settings.state_size
     folder = expand_folder(settings.state_dir).absolute()

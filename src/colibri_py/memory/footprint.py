@@ -29,11 +29,11 @@ class Footprint:
     """
 
     def __init__(
-        self, model: Architecture, source: Source, bits: int, context: int, *, exact: bool = False
+        self, model: Architecture, source: Source, bits: int, context: int, *, page_bits: int = 16
     ) -> None:
         self.bits = bits
         self.layouts = layouts = lay_out(model.manifest, source, bits)
-        self.state = StateLayout(model.manifest.caches, model.manifest.recurrents, half=not exact)
+        self.state = StateLayout(model.manifest.caches, model.manifest.recurrents, bits=page_bits)
         self.layer_bytes: Counter[int] = Counter()
         self._context = context
         self._memory = memory = Memory()

@@ -21,6 +21,7 @@ class Plan:
 
     bits: int
     bits_reason: str  # empty if the user chose them
+    cache_bits: int  # of a number in a page
     context: int
     context_bound: ContextBound
     context_reason: str  # why no larger one can be had, if the config does not show it
@@ -108,7 +109,9 @@ class Plan:
         return self.held_bytes + self.first_bytes
 
     def describe(self) -> str:
-        return f"{self.bits} bits{self.bits_reason}, {self._trunk_text()}, {self._experts_text()}"
+        caches = ", 8-bit caches" if self.cache_bits == 8 else ""
+        bits = f"{self.bits} bits{self.bits_reason}{caches}"
+        return f"{bits}, {self._trunk_text()}, {self._experts_text()}"
 
     def _trunk_text(self) -> str:
         parts = []

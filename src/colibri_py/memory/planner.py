@@ -100,6 +100,7 @@ def make_plan(model: Architecture, source: Source, asked: Asked, budget: Budget)
     return Plan(
         bits=needs.bits,
         bits_reason=bits_reason,
+        cache_bits=needs.state.bits,
         context=context,
         context_bound=bound,
         context_reason=context_reason,
@@ -168,7 +169,7 @@ def _tokens_within(needs: Footprint, room: int) -> int | None:
 def _choose_bits(
     model: Architecture, source: Source, asked: Asked, context: int
 ) -> tuple[Footprint, str]:
-    footprint = partial(Footprint, model, source, context=context, exact=asked.exact)
+    footprint = partial(Footprint, model, source, context=context, page_bits=asked.page_bits)
     if bits := converted_bits(source.config, asked.bits):
         return footprint(bits), describe_conversion(source.config)
     needs = footprint(asked.bits or 8)

@@ -72,7 +72,7 @@ class Indexer:
         self._key = matrix("wk", dim, width, Precision.SENSITIVE)
         self._head_weights = matrix("weights_proj", heads, width, Precision.FULL)
         self._key_norm = [weights.vector(f"{name}.k_norm.{p}", dim) for p in ("weight", "bias")]
-        self._keys = Cache(1, dim)
+        self._keys = Cache(1, dim, least_bits=16)  # a small error can change the choice
         self.caches: tuple[Cache, ...] = (self._keys,)
         self._rope = rope
         self._selection = SharedSelection(shape)

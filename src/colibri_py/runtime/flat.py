@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from colibri_py._native import Pages, Slots
+from colibri_py._native import Pages, PageType, Slots
 from colibri_py.runtime.backend import Backend, Memory
 from colibri_py.runtime.state_layout import PAGE_POSITIONS
 from colibri_py.runtime.tensor import ELEMENT_BYTES, Tensor
@@ -23,7 +23,7 @@ def flat_pages(memory: Memory, cache: Tensor, heads: int) -> Pages:
     capacity = cache.rows // heads
     firsts = np.arange(0, capacity, PAGE_POSITIONS)
     table = address_table(memory, [cache.buffer.address + firsts * cache.cols * ELEMENT_BYTES])
-    return Pages(table, [cache.buffer], cache.offset, heads, cache.cols, False, capacity)
+    return Pages(table, [cache.buffer], cache.offset, heads, cache.cols, PageType.FLOAT32, capacity)
 
 
 def flat_slot(memory: Memory, window: Tensor, state: Tensor) -> tuple[Slots, int, int]:

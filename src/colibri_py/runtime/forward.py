@@ -57,7 +57,7 @@ class ForwardPass:
         )
         g.layer_steps = network.layer_steps
         self._logits = network.forward(g, ids)
-        if network.state.layout.half:
+        if network.state.layout.bits < 32:
             # An overflow spoils a logit, and so costs no read of its own.
             first = self._logits.row_range(0, 1).columns(0, 1)
             g.recording.add(first, network.state.overflow, 1.0, first)

@@ -17,11 +17,13 @@ class Cache:
 
     Attributes:
         window: How many of the latest positions are ever read, or None for all.
+        least_bits: The fewest that `cache_bits` may give a number.
     """
 
     heads: int
     width: int
     window: int | None = None
+    least_bits: int = 8
 
 
 @dataclass(frozen=True, eq=False)

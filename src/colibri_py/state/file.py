@@ -60,13 +60,14 @@ class _Piece(NamedTuple):
     block: Block
     offset: int
     numbers: int
-    dtype: np.dtype[np.floating]  # in the block; the file has float32
+    dtype: np.dtype[np.number]  # in the block; the file has float32
 
 
 def state_bytes(layout: StateLayout, positions: int) -> int:
     """In a file: the recurrent state, and so many positions of the caches."""
     recurrent = sum(each.rows * each.cols for each in layout.recurrents)
-    return ELEMENT_BYTES * (recurrent + positions * sum(c.heads * c.width for c in layout.caches))
+    cached = sum(c.heads * part.width for c in layout.caches for part in layout.parts_of(c))
+    return ELEMENT_BYTES * (recurrent + positions * cached)
 
 
 def read_header(path: Path) -> Header:
@@ -114,23 +115,22 @@ def read(path: Path, expected: Header, store: StateStore, sequence: Sequence) ->
 
 
 def read_page(path: Path, digest: bytes, layout: StateLayout) -> Bytes:
-    """A page's file is its memory as it was, in halves or float32."""
-    count = layout.page_bytes // layout.number_bytes
+    """A page's file is its memory as it was. Halves and float32 can stand in for each other."""
+    count = PAGE_POSITIONS * sum(cache.heads * cache.width for cache in layout.caches)
     with path.open("rb") as file:
         content = np.frombuffer(file.read(count * ELEMENT_BYTES + 1), np.uint8)
-    if (
-        len(content) not in (2 * count, 4 * count)
-        or hashlib.sha256(content.data).digest() != digest
-    ):
+    if hashlib.sha256(content.data).digest() != digest:
         raise DamagedPageError(f"needs the page {path.name}, and that fails its checksum")
-    return _as_held(
-        content.view(f"<f{len(content) // count}"), np.dtype(f"<f{layout.number_bytes}")
-    )
+    if len(content) == layout.page_bytes:
+        return content
+    if layout.bits == 8 or len(content) not in (2 * count, 4 * count):
+        raise UnusableError("holds its caches at other bits")
+    return _as_held(content.view(f"<f{len(content) // count}"), np.dtype(f"<f{layout.bits // 8}"))
 
 
-def _as_held(numbers: Floats, dtype: np.dtype[np.floating]) -> Bytes:
+def _as_held(numbers: Floats, dtype: np.dtype[np.number]) -> Bytes:
     try:
-        with np.errstate(over="raise", under="ignore"):
+        with np.errstate(over="raise", under="ignore", invalid="ignore"):
             return numbers.astype(dtype, copy=False).view(np.uint8)
     except FloatingPointError:
         raise UnusableError("holds a number beyond the half range") from None
@@ -170,10 +170,10 @@ def _pieces(layout: StateLayout, sequence: Sequence, positions: range) -> Iterat
         for done in range(0, size, _PIECE_BYTES):
             count = min(_PIECE_BYTES, size - done) // ELEMENT_BYTES
             yield _Piece(sequence.slot, start + done, count, np.dtype(np.float32))
-    dtype = np.dtype(f"<f{layout.number_bytes}")
-    for cache, start in layout.caches.items():
-        for head in range(cache.heads):
-            offset = start + head * PAGE_POSITIONS * cache.width * dtype.itemsize
+    offset = 0
+    for cache in layout.caches:
+        for part in layout.parts_of(cache) * cache.heads:
             for first in positions[::PAGE_POSITIONS]:
-                count = min(PAGE_POSITIONS, positions.stop - first) * cache.width
-                yield _Piece(sequence.pages[first // PAGE_POSITIONS], offset, count, dtype)
+                count = min(PAGE_POSITIONS, positions.stop - first) * part.width
+                yield _Piece(sequence.pages[first // PAGE_POSITIONS], offset, count, part.dtype)
+            offset += part.size

@@ -32,7 +32,7 @@ class StateStore:
         return self.pages.held_bytes + self.slots.held_bytes
 
     def has_overflowed(self) -> bool:
-        """Whether a number has been too large for a half page."""
+        """Whether a number has been beyond the half range, in pages that are not float32."""
         return bool(np.isnan(self._backend.read(self.memory.overflow)).any())
 
     def pages_for(self, tokens: int) -> int:

@@ -27,7 +27,7 @@ def quality_report(
         raise InputError(f"{folder} is inside the model's folder: give another --cache-dir")
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as cleanup:
-        unquantized = replace(settings, bits=16, exact=True)
+        unquantized = replace(settings, bits=16, exact=True, cache_bits=None)
         with (
             closing(_load(model, unquantized, display)) as engine,
             display.stage("Reference") as progress,
@@ -41,6 +41,7 @@ def quality_report(
             return {
                 "backend": engine.backend_name,
                 "bits": engine.bits,
+                "cache_bits": engine.plan.cache_bits,
                 "exact": settings.exact,
                 "held_bytes": engine.held_bytes,
                 "windows": len(windows),

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "cpu/kernels/pages.h"
+#include "cpu/kernels/wide.h"
 
 namespace colibri::cpu::COLIBRI_ISA {
 
@@ -26,9 +27,15 @@ struct Sums {
   float* values;  // and the values, weighted likewise
 };
 
+template <typename Number>
+struct Entries {
+  const Number* numbers;
+  const float* scales = nullptr;  // [position, group], if the numbers are 8-bit codes
+};
+
 template <Index kQueries, typename Number = float>
 struct Block {
-  const Number* entries;
+  Entries<Number> entries;
   Index count;                  // positions that any query sees
   ConstBytes following;         // the entries to fetch meanwhile, from the next page
   std::int32_t seen[kQueries];  // by each query; 0 if it lies before the block

@@ -1,7 +1,7 @@
 // Attention for many queries, at the speed of arithmetic.
 //
-// A vector holds eight queries, and a number from the cache is broadcast to meet them. So no sum
-// crosses lanes, the softmax included, and scores and weighted values share one register tile.
+// A vector holds a query in each lane, and a number from the cache is broadcast to meet them. So no
+// sum crosses lanes, the softmax included, and scores and weighted values share one register tile.
 #pragma once
 
 #include "cpu/kernels/attention/block.h"
@@ -12,7 +12,7 @@ template <int kVectors>
 class TiledAttention {
  public:
   using Number = float;
-  static constexpr Index kQueries = kVectors * kWidth;
+  static constexpr Index kQueries = kVectors * kWideLanes;
   static constexpr const char* kName = "tiled_attention";
 
   // As [partial sum, its term, query].
@@ -36,7 +36,7 @@ class TiledAttention {
     }
     soften(block, weights, sums);
     for (Index column = 0; column < value_dim; column += kRows) {
-      const float* values = block.entries + op.value_offset + column;
+      const float* values = block.entries.numbers + op.value_offset + column;
       const auto value = [&](int row, Index t) { return values[t * op.pages.entry + row]; };
       multiply(weights, value, block.count, sums.values + column * kQueries);
     }
@@ -44,32 +44,33 @@ class TiledAttention {
 
   static void rescale(const float* added, const float* new_factors, const float* old_factors,
                       Index value_dim, float* values) {
-    for (Index lane = 0; lane < kQueries; lane += kWidth) {
-      const Floats new_factor = load(new_factors + lane);
-      const Floats old_factor = load(old_factors + lane);
+    for (Index lane = 0; lane < kQueries; lane += kWideLanes) {
+      const Wide new_factor = load<Wide>(new_factors + lane);
+      const Wide old_factor = load<Wide>(old_factors + lane);
       for (Index i = lane; i < value_dim * kQueries; i += kQueries) {
-        store(values + i, fma(load(added + i), new_factor, load(values + i) * old_factor));
+        store(values + i,
+              fma(load<Wide>(added + i), new_factor, load<Wide>(values + i) * old_factor));
       }
     }
   }
 
  private:
   // Keys, or columns of the values, in a register tile: enough sums to hide the latency of an fma.
-  static constexpr int kRows = kVectors == 1 ? 8 : 4;
+  static constexpr int kRows = kVectors == 1 || kWideLanes > kWidth ? 8 : 4;
   static constexpr Index kTileFloats = kRows * kQueries;
 
   // out[row, query] is the sum of number(row, step) * lanes[step, query], for at least one step.
   template <typename Factor>
   [[gnu::always_inline]] static void multiply(const float* lanes, const Factor& number, Index steps,
                                               float* out) {
-    Floats sums[kRows][kVectors] = {};
+    Wide sums[kRows][kVectors] = {};
     Index step = 0;
     do {
 #pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row) {
-        const Floats factor = splat(number(row, step));
+        const Wide factor = broadcast(number(row, step));
         for (int j = 0; j < kVectors; ++j) {
-          sums[row][j] = fma(load(lanes + j * kWidth), factor, sums[row][j]);
+          sums[row][j] = fma(load<Wide>(lanes + j * kWideLanes), factor, sums[row][j]);
         }
       }
       lanes += kQueries;
@@ -77,7 +78,7 @@ class TiledAttention {
 #pragma GCC unroll 8
     for (int row = 0; row < kRows; ++row) {
       for (int j = 0; j < kVectors; ++j) {
-        store(out + row * kQueries + j * kWidth, sums[row][j]);
+        store(out + row * kQueries + j * kWideLanes, sums[row][j]);
       }
     }
   }
@@ -88,7 +89,7 @@ class TiledAttention {
     const Index terms = op.key_dim() / kWidth;
     const float* keys[kRows];
     for (int row = 0; row < kRows; ++row) {
-      keys[row] = block.entries + std::min(first + row, block.count - 1) * op.pages.entry;
+      keys[row] = block.entries.numbers + std::min(first + row, block.count - 1) * op.pages.entry;
     }
     alignas(64) float partials[kWidth][kTileFloats];
     for (Index partial = 0; partial < kWidth; ++partial) {
@@ -96,9 +97,11 @@ class TiledAttention {
       const auto key = [&](int row, Index term) { return keys[row][term * kWidth + partial]; };
       multiply(queries + partial * terms * kQueries, key, terms, partials[partial]);
     }
-    const Floats scale = splat(op.scale);
-    for (Index i = 0; i < kTileFloats; i += kWidth) {
-      const auto two = [&](int p) { return load(partials[p] + i) + load(partials[p + 4] + i); };
+    const Wide scale = broadcast(op.scale);
+    for (Index i = 0; i < kTileFloats; i += kWideLanes) {
+      const auto two = [&](int p) {
+        return load<Wide>(partials[p] + i) + load<Wide>(partials[p + 4] + i);
+      };
       store(scores + i, ((two(0) + two(2)) + (two(1) + two(3))) * scale);
     }
   }
@@ -113,12 +116,12 @@ class TiledAttention {
     }
     subtract_best(block, padded, weights, sums.best);
     exponentiate(weights, padded * kQueries);
-    for (Index lane = 0; lane < kQueries; lane += kWidth) {
-      Floats partials[kHeadPartials];
+    for (Index lane = 0; lane < kQueries; lane += kWideLanes) {
+      Wide partials[kHeadPartials];
       for (Index partial = 0; partial < kHeadPartials; ++partial) {
-        Floats sum = {};
+        Wide sum = {};
         for (Index t = partial; t < padded; t += kHeadPartials) {
-          sum += load(weights + t * kQueries + lane);
+          sum += load<Wide>(weights + t * kQueries + lane);
         }
         partials[partial] = sum;
       }
@@ -127,19 +130,19 @@ class TiledAttention {
   }
 
   static void subtract_best(const Block<kQueries>& block, Index count, float* scores, float* best) {
-    Floats highest[kVectors];
-    std::fill_n(highest, kVectors, splat(-INFINITY));
+    Wide highest[kVectors];
+    std::fill_n(highest, kVectors, broadcast(-INFINITY));
     for (Index t = 0; t < count; ++t) {
       for (int j = 0; j < kVectors; ++j) {
-        const Floats score = load(scores + t * kQueries + j * kWidth);
+        const Wide score = load<Wide>(scores + t * kQueries + j * kWideLanes);
         highest[j] = score > highest[j] ? score : highest[j];
       }
     }
     for (int j = 0; j < kVectors; ++j) {
-      store(best + j * kWidth, highest[j]);
-      const Floats shift = load<Ints>(block.seen + j * kWidth) > 0 ? highest[j] : Floats{};
-      for (Index i = j * kWidth; i < count * kQueries; i += kQueries) {
-        store(scores + i, load(scores + i) - shift);
+      store(best + j * kWideLanes, highest[j]);
+      const Wide shift = load<WideInts>(block.seen + j * kWideLanes) > 0 ? highest[j] : Wide{};
+      for (Index i = j * kWideLanes; i < count * kQueries; i += kQueries) {
+        store(scores + i, load<Wide>(scores + i) - shift);
       }
     }
   }

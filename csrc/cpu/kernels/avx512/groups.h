@@ -7,8 +7,6 @@
 
 namespace colibri::cpu::COLIBRI_ISA {
 
-using WideInts = std::int32_t __attribute__((vector_size(64)));
-
 // The groups whose scales fill one vector.
 inline constexpr Index kSpanGroups = 16;
 inline constexpr Index kLineBytes = 64;

@@ -23,6 +23,7 @@ from colibri_py.weights.sources.shards import Checkpoint, shard_copies
 
 _PLAN_FIELDS = (
     "bits",
+    "cache_bits",
     "context",
     "context_bound",
     "chunk",

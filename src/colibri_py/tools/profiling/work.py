@@ -78,7 +78,7 @@ def _kv_write(
 
 
 def _position_bytes(pages: Pages) -> int:
-    return pages.heads * pages.entry * (2 if pages.half else ELEMENT_BYTES)
+    return pages.heads * pages.position_bytes
 
 
 def _attention(call: Call, q: Tensor, pages: Pages, *rest: Any) -> Work:

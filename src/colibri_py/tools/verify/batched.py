@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_py._native import Pages, Slots, Spans
+from colibri_py._native import Pages, PageType, Slots, Spans
 from colibri_py.ops.call import Call, Floats
+from colibri_py.ops.pages import decode_heads, encode_heads
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.flat import address_table
 from colibri_py.runtime.graph import rope_frequencies
@@ -46,23 +47,25 @@ class _PagedCaches:
     """Caches `[spans, heads, positions, entry]`, each with pages up to its last row alone."""
 
     def __init__(
-        self, call: Call, caches: Floats, starts: Sequence[int], rows: int, half: bool
+        self, call: Call, caches: Floats, starts: Sequence[int], rows: int, page_type: PageType
     ) -> None:
         count, heads, positions, entry = caches.shape
         pages = positions // PAGE_POSITIONS
-        self._all = caches.astype(np.float16 if half else np.float32)
-        self._by_page = self._all.reshape(count, heads, pages, PAGE_POSITIONS, entry).swapaxes(1, 2)
+        self._shape = caches.shape
+        by_page = caches.reshape(count, heads, pages, PAGE_POSITIONS, entry).swapaxes(1, 2)
+        self._by_page = encode_heads(by_page, page_type)
         self._used = np.arange(pages) * PAGE_POSITIONS < np.add(starts, rows // count)[:, None]
         self._memory = _Scattered(call, np.ascontiguousarray(self._by_page[self._used]))
         width = max(pages, _LEAST_PAGES)
         addresses = np.zeros((count, width + 1), np.uint64)  # one more, so that rows have a stride
         addresses[:, :pages][self._used] = self._memory.addresses
         table = address_table(call.backend, addresses).columns(0, 2 * width)
-        self.pages = Pages(table, self._memory.storage, _LEAD_BYTES, heads, entry, half)
+        self.pages = Pages(table, self._memory.storage, _LEAD_BYTES, heads, entry, page_type)
 
     def read(self) -> Floats:
         self._by_page[self._used] = self._memory.read()
-        return self._all.astype(np.float32)
+        by_page = decode_heads(self._by_page, self.pages.entry, self.pages.type)
+        return by_page.swapaxes(1, 2).reshape(self._shape)
 
 
 def _spans(call: Call, starts: Sequence[int]) -> Spans:
@@ -87,12 +90,12 @@ def kv_write(
     second: Floats,
     starts: Sequence[int],
     *,
-    half: bool,
+    page_type: PageType,
     backend: Backend,
 ) -> tuple[Floats, Floats]:
     """The caches, and the overflow mark, which was 1."""
     call, rows = Call("kv_write", backend), len(first)
-    paged = _PagedCaches(call, caches, starts, rows, half)
+    paged = _PagedCaches(call, caches, starts, rows, page_type)
     overflow = call.upload(np.ones(1, np.float32))
     parts = call.upload(first, rows), call.upload(second, rows)
     call.g.recording.kv_write(*parts, _spans(call, starts), paged.pages, overflow)
@@ -106,11 +109,11 @@ def index_select(
     starts: Sequence[int],
     top_k: int,
     *,
-    half: bool,
+    page_type: PageType,
     backend: Backend,
 ) -> NDArray[np.int32]:
     call, rows = Call("index_select", backend), len(q)
-    pages = _PagedCaches(call, keys[:, None], starts, rows, half).pages
+    pages = _PagedCaches(call, keys[:, None], starts, rows, page_type).pages
     out = call.g.empty(rows, top_k)
     inputs = call.upload(q, rows), call.upload(head_weights)
     call.g.recording.index_select(*inputs, pages, _spans(call, starts), out)
@@ -125,11 +128,11 @@ def attention(
     scale: float,
     latent_dim: int | None = None,
     selected: NDArray[np.int32] | None = None,
-    half: bool,
+    page_type: PageType,
     backend: Backend,
 ) -> Floats:
     call, (rows, heads, key_dim) = Call("attention", backend), q.shape
-    pages = _PagedCaches(call, caches, starts, rows, half).pages
+    pages = _PagedCaches(call, caches, starts, rows, page_type).pages
     values = range(latent_dim) if latent_dim else range(key_dim, pages.entry)
     chosen = None if selected is None else call.upload(selected)
     out = call.g.empty(rows, heads * len(values))

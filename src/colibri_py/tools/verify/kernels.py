@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_py import ops
-from colibri_py._native import MatrixLayout, format_info
+from colibri_py._native import MatrixLayout, PageType, format_info
 from colibri_py.ops import Backend, Format
 from colibri_py.ops.call import Call
 from colibri_py.ops.matrices import upload_matrix
@@ -252,9 +252,11 @@ def _spans(rng: Random, tolerance: Tolerance) -> Iterator[Case]:
 
     def paged(name: str, bound: float, call: Callable[..., Any]) -> Iterator[Case]:
         def in_halves(backend: Backend) -> Any:
-            return call(half=not backend.exact, backend=backend)
+            return call(
+                page_type=PageType.FLOAT32 if backend.exact else PageType.HALF, backend=backend
+            )
 
-        yield Case(f"{name} in pages", bound, partial(call, half=False))
+        yield Case(f"{name} in pages", bound, partial(call, page_type=PageType.FLOAT32))
         yield Case(f"{name} in half pages", bound, in_halves)
 
     words = rng.integers(-(2**31), 2**31, (3, 300), np.int32)

@@ -113,7 +113,7 @@ def _record(
     progress: Progress,
 ) -> _Script:
     recorder = Recorder(tape)
-    with closing(load(replace(settings, exact=True), backend=reference)) as engine:
+    with closing(load(replace(settings, exact=True, cache_bits=None), backend=reference)) as engine:
         engine.record_with(Probing(recorder))
         workload = workload.within(engine.context)
         ids = np.random.default_rng(0).integers(engine.vocab_size, size=workload.prompt_tokens)
