@@ -129,7 +129,7 @@ def product(x, weights, *, exact, backend=None, group=64, on_grid=False):
             input_error = half_bound(x) if len(x) <= FEW_ROWS else input_error
         elif not on_grid:
             input_error = int8_bound(x)
-        if backend and "(amx," in backend.description and len(x) > 3:
+        if backend and "(amx," in backend.description and len(x) > 4:
             input_error = input_error + bfloat16_weight_bound(x, weights.format)
     elif weights.format == Format.FP8 and fast_on_gpu and len(x) <= FEW_ROWS:
         input_error = half_bound(x)

@@ -43,7 +43,7 @@ def test_the_choice_of_kernel(rng, instruction_set, format):
     elif format == Format.LATTICE:
         few = many = "canonical_products"
     weights = random_weights(rng, format, 5, 256)
-    for rows, fast in (1, few), (3, few), (4, many), (33, many):
+    for rows, fast in (1, few), (3, few), (9, many), (33, many):
         for exact, kernel in (True, "canonical_products"), (False, fast):
             used = kernels_used(rng, weights, rows, exact=exact, instruction_set=instruction_set)
             assert used == {kernel}

@@ -18,7 +18,7 @@ from tests.reference import formats
 every_format = pytest.mark.parametrize("format", Format, ids=format_name)
 integer_formats = pytest.mark.parametrize("format", INTEGER_FORMATS, ids=format_name)
 SHAPES = [(1, 1), (3, 7), (5, 32), (17, 73), (33, 96), (9, 255), (16, 256), (37, 800), (70, 3584)]
-BATCHES = [1, 2, 3, 4, 7, 33]
+BATCHES = [1, 2, 3, 4, 7, 10, 33]
 
 
 def matrices(rng, format):
@@ -75,7 +75,7 @@ def test_extreme_codes_and_inputs_overflow_no_integer_sum(rng, format, batch, fa
 @pytest.mark.parametrize("size", [0.0, 1e-25, 1e25])
 def test_fast_products_at_any_size_of_input(rng, format, size, fast_backend):
     weights = random_weights(rng, format, 19, 128)
-    for batch in 1, 6:
+    for batch in 1, 6, 11:
         x = size * normal(rng, batch, 128)
         x[:, 40] *= 1000
         actual = ops.matmul(x, weights, backend=fast_backend)
@@ -85,7 +85,7 @@ def test_fast_products_at_any_size_of_input(rng, format, size, fast_backend):
 @pytest.mark.parametrize("group", [16, 32, 48, 96, 128, 256])
 def test_group_sizes_with_a_short_last_group(rng, group, exact_backend, fast_backend):
     weights = random_weights(rng, Format.INT4_GROUPED, 21, 416, group)
-    for batch in 1, 6:
+    for batch in 1, 6, 11:
         x = normal(rng, batch, 416)
         for backend, exact in (exact_backend, True), (fast_backend, False):
             actual = ops.matmul(x, weights, backend=backend)
@@ -93,7 +93,7 @@ def test_group_sizes_with_a_short_last_group(rng, group, exact_backend, fast_bac
 
 
 @every_format
-@pytest.mark.parametrize("batch", [1, 5])
+@pytest.mark.parametrize("batch", [1, 5, 11])
 def test_each_head_meets_its_own_matrix(rng, format, batch, exact_backend, fast_backend):
     heads, width = 3, 11
     weights = random_weights(rng, format, heads * width, 256)
@@ -119,7 +119,7 @@ def test_exact_bits_do_not_depend_on_the_batch(rng, format, exact_backend):
 def test_a_matrix_gives_the_bits_of_its_float32_twin(rng, format, exact_backend):
     for weights in matrices(rng, format):
         twin = decoded(weights).astype(np.float32)
-        for batch in 1, 6:
+        for batch in 1, 6, 11:
             x = normal(rng, batch, weights.shape[1])
             twin_x = ops.rotate(x) if format == Format.LATTICE else x
             assert_same_bits(

@@ -171,7 +171,11 @@ bool has_float_kernels(Format format) {
   return kernel_for(format) != nullptr;
 }
 
-constinit const ProductKernel kFloatProduct{"float_products", input_bytes, prepare, multiply};
+constinit const ProductKernel kFloatProduct{.name = "float_products",
+                                            .input_bytes = input_bytes,
+                                            .prepare = prepare,
+                                            .multiply = multiply,
+                                            .most_inputs = 6};
 constinit const ProductKernel kTiledFloatProduct{"tiled_float_products", input_bytes, prepare,
                                                  multiply_panels};
 

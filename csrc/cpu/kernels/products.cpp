@@ -6,21 +6,21 @@
 namespace colibri::cpu::COLIBRI_ISA {
 namespace {
 
-// With more inputs than this, it pays to rearrange the weights for a register tile.
-constexpr Index kFewInputs = 3;
 // Weights in a task: few enough to share out evenly, enough to hide the cost of claiming it.
 constexpr Index kTaskWeights = 64 << 10;
 
 const ProductKernel& choose_kernel(const Product& product, const Workspace& workspace) {
   const MatrixLayout& layout = product.weights.layout;
-  const bool few = !workspace.steady && std::ssize(product.inputs) <= kFewInputs;
+  const auto either = [&](const ProductKernel& few, const ProductKernel& many) -> const auto& {
+    return !workspace.steady && std::ssize(product.inputs) <= few.most_inputs ? few : many;
+  };
   const bool in_groups = layout.cols % kScaleGroup == 0 && layout.group % kScaleGroup == 0;
   const bool fast = !workspace.exact && in_groups;
   if (fast && has_integer_kernels(layout.format)) {
-    return few ? kIntegerProduct : kTiledIntegerProduct;
+    return either(kIntegerProduct, kTiledIntegerProduct);
   }
   if (fast && has_float_kernels(layout.format)) {
-    return few ? kFloatProduct : kTiledFloatProduct;
+    return either(kFloatProduct, kTiledFloatProduct);
   }
   return kCanonicalProduct;
 }

@@ -39,6 +39,8 @@ struct ProductKernel {
   void (*prepare)(const float* x, const MatrixLayout& weights, std::uint8_t* prepared);
   void (*multiply)(const ProductTask& task);
 
+  // For a kernel of few inputs: with more than this, it pays to rearrange the weights for a tile.
+  Index most_inputs = 3;
   // For a kernel that gains from long tasks: the weight rows to give one, if there are enough.
   Index task_rows = 0;
   // For a kernel that interleaves its inputs, in place of `prepare`: rewrites `bundle` inputs, or

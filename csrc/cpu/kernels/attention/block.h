@@ -41,32 +41,24 @@ struct Block {
   std::int32_t seen[kQueries];  // by each query; 0 if it lies before the block
 };
 
-// Fetches the next block, a little at each step of the work on this one. The kernels jump between
-// entries, which the hardware's own prefetch does not follow well. Memory serves a core faster
-// in several streams than in one.
+// Fetches the next block in the order of its addresses, a little at each step of the work on this
+// one. The kernels jump between entries, which the hardware's own prefetch does not follow well.
 class ReadAhead {
  public:
   ReadAhead(ConstBytes following, Index steps)
-      : next_(following.data()),
-        stream_bytes_(std::ssize(following) / kStreams),
-        step_bytes_(ceil_div(stream_bytes_, steps)) {}
+      : following_(following), step_bytes_(ceil_div(std::ssize(following), steps)) {}
 
   void step() {
     constexpr Index kLineBytes = 64;
     constexpr int kSecondLevel = 2;  // a block is larger than the first
-    due_ = std::min(due_ + step_bytes_, stream_bytes_);
+    due_ = std::min<Index>(due_ + step_bytes_, std::ssize(following_));
     for (; fetched_ < due_; fetched_ += kLineBytes) {
-      for (Index stream = 0; stream < kStreams; ++stream) {
-        __builtin_prefetch(next_ + stream * stream_bytes_ + fetched_, 0, kSecondLevel);
-      }
+      __builtin_prefetch(following_.data() + fetched_, 0, kSecondLevel);
     }
   }
 
  private:
-  static constexpr Index kStreams = 4;
-
-  const std::uint8_t* next_;
-  Index stream_bytes_;
+  ConstBytes following_;
   Index step_bytes_;
   Index due_ = 0;
   Index fetched_ = 0;

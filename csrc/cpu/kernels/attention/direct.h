@@ -25,12 +25,14 @@ class DirectAttention {
   static void attend(const Attention& op, const float* queries,
                      const Block<kQueries, Number>& block, Sums<kQueries> sums) {
     const Index value_dim = op.value_dim();
-    ReadAhead ahead(block.following,
-                    ceil_div(block.count, kKeys) * (1 + ceil_div(value_dim, kColumns)));
+    // Small steps, and some of them in the softmax, so that memory is never left idle.
+    const Index score_steps = ceil_div(block.count, kKeys) * ceil_div(op.key_dim(), kPageGroup);
+    const Index blend_steps = ceil_div(block.count, kStepValues) * ceil_div(value_dim, kColumns);
+    ReadAhead ahead(block.following, score_steps + kSoftenSteps * kQueries + blend_steps);
     alignas(64) Weights weights;
     score(op, queries, block, ahead, weights);
     for (Index query = 0; query < kQueries; ++query) {
-      soften(block, query, weights[query], sums);
+      soften(block, query, weights[query], ahead, sums);
     }
     Index column = 0;
     // A vector of codes must lie within one group.
@@ -62,6 +64,8 @@ class DirectAttention {
   static constexpr int kKeys = kKeyVectors * kSideBySide;
   // Of the values, at once. Their sums take half of the registers, at most.
   static constexpr Index kColumns = std::min<Index>(4, kWideLanes / kQueries) * kWideLanes;
+  static constexpr Index kStepValues = 4;  // positions for each step of reading ahead
+  static constexpr Index kSoftenSteps = 3;
   using Weights = float[kQueries][kAttentionBlock];
 
   // One step of the butterfly, on two vectors that hold runs of kRun partial sums.
@@ -89,18 +93,17 @@ class DirectAttention {
     const Index key_dim = op.key_dim();
     const Index whole = block.count / kKeys * kKeys;
     for (Index t = 0; t < whole; t += kKeys) {
-      ahead.step();
-      score_keys(op, queries, key_dim, block.entries, t, kKeys, scores);
+      score_keys(op, queries, key_dim, block.entries, t, kKeys, ahead, scores);
     }
     if (whole < block.count) {
-      score_keys(op, queries, key_dim, block.entries, whole, block.count - whole, scores);
+      score_keys(op, queries, key_dim, block.entries, whole, block.count - whole, ahead, scores);
     }
   }
 
   // kKeys positions from `first`. Those past `count` repeat the last.
   [[gnu::always_inline]] static void score_keys(const Attention& op, const float* queries,
                                                 Index key_dim, Entries<Number> entries, Index first,
-                                                Index count, Weights& scores) {
+                                                Index count, ReadAhead& ahead, Weights& scores) {
     const Index entry = op.pages.entry;
     const Index groups = ceil_div(entry, kPageGroup);
     const auto left = [&](Index j) { return first + std::min(j * kSideBySide, count - 1); };
@@ -108,6 +111,9 @@ class DirectAttention {
     Wide sums[kQueries * kKeyVectors] = {};
     Wide scales[kKeyVectors] = {};
     for (Index i = 0; i < key_dim; i += kWidth) {
+      if (i % kPageGroup == 0) {
+        ahead.step();
+      }
       if (kScaled && i % kPageGroup == 0) {
         const float* group = entries.scales + i / kPageGroup;
 #pragma GCC unroll 4
@@ -138,7 +144,8 @@ class DirectAttention {
 
   // Turns one query's scores into weights.
   static void soften(const Block<kQueries, Number>& block, Index query, float* weights,
-                     Sums<kQueries> sums) {
+                     ReadAhead& ahead, Sums<kQueries> sums) {
+    ahead.step();
     const Index padded = round_up(block.count, kHeadPartials);
     std::fill(weights + block.seen[query], weights + padded, -INFINITY);
     Floats highest = splat(-INFINITY);
@@ -154,7 +161,9 @@ class DirectAttention {
     for (Index t = 0; t < padded; t += kWideLanes) {
       store(weights + t, load<Wide>(weights + t) - shift);
     }
+    ahead.step();
     exponentiate(weights, padded);
+    ahead.step();
     constexpr int kVectors = kHeadPartials / kWidth;
     Floats partials[kVectors] = {};
     for (Index t = 0; t < padded; t += kHeadPartials) {
@@ -177,7 +186,7 @@ class DirectAttention {
     const Number* values = block.entries.numbers + first;
     Vector sums[kQueries][kVectors] = {};
     for (Index t = 0; t < block.count; ++t, values += entry) {
-      if (t % kKeys == 0) {
+      if (t % kStepValues == 0) {
         ahead.step();
       }
 #pragma GCC unroll 4

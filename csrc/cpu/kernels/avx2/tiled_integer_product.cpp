@@ -139,8 +139,14 @@ void multiply_tile(const ProductTask& task, const PanelGroup* panel, Index first
     x[i] = reinterpret_cast<const InputBlock*>(task.input(input + i));
   }
   Floats sums[kInputs][kStrips] = {};
+  // The first tile asks for the next panel's weights, so that the wait hides behind its arithmetic.
+  constexpr Index kGroupBytes = kTaskRowStep * (kByteCodes ? kScaleGroup : kScaleGroup / 2);
+  const std::uint8_t* following = task.weights.codes(first_row + kTaskRowStep);
   for (Index left = task.weights.layout.cols / kScaleGroup; left > 0; left -= kBlockGroups) {
     for (Index group = 0; group < std::min(left, kBlockGroups); ++group) {
+      for (Index line = 0; input == 0 && line < kGroupBytes; line += 64, following += 64) {
+        __builtin_prefetch(following, 0, 2);
+      }
       add_group<kByteCodes>(*panel++, x, group, sums);
     }
     for (const InputBlock*& block : x) {
@@ -170,7 +176,11 @@ void multiply_panels(const ProductTask& task) {
     for (; input + kTileInputs <= inputs; input += kTileInputs) {
       multiply_tile<kByteCodes, kTileInputs>(task, panel, first_row, input);
     }
-    for (; input < inputs; ++input) {
+    if (input + 2 <= inputs) {
+      multiply_tile<kByteCodes, 2>(task, panel, first_row, input);
+      input += 2;
+    }
+    if (input < inputs) {
       multiply_tile<kByteCodes, 1>(task, panel, first_row, input);
     }
   }

@@ -20,27 +20,39 @@ struct WeightBlock {
   __m512i halves[2];
 };
 
+// A vector of stored codes, of which only the first `bytes` are read.
+inline __m512i load_codes(const std::uint8_t* codes, Index bytes) {
+  return _mm512_maskz_loadu_epi32(first_lanes(std::clamp<Index>(bytes / 4, 0, kWideLanes)), codes);
+}
+
+inline __m512i bias_bytes(__m512i codes) {
+  return codes ^ _mm512_set1_epi8(-128);
+}
+
+template <Format kFormat>
+[[gnu::always_inline]] inline WeightBlock unpack_nibbles(__m512i packed) {
+  const __m512i mask = _mm512_set1_epi8(15);
+  const __m512i even = packed & mask;
+  const __m512i odd = (packed >> 4) & mask;
+  if constexpr (has_e2m1_codes(kFormat)) {
+    const __m512i table = _mm512_broadcast_i32x4(
+        _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0));
+    return {{_mm512_shuffle_epi8(table, even), _mm512_shuffle_epi8(table, odd)}};
+  }
+  return {{even, odd}};
+}
+
 // The biased codes of the first `groups` groups. The rest of the block is arbitrary.
 template <Format kFormat>
 [[gnu::always_inline]] inline WeightBlock load_block(const std::uint8_t* codes, Index groups) {
-  const ulong words = (ulong{1} << groups * group_code_bytes(kFormat) / 4) - 1;  // a bit for each
+  const Index bytes = groups * group_code_bytes(kFormat);
   if constexpr (has_byte_codes(kFormat)) {
-    const __m512i bias = _mm512_set1_epi8(-128);
-    const __m512i a = _mm512_maskz_loadu_epi32(words & 0xFFFF, codes) ^ bias;
-    const __m512i b = _mm512_maskz_loadu_epi32(words >> 16, codes + kLineBytes) ^ bias;
+    const __m512i a = bias_bytes(load_codes(codes, bytes));
+    const __m512i b = bias_bytes(load_codes(codes + kLineBytes, bytes - kLineBytes));
     return {{__builtin_shufflevector(a, b, 0, 1, 4, 5, 8, 9, 12, 13),
              __builtin_shufflevector(a, b, 2, 3, 6, 7, 10, 11, 14, 15)}};
   } else {
-    const __m512i packed = _mm512_maskz_loadu_epi32(words, codes);
-    const __m512i mask = _mm512_set1_epi8(15);
-    const __m512i even = packed & mask;
-    const __m512i odd = (packed >> 4) & mask;
-    if constexpr (has_e2m1_codes(kFormat)) {
-      const __m512i table = _mm512_broadcast_i32x4(
-          _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0));
-      return {{_mm512_shuffle_epi8(table, even), _mm512_shuffle_epi8(table, odd)}};
-    }
-    return {{even, odd}};
+    return unpack_nibbles<kFormat>(load_codes(codes, bytes));
   }
 }
 

@@ -56,19 +56,26 @@ void unpack_strip(const ProductTask& task, const Panel& panel, int strip, PanelG
     unpacked[group].scales[strip] = scales[group];
   }
 
-  for (Index done = 0; done < panel.groups; done += kBlockGroups) {
-    const Index offset = (panel.first_group + done) * group_code_bytes(kFormat);
-    const Index groups = std::min(kBlockGroups, panel.groups - done);
-    for (int half = 0; half < 2; ++half) {
-      __m512i words[kWideLanes];
-      for (int i = 0; i < kWideLanes; ++i) {
-        const WeightBlock block =
-            load_block<kFormat>(task.weights.codes(row_of(i)) + offset, groups);
-        words[i] = half == 0 ? block.halves[0] : block.halves[1];
-      }
-      transpose_words(words);
-      for (int word = 0; word < kWideLanes; ++word) {
-        unpacked[done + word / 4].codes[half * 4 + word % 4][strip] = words[word];
+  constexpr Index kGroupBytes = group_code_bytes(kFormat);
+  const std::uint8_t* codes[kWideLanes];
+  for (int i = 0; i < kWideLanes; ++i) {
+    codes[i] = task.weights.codes(row_of(i)) + panel.first_group * kGroupBytes;
+  }
+  for (Index done = 0; done < panel.groups; done += kLineBytes / kGroupBytes) {
+    __m512i words[kWideLanes];
+#pragma GCC unroll 16
+    for (int i = 0; i < kWideLanes; ++i) {
+      words[i] = load_codes(codes[i] + done * kGroupBytes, (panel.groups - done) * kGroupBytes);
+    }
+    transpose_words(words);
+#pragma GCC unroll 16
+    for (int word = 0; word < kWideLanes; ++word) {
+      if constexpr (has_byte_codes(kFormat)) {
+        unpacked[done + word / kSteps].codes[word % kSteps][strip] = bias_bytes(words[word]);
+      } else {
+        const WeightBlock block = unpack_nibbles<kFormat>(words[word]);
+        unpacked[done + word / 4].codes[word % 4][strip] = block.halves[0];
+        unpacked[done + word / 4].codes[4 + word % 4][strip] = block.halves[1];
       }
     }
   }
@@ -128,7 +135,7 @@ void multiply_tiles(const ProductTask& task, const Panel& panel, const PanelGrou
     }
   }
   if constexpr (kInputs > 1) {
-    multiply_tiles<kInputs / 2>(task, panel, unpacked, input, totals, next);
+    multiply_tiles<kInputs - 1>(task, panel, unpacked, input, totals, next);
   }
 }
 
