@@ -2,84 +2,117 @@
 
 import json
 import shlex
-import statistics
 import subprocess
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from statistics import median
+from typing import Any, NamedTuple
 
 import click
 
-from benchmarks.workloads import Workload
+from benchmarks.workloads import PHASES, Case, Phase, Sizes
+
+_CACHE_8 = "-ctk q8_0 -ctv q8_0"
+_TRIAL = Sizes(prompt=128, new=16, depth=1024)  # the most of each, in trying a peer's settings
 
 
-@dataclass(frozen=True)
-class Speed:
-    """Tokens a second."""
-
-    prefill: float
-    decode: float
-
-
-@dataclass(frozen=True)
-class ColibriRun:
-    speed: Speed
+class ColibriRun(NamedTuple):
+    speeds: dict[Phase, float]  # tokens a second
     peak_rss_bytes: int
     held_bytes: int  # weights and cache
 
 
+def typical(speeds: list[float], case: Case) -> float:
+    """At depth, speeds vary so much from run to run that every engine gets its best."""
+    return max(speeds) if case.sizes.depth else median(speeds)
+
+
+def run_colibri(case: Case, model: Path, threads: int) -> ColibriRun:
+    command = [sys.executable, "-m", "colibri_py", "bench", str(model), *_flags(case.sizes)]
+    command += ["-r", str(case.repeats), "--bits", str(case.bits), "--threads", str(threads)]
+    figures = run_for_json([*command, *case.options, "--backend", "cpu", "--json"])
+    speeds = {phase: figures[f"{phase}_tok_s"] for phase in PHASES}
+    if case.sizes.depth:
+        speeds = {phase: figures["spread"][f"{phase}_tok_s"]["max"] for phase in PHASES}
+    return ColibriRun(speeds, figures["peak_rss_bytes"], figures["held_bytes"])
+
+
+class Setting(NamedTuple):
+    peer_type: str
+    flags: str
+
+    def __str__(self) -> str:
+        return f"{self.peer_type} {self.flags}"
+
+
 @dataclass(frozen=True)
-class Engines:
-    """Both engines, with the settings that they must share."""
+class Llama:
+    """A built llama.cpp."""
 
-    llama_bench: Path
+    program: Path
+    gguf_folder: Path
     threads: int
-    repeats: int
-    flash_attention: str = "0,1"  # the values of llama.cpp's -fa to try
 
-    def time_colibri(self, workload: Workload, model: Path, bits: int) -> ColibriRun:
-        return self.run_colibri(model, bits, workload.prompt_tokens, workload.new_tokens)
+    name = "llama.cpp"
 
-    def time_llama(self, workload: Workload, gguf: Path) -> dict[str, Speed]:
-        """The speed without and with flash attention, by the option that selects it."""
-        prefill = self.run_llama(gguf, workload.prompt_tokens, 0)
-        # We decode after the prompt, so llama.cpp must start at the same depth.
-        decode = self.run_llama(gguf, 0, workload.new_tokens, depth=workload.prompt_tokens)
-        return {option: Speed(prefill[option], decode[option]) for option in prefill}
+    def flags_to_try(self) -> list[str]:
+        return ["-fa 1", "-fa 0", f"-fa 1 {_CACHE_8}"]
 
-    def run_colibri(
-        self,
-        model: Path,
-        bits: int,
-        prompt_tokens: int,
-        new_tokens: int,
-        depth: int = 0,
-        options: Sequence[str] = (),
-    ) -> ColibriRun:
-        sizes = self._sizes(prompt_tokens, new_tokens, depth)
-        command = [sys.executable, "-m", "colibri_py", "bench", str(model), *sizes, *options]
-        command += ["--bits", str(bits), "--threads", str(self.threads), "--backend", "cpu"]
-        figures = run_for_json([*command, "--json"])
-        speed = Speed(figures["prefill_tok_s"], figures["decode_tok_s"])
-        return ColibriRun(speed, figures["peak_rss_bytes"], figures["held_bytes"])
+    def best_setting(self, case: Case, phase: Phase) -> Setting:
+        """By short trials: first of the types of weights, and then of the flags."""
+        sizes = Sizes(*map(min, case.sizes.only(phase), _TRIAL))
+        if not case.sizes.depth:
+            sizes = sizes._replace(depth=min(sizes.depth, _TRIAL.prompt))
+        speeds: dict[Setting, float] = {}
 
-    def run_llama(
-        self, gguf: Path, prompt_tokens: int, new_tokens: int, depth: int = 0
-    ) -> dict[str, float]:
-        """The speed of one phase, the other's count being 0, for each flash attention option."""
-        command = [str(self.llama_bench), "-m", str(gguf), "-t", str(self.threads)]
-        command += ["-fa", self.flash_attention, "-ngl", "0", "-o", "json"]
-        return {
-            f"-fa {int(test['flash_attn'])}": statistics.median(test["samples_ts"])
-            for test in run_for_json(command + self._sizes(prompt_tokens, new_tokens, depth))
-        }
+        def trial(setting: Setting) -> float:
+            if setting not in speeds:
+                try:
+                    speeds[setting] = max(self.speeds(case, sizes, setting))
+                    outcome = f"{speeds[setting]:.1f}"
+                except click.ClickException as error:
+                    if not speeds:  # The plainest setting must work.
+                        raise
+                    speeds[setting], outcome = 0, f"left out, as {error.message.splitlines()[0]}"
+                click.echo(f"  trying {self.name} {setting}: {outcome}", err=True)
+            return speeds[setting]
 
-    def _sizes(self, prompt_tokens: int, new_tokens: int, depth: int) -> list[str]:
-        """Both benchmarks spell these alike."""
-        sizes = ["-p", prompt_tokens, "-n", new_tokens, "-d", depth, "-r", self.repeats]
-        return [str(word) for word in sizes]
+        flags = self.flags_to_try()
+        types = case.workload.peer_types[case.bits]
+        first = max((Setting(peer_type, flags[0]) for peer_type in types), key=trial)
+        return max((first._replace(flags=each) for each in flags), key=trial)
+
+    def speeds(self, case: Case, sizes: Sizes, setting: Setting) -> list[float]:
+        """Of one phase, the other's count being 0."""
+        gguf = case.workload.gguf(self.gguf_folder, setting.peer_type)
+        command = [str(self.program), "-m", str(gguf), "-t", str(self.threads), "-ngl", "0"]
+        command += [*setting.flags.split(), *self._work(sizes, case.repeats), "-o", "json"]
+        [test] = run_for_json(command)
+        return list(test["samples_ts"])
+
+    def _work(self, sizes: Sizes, repeats: int) -> list[str]:
+        return [*_flags(sizes), "-r", str(repeats)]
+
+
+class IkLlama(Llama):
+    """A built ik_llama.cpp."""
+
+    name = "ik_llama.cpp"
+
+    def flags_to_try(self) -> list[str]:
+        return ["-fa 1 -rtr 1", f"-fa 1 -rtr 1 {_CACHE_8}", "-fa 1 -rtr 1 -ctk q8_0"]
+
+    def _work(self, sizes: Sizes, repeats: int) -> list[str]:
+        """It has no -d, and -gp fills the context anew for each repeat. So it gets one long one."""
+        if not sizes.depth:
+            return ["-p", str(sizes.prompt), "-n", str(sizes.new), "-r", str(repeats)]
+        return ["-p", "0", "-n", "0", "-gp", f"{sizes.depth},{sizes.new * repeats}", "-r", "1"]
+
+
+def _flags(sizes: Sizes) -> list[str]:
+    """Our benchmark and llama.cpp's spell these alike."""
+    return ["-p", str(sizes.prompt), "-n", str(sizes.new), "-d", str(sizes.depth)]
 
 
 def find_llama_bench(folder: Path) -> Path:

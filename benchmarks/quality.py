@@ -1,7 +1,8 @@
-"""Check that Granite's quantized weights and fast arithmetic stay close to the original."""
+"""Check that Granite's quantized weights, caches and fast arithmetic stay close to the original."""
 
 import sys
 import tempfile
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -14,19 +15,23 @@ from colibri_py.engine import load_engine
 from colibri_py.hub.locate import locate
 from colibri_py.options import BACKENDS, Settings
 from colibri_py.text import load_tokenizer
-from colibri_py.tools.quality import WINDOW, Reference, predictions, text_windows
+from colibri_py.tools.quality import Reference, predictions, text_windows
 
 TOPICS = ("execmodel", "objects", "exceptions", "naming", "types")
 CHARACTERS, WINDOWS = 14_000, 4
 MB = 10**6
 
 
-class Target(NamedTuple):
-    kl: float
-    held_mb: int  # the size of llama.cpp's Q8_0 or Q4_K_M
+class Row(NamedTuple):
+    bits: int
+    cache_bits: int
+    most_kl: float
+    most_mb: int  # held; the size of llama.cpp's Q8_0 or Q4_K_M
 
 
-TARGETS = {8: Target(0.006, 1422), 4: Target(0.078, 822)}
+ROWS = Row(8, 16, 0.004, 1422), Row(8, 8, 0.004, 1422), Row(4, 16, 0.07, 822)
+LONG_ROWS = ROWS[:2]  # a long text tries the caches, and not the weights
+LONG_TOKENS = 8192
 
 
 def sample_text() -> str:
@@ -44,32 +49,51 @@ def sample_windows(model: Path) -> list[list[int]]:
         return text_windows(path, tokenizer, WINDOWS)
 
 
-@click.command(context_settings={"show_default": True})
-@click.option("--granite", default=GRANITE_ID, help="Granite's folder or Hugging Face id.")
-@click.option("--backend", type=click.Choice(BACKENDS), default="cpu")
-def main(granite: str, backend: str) -> None:
-    """Score as `colibri bench --quality` does. Exits with 1 if a target is missed."""
-    model = locate(granite)
-    windows = sample_windows(model)
-    unquantized = Settings(backend=backend, bits=16, exact=True, ctx=WINDOW)
+def long_window(model: Path) -> list[int]:
+    tokenizer = load_tokenizer(model)
+    assert tokenizer
+    return tokenizer.encode_prompt(topics["specialnames"])[:LONG_TOKENS]
+
+
+def score(model: Path, backend: str, windows: list[list[int]], rows: Sequence[Row]) -> bool:
+    """Prints the rows, and returns whether all are within their limits."""
+    tokens, is_met = len(windows[0]), True
+    unquantized = Settings(backend=backend, bits=16, exact=True, ctx=tokens)
     with closing(load_engine(model, unquantized)) as engine:
         reference = Reference(predictions(engine, windows))
-    click.echo("| `--bits` | Held MB | Limit | KL | Limit | Same top token | Perplexity |")
-    click.echo("|---|---|---|---|---|---|---|")
-    missed = False
     with reference:
-        for bits, target in TARGETS.items():
-            settings = Settings(backend=backend, bits=bits, ctx=WINDOW)
+        for bits, cache_bits, most_kl, most_mb in rows:
+            settings = Settings(backend=backend, bits=bits, cache_bits=cache_bits, ctx=tokens)
             with closing(load_engine(model, settings)) as engine:
                 quality = reference.judge(predictions(engine, windows))
             held_mb = engine.held_bytes / MB
             click.echo(
-                f"| {bits} | {held_mb:,.0f} | {target.held_mb:,} | {quality.kl:.4f} | {target.kl} "
-                f"| {quality.same_top_token:.1%} | {quality.perplexity:.2f} |"
+                f"| {tokens:,} | {bits} | {cache_bits} | {held_mb:,.0f} | {most_mb:,} "
+                f"| {quality.kl:.4f} | {quality.kl_error:.4f} | {most_kl} "
+                f"| {quality.same_top_token:.1%} "
+                f"| {quality.perplexity:.2f} | {quality.reference_perplexity:.2f} |"
             )
-            missed |= quality.kl > target.kl or held_mb > target.held_mb
-    click.echo(f"\nUnquantized perplexity: {quality.reference_perplexity:.2f}")
-    sys.exit(1 if missed else 0)
+            is_met &= quality.kl <= most_kl and held_mb <= most_mb
+    return is_met
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--granite", default=GRANITE_ID, help="Granite's folder or Hugging Face id.")
+@click.option("--backend", type=click.Choice(BACKENDS), default="cpu")
+@click.option("--long/--no-long", default=True, help="Also score the end of 8,192 tokens.")
+def main(granite: str, backend: str, long: bool) -> None:
+    """Score as `colibri bench --quality` does. Exits with 1 if a target is missed."""
+    model = locate(granite)
+    windows = sample_windows(model)
+    click.echo(
+        "| Window | `--bits` | `--cache-bits` | Held MB | Limit | KL | Standard error | Limit "
+        "| Same top token | Perplexity | Unquantized |"
+    )
+    click.echo("|---" * 11 + "|")
+    is_met = score(model, backend, windows, ROWS)
+    if long:
+        is_met &= score(model, backend, [long_window(model)], LONG_ROWS)
+    sys.exit(0 if is_met else 1)
 
 
 if __name__ == "__main__":

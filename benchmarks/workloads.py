@@ -3,13 +3,15 @@
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, NamedTuple
+
+Phase = Literal["prefill", "decode"]
+PHASES: tuple[Phase, ...] = ("prefill", "decode")
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    prompt_tokens: int
-    new_tokens: int
     peer_types: dict[int, tuple[str, ...]]  # for each --bits; the fastest type counts
     quantize_flags: tuple[str, ...] = ()
     convert_note: str = ""
@@ -32,15 +34,11 @@ GRANITE_ID = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 GRANITE = Workload(
     name="granite",
-    prompt_tokens=512,
-    new_tokens=128,
     peer_types={8: ("Q8_0",), 4: ("Q4_0", "Q4_K_M")},
 )
 
 SLICE = Workload(
     name="slice",
-    prompt_tokens=128,
-    new_tokens=32,
     peer_types={8: ("Q8_0",), 4: ("Q4_0",)},
     quantize_flags=("--tensor-type", "exps=mxfp4"),  # both engines keep the experts as stored
     convert_note=(
@@ -48,3 +46,57 @@ SLICE = Workload(
         '  self.gguf_writer.add_tokenizer_model("none")'
     ),
 )
+
+
+class Sizes(NamedTuple):
+    """Tokens: untimed ones first, then the prompt, then the decode steps."""
+
+    prompt: int
+    new: int
+    depth: int = 0
+
+    def only(self, phase: Phase) -> "Sizes":
+        """We decode after the prompt, so a peer must start at the same depth."""
+        if phase == "prefill":
+            return Sizes(self.prompt, 0, self.depth)
+        return Sizes(0, self.new, self.depth + self.prompt)
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """A row of the table."""
+
+    title: str
+    workload: Workload
+    bits: int
+    sizes: Sizes
+    targets: dict[Phase, float]  # the phases to compare, each with its least ratio to llama.cpp
+    repeats: int = 2  # timings within a turn
+    options: tuple[str, ...] = ()  # for colibri
+
+
+_USUAL: dict[Phase, float] = {"prefill": 2, "decode": 1.3}
+_DEEP = Sizes(1, 32, 8191)
+# Filled in chunks as long as the usual prompt, so that the two differ only in their caches.
+_CHUNK = "--chunk", "512"
+
+CASES = {
+    "granite-8": Case("Granite", GRANITE, 8, Sizes(512, 64), _USUAL),
+    "granite-4": Case("Granite", GRANITE, 4, Sizes(512, 64), _USUAL),
+    "rows": Case("Granite, 4 rows", GRANITE, 4, Sizes(4, 16), {"prefill": 1.5, "decode": 1.3}, 8),
+    "depth": Case("Granite at depth 8,192", GRANITE, 4, _DEEP, {"decode": 2}, 4, _CHUNK),
+    "depth-8": Case(
+        "Granite at depth 8,192, `--cache-bits 8`",
+        GRANITE,
+        4,
+        _DEEP,
+        {"decode": 2},
+        4,
+        (*_CHUNK, "--cache-bits", "8"),
+    ),
+    "long-prompt": Case(
+        "Granite, a prompt of 5,120", GRANITE, 4, Sizes(5120, 1), {"prefill": 1}, 1
+    ),
+    "slice-8": Case("The slice", SLICE, 8, Sizes(128, 16), _USUAL),
+    "slice-4": Case("The slice", SLICE, 4, Sizes(128, 16), _USUAL),
+}

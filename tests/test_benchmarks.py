@@ -6,97 +6,109 @@ import subprocess
 import pytest
 from click.testing import CliRunner
 
-from benchmarks import compare, fast_against_exact, growth, make_slice
+from benchmarks import compare, fast_against_exact, make_slice, rows
 from colibri_py.weights.config import Config
 from colibri_py.weights.sources.shards import Checkpoint
 
-LLAMA_DECODE = {"Q8_0": (30, 35), "Q4_0": (50, 48), "Q4_K_M": (52, 55)}  # at -fa 0 and 1
+LLAMA_DECODE = {"Q4_0": (50, 48, 47), "Q4_K_M": (55, 52, 51)}  # -fa 0, -fa 1, an 8-bit cache
 
 
 @pytest.fixture
 def run(tmp_path, tiny_granite, monkeypatch):
-    """Compare on Granite at 4 bits, given each round's decode speed and peak memory for colibri."""
-    for name in ("llama-bench", *(f"granite-{kind}.gguf" for kind in LLAMA_DECODE)):
+    """Compare on Granite, given the decode speed and peak memory of each of colibri's runs."""
+    (tmp_path / "ik").mkdir()
+    for name in "llama-bench", "ik/llama-bench", *(f"granite-{t}.gguf" for t in LLAMA_DECODE):
         (tmp_path / name).touch()
 
-    def run(*rounds, prefill=200):
-        remaining, turns = iter(rounds), []
+    def run(*runs, names=("granite-4",), prefill=200, ik=60):
+        remaining, turns = iter(runs), []
 
         def engine(command, **_):
+            def value(flag):
+                return command[command.index(flag) + 1]
+
             if "colibri_py" in command:
-                assert command[command.index("--threads") + 1] == "3"
+                assert value("--threads") == "3"
                 turns.append("colibri")
                 decode, peak = next(remaining)
                 output = {"prefill_tok_s": prefill, "decode_tok_s": decode}
+                output["spread"] = {name: {"max": 2 * speed} for name, speed in output.items()}
                 output |= {"peak_rss_bytes": peak * 10**6, "held_bytes": 10**9}
+                return subprocess.CompletedProcess(command, 0, json.dumps(output), "")
+            assert value("-t") == "3"
+            is_ik = command[0].endswith("ik/llama-bench")
+            turns.append("ik" if is_ik else "llama")
+            if value("-p") != "0" and "-ctv" in command:
+                return subprocess.CompletedProcess(command, -6, "", "fatal error")
+            if value("-p") != "0":
+                speed = 100
+            elif is_ik:
+                assert (value("-rtr"), "-gp" in command, "-d" in command) == ("1", True, False)
+                speed = ik if "-ctv" in command else 1
             else:
-                assert command[command.index("-t") + 1] == "3"
-                turns.append(command[2].removesuffix(".gguf").rpartition("-")[2])
-                decoding = command[command.index("-n") + 1] != "0"
-                output = [
-                    {"flash_attn": flash, "samples_ts": [decode if decoding else 100]}
-                    for flash, decode in enumerate(LLAMA_DECODE[turns[-1]])
-                ]
+                kind = value("-m").removesuffix(".gguf").rpartition("-")[2]
+                speed = LLAMA_DECODE[kind][int(value("-fa")) + ("-ctk" in command)]
+            output = [{"samples_ts": [speed - 1, speed, speed + 1]}]
             return subprocess.CompletedProcess(command, 0, json.dumps(output), "")
 
         monkeypatch.setattr(subprocess, "run", engine)
-        folders = [f"--llama={tmp_path}", f"--gguf={tmp_path}", f"--granite={tiny_granite}"]
-        options = ["--workload=granite", "--bits=4", "--threads=3", f"--rounds={len(rounds)}"]
-        return CliRunner().invoke(compare.main, folders + options), turns
+        options = [f"--llama={tmp_path}", f"--ik={tmp_path}/ik", f"--gguf={tmp_path}"]
+        options += [f"--granite={tiny_granite}", *(f"--row={name}" for name in names)]
+        options += ["--threads=3", f"--rounds={len(runs) // len(names)}"]
+        return CliRunner().invoke(compare.main, options, catch_exceptions=False), turns
 
     return run
 
 
-def test_engines_alternate_and_the_best_peer_counts(run):
+def test_engines_alternate_and_each_peer_gets_its_best_setting(run):
     result, turns = run((10, 1100), (77, 1440), (80, 1200))
-    # llama.cpp runs twice for each type: the prompt, then decode at the prompt's depth.
-    assert turns == ["colibri", "Q4_0", "Q4_0", "Q4_K_M", "Q4_K_M"] * 3
-    assert "| 77.0 | 55.0 (Q4_K_M -fa 1) | 1.40 | 1,000 | 1,440 | 1,450 |" in result.stdout
+    # A peer runs twice in a turn: the prompt, then decode at the prompt's depth.
+    assert turns[turns.index("colibri") :] == ["colibri", "llama", "ik", "llama", "ik"] * 3
+    assert (
+        "| 77.0 | 55.0 (Q4_K_M -fa 0) | 1.40 | 60.0 (Q4_0 -fa 1 -rtr 1 -ctk q8_0 -ctv q8_0) | 1.28 "
+        "| 1,000 | 1,440 | 1,450 |"
+    ) in result.stdout
+    assert result.stderr.count("q8_0: left out") == 2
     assert result.exit_code == 0
 
 
 @pytest.mark.parametrize(
-    ("rounds", "miss"),
-    [([(71, 1100)], "decode is 71.00"), ([(80, 1100), (80, 1451), (80, 1100)], "is 1,451 MB")],
+    ("runs", "options", "miss"),
+    [
+        ([(71, 1100)], {}, "decode is 71.00"),
+        ([(80, 1100)], {"prefill": 199}, "prefill is 199.00"),
+        ([(80, 1100)], {"ik": 81}, "times ik_llama.cpp's 81.00"),
+        ([(80, 1100), (80, 1451), (80, 1100)], {}, "is 1,451 MB"),
+        ([(55, 1100)], {"names": ["depth"]}, "110.00 tok/s, below 2 times llama.cpp's 56.00"),
+        ([(400, 1100), (74, 1100)], {"names": ["rows", "depth"]}, "37% of our speed"),
+        ([(80, 1100), (80, 1200)], {"names": ["granite-4", "depth"]}, "grew by 100 MB"),
+    ],
 )
-def test_a_missed_target_fails(run, rounds, miss):
-    result, _ = run(*rounds)
+def test_a_missed_target_fails(run, runs, options, miss):
+    result, _ = run(*runs, **options)
     assert result.exit_code == 1
+    assert result.stderr.count("Target missed") == 1
     assert miss in result.stderr
 
 
-def test_prefill_must_be_twice_as_fast(run):
-    result, _ = run((80, 1100), prefill=199)
-    assert result.exit_code == 1
-    assert "prefill is 199.00" in result.stderr
+def test_both_rows_at_depth_share_the_peers_runs(run):
+    result, turns = run((60, 1100), (70, 1100), names=["depth", "depth-8"])
+    assert turns[turns.index("colibri") :] == ["colibri", "colibri", "llama", "ik"]
+    assert (result.stdout.count("| 56.0 (Q4_K_M -fa 0) |"), result.exit_code) == (2, 0)
 
 
 @pytest.mark.parametrize(
-    ("deep_decode", "leak", "miss"),
-    [(11, 0, None), (9, 0, "depth 8,192: 9.0 tok/s"), (11, 40 * 10**6, "memory grew")],
+    ("seconds", "count"),
+    [({1: 1, 2: 2, 4: 2}, 0), ({3: 1, 4: 1.6}, 1), ({1: 1, 2: 2.4, 3: 2}, 2)],
 )
-def test_growth_checks_speed_and_memory(
-    tiny_granite, tmp_path, monkeypatch, deep_decode, leak, miss
-):
-    for name in "llama-bench", "granite-Q4_K_M.gguf":
-        (tmp_path / name).touch()
-    token_bytes = growth.cache_bytes_per_token(tiny_granite)
+def test_a_cliff_is_a_dearer_row_or_a_cheaper_pass(seconds, count):
+    assert len(rows.cliffs(seconds)) == count
 
-    def engine(command, **_):
-        prompt, new, depth = (int(command[command.index(flag) + 1]) for flag in ("-p", "-n", "-d"))
-        output = [{"flash_attn": flash, "samples_ts": [5 + 5 * flash]} for flash in (0, 1)]
-        if "colibri_py" in command:
-            peak = 10**9 + (prompt + new + depth) * token_bytes + (leak if depth else 0)
-            output = {"prefill_tok_s": 20, "decode_tok_s": deep_decode if depth else 20}
-            output |= {"peak_rss_bytes": peak, "held_bytes": 10**9}
-        return subprocess.CompletedProcess(command, 0, json.dumps(output), "")
 
-    monkeypatch.setattr(subprocess, "run", engine)
-    folders = [f"--llama={tmp_path}", f"--gguf={tmp_path}", f"--granite={tiny_granite}"]
-    result = CliRunner().invoke(growth.main, folders, catch_exceptions=False)
-    assert "| Prompt of 5,120 | 20.0 | 10.0 (-fa 1) | 2.00 |" in result.stdout
-    assert result.exit_code == (1 if miss else 0)
-    assert miss is None or miss in result.stderr
+def test_passes_are_timed_by_their_rows(tiny_k3):
+    arguments = [str(tiny_k3), "--backend=cpu", "--rows=5", "--rows=1", "--all-logits"]
+    result = CliRunner().invoke(rows.main, arguments, catch_exceptions=False)
+    assert [line.split(" | ")[0] for line in result.stdout.splitlines()[2:]] == ["| 1", "| 5"]
 
 
 def test_fast_is_compared_with_exact_in_both_phases(tiny_k3):

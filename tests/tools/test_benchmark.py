@@ -27,6 +27,15 @@ def test_the_depth_is_filled_for_every_run_but_the_warm_up():
     assert [len(ids) for ids in engine.calls] == [8, 1, 1] + [22, 8, 8, 1, 1] * 2
 
 
+def test_without_a_recurrent_state_the_depth_is_filled_once():
+    engine = ScriptedEngine([5] * 9)
+    engine.can_rewind = True
+    runs = measurements(engine, Lengths(prompt=8, decode=2, depth=30))
+    for _ in range(3):
+        next(runs)
+    assert [batch.spans[0].start for batch in engine.batches[3:]] == [0, 22] + [30, 38, 39] * 2
+
+
 def test_the_figures_keep_prefill_and_decode_apart(monkeypatch):
     monkeypatch.setattr("colibri_py.tools.benchmark.perf_counter", iter([0, 2, 2, 2.5]).__next__)
     run = next(measurements(ScriptedEngine([5] * 4), Lengths(prompt=8, decode=3)))

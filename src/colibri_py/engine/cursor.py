@@ -46,6 +46,12 @@ class Cursor:
             return logits
         return self.prefill([self.sequence.ids.pop()])  # The state was lost.
 
+    def rewind(self, length: int) -> None:
+        """Forget all but the first `length` ids. No snapshot may share this sequence's pages."""
+        assert self._engine.can_rewind
+        del self.sequence.ids[length:]
+        self.sequence.computed = min(self.sequence.computed, length)
+
     def _extend(self, ids: list[int]) -> None:
         engine, end = self._engine, len(self.sequence.ids) + len(ids)
         check_ids(ids, engine.vocab_size)

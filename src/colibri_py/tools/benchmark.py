@@ -53,7 +53,8 @@ class Lengths(NamedTuple):
 def measurements(engine: Engine, lengths: Lengths) -> Iterator[Measurement]:
     """Measure again and again, on new ids each time, so as not to flatter the expert cache.
 
-    The first run is there to warm up, so it saves the time of filling the depth.
+    The first run is there to warm up, so it saves the time of filling the depth. The others share
+    one filling, unless the model has a recurrent state.
     """
     if lengths.total > engine.context:
         depth = f"a depth of {lengths.depth}, " if lengths.depth else ""
@@ -63,11 +64,16 @@ def measurements(engine: Engine, lengths: Lengths) -> Iterator[Measurement]:
         )
     random = np.random.default_rng(_SEED)
     cursor = Cursor(engine)
+    is_filled = False
     while True:
         ids = random.integers(engine.vocab_size, size=lengths.prompt + lengths.decode).tolist()
         yield _measure(engine, cursor, ids[: lengths.prompt], ids[lengths.prompt :])
-        del cursor  # so that its pages serve the next
-        cursor = start_at_depth(engine, lengths, random)
+        if is_filled and engine.can_rewind:
+            cursor.rewind(lengths.depth)
+        else:
+            del cursor  # so that its pages serve the next
+            cursor = start_at_depth(engine, lengths, random)
+            is_filled = lengths.depth > 0
 
 
 def start_at_depth(engine: Engine, lengths: Lengths, random: np.random.Generator) -> Cursor:
