@@ -46,9 +46,8 @@ class Backend : public std::enable_shared_from_this<Backend> {
   // None where the host's memory is the only limit.
   virtual std::optional<MemoryLimits> memory_limits() const { return std::nullopt; }
 
-  // Zero-filled. `sparse` says that much of it may never be touched, as with an attention cache.
-  // Throws ComputeError when memory is short.
-  virtual std::shared_ptr<Buffer> allocate(Index size, bool sparse) = 0;
+  // Zero-filled. Throws ComputeError when memory is short.
+  virtual std::shared_ptr<Buffer> allocate(Index size) = 0;
 
   // These two are for a discrete card. The buffer is zero-filled, and in the host's memory.
   virtual std::shared_ptr<Buffer> allocate_pinned(Index) { throw no_bus(); }

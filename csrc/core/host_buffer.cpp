@@ -20,7 +20,7 @@ constexpr Index kLeastMapped = 256 << 10;
 
 }  // namespace
 
-HostBuffer::HostBuffer(Index size, [[maybe_unused]] bool sparse) : Buffer(size) {
+HostBuffer::HostBuffer(Index size) : Buffer(size) {
   require(size >= 0 && size < Index{1} << 60, "allocate", "a size from 0 to 2^60, got ", size);
   if (size < kLeastMapped) {
     void* memory = nullptr;
@@ -37,9 +37,8 @@ HostBuffer::HostBuffer(Index size, [[maybe_unused]] bool sparse) : Buffer(size) 
     const auto start = static_cast<Index>(reinterpret_cast<std::uintptr_t>(mapping_));
     host_ = static_cast<std::uint8_t*>(mapping_) + (round_up(start, kHugePage) - start);
 #ifdef MADV_HUGEPAGE
-    // Streaming weights through small pages is bound by address translation. In a sparse buffer,
-    // though, each first touch of a huge page would cost 2 MB.
-    madvise(host_, size / kHugePage * kHugePage, sparse ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+    // Streaming weights through small pages is bound by address translation.
+    madvise(host_, size / kHugePage * kHugePage, MADV_HUGEPAGE);
 #endif
   }
   address_ = reinterpret_cast<std::uintptr_t>(host_);

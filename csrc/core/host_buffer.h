@@ -8,7 +8,7 @@ namespace colibri {
 // Large ones are mapped, so they cost nothing until touched and go back to the system when freed.
 class HostBuffer : public Buffer {
  public:
-  explicit HostBuffer(Index size, bool sparse = false);
+  explicit HostBuffer(Index size);
   ~HostBuffer() override;
 
  private:

@@ -28,8 +28,8 @@ class CpuBackend : public Backend {
     return counters;
   }
 
-  std::shared_ptr<Buffer> allocate(Index size, bool sparse) override {
-    return std::make_shared<HostBuffer>(size, sparse);
+  std::shared_ptr<Buffer> allocate(Index size) override {
+    return std::make_shared<HostBuffer>(size);
   }
 
   std::unique_ptr<Program> compile(std::vector<Operation> operations, bool steady) override;

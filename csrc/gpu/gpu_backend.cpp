@@ -22,7 +22,7 @@ class GpuBackend : public Backend {
 
   std::optional<MemoryLimits> memory_limits() const override { return device_->memory_limits(); }
 
-  std::shared_ptr<Buffer> allocate(Index size, bool) override { return device_->allocate(size); }
+  std::shared_ptr<Buffer> allocate(Index size) override { return device_->allocate(size); }
 
   std::shared_ptr<Buffer> allocate_pinned(Index size) override {
     return device_->allocate_pinned(size);

@@ -32,7 +32,7 @@ void bind_backends(nb::module_& module) {
       .def_prop_ro("description", &Backend::description)
       .def("counters", &Backend::counters)
       .def("memory_limits", &Backend::memory_limits)
-      .def("allocate", &Backend::allocate, "size"_a, "sparse"_a)
+      .def("allocate", &Backend::allocate, "size"_a)
       .def("allocate_pinned", &Backend::allocate_pinned, "size"_a, WithoutGil())
       .def("make_uploader", &Backend::make_uploader)
       .def("compile", compile, "recording"_a)

@@ -110,7 +110,7 @@ def test_weights_are_quantized_to_the_same_bytes(rng, start_remote, format):
     layouts = (
         _native.MatrixLayout.packed(each, *values.shape, 64) for each in (Format.F32, format)
     )
-    source, target = (_native.Matrix(remote.allocate(each.end, False), each) for each in layouts)
+    source, target = (_native.Matrix(remote.allocate(each.end), each) for each in layouts)
     remote.write(source.buffer, 0, values.reshape(-1).view(np.uint8))
     remote.run([("convert", source, target)])
 

@@ -98,9 +98,9 @@ def test_the_peak_on_a_card_includes_what_was_loaded(model, monkeypatch):
         def __init__(self, *arguments):
             self._cpu, self._taken = cpu_backend(*arguments), 0
 
-        def allocate(self, size, sparse):
+        def allocate(self, size):
             self._taken += size
-            return self._cpu.allocate(size, sparse)
+            return self._cpu.allocate(size)
 
         def counters(self):
             return self._cpu.counters() | {"peak_vram_bytes": self._taken}

@@ -35,7 +35,7 @@ class Target:
 
     def __init__(self, size):
         self._backend = _native.cpu_backend(1, True, "portable")
-        self.buffer = self._backend.allocate(size, False)
+        self.buffer = self._backend.allocate(size)
 
     def content(self):
         values = np.empty(self.buffer.size, np.uint8)

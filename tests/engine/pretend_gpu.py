@@ -45,7 +45,7 @@ class PretendCard(PretendGpu):
         self.uses_host_memory = False
 
     def pinned_buffer(self, size):
-        return self._native.allocate(size, False)
+        return self._native.allocate(size)
 
     def uploader(self):
         return _LateUploader(self._native)

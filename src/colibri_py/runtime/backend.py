@@ -44,10 +44,10 @@ class Memory:
         self._slab: _native.Buffer | None = None
         self._slab_used = 0
 
-    def buffer(self, size: int, *, sparse: bool = False) -> _native.Buffer:
-        """Memory that is freed with its last user. If `sparse`, much may never be touched."""
+    def buffer(self, size: int) -> _native.Buffer:
+        """Memory that is freed with its last user."""
         self.allocated_bytes += size
-        return self._allocate(size, sparse)
+        return self._allocate(size)
 
     def lasting(self, size: int) -> tuple[_native.Buffer, int]:
         """A buffer and an offset in it, for weights and whatever else is never freed early."""
@@ -55,14 +55,14 @@ class Memory:
             return self.buffer(size), 0
         size = round_up(size, _ALIGNMENT)
         if self._slab is None or self._slab_used + size > self._slab.size:
-            self._slab = self._allocate(max(size, min(self.allocated_bytes, _SLAB_BYTES)), False)
+            self._slab = self._allocate(max(size, min(self.allocated_bytes, _SLAB_BYTES)))
             self._slab_used = 0
         self._slab_used += size
         self.allocated_bytes += size
         return self._slab, self._slab_used - size
 
-    def tensor(self, rows: int, cols: int, *, sparse: bool = False) -> Tensor:
-        return Tensor(self.buffer(rows * cols * ELEMENT_BYTES, sparse=sparse), 0, rows, cols, cols)
+    def tensor(self, rows: int, cols: int) -> Tensor:
+        return Tensor(self.buffer(rows * cols * ELEMENT_BYTES), 0, rows, cols, cols)
 
     def lasting_tensor(self, rows: int, cols: int) -> Tensor:
         return Tensor(*self.lasting(rows * cols * ELEMENT_BYTES), rows, cols, cols)
@@ -70,7 +70,7 @@ class Memory:
     def compile(self, recording: _native.Recording) -> Step:
         return lambda: None
 
-    def _allocate(self, size: int, sparse: bool) -> _native.Buffer:
+    def _allocate(self, size: int) -> _native.Buffer:
         return _native.Buffer.placeholder(size)
 
 
@@ -147,8 +147,8 @@ class Backend(Memory):
     def wait(self) -> None:
         self._native.wait()
 
-    def _allocate(self, size: int, sparse: bool) -> _native.Buffer:
-        return self._native.allocate(size, sparse)
+    def _allocate(self, size: int) -> _native.Buffer:
+        return self._native.allocate(size)
 
 
 def cpu_backend(

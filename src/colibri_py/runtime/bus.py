@@ -15,7 +15,7 @@ class PinnedMemory(Memory):
         super().__init__()
         self._card = card
 
-    def _allocate(self, size: int, sparse: bool) -> Buffer:
+    def _allocate(self, size: int) -> Buffer:
         return self._card.pinned_buffer(size)
 
 
