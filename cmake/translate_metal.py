@@ -30,9 +30,19 @@ POSITIONS = {
     "threadgroup_position_in_grid": "{group}",
     "thread_index_in_threadgroup": "{thread}",
     "thread_index_in_simdgroup": "{thread} % 32",
-    "simdgroup_index_in_threadgroup": "{thread} / 32",
+    "simdgroup_index_in_threadgroup": "simdgroup_of({thread})",
 }
-METAL_ONLY = ["matrix_units.metal"]  # CUDA has a header in its place
+AWAIT = "cb_await_inputs()"
+# CUDA has headers in their place.
+METAL_ONLY = ["instructions.metal", "matrix_units.metal", "register_tiles.metal"]
+# The most threads of a group, and the groups that a multiprocessor is to hold, which sets the
+# registers of a thread. Left to itself, ptxas saves them by issuing a kernel's loads one at a time.
+LAUNCH_BOUNDS = {
+    "cb_half_product": (128, 8),
+    "cb_narrow_product": (256, 3),
+    "cb_strip_attend": (128, 3),
+}
+USUAL_BOUNDS = (256, 2)
 # Applied last, for both compilers.
 TO_CPP = [
     (r"^(#include <metal_stdlib>|using namespace metal;)", ""),
@@ -64,6 +74,7 @@ class Kernel:
     name: str
     parameters: list[Buffer | str]  # a string is one of the values of POSITIONS
     arrays: list[str]  # names of those in threadgroup memory
+    awaits_inputs: bool  # at a place of its own choice
 
     @property
     def buffers(self) -> list[Buffer | None]:
@@ -126,15 +137,15 @@ def parse_kernels(code: str) -> list[Kernel]:
         parameters = [parse_parameter(name, p.strip()) for p in found["parameters"].split(",")]
         arrays = [array["name"] for array in THREADGROUP_ARRAY.finditer(found["body"])]
         # Stripped of its address space, any other such variable would silently become private.
-        if len(re.findall(r"^\s*threadgroup\s[^*&;]*[;=]", found["body"], re.M)) != len(arrays):
+        if len(re.findall(r"^\s*threadgroup\s[^*&;[]*[;=[]", found["body"], re.M)) != len(arrays):
             raise TranslationError(f"{name}: declare threadgroup memory as `threadgroup T a[N];`")
-        kernels.append(Kernel(name, parameters, arrays))
+        kernels.append(Kernel(name, parameters, arrays, AWAIT in found["body"]))
     if not kernels or len(kernels) != len(re.findall(r"^\s*kernel\s", code, re.MULTILINE)):
         raise TranslationError("need kernels that start with `kernel void` and end at column 0")
     return kernels
 
 
-def call(kernel: Kernel, group: str, thread: str) -> str:
+def call(kernel: Kernel, group: str, thread: str, *first: str) -> str:
     """A call of the kernel, from where the pointers `buffer0`, `buffer1`, ... are in scope."""
     arguments = [
         f"{'*' if p.by_reference else ''}buffer{p.index}"
@@ -142,7 +153,7 @@ def call(kernel: Kernel, group: str, thread: str) -> str:
         else p.format(group=group, thread=thread)
         for p in kernel.parameters
     ]
-    return f"{kernel.name}({', '.join(arguments)});"
+    return f"{kernel.name}({', '.join([*first, *arguments])});"
 
 
 def to_embedded(text: str) -> str:
@@ -162,11 +173,11 @@ def cuda_entry(kernel: Kernel) -> str:
     # Not __restrict__, which would let a load move above the wait for the launch that writes it.
     parameters += [f"{b.pointer} buffer{b.index}" if b else "const void*" for b in bindings]
     signature = f"{kernel.name}_entry({', '.join(parameters)})"
-    # Without the 2, ptxas saves registers by issuing a kernel's loads one at a time.
-    return f"""__global__ void __launch_bounds__(256, 2) {signature} {{
+    bounds = LAUNCH_BOUNDS.get(kernel.name, USUAL_BOUNDS)
+    return f"""__global__ void __launch_bounds__{bounds} {signature} {{
   const auto* buffer0 = &arguments;
-  begin_launch(independent);
-  {call(kernel, "blockIdx.x", "threadIdx.x")}
+  {"" if kernel.awaits_inputs else "await_inputs(independent);"}
+  {call(kernel, "blockIdx.x", "threadIdx.x", "independent")}
   end_launch(independent);
 }}
 """
@@ -176,6 +187,8 @@ def to_cuda(text: str) -> str:
     code = without_comments(text)
     kernels = parse_kernels(code)
     rules = [
+        (r"^kernel\s+void\s+\w+\s*\(", r"\g<0>bool independent, "),
+        (re.escape(AWAIT), "await_inputs(independent)"),
         (r"^(kernel|inline)\b", "__device__ __forceinline__"),
         (r"^constant(?= +\w+ +\w+\[)", "__device__ const"),
         (r"^constant\b", "constexpr"),
@@ -184,9 +197,11 @@ def to_cuda(text: str) -> str:
     ]
     entries = "".join(cuda_entry(kernel) for kernel in kernels)
     rows = "".join(f'    describe("{k.name}", msl::{k.name}_entry),\n' for k in kernels)
-    return f"""#include "gpu/cuda/kernels.h"
+    return f"""#include "gpu/cuda/instructions.h"
+#include "gpu/cuda/kernels.h"
 #include "gpu/cuda/matrix_units.h"
 #include "gpu/cuda/msl_cuda.h"
+#include "gpu/cuda/overlap.h"
 namespace msl {{
 {substitute(code, rules + TO_CPP)}#line 1 "entries"
 {entries}}}

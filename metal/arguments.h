@@ -8,7 +8,17 @@ constant uint cb_row_threads = 256;
 constant uint cb_product_simdgroups = 4;  // in a threadgroup
 constant uint cb_tile_rows = 4;           // a tile has as many results as a simdgroup has lanes
 constant uint cb_tile_inputs = 8;
-constant uint cb_half_rows = 2;        // of a simdgroup, which share the loads of their input
+constant uint cb_half_rows = 4;  // of a simdgroup, which share the loads of their input
+constant uint cb_narrow_inputs =
+    8;  // of a simdgroup whose weights stay in registers, or twice that
+constant uint cb_narrow_rows = 32;
+constant uint cb_narrow_simdgroups = 8;
+constant uint cb_norm_runs = 4;  // of eight columns, that a thread holds in the fused norm
+constant uint cb_mix_runs = 2;   // and for which it adds up the experts' outputs
+constant uint cb_strip_queries = 8;
+constant uint cb_strip_positions = 16;
+constant uint cb_most_strip_dim = 128;
+constant uint cb_record_tail = 4;  // after its values: the highest score, the total, and padding
 constant uint cb_attention_heads = 4;  // of a threadgroup
 constant uint cb_block_side = 128;    // inputs and weight rows of a threadgroup on the matrix units
 constant uint cb_step_cols = 128;     // columns that it takes in one step
@@ -17,6 +27,11 @@ constant uint cb_most_value_dim = 512;  // for which it has room
 constant uint cb_index_max_dim = 256;
 constant uint cb_kda_max_dim = 128;
 constant uint cb_kda_columns = 16;  // of a simdgroup
+
+// How an input is rounded to halves for a product with few inputs.
+constant uint cb_no_halves = 0;
+constant uint cb_halves_by_group = 1;  // a scale for each 32 columns, for cb_half_product
+constant uint cb_halves_by_step = 2;   // one for each 128, for cb_narrow_product
 
 struct CbRowsArguments {
   uint rows;
@@ -50,7 +65,7 @@ struct CbPages {
   uint entry_bytes;
   uint capacity;      // positions that a row of the table has room for
   uint table_stride;  // addresses
-  uint halves;
+  uint type;
 };
 
 struct CbRopeArguments {
@@ -86,14 +101,18 @@ struct CbEmbedArguments {
 // Input i is row i / inputs_per_row of x, and its result is row i of out.
 struct CbProductArguments {
   CbMatrix matrix;
-  ulong
-      up_codes;  // if `gated`, the result is the activation of the matrix's product and this one's
+  // If `gated`, the result is the activation of the matrix's product and this one's.
+  ulong up_codes;
   ulong up_scales;
   uint gated;
   CbActivation activation;
   uint inputs;
   uint inputs_per_row;
   uint tile_inputs;
+  uint tiles;
+  uint reads_by_place;
+  uint writes_by_place;
+  uint splits;   // simdgroups that share the columns of a row, with few inputs
   uint heads;    // input i meets the stacked matrix number i % heads
   uint routed;   // or, if this is set, the matrix of expert ids[i]
   uint regular;  // the format is tuned, the columns come in eights, and x suits vector loads
@@ -104,7 +123,37 @@ struct CbProductArguments {
 struct CbHalveArguments {
   CbRowsArguments rows;
   CbActivation activation;
-  uint byte_codes;  // the weights have 8 bits, not 4
+  uint form;
+  uint by_place;  // the rows are the places of gathered tiles, of which some are empty
+};
+
+// x is the experts' outputs, or else what is added to the residual, or else what is normed.
+struct CbSumArguments {
+  uint cols;
+  uint top_k;  // or 0
+  uint adds;
+  uint form;
+  uint x_stride;
+  uint mixed_stride;
+  uint residual_stride;
+  uint added_stride;
+  uint out_stride;
+  float factor;
+  float epsilon;
+};
+
+struct CbTurnArguments {
+  CbPages pages;
+  CbSpans spans;
+  uint cols;
+  uint head_dim;
+  uint norms;
+  uint caches;
+  uint x_stride;
+  uint normed_stride;
+  uint out_stride;
+  uint values_stride;
+  float epsilon;
 };
 
 struct CbKdaArguments {
@@ -124,6 +173,8 @@ struct CbKdaArguments {
   uint beta_stride;
   uint gate_stride;
   uint out_stride;
+  uint form;  // of the output's halves
+  uint unused;
   float log_floor;
   float epsilon;
 };
@@ -150,12 +201,13 @@ struct CbKvClearArguments {
   uint end;
 };
 
-// The context is cut into `splits` parts of `part` positions, which is a whole number of blocks.
+// The context is cut into up to `splits` parts, each a multiple of `least_part` positions.
 struct CbAttentionArguments {
   CbPages pages;
   CbSpans spans;
-  uint row_queries;  // of a row on one head of the cache, perhaps padded, in cb_matrix_attend
-  uint span_tiles;   // that those of a span fill there
+  uint span_count;
+  uint row_queries;  // of a row on one head of the cache, perhaps padded
+  uint span_tiles;   // that those of a span fill
   uint heads;
   uint kv_heads;
   uint key_dim;
@@ -165,7 +217,8 @@ struct CbAttentionArguments {
   uint q_stride;
   uint out_stride;
   uint splits;
-  uint part;
+  uint least_part;
+  uint form;  // of the output's halves
   float scale;
 };
 
@@ -191,9 +244,27 @@ struct CbRouteArguments {
   float scale;
 };
 
+struct CbDrawArguments {
+  uint tokens;
+  uint blocks;
+  uint logits_stride;
+};
+
+// What one block of a row's tokens amounts to. Each array has a place for each try.
+struct CbDrawBlock {
+  uint is_finite;
+  uint best;
+  float highest;
+  float total;  // of the weights, were its own highest logit the row's
+  uint picks[4];
+  float count_before[4];
+  float weight_before[4];
+};
+
 struct CbGatherArguments {
   uint slots;
   uint tile_inputs;
+  uint tiles;
 };
 
 struct CbMoeEndArguments {

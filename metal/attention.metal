@@ -1,8 +1,8 @@
-// Causal attention, for MLA and grouped queries alike, at any context length.
+// Causal attention over float32 pages, in the canonical order, for MLA and grouped queries alike.
 //
-// The first launch reduces each part of the context to a record: its highest score, its sum of
-// weights and its weighted values. The second merges the records in order. A float4 holds one
-// number for each of four heads that read the same cache.
+// The first launch reduces each part of the context to a record: its weighted values, its highest
+// score and its sum of weights. The second merges the records in order. A float4 holds one number
+// for each of four heads that read the same cache.
 
 constant uint cb_value_batch = 16;  // positions whose values are loaded together
 
@@ -12,19 +12,35 @@ inline uint cb_visible_positions(constant CbAttentionArguments& args, device con
   return args.selected != 0u ? min(context, args.selected) : context;
 }
 
-// The addresses of a block's entries in one head's cache. Those beyond `count` repeat the last.
+// The positions in one part of a row's context. The span's last row decides, so that the parts
+// follow the tokens in use and not the table's width.
+inline uint cb_part_positions(constant CbAttentionArguments& args, device const uint* starts,
+                              uint row) {
+  uint last_row = (row / args.spans.rows + 1) * args.spans.rows - 1;
+  uint longest = cb_visible_positions(args, starts, last_row);
+  return cb_ceil_div(longest, args.splits * args.least_part) * args.least_part;
+}
+
+// records: [rows, heads, splits, value_dim + 4].
+inline ulong cb_record_index(constant CbAttentionArguments& args, uint row, uint head, uint split) {
+  return ((ulong(row) * args.heads + head) * args.splits + split) *
+         (args.value_dim + cb_record_tail);
+}
+
+// A block's entries in one head's cache. Those beyond `count` repeat the last.
 // A selection takes the place of the context, so `position` counts in the row's selection.
 inline void cb_find_entries(constant CbAttentionArguments& args, device const ulong* table,
                             device const uint* starts, device const uint* selected, uint row,
                             uint kv_head, uint position, uint count, uint id,
-                            threadgroup ulong* places) {
+                            threadgroup CbEntry* entries) {
   if (id < cb_attention_block) {
     position += min(id, count - 1);
     if (args.selected != 0u) {
       position = min(selected[ulong(row) * args.selected + position],
                      cb_context(args.pages, args.spans, starts, row) - 1);
     }
-    places[id] = cb_entry_address(args.pages, table, row / args.spans.rows, kv_head, position);
+    ulong head = cb_head_address(args.pages, table, row / args.spans.rows, kv_head, position);
+    entries[id] = cb_entry(args.pages, head, position);
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
@@ -48,8 +64,7 @@ inline float cb_join_score(float4 partials) {
 }
 
 // q and key point at this lane's first elements. Heads beyond `heads` repeat the last.
-template <typename T>
-inline float4 cb_scores(device const float* q, device const T* key, uint key_dim, uint heads) {
+inline float4 cb_scores(device const float* q, device const float* key, uint key_dim, uint heads) {
   float4 partials[cb_attention_heads];
 #pragma unroll
   for (uint head = 0; head < cb_attention_heads; ++head) {
@@ -97,15 +112,14 @@ inline CbSoftmax cb_soften(threadgroup float4* scores, uint count, uint lane) {
 
 // One column of a block's entries, weighted. A last batch that is not full loads whole too, since
 // loads that wait for one another are most of a decode step's time here.
-template <typename T>
-inline float4 cb_weigh_column(threadgroup const float4* weights, threadgroup const ulong* places,
+inline float4 cb_weigh_column(threadgroup const float4* weights, threadgroup const CbEntry* entries,
                               uint count, uint col) {
   float4 sums = float4(0.0f);
   for (uint first = 0; first < count; first += cb_value_batch) {
     float values[cb_value_batch];
 #pragma unroll
     for (uint t = 0; t < cb_value_batch; ++t) {
-      values[t] = float(cb_at<T>(places[first + t])[col]);
+      values[t] = cb_at<float>(entries[first + t].numbers)[col];
     }
 #pragma unroll
     for (uint t = 0; t < cb_value_batch; ++t) {
@@ -118,7 +132,6 @@ inline float4 cb_weigh_column(threadgroup const float4* weights, threadgroup con
 }
 
 // 256 threads for each row, four heads and part of the context.
-// records: [rows, heads, splits, value_dim + 2], ending with the highest score and the total.
 kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
                       device const float* q [[buffer(1)]], device const ulong* table [[buffer(2)]],
                       device const uint* starts [[buffer(3)]], device float* records [[buffer(4)]],
@@ -129,36 +142,34 @@ kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
                       uint lane [[thread_index_in_simdgroup]]) {
   threadgroup float4 weights[cb_attention_block];
   threadgroup CbSoftmax latest[1];
-  threadgroup ulong places[cb_attention_block];
+  threadgroup CbEntry entries[cb_attention_block];
   uint sharing = args.heads / args.kv_heads;
   uint fours = cb_ceil_div(sharing, cb_attention_heads);
   uint split = group % args.splits;
   uint four = group / args.splits % fours;
   uint kv_head = group / args.splits / fours % args.kv_heads;
   uint row = group / args.splits / fours / args.kv_heads;
-  uint begin = split * args.part;
-  uint end = min(begin + args.part, cb_visible_positions(args, starts, row));
+  uint part = cb_part_positions(args, starts, row);
+  uint begin = split * part;
+  uint end = min(begin + part, cb_visible_positions(args, starts, row));
   if (begin >= end) {
     return;
   }
   uint first_head = kv_head * sharing + four * cb_attention_heads;
   uint heads = min(sharing - four * cb_attention_heads, uint(cb_attention_heads));
-  uint head_stride = args.splits * (args.value_dim + 2);
+  uint head_stride = args.splits * (args.value_dim + cb_record_tail);
   q += ulong(row) * args.q_stride + first_head * args.key_dim;
-  records += (ulong(row) * args.heads + first_head) * head_stride + split * (args.value_dim + 2);
-  bool halves = args.pages.halves != 0u;
+  records += cb_record_index(args, row, first_head, split);
 
   float4 best = float4(-INFINITY);
   float4 total = float4(0.0f);
   for (uint position = begin; position < end; position += cb_attention_block) {
     uint count = min(end - position, uint(cb_attention_block));
-    cb_find_entries(args, table, starts, selected, row, kv_head, position, count, id, places);
+    cb_find_entries(args, table, starts, selected, row, kv_head, position, count, id, entries);
     if (simd_id * cb_lanes / 2 < count) {
-      ulong key = places[id / 2];
       uint own = id % 2 * 4;
-      float4 scores = halves
-                          ? cb_scores<half>(q + own, cb_at<half>(key) + own, args.key_dim, heads)
-                          : cb_scores<float>(q + own, cb_at<float>(key) + own, args.key_dim, heads);
+      device const float* key = cb_at<float>(entries[id / 2].numbers);
+      float4 scores = cb_scores(q + own, key + own, args.key_dim, heads);
       if (id % 2 == 0) {
         weights[id / 2] = scores * args.scale;
       }
@@ -179,9 +190,7 @@ kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
     total = fma(latest[0].total, new_factor, total * old_factor);
     best = higher;
     for (uint col = id; col < args.value_dim; col += cb_row_threads) {
-      uint place = args.value_offset + col;
-      float4 sums = halves ? cb_weigh_column<half>(weights, places, count, place)
-                           : cb_weigh_column<float>(weights, places, count, place);
+      float4 sums = cb_weigh_column(weights, entries, count, args.value_offset + col);
       for (uint head = 0; head < heads; ++head) {
         device float& sum = records[ulong(head) * head_stride + col];
         float earlier = position == begin ? 0.0f : sum * cb_component(old_factor, head);
@@ -208,14 +217,14 @@ kernel void cb_merge_attention(constant CbAttentionArguments& args [[buffer(0)]]
   if (head >= args.heads) {
     return;
   }
-  records += (ulong(at.row) * args.heads + head) * args.splits * (args.value_dim + 2);
-  uint used = cb_ceil_div(cb_visible_positions(args, starts, at.row), args.part);
+  uint used = cb_ceil_div(cb_visible_positions(args, starts, at.row),
+                          cb_part_positions(args, starts, at.row));
   float best = -INFINITY;
   float total = 0.0f;
   float sum = 0.0f;
 #pragma unroll 4
   for (uint split = 0; split < used; ++split) {
-    device const float* record = records + split * (args.value_dim + 2);
+    device const float* record = records + cb_record_index(args, at.row, head, split);
     float higher = max(best, record[args.value_dim]);
     float old_factor = cb_exp(best - higher);
     float new_factor = cb_exp(record[args.value_dim] - higher);

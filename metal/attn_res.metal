@@ -26,6 +26,9 @@ kernel void cb_attn_res_scores(constant CbAttnResArguments& args [[buffer(0)]],
   uint sources = args.blocks + 1;
   device const float* source =
       cb_attn_res_source(args, blocks, running, group / sources, group % sources);
+  cb_prefetch_row(scorer, args.rows.cols, id);
+  cb_prefetch_row(source, args.rows.cols, id);
+  cb_await_inputs();
   float squares = 0.0f;
   float projection = 0.0f;
   for (uint first = id; first < args.rows.cols; first += cb_strand_span) {

@@ -106,6 +106,8 @@ inline void cb_sum_tile(constant CbProductArguments& args, device const uint* co
   }
 }
 
+constant uint cb_few_rows = 1024;
+
 // For a few inputs: a simdgroup makes one result.
 kernel void cb_product(
     constant CbProductArguments& args [[buffer(0)]], device const float* x [[buffer(1)]],
@@ -114,14 +116,27 @@ kernel void cb_product(
     device const CbExpert* table [[buffer(6)]], uint group [[threadgroup_position_in_grid]],
     uint simd_id [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
   CbShare share = cb_share(args, group, simd_id, 1);
+  CbTile<1, 1> tile;
+  tile.inputs[0] = x + ulong(share.item / args.inputs_per_row) * args.x_stride;
+  if (args.routed != 0u) {
+    cb_await_inputs();
+  }
   CbRow first;
-  if (share.first_row >= args.matrix.rows ||
-      !cb_find_matrix(args, weights, table, ids, share.item, first)) {
+  if (!cb_find_matrix(args, weights, table, ids, share.item, first)) {
     return;
   }
-  CbTile<1, 1> tile;
-  tile.rows[0] = cb_row_after(first, args.matrix, share.first_row);
-  tile.inputs[0] = x + ulong(share.item / args.inputs_per_row) * args.x_stride;
+  tile.rows[0] = cb_row_after(first, args.matrix, min(share.first_row, args.matrix.rows - 1));
+  if (args.routed == 0u) {
+    // A router has so few rows that nothing else would hide the wait for each piece of one.
+    bool is_small = args.matrix.rows <= cb_few_rows && args.matrix.format == cb_bf16;
+    for (uint byte = 128 * lane; is_small && byte < 2 * args.matrix.cols; byte += 128 * cb_lanes) {
+      cb_prefetch(tile.rows[0].codes + byte);
+    }
+    cb_await_inputs();
+  }
+  if (share.first_row >= args.matrix.rows) {
+    return;
+  }
   cb_sum_tile(args, codebook, lane, tile);
   float sum = cb_join_lanes(tile.sums[0]);
   if (lane == 0) {

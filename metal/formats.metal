@@ -31,6 +31,7 @@ struct CbRow {
   device const uchar* codes;
   device const uchar* scales;
   bool aligned;  // to 16 bytes; a streamed expert may be aligned to no more than 8
+  bool once;     // no other threadgroup will read it
 };
 
 inline CbRow cb_row_after(CbRow first, constant CbMatrix& matrix, uint rows) {
@@ -44,12 +45,18 @@ inline T cb_load(device const uchar* bytes, uint index) {
   return reinterpret_cast<device const T*>(bytes)[index];
 }
 
+template <typename T>
+inline T cb_fetch(bool once, device const uchar* bytes, uint index) {
+  device const T* place = reinterpret_cast<device const T*>(bytes) + index;
+  return once ? cb_load_once(place) : *place;
+}
+
 inline uint4 cb_load_16_bytes(CbRow row, uint index) {
   if (row.aligned) {
-    return cb_load<uint4>(row.codes, index);
+    return cb_fetch<uint4>(row.once, row.codes, index);
   }
-  uint2 low = cb_load<uint2>(row.codes, 2 * index);
-  uint2 high = cb_load<uint2>(row.codes, 2 * index + 1);
+  uint2 low = cb_fetch<uint2>(row.once, row.codes, 2 * index);
+  uint2 high = cb_fetch<uint2>(row.once, row.codes, 2 * index + 1);
   return uint4(low.x, low.y, high.x, high.y);
 }
 
@@ -70,12 +77,12 @@ inline uint cb_group_of(uint format, constant CbMatrix& matrix, uint col) {
 // A scale as it is stored. Its value is a step apart, so that a kernel can fetch it early.
 inline uint cb_scale_bits(uint format, CbRow row, uint group) {
   if (format == cb_mxfp4) {
-    return uint(cb_load<uchar>(row.scales, group));
+    return uint(cb_fetch<uchar>(row.once, row.scales, group));
   }
   if (format == cb_q8 || format == cb_q4) {
-    return uint(cb_load<ushort>(row.scales, group));
+    return uint(cb_fetch<ushort>(row.once, row.scales, group));
   }
-  return cb_load<uint>(row.scales, group);
+  return cb_fetch<uint>(row.once, row.scales, group);
 }
 
 inline float cb_scale_value(uint format, uint bits) {
@@ -136,8 +143,8 @@ inline float cb_weight_at(constant CbMatrix& matrix, CbRow row, uint col) {
   return float(int(nibble) - 8) * scale;
 }
 
-// Eight codes as halves, two to a word. Placing bits in a half's mantissa and subtracting the rest
-// is far cheaper on a GPU than converting an integer.
+// Eight codes as halves: columns (0, 4), (1, 5), (2, 6) and (3, 7). Placing bits in a half's
+// mantissa and subtracting the rest is far cheaper on a GPU than converting an integer.
 struct CbCodePairs {
   half2 pairs[4];
 };
@@ -146,41 +153,49 @@ inline half2 cb_halves_less(uint bits, uint subtracted) {
   return as_type<half2>(bits) - as_type<half2>(subtracted);
 }
 
-// The pairs are columns (0, 4), (1, 5), (2, 6) and (3, 7).
 inline CbCodePairs cb_unpack_nibbles(uint format, uint word) {
   CbCodePairs codes;
   if (format == cb_mxfp4) {
-    uint even = ((word << 4) & 0x80808080u) | ((word << 1) & 0x0E0E0E0Eu);
-    uint odd = (word & 0x80808080u) | ((word >> 3) & 0x0E0E0E0Eu);
-    codes.pairs[0] = as_type<half2>((even << 8) & 0xFF00FF00u);
-    codes.pairs[1] = as_type<half2>((odd << 8) & 0xFF00FF00u);
-    codes.pairs[2] = as_type<half2>(even & 0xFF00FF00u);
-    codes.pairs[3] = as_type<half2>(odd & 0xFF00FF00u);
+    // Each byte gets a sign at its top, and a magnitude in bits 1 to 3.
+    uint even = cb_select_bits(0x80808080u, word << 4, word << 1);
+    uint odd = cb_select_bits(0x80808080u, word, word >> 3);
+    codes.pairs[0] = as_type<half2>((even << 8) & 0x8E008E00u);
+    codes.pairs[1] = as_type<half2>((odd << 8) & 0x8E008E00u);
+    codes.pairs[2] = as_type<half2>(even & 0x8E008E00u);
+    codes.pairs[3] = as_type<half2>(odd & 0x8E008E00u);
     return codes;
   }
   // 1024 + code less 1032, and for the nibble above it 64 + code less 72.
-  codes.pairs[0] = cb_halves_less((word & 0x000F000Fu) | 0x64006400u, 0x64086408u);
-  codes.pairs[1] = cb_halves_less((word & 0x00F000F0u) | 0x54005400u, 0x54805480u);
-  codes.pairs[2] = cb_halves_less(((word >> 8) & 0x000F000Fu) | 0x64006400u, 0x64086408u);
-  codes.pairs[3] = cb_halves_less(((word >> 8) & 0x00F000F0u) | 0x54005400u, 0x54805480u);
+  codes.pairs[0] = cb_halves_less(cb_select_bits(0x000F000Fu, word, 0x64006400u), 0x64086408u);
+  codes.pairs[1] = cb_halves_less(cb_select_bits(0x00F000F0u, word, 0x54005400u), 0x54805480u);
+  codes.pairs[2] = cb_halves_less(cb_select_bits(0x000F000Fu, word >> 8, 0x64006400u), 0x64086408u);
+  codes.pairs[3] = cb_halves_less(cb_select_bits(0x00F000F0u, word >> 8, 0x54005400u), 0x54805480u);
   return codes;
 }
 
-// The pairs are columns (0, 2), (1, 3), (4, 6) and (5, 7).
+// Bytes 0 and 2 hold 128 + code, which becomes 1152 + code, less 1152.
+inline half2 cb_offset_bytes(uint word) {
+  return cb_halves_less(cb_select_bits(0x00FF00FFu, word, 0x64006400u), 0x64806480u);
+}
+
+inline uint cb_low_halves(uint first, uint second) {
+  return (first & 0xFFFFu) | second << 16;
+}
+
+inline uint cb_high_halves(uint first, uint second) {
+  return first >> 16 | (second & 0xFFFF0000u);
+}
+
 inline CbCodePairs cb_unpack_bytes(uint format, uint low, uint high) {
+  uint words[2] = {cb_low_halves(low, high), cb_high_halves(low, high)};
   CbCodePairs codes;
-  if (format == cb_fp8) {
-    codes.pairs[0] = cb_fp8_pair(low << 8);
-    codes.pairs[1] = cb_fp8_pair(low);
-    codes.pairs[2] = cb_fp8_pair(high << 8);
-    codes.pairs[3] = cb_fp8_pair(high);
-    return codes;
+#pragma unroll
+  for (uint i = 0; i < 2; ++i) {
+    bool fp8 = format == cb_fp8;
+    uint offset = words[i] ^ 0x80808080u;
+    codes.pairs[2 * i] = fp8 ? cb_fp8_pair(words[i] << 8) : cb_offset_bytes(offset);
+    codes.pairs[2 * i + 1] = fp8 ? cb_fp8_pair(words[i]) : cb_offset_bytes(offset >> 8);
   }
-  // 1152 + code, less 1152
-  codes.pairs[0] = cb_halves_less((low & 0x00FF00FFu) ^ 0x64806480u, 0x64806480u);
-  codes.pairs[1] = cb_halves_less(((low >> 8) & 0x00FF00FFu) ^ 0x64806480u, 0x64806480u);
-  codes.pairs[2] = cb_halves_less((high & 0x00FF00FFu) ^ 0x64806480u, 0x64806480u);
-  codes.pairs[3] = cb_halves_less(((high >> 8) & 0x00FF00FFu) ^ 0x64806480u, 0x64806480u);
   return codes;
 }
 
@@ -209,9 +224,8 @@ inline CbRun cb_integer_run(uint format, constant CbMatrix& matrix, CbRow row, u
   float2 c = float2(codes.pairs[2]);
   float2 d = float2(codes.pairs[3]);
   CbRun weights;
-  weights.low = cb_has_byte_codes(format) ? float4(a.x, b.x, a.y, b.y) : float4(a.x, b.x, c.x, d.x);
-  weights.high =
-      cb_has_byte_codes(format) ? float4(c.x, d.x, c.y, d.y) : float4(a.y, b.y, c.y, d.y);
+  weights.low = float4(a.x, b.x, c.x, d.x);
+  weights.high = float4(a.y, b.y, c.y, d.y);
   if (format == cb_mxfp4 || format == cb_fp8) {
     weights.low *= cb_code_unit(format);
     weights.high *= cb_code_unit(format);
@@ -262,22 +276,29 @@ inline CbRun cb_lattice_run(CbRow row, uint run, device const uint* codebook) {
   return weights;
 }
 
-inline CbRun cb_weight_run(uint format, constant CbMatrix& matrix, CbRow row, uint run,
-                           device const uint* codebook) {
+// Of a format that has no plane of scales.
+inline CbRun cb_uncoded_run(uint format, CbRow row, uint run, device const uint* codebook) {
+  if (format == cb_lattice) {
+    return cb_lattice_run(row, run, codebook);
+  }
   CbRun weights;
   if (format == cb_f32) {
     weights.low = cb_as_floats(cb_load_16_bytes(row, 2 * run));
     weights.high = cb_as_floats(cb_load_16_bytes(row, 2 * run + 1));
-  } else if (format == cb_bf16 || format == cb_f16) {
+  } else {
     uint4 words = cb_load_16_bytes(row, run);
     weights.low = cb_widen_16_bits(format, words.x, words.y);
     weights.high = cb_widen_16_bits(format, words.z, words.w);
-  } else if (format == cb_lattice) {
-    weights = cb_lattice_run(row, run, codebook);
-  } else {
-    weights = cb_integer_run(format, matrix, row, run);
   }
   return weights;
+}
+
+inline CbRun cb_weight_run(uint format, constant CbMatrix& matrix, CbRow row, uint run,
+                           device const uint* codebook) {
+  if (format == cb_f32 || format == cb_bf16 || format == cb_f16 || format == cb_lattice) {
+    return cb_uncoded_run(format, row, run, codebook);
+  }
+  return cb_integer_run(format, matrix, row, run);
 }
 
 // Format 6's rotation of an input. A group of 256 threads for each row.

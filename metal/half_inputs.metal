@@ -3,20 +3,16 @@
 
 // A group's largest input is scaled to this. Eight products with 8-bit codes then fit in a half.
 constant float cb_half_reach = 32.0f;
-// The same for a whole row, whose products the matrix units add up in float32.
+// The same for a step or a whole row, whose products the matrix units add up in float32.
 constant float cb_row_reach = 16384.0f;
 
 inline uint cb_pack_halves(float first, float second) {
   return as_type<uint>(half2(float2(first, second)));
 }
 
-inline uint4 cb_pack_run(CbRun run, float factor, bool byte_codes) {
+inline uint4 cb_pack_run(CbRun run, float factor) {
   float4 low = run.low * factor;
   float4 high = run.high * factor;
-  if (byte_codes) {
-    return uint4(cb_pack_halves(low.x, low.z), cb_pack_halves(low.y, low.w),
-                 cb_pack_halves(high.x, high.z), cb_pack_halves(high.y, high.w));
-  }
   return uint4(cb_pack_halves(low.x, high.x), cb_pack_halves(low.y, high.y),
                cb_pack_halves(low.z, high.z), cb_pack_halves(low.w, high.w));
 }
@@ -64,33 +60,45 @@ inline float cb_inverse_scale(float scale) {
   return scale > 0.0f ? 1.0f / scale : 0.0f;
 }
 
-// For cb_half_product. `at` counts runs, and threads beyond the last one call this too.
-// halves: [rows, 4 runs, groups], so that neighbouring lanes of the product read neighbours.
+// For the products with few inputs. `at` counts runs, and threads beyond the last one call this
+// too. halves: [rows, 4 runs, groups], so that neighbouring lanes of the product read neighbours.
 // scales: [rows, groups].
-inline void cb_store_group_halves(constant CbHalveArguments& args, CbRun values, CbCell at,
+inline void cb_store_group_halves(uint form, uint cols, CbRun values, CbCell at,
                                   device uint4* halves, device float* scales) {
-  float scale = as_type<float>(cb_largest_of_lanes(cb_largest_of_run(values), 4)) / cb_half_reach;
-  uint groups = args.rows.cols / 32;
+  bool by_step = form == cb_halves_by_step;
+  uint largest = cb_largest_of_lanes(cb_largest_of_run(values), ushort(by_step ? 16 : 4));
+  float scale = as_type<float>(largest) * (by_step ? 1.0f / cb_row_reach : 1.0f / cb_half_reach);
+  uint groups = cols / 32;
   if (at.col / 4 >= groups) {
     return;
   }
   halves[(ulong(at.row) * 4 + at.col % 4) * groups + at.col / 4] =
-      cb_pack_run(values, cb_inverse_scale(scale), args.byte_codes != 0u);
+      cb_pack_run(values, cb_inverse_scale(scale));
   if (at.col % 4 == 0) {
     scales[ulong(at.row) * groups + at.col / 4] = scale;
   }
 }
 
-// A thread for each run, as in the next two.
+constant uint cb_no_input = 0xFFFFFFFFu;
+
+inline bool cb_is_empty(constant CbHalveArguments& args, device const uint* gathered, uint row) {
+  return args.by_place != 0u && gathered[row] == cb_no_input;
+}
+
+// A thread for each run, as in the next one.
 kernel void cb_halve_inputs(constant CbHalveArguments& args [[buffer(0)]],
                             device const float* x [[buffer(1)]], device uint4* halves [[buffer(2)]],
                             device float* scales [[buffer(3)]],
+                            device const uint* gathered [[buffer(4)]],
                             uint group [[threadgroup_position_in_grid]],
                             uint id [[thread_index_in_threadgroup]]) {
   uint runs = args.rows.cols / 8;
   CbCell at = cb_cell(group, id, runs);
+  if (cb_is_empty(args, gathered, at.row)) {
+    return;
+  }
   CbRun values = cb_load_run(x + ulong(at.row) * args.rows.x_stride, min(at.col, runs - 1));
-  cb_store_group_halves(args, values, at, halves, scales);
+  cb_store_group_halves(args.form, args.rows.cols, values, at, halves, scales);
 }
 
 inline float4 cb_activate4(constant CbActivation& activation, float4 gate, float4 up) {
@@ -116,31 +124,7 @@ kernel void cb_gate_and_halve(constant CbHalveArguments& args [[buffer(0)]],
   if (at.col < runs) {
     cb_store_run(values, out + ulong(at.row) * args.rows.out_stride, run);
   }
-  cb_store_group_halves(args, values, at, halves, scales);
-}
-
-// cb_rms_norm, and its result as halves. Each group of 256 threads sums the whole row for itself,
-// so `out` is apart from x.
-kernel void cb_rms_norm_and_halve(
-    constant CbHalveArguments& args [[buffer(0)]], device const float* x [[buffer(1)]],
-    device const float* weight [[buffer(2)]], device float* out [[buffer(3)]],
-    device uint4* halves [[buffer(4)]], device float* scales [[buffer(5)]],
-    uint group [[threadgroup_position_in_grid]], uint id [[thread_index_in_threadgroup]]) {
-  threadgroup float partials[cb_row_threads];
-  uint runs = args.rows.cols / 8;
-  CbCell at = cb_cell(group, id, runs);
-  uint run = min(at.col, runs - 1);
-  x += ulong(at.row) * args.rows.x_stride;
-  CbRun values = cb_load_run(x, run);
-  CbRun weights = cb_load_run(weight, run);
-  float squares = cb_join_threads(cb_own_squares(x, args.rows.cols, id), partials, id);
-  float inverse = cb_inverse_rms(squares, args.rows.cols, args.rows.factor);
-  values.low = values.low * inverse * weights.low;
-  values.high = values.high * inverse * weights.high;
-  if (at.col < runs) {
-    cb_store_run(values, out + ulong(at.row) * args.rows.out_stride, run);
-  }
-  cb_store_group_halves(args, values, at, halves, scales);
+  cb_store_group_halves(args.form, args.rows.cols, values, at, halves, scales);
 }
 
 // For cb_matrix_product: one scale for each row, which a simdgroup takes.
@@ -148,11 +132,12 @@ kernel void cb_rms_norm_and_halve(
 kernel void cb_halve_rows(constant CbHalveArguments& args [[buffer(0)]],
                           device const float* x [[buffer(1)]], device uint4* halves [[buffer(2)]],
                           device float* scales [[buffer(3)]],
+                          device const uint* gathered [[buffer(4)]],
                           uint group [[threadgroup_position_in_grid]],
                           uint simd_id [[simdgroup_index_in_threadgroup]],
                           uint lane [[thread_index_in_simdgroup]]) {
   uint row = group * cb_product_simdgroups + simd_id;
-  if (row >= args.rows.rows) {
+  if (row >= args.rows.rows || cb_is_empty(args, gathered, row)) {
     return;
   }
   uint runs = args.rows.cols / 8;
@@ -183,7 +168,7 @@ kernel void cb_halve_rows(constant CbHalveArguments& args [[buffer(0)]],
       uint run = first + i * cb_lanes;
       if (run < padded_runs) {
         halves[run / 16 * 16 + run % 4 * 4 + run / 4 % 4] =
-            cb_pack_run(values[i], run < runs ? inverse : 0.0f, args.byte_codes != 0u);
+            cb_pack_run(values[i], run < runs ? inverse : 0.0f);
       }
     }
   }

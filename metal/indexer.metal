@@ -64,7 +64,7 @@ kernel void cb_index_scores(
   for (uint head = 0; head < args.heads; head += cb_index_heads) {
     cb_stage_index_heads(args, q, weights, head, id, reinterpret_cast<threadgroup float*>(staged));
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    if (args.pages.halves != 0u) {
+    if (args.pages.type == cb_half_pages) {
       cb_add_index_heads<half>(staged[0], cb_at<half>(key), args.dim, partials);
     } else {
       cb_add_index_heads<float>(staged[0], cb_at<float>(key), args.dim, partials);

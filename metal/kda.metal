@@ -31,9 +31,20 @@ inline float cb_conv_silu(CbChannel channel, device const float* taps, uint row)
   return cb_silu(sum);
 }
 
+// Four rows at a time, since no load could pass a store.
 inline void cb_advance_window(CbChannel channel, uint rows) {
-  for (uint j = 0; j < channel.history; ++j) {
-    channel.window[j * channel.window_stride] = cb_conv_input(channel, rows + j);
+  for (uint first = 0; first < channel.history; first += 4) {
+    float values[4];
+#pragma unroll
+    for (uint j = 0; j < 4; ++j) {
+      values[j] = cb_conv_input(channel, rows + min(first + j, channel.history - 1));
+    }
+#pragma unroll
+    for (uint j = 0; j < 4; ++j) {
+      if (first + j < channel.history) {
+        channel.window[(first + j) * channel.window_stride] = values[j];
+      }
+    }
   }
 }
 
@@ -179,8 +190,8 @@ inline void cb_l2_norm_head(threadgroup float* x, uint dim, float factor, uint l
   }
 }
 
-// The gated output norm, by one simdgroup.
-inline void cb_gate_head(constant CbKdaArguments& args, threadgroup const float* answer,
+// The gated output norm, by one simdgroup. It replaces the answer too.
+inline void cb_gate_head(constant CbKdaArguments& args, threadgroup float* answer,
                          device const float* gate_logits, device const float* norm_weight,
                          uint lane, device float* out) {
   float logits[cb_kda_max_dim / cb_lanes];
@@ -196,9 +207,26 @@ inline void cb_gate_head(constant CbKdaArguments& args, threadgroup const float*
   for (uint j = 0; j < cb_kda_max_dim / cb_lanes; ++j) {
     uint i = j * cb_lanes + lane;
     if (i < args.dim) {
-      out[i] = answer[i] * inverse * weights[j] * cb_sigmoid(logits[j]);
+      answer[i] = answer[i] * inverse * weights[j] * cb_sigmoid(logits[j]);
+      out[i] = answer[i];
     }
   }
+}
+
+// For the product that comes next. A head of the largest size is one step, which 16 threads take.
+inline void cb_halve_heads(constant CbKdaArguments& args, threadgroup const CbKdaRow* batch,
+                           uint first_row, uint count, uint head, uint id, device uint4* halves,
+                           device float* scales) {
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  threadgroup const float* own = batch[min(id / 16, count - 1)].out + id % 16 * 8;
+  CbRun values;
+  values.low = float4(own[0], own[1], own[2], own[3]);
+  values.high = float4(own[4], own[5], own[6], own[7]);
+  uint cols = args.heads * args.dim;
+  CbCell at;
+  at.row = first_row + id / 16;
+  at.col = id / 16 < count ? 16 * head + id % 16 : cols;
+  cb_store_group_halves(args.form, cols, values, at, halves, scales);
 }
 
 // The fused step, for one row or many.
@@ -208,7 +236,8 @@ kernel void cb_kda_step(
     device const float* gate_logits [[buffer(4)]], device const float* taps [[buffer(5)]],
     device const float* decay_bias [[buffer(6)]], device const float* log_rates [[buffer(7)]],
     device const float* norm_weight [[buffer(8)]], device const ulong* slots [[buffer(9)]],
-    device float* out [[buffer(10)]], uint group [[threadgroup_position_in_grid]],
+    device float* out [[buffer(10)]], device uint4* halves [[buffer(11)]],
+    device float* scales [[buffer(12)]], uint group [[threadgroup_position_in_grid]],
     uint id [[thread_index_in_threadgroup]], uint simd_id [[simdgroup_index_in_threadgroup]],
     uint lane [[thread_index_in_simdgroup]]) {
   threadgroup CbKdaRow batch[cb_kda_batch];
@@ -224,6 +253,19 @@ kernel void cb_kda_step(
   device float* state = cb_at<float>(slot + args.state_offset) + ulong(first) * dim;
   ulong first_row = span * args.rows;
   qkv += first_row * args.q_stride;
+  for (uint line = 32 * id; line < dim * dim; line += 32 * args.threads) {
+    cb_prefetch(state + line);
+  }
+  for (uint item = id; item < 3 * dim; item += args.threads) {
+    uint index = item / dim * inner + first + item % dim;
+    for (uint j = 0; j < args.taps; ++j) {
+      cb_prefetch(taps + j * 3 * inner + index);
+      cb_prefetch(window + min(j, args.taps - 2) * 3 * inner + index);
+    }
+  }
+  cb_prefetch(decay_bias + first + id % dim);
+  cb_prefetch(norm_weight + id % dim);
+  cb_await_inputs();
   CbKdaCells cells;
   cb_load_cells(state, dim, simd_id, lane, cells);
 
@@ -265,6 +307,9 @@ kernel void cb_kda_step(
       ulong row = first_row + start + r;
       cb_gate_head(args, batch[r].out, gate_logits + row * args.gate_stride + first, norm_weight,
                    lane, out + row * args.out_stride + first);
+    }
+    if (args.form != cb_no_halves) {
+      cb_halve_heads(args, batch, uint(first_row) + start, count, head, id, halves, scales);
     }
   }
 

@@ -31,6 +31,13 @@ inline void cb_load_strand(device const float* row, uint first, uint cols, threa
   }
 }
 
+// By 256 threads, a line of 128 bytes each.
+inline void cb_prefetch_row(device const float* row, uint cols, uint id) {
+  for (uint col = 32 * id; col < cols; col += 32 * cb_row_threads) {
+    cb_prefetch(row + col);
+  }
+}
+
 inline uint cb_ceil_div(uint value, uint step) {
   return (value + step - 1) / step;
 }

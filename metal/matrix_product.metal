@@ -130,7 +130,7 @@ struct CbBlockResults {
   float tiles[8][16 * cb_result_stride];  // by simdgroup: 16 inputs by 16 rows of each half
   float row_units[cb_block_side];
   float input_scales[cb_block_side];
-  uint inputs[cb_block_side];
+  uint out_rows[cb_block_side];  // or cb_no_input
 };
 
 // A simdgroup writes the results of 16 inputs, two at a time.
@@ -146,10 +146,10 @@ inline void cb_write_tile(constant CbProductArguments& args,
     float scale = results.input_scales[place];
     float first = sums[0] * results.row_units[own_row] * scale;
     float second = sums[16] * results.row_units[own_row + cb_half_block] * scale;
-    if (results.inputs[place] == cb_no_input || row >= args.matrix.rows) {
+    if (results.out_rows[place] == cb_no_input || row >= args.matrix.rows) {
       continue;
     }
-    device float* result = out + ulong(results.inputs[place]) * args.out_stride + row;
+    device float* result = out + ulong(results.out_rows[place]) * args.out_stride + row;
     result[0] = args.gated != 0u ? cb_activate(args.activation, first, second) : first;
     if (args.gated == 0u && row + cb_half_block < args.matrix.rows) {
       result[cb_half_block] = second;
@@ -183,8 +183,9 @@ kernel void cb_matrix_product(
 #pragma unroll
   for (uint side = 0; side < 2; ++side) {
     uint input = cb_tile_input(args, gathered, item, side * cb_half_block + id / 4);
-    input = input == cb_no_input ? first_input : input;
-    block.inputs[side] = halves + ulong(input / args.inputs_per_row) * padded_runs + id % 4;
+    uint row = input == cb_no_input ? cb_row_of_x(args, item, 0, first_input)
+                                    : cb_row_of_x(args, item, side * cb_half_block + id / 4, input);
+    block.inputs[side] = halves + ulong(row) * padded_runs + id % 4;
     block.weights[side].row = cb_paired_row(args, first, first_row + id / 4, side, cb_half_block);
   }
   cb_sum_block(args.matrix, codebook, id, block, panels);
@@ -196,8 +197,9 @@ kernel void cb_matrix_product(
   }
   if (id < cb_block_side) {
     uint input = cb_tile_input(args, gathered, item, id);
-    results.inputs[id] = input;
-    results.input_scales[id] = input == cb_no_input ? 0.0f : scales[input / args.inputs_per_row];
+    bool is_used = input != cb_no_input;
+    results.out_rows[id] = is_used ? cb_row_of_out(args, item, id, input) : input;
+    results.input_scales[id] = is_used ? scales[cb_row_of_x(args, item, id, input)] : 0.0f;
   }
 #pragma unroll
   for (uint tile = 0; tile < 4; ++tile) {

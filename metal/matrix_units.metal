@@ -48,6 +48,12 @@ inline CbOperand cb_load_right(threadgroup const uint4* panel, uint rows, uint f
   return right;
 }
 
+// Its runs become the columns of the sums.
+inline CbOperand cb_load_right_by_runs(threadgroup const uint4* panel, uint rows, uint first_row,
+                                       uint first_run, uint lane) {
+  return cb_load_left(panel, rows, first_row, first_run, lane);
+}
+
 inline void cb_clear_sums(thread CbSums& sums) {
 #pragma unroll
   for (uint i = 0; i < 4; ++i) {

@@ -1,90 +1,86 @@
 // The router, and the ends of the MoE block. The experts themselves are routed products.
 
-constant uint cb_keys_at_once = 4;  // of a lane, whose loads are in flight together
-
-struct CbChoice {
-  uint key;
-  uint expert;
-};
-
-// The best expert that ranks after `previous`, for every lane.
-inline CbChoice cb_next_choice(device const uint* keys, uint experts, CbChoice previous,
-                               bool is_first, uint lane) {
-  CbChoice own;
-  own.key = 0;
-  own.expert = cb_no_input;
-  for (uint first = lane; first < experts; first += cb_keys_at_once * cb_lanes) {
-    uint loaded[cb_keys_at_once];
-#pragma unroll
-    for (uint i = 0; i < cb_keys_at_once; ++i) {
-      loaded[i] = first + i * cb_lanes < experts ? keys[first + i * cb_lanes] : 0u;
-    }
-#pragma unroll
-    for (uint i = 0; i < cb_keys_at_once; ++i) {
-      uint key = loaded[i];
-      uint expert = first + i * cb_lanes;
-      bool open =
-          is_first || key < previous.key || (key == previous.key && expert > previous.expert);
-      if (expert < experts && open && (key > own.key || own.expert == cb_no_input)) {
-        own.key = key;
-        own.expert = expert;
-      }
-    }
-  }
-  for (ushort distance = 16; distance > 0; distance /= 2) {
-    uint key = simd_shuffle_xor(own.key, distance);
-    uint expert = simd_shuffle_xor(own.expert, distance);
-    if (key > own.key || (key == own.key && expert < own.expert)) {
-      own.key = key;
-      own.expert = expert;
-    }
-  }
-  return own;
-}
+constant uint cb_ranked_keys = 1024;  // that a threadgroup holds at once
 
 inline float cb_route_score(constant CbRouteArguments& args, float logit) {
   return args.sigmoid != 0u ? cb_sigmoid(logit) : logit;
 }
 
-// A simdgroup for each row. A lane reads back only those keys, ids and weights that it wrote
-// itself. keys: [rows, experts], for working.
-kernel void cb_route(constant CbRouteArguments& args [[buffer(0)]],
-                     device const float* logits [[buffer(1)]],
-                     device const float* bias [[buffer(2)]], device uint* keys [[buffer(3)]],
-                     device uint* ids [[buffer(4)]], device float* weights [[buffer(5)]],
-                     uint row [[threadgroup_position_in_grid]],
-                     uint lane [[thread_index_in_simdgroup]]) {
-  logits += ulong(row) * args.logits_stride;
-  keys += ulong(row) * args.experts;
-  ids += ulong(row) * args.top_k;
-  weights += ulong(row) * args.top_k;
-#pragma unroll 4
-  for (uint expert = lane; expert < args.experts; expert += cb_lanes) {
-    float offset = args.has_bias != 0u ? bias[expert] : 0.0f;
-    keys[expert] = cb_sort_key(cb_route_score(args, logits[expert]) + offset);
+// Beyond the last expert it is the lowest, and loses every tie.
+inline uint cb_route_key(constant CbRouteArguments& args, device const float* logits,
+                         device const float* bias, uint expert) {
+  if (expert >= args.experts) {
+    return 0;
   }
+  float offset = args.has_bias != 0u ? bias[expert] : 0.0f;
+  return cb_sort_key(cb_route_score(args, logits[expert]) + offset);
+}
 
-  CbChoice choice;
-  choice.key = 0;
-  choice.expert = 0;
-  uint best = 0;
-  for (uint rank = 0; rank < args.top_k; ++rank) {
-    choice = cb_next_choice(keys, args.experts, choice, rank == 0, lane);
-    best = rank == 0 ? choice.expert : best;
-    if (rank % cb_lanes == lane) {
-      ids[rank] = choice.expert;
+// How many of `count` experts from `first` rank before this one.
+inline uint cb_count_ahead(threadgroup const uint4* keys, uint first, uint count, uint key,
+                           uint expert) {
+  uint ahead = 0;
+#pragma unroll 4
+  for (uint i = 0; i < count; i += 4) {
+    uint4 four = keys[i / 4];
+#pragma unroll
+    for (uint j = 0; j < 4; ++j) {
+      uint other = cb_word(four, j);
+      ahead += other > key || (other == key && first + i + j < expert) ? 1u : 0u;
     }
   }
+  return ahead;
+}
 
+// A group of 256 threads for each row. Each expert finds its own rank, so none waits for the choice
+// of the one before it.
+kernel void cb_route(constant CbRouteArguments& args [[buffer(0)]],
+                     device const float* logits [[buffer(1)]],
+                     device const float* bias [[buffer(2)]], device uint* ids [[buffer(3)]],
+                     device float* weights [[buffer(4)]], uint row [[threadgroup_position_in_grid]],
+                     uint id [[thread_index_in_threadgroup]],
+                     uint lane [[thread_index_in_simdgroup]]) {
+  threadgroup uint4 keys[cb_ranked_keys / 4];
+  logits += ulong(row) * args.logits_stride;
+  ids += ulong(row) * args.top_k;
+  weights += ulong(row) * args.top_k;
+  for (uint expert = id; expert - id < args.experts; expert += cb_row_threads) {
+    uint key = cb_route_key(args, logits, bias, expert);
+    uint rank = 0;
+    for (uint first = 0; first < args.experts; first += cb_ranked_keys) {
+      uint count = min(args.experts - first, uint(cb_ranked_keys));
+      if (expert == id || args.experts > cb_ranked_keys) {
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        for (uint i = id; i < cb_ceil_div(count, 4) * 4; i += cb_row_threads) {
+          reinterpret_cast<threadgroup uint*>(keys)[i] =
+              first + i == expert ? key : cb_route_key(args, logits, bias, first + i);
+        }
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+      }
+      rank += expert < args.experts ? cb_count_ahead(keys, first, count, key, expert) : args.top_k;
+    }
+    if (rank < args.top_k) {
+      ids[rank] = expert;
+      weights[rank] = logits[expert];
+    }
+  }
+  threadgroup_barrier(mem_flags::mem_device);
+  if (id >= cb_lanes) {
+    return;
+  }
+
+  float best = simd_shuffle(weights[min(lane, args.top_k - 1)], ushort(0));
   float total = 0.0f;
+  float latest = 0.0f;  // of this lane, which so need not wait to read it back
   for (uint first = 0; first < args.top_k; first += cb_lanes) {
     uint count = min(args.top_k - first, uint(cb_lanes));
     float weight = 0.0f;
     if (lane < count) {
-      float logit = logits[ids[first + lane]];
-      weight = args.sigmoid != 0u ? cb_sigmoid(logit) : cb_exp(logit - logits[best]);
+      float logit = weights[first + lane];
+      weight = args.sigmoid != 0u ? cb_sigmoid(logit) : cb_exp(logit - best);
       weights[first + lane] = weight;
     }
+    latest = lane < count ? weight : latest;
     for (uint rank = 0; rank < count; ++rank) {
       total += simd_shuffle(weight, ushort(rank));
     }
@@ -93,12 +89,12 @@ kernel void cb_route(constant CbRouteArguments& args [[buffer(0)]],
   if (args.normalize == 0u && args.sigmoid == 0u) {
     float powers = 0.0f;
     for (uint expert = lane; expert < args.experts; expert += cb_lanes) {
-      powers += cb_exp(logits[expert] - logits[best]);
+      powers += cb_exp(logits[expert] - best);
     }
     divisor = cb_join_lanes(powers);
   }
   for (uint rank = lane; rank < args.top_k; rank += cb_lanes) {
-    weights[rank] = weights[rank] / divisor * args.scale;
+    weights[rank] = (rank + cb_lanes < args.top_k ? weights[rank] : latest) / divisor * args.scale;
   }
 }
 
@@ -154,6 +150,76 @@ kernel void cb_moe_gather(constant CbGatherArguments& args [[buffer(0)]],
   uint tiles = (before + count) / args.tile_inputs - before / args.tile_inputs + 1;
   for (place = count + lane; place < tiles * args.tile_inputs; place += cb_lanes) {
     gathered[place] = cb_no_input;
+  }
+}
+
+// The same for so few slots that most experts have none. A simdgroup for each slot, which fills its
+// own tile if it is the first in it, and otherwise leaves it empty. gathered: [slots, tile_inputs].
+kernel void cb_moe_gather_few(constant CbGatherArguments& args [[buffer(0)]],
+                              device const uint* ids [[buffer(1)]],
+                              device uint* gathered [[buffer(2)]],
+                              uint slot [[threadgroup_position_in_grid]],
+                              uint lane [[thread_index_in_simdgroup]]) {
+  uint expert = ids[slot];
+  uint own = 0;
+  uint own_before = 0;
+#pragma unroll 4
+  for (uint other = lane; other < args.slots; other += cb_lanes) {
+    uint matches = ids[other] == expert ? 1u : 0u;
+    own += matches;
+    own_before += other < slot ? matches : 0u;
+  }
+  uint running = cb_running_count(own, lane);
+  uint place = running - own;
+  uint first = simd_shuffle(place + own_before, ushort(slot % cb_lanes));
+  uint left = simd_shuffle(running, ushort(cb_lanes - 1)) - first;
+  uint count = first % args.tile_inputs == 0 ? min(left, args.tile_inputs) : 0u;
+
+  gathered += slot * args.tile_inputs;
+  for (uint other = lane; other < args.slots; other += cb_lanes) {
+    if (ids[other] == expert) {
+      if (place >= first && place < first + count) {
+        gathered[place - first] = other;
+      }
+      ++place;
+    }
+  }
+  for (place = count + lane; place < args.tile_inputs; place += cb_lanes) {
+    gathered[place] = cb_no_input;
+  }
+}
+
+// Copies the gathered tiles whose experts are in memory to the front of `listed`, and empties its
+// others. A simdgroup for each of those.
+kernel void cb_moe_list(constant CbGatherArguments& args [[buffer(0)]],
+                        device const uint* ids [[buffer(1)]],
+                        device const uint* gathered [[buffer(2)]],
+                        device const ulong* experts [[buffer(3)]],
+                        device uint* listed [[buffer(4)]],
+                        uint wanted [[threadgroup_position_in_grid]],
+                        uint lane [[thread_index_in_simdgroup]]) {
+  uint found = 0;  // one more than the tile
+  uint passed = 0;
+  for (uint first = 0; first < args.tiles && passed <= wanted; first += 4 * cb_lanes) {
+    bool present[4];
+#pragma unroll
+    for (uint i = 0; i < 4; ++i) {
+      uint tile = first + i * cb_lanes + lane;
+      uint slot = gathered[min(tile, args.tiles - 1) * args.tile_inputs];
+      ulong address = experts[ids[slot == cb_no_input ? 0u : slot]];
+      present[i] = tile < args.tiles && slot != cb_no_input && address != 0;
+    }
+#pragma unroll
+    for (uint i = 0; i < 4; ++i) {
+      uint running = passed + cb_running_count(present[i] ? 1u : 0u, lane);
+      found = present[i] && running == wanted + 1 ? first + i * cb_lanes + lane + 1 : found;
+      passed = simd_shuffle(running, ushort(cb_lanes - 1));
+    }
+  }
+  found = cb_largest_of_lanes(found, ushort(cb_lanes));
+  for (uint place = lane; place < args.tile_inputs; place += cb_lanes) {
+    listed[wanted * args.tile_inputs + place] =
+        found == 0 ? cb_no_input : gathered[(found - 1) * args.tile_inputs + place];
   }
 }
 

@@ -1,7 +1,5 @@
 // What the product kernels share: finding the matrix that an input meets, and a simdgroup's rows.
 
-constant uint cb_no_input = 0xFFFFFFFFu;
-
 // An entry of an expert table. The host writes a buffer's GPU address there, or 0.
 struct CbExpert {
   device const uchar* bytes;
@@ -26,6 +24,7 @@ inline bool cb_find_matrix(constant CbProductArguments& args, device const uchar
   first.codes = weights + args.matrix.codes;
   first.scales = weights + args.matrix.scales;
   first.aligned = (address + args.matrix.codes) % 16 == 0;
+  first.once = false;
   first = cb_row_after(first, args.matrix, head * args.matrix.rows);
   return true;
 }
@@ -50,6 +49,15 @@ inline uint cb_tile_input(constant CbProductArguments& args, device const uint* 
   }
   uint input = (tile / args.heads * args.tile_inputs + place) * args.heads + tile % args.heads;
   return input < args.inputs ? input : cb_no_input;
+}
+
+// The hidden rows of a lot of experts lie by their places in its tiles, and not by their inputs.
+inline uint cb_row_of_x(constant CbProductArguments& args, uint tile, uint place, uint input) {
+  return args.reads_by_place != 0u ? tile * args.tile_inputs + place : input / args.inputs_per_row;
+}
+
+inline uint cb_row_of_out(constant CbProductArguments& args, uint tile, uint place, uint input) {
+  return args.writes_by_place != 0u ? tile * args.tile_inputs + place : input;
 }
 
 // A simdgroup takes `rows` weight rows, for one input or one tile of inputs.

@@ -78,6 +78,7 @@ kernel void cb_embed(constant CbEmbedArguments& args [[buffer(0)]],
   first.codes = table + args.table.codes;
   first.scales = table + args.table.scales;
   first.aligned = false;
+  first.once = false;
   uint token = min(ids[ulong(at.row) * args.rows.x_stride], args.table.rows - 1);
   CbRow row = cb_row_after(first, args.table, token);
   out[cb_index(at, args.rows.out_stride)] = cb_weight_at(args.table, row, at.col);

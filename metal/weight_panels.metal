@@ -29,7 +29,7 @@ inline float cb_row_factor(constant CbMatrix& matrix, CbRow row, device const ui
   uint largest = cb_least_unit_bits;
   if (kFormat == cb_other_format) {
     for (uint run = lane % 4; run < matrix.cols / 8; run += 4) {
-      CbRun weights = cb_weight_run(matrix.format, matrix, row, run, codebook);
+      CbRun weights = cb_uncoded_run(matrix.format, row, run, codebook);
       largest = max(largest, cb_largest_of_run(weights));
     }
   } else {
@@ -73,21 +73,27 @@ inline uint cb_word(uint4 words, uint index) {
   return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
 }
 
+// Codes of 4 bits need only the first word.
 template <uint kFormat>
-inline uint4 cb_weight_cell(constant CbMatrix& matrix, device const uint* codebook, uint group,
-                            uint stage, thread const CbWeightFeed& feed) {
-  if (kFormat == cb_other_format) {
-    CbRun weights = cb_weight_run(matrix.format, matrix, feed.row, 4 * group + stage, codebook);
-    return cb_pack_run(weights, feed.factor, false);
-  }
-  CbCodePairs codes = cb_has_byte_codes(kFormat)
-                          ? cb_unpack_bytes(kFormat, feed.codes.x, feed.codes.y)
-                          : cb_unpack_nibbles(kFormat, cb_word(feed.codes, stage));
-  float scale = cb_scale_value(kFormat, feed.scale_bits) * feed.factor;
+inline uint4 cb_scaled_run(uint first, uint second, float scale) {
+  CbCodePairs codes = cb_has_byte_codes(kFormat) ? cb_unpack_bytes(kFormat, first, second)
+                                                 : cb_unpack_nibbles(kFormat, first);
   if (kFormat == cb_fp8) {
-    scale = cb_nan_if_marked(cb_fp8_nan_marks(feed.codes.x, feed.codes.y), scale);
+    scale = cb_nan_if_marked(cb_fp8_nan_marks(first, second), scale);
   }
   half2 scales = half2(float2(scale, scale));
   return uint4(as_type<uint>(codes.pairs[0] * scales), as_type<uint>(codes.pairs[1] * scales),
                as_type<uint>(codes.pairs[2] * scales), as_type<uint>(codes.pairs[3] * scales));
+}
+
+template <uint kFormat>
+inline uint4 cb_weight_cell(constant CbMatrix& matrix, device const uint* codebook, uint group,
+                            uint stage, thread const CbWeightFeed& feed) {
+  if (kFormat == cb_other_format) {
+    CbRun weights = cb_uncoded_run(matrix.format, feed.row, 4 * group + stage, codebook);
+    return cb_pack_run(weights, feed.factor);
+  }
+  float scale = cb_scale_value(kFormat, feed.scale_bits) * feed.factor;
+  uint first = cb_has_byte_codes(kFormat) ? feed.codes.x : cb_word(feed.codes, stage);
+  return cb_scaled_run<kFormat>(first, feed.codes.y, scale);
 }

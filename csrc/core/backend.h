@@ -7,6 +7,7 @@
 
 #include "core/errors.h"
 #include "core/operations.h"
+#include "core/temporaries.h"
 #include "core/uploader.h"
 
 namespace colibri {
@@ -23,6 +24,15 @@ struct MemoryLimits {
 inline InputError no_bus() {
   return InputError("[upload] need a discrete card, got a processor that uses the host's memory");
 }
+
+// Operations that have passed their checks, in order.
+struct Recording {
+  // A row has the same bits in any batch, in fast arithmetic too: it takes the kernels for many
+  // rows however few there are.
+  bool steady = false;
+  std::shared_ptr<Temporaries> temporaries = {};  // if null, the program has its own
+  std::vector<Operation> operations = {};
+};
 
 // Keeps its backend and its operations' buffers alive.
 class Program {
@@ -53,9 +63,7 @@ class Backend : public std::enable_shared_from_this<Backend> {
   virtual std::shared_ptr<Buffer> allocate_pinned(Index) { throw no_bus(); }
   virtual std::shared_ptr<Uploader> make_uploader() { throw no_bus(); }
 
-  // In a `steady` program a row has the same bits in any batch, in fast arithmetic too: it takes
-  // the kernels for many rows however few there are.
-  virtual std::unique_ptr<Program> compile(std::vector<Operation> operations, bool steady) = 0;
+  virtual std::unique_ptr<Program> compile(const Recording& recording) = 0;
 
   virtual void write(const std::shared_ptr<Buffer>& buffer, Index offset, ConstBytes bytes) = 0;
 

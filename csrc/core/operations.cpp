@@ -265,6 +265,16 @@ void Route::check() const {
   need.contiguous("weights", weights);
 }
 
+void Draw::check() const {
+  const Checker need{"draw"};
+  require(logits.cols <= kMostTokens, need.operation, "at most ", kMostTokens, " tokens, got ",
+          logits.cols);
+  need.shape("requests", requests, logits.rows, sizeof(Request) / 4);
+  need.shape("out", out, logits.rows, sizeof(Result) / 4);
+  need.contiguous("requests", requests);
+  need.contiguous("out", out);
+}
+
 void MoeBlockBegin::check() const {
   const Checker need{"moe_block_begin"};
   require(layout.up.rows == layout.gate.rows && layout.up.cols == layout.gate.cols &&

@@ -299,6 +299,20 @@ struct Route {
 // Computes each chosen expert that has an address in the table, and leaves the other outputs as
 // they are. Run again with another table, it computes the experts that have arrived since.
 struct MoeBlockBegin {
+  // Which of a block's experts the table lists. It changes no result, and saves work.
+  enum class Lot {
+    kOnly,   // as many as there are
+    kFirst,  // some that are at hand
+    // Others. This has the tensors and temporaries of kFirst, and no other block is compiled or run
+    // between the two, so the inputs need not be prepared again.
+    kLater,
+  };
+  // A slot is a row's choice of an expert. If a block has more than kLotSlots, then on a GPU each
+  // of its lots must have at most kLotExperts, whose slots are within kLotSlots or the rows.
+  // Its time and memory can then follow the lot, and not the block.
+  static constexpr Index kLotSlots = 2048;
+  static constexpr Index kLotExperts = 16;
+
   void check() const;
   Tensor x;         // [rows, in]
   Tensor ids;       // [rows, top_k] int32
@@ -307,6 +321,7 @@ struct MoeBlockBegin {
   ExpertLayout layout;
   Activation activation;
   Tensor outputs;  // [rows * top_k, out]
+  Lot lot;
 };
 
 // Adds up the experts' outputs in the router's order, whatever order they were computed in.
@@ -317,6 +332,46 @@ struct MoeBlockEnd {
   Tensor out;      // [rows, width]
 };
 
+// Draws a few tokens from each row's softmax, and says enough of each to tell whether it passes the
+// filters. The logits then need not leave a GPU. Its sums have no canonical order.
+//
+// A token's weight is e^((logit - highest) * inverse temperature), or 0 if it is ruled out. A try
+// takes the block of kBlock tokens at which their running weight passes one share of the total, and
+// then the token at which the block's own passes another share. Among equal logits, the lower id
+// ranks first.
+struct Draw {
+  static constexpr Index kTries = 4;
+  static constexpr Index kBlock = 2048;
+  static constexpr Index kMostTokens = 256 * kBlock;
+  static constexpr Index kMostForbidden = 21;
+
+  struct Request {
+    float inverse_temperature;
+    float shares[2][kTries];  // in [0, 1): of the whole, then of the block
+    std::int32_t known;       // ids from this one on are ruled out
+    std::int32_t forbidden_count;
+    std::int32_t forbidden[kMostForbidden];  // and so are these
+  };
+  // Ids and counts are floats too.
+  struct Result {
+    float is_finite;  // 1 if all of the row's logits are; otherwise 0, and the rest means nothing
+    float best;
+    float total;
+    float unused;
+    struct {
+      float id;
+      float weight;
+      float count_before;  // of the tokens that rank before it, as is the next
+      float weight_before;
+    } tries[kTries];
+  };
+
+  void check() const;
+  Tensor logits;    // [rows, vocabulary]
+  Tensor requests;  // a Request for each row
+  Tensor out;       // a Result for each row
+};
+
 // The one list of operations. It makes the variant, and each backend's declarations.
 // clang-format off
 #define COLIBRI_OPERATIONS(X)                                                   \
@@ -324,7 +379,7 @@ struct MoeBlockEnd {
   X(RmsNorm) X(LayerNorm) X(Rope) X(AttnResMix)                                 \
   X(KdaConvSilu) X(KdaL2Norm) X(KdaState) X(KdaStep)                            \
   X(KvWrite) X(KvClear) X(IndexSelect) X(Attention)                             \
-  X(Route) X(MoeBlockBegin) X(MoeBlockEnd)
+  X(Route) X(MoeBlockBegin) X(MoeBlockEnd) X(Draw)
 // clang-format on
 
 // The list puts a comma before each name, so something must stand before the first.

@@ -32,7 +32,7 @@ class CpuBackend : public Backend {
     return std::make_shared<HostBuffer>(size);
   }
 
-  std::unique_ptr<Program> compile(std::vector<Operation> operations, bool steady) override;
+  std::unique_ptr<Program> compile(const Recording& recording) override;
 
   void write(const std::shared_ptr<Buffer>& buffer, Index offset, ConstBytes bytes) override {
     buffer->store(offset, bytes);
@@ -73,9 +73,9 @@ class CpuProgram : public Program {
   bool steady_;
 };
 
-std::unique_ptr<Program> CpuBackend::compile(std::vector<Operation> operations, bool steady) {
+std::unique_ptr<Program> CpuBackend::compile(const Recording& recording) {
   auto self = std::static_pointer_cast<CpuBackend>(shared_from_this());
-  return std::make_unique<CpuProgram>(std::move(self), std::move(operations), steady);
+  return std::make_unique<CpuProgram>(std::move(self), recording.operations, recording.steady);
 }
 
 }  // namespace

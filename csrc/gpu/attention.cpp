@@ -1,4 +1,4 @@
-// The launches of metal/kv_cache.metal, attention.metal and matrix_attention.metal.
+// The launches of metal/kv_cache.metal and of the attention kernels.
 #include <algorithm>
 
 #include "core/errors.h"
@@ -7,11 +7,15 @@
 namespace colibri::gpu {
 namespace {
 
-// With more rows in a span than this, the rows alone give the GPU enough to do.
+// With more rows in a span than this, the rows alone give the canonical kernel enough to do.
 constexpr Index kMostSplitRows = 4;
 constexpr Index kMostRecordBytes = 256 << 20;
-// With fewer queries to one cache, most of a tile would be idle.
-constexpr Index kLeastMatrixQueries = 16;
+// With more queries to one cache, it pays to share its bytes through threadgroup memory.
+constexpr Index kMostStripQueries = 2 * cb_strip_queries;
+// About as many simdgroups and threadgroups of the two fast kernels as a large GPU runs at once.
+constexpr Index kWantedStrips = 1536;
+constexpr Index kWantedBlocks = 256;
+constexpr Index kMostParts = 256;  // which one threadgroup merges
 
 Index span_rows(const Attention& op) {
   return op.q.rows / op.spans.count();
@@ -22,23 +26,105 @@ Index longest(const Attention& op) {
   return op.selected ? std::min(op.selected->cols, op.pages.capacity()) : op.pages.capacity();
 }
 
-// The blocks that one threadgroup goes through. One block each, or all of them, merges them in the
-// canonical order; anything between is for fast arithmetic alone.
-Index blocks_per_group(const Attention& op, const Encoder& encoder) {
-  const Index blocks = ceil_div(longest(op), kAttentionBlock);
-  const Index record_bytes = 4 * op.q.rows * op.heads * (op.value_dim() + 2);
-  const Index least = ceil_div(blocks * record_bytes, kMostRecordBytes);
-  const bool splits =
-      encoder.are_few(span_rows(op), kMostSplitRows) && !(encoder.exact() && least > 1);
-  return splits ? std::min(least, blocks) : blocks;
+// Cuts the context until the GPU has `wanted` items to work on, of which the queries make `items`.
+Index splits_for(const Attention& op, Index items, Index wanted, Index least_part) {
+  return std::clamp<Index>(wanted / items, 1,
+                           std::min(kMostParts, ceil_div(longest(op), least_part)));
 }
 
-bool takes_matrix_units(const Attention& op, const Encoder& encoder) {
+CbAttentionArguments attention_arguments(const Attention& op, Index tile_queries) {
   const Index sharing = op.heads / op.pages.heads;
-  const Index tile_queries = op.selected ? sharing : span_rows(op) * sharing;
-  // Fast arithmetic has float32 pages only when their numbers are too large for halves.
-  return op.pages.type == PageType::kHalf && op.value_dim() <= cb_most_value_dim &&
-         !encoder.are_few(tile_queries, kLeastMatrixQueries - 1);
+  // Rows that select their own positions cannot share a tile, and nor can different spans.
+  const Index row_queries = op.selected ? round_up(sharing, tile_queries) : sharing;
+  return {.pages = pages_arguments(op.pages),
+          .spans = spans_arguments(op.spans, op.q.rows),
+          .span_count = narrow(op.spans.count()),
+          .row_queries = narrow(row_queries),
+          .span_tiles = narrow(ceil_div(span_rows(op) * row_queries, tile_queries)),
+          .heads = narrow(op.heads),
+          .kv_heads = narrow(op.pages.heads),
+          .key_dim = narrow(op.key_dim()),
+          .value_dim = narrow(op.value_dim()),
+          .value_offset = narrow(op.value_offset),
+          .selected = narrow(op.selected ? op.selected->cols : 0),
+          .q_stride = narrow(op.q.stride),
+          .out_stride = narrow(op.out.stride),
+          .splits = 1,
+          .least_part = kAttentionBlock,
+          .form = cb_no_halves,
+          .scale = op.scale};
+}
+
+Tensor take_records(const Attention& op, Index splits, Encoder& encoder) {
+  return encoder.scratch(Encoder::Role::kGeneral, op.q.rows * op.heads * splits,
+                         op.value_dim() + cb_record_tail);
+}
+
+void attend(const char* kernel, Grid grid, const Attention& op,
+            const CbAttentionArguments& arguments, const Tensor& results, Encoder& encoder) {
+  encoder
+      .launch(kernel, grid, arguments,
+              {binding(op.q), binding(op.pages.table), binding(op.spans.starts), binding(results),
+               binding(op.selected.value_or(op.q))})
+      .indirect = op.pages.storage;
+}
+
+// A part for each block, or one for all of them, merges the blocks in the canonical order.
+void attend_canonically(const Attention& op, Encoder& encoder) {
+  const Index blocks = ceil_div(longest(op), kAttentionBlock);
+  const Index record_bytes = 4 * op.q.rows * op.heads * (op.value_dim() + cb_record_tail);
+  const bool splits = span_rows(op) <= kMostSplitRows && blocks * record_bytes <= kMostRecordBytes;
+  CbAttentionArguments arguments = attention_arguments(op, 1);
+  arguments.splits = narrow(splits ? blocks : 1);
+  const Tensor records = take_records(op, arguments.splits, encoder);
+  const Index fours = ceil_div(op.heads / op.pages.heads, cb_attention_heads);
+  attend("cb_attend", {op.q.rows * fours * op.pages.heads * arguments.splits, cb_row_threads}, op,
+         arguments, records, encoder);
+  encoder.launch("cb_merge_attention", Grid::cells(op.out), arguments,
+                 {binding(records), binding(op.spans.starts), binding(op.out)});
+}
+
+void merge_parts(const Attention& op, CbAttentionArguments arguments, const Tensor& records,
+                 Encoder& encoder) {
+  const HalfInput wanted = encoder.wanted_halves(op.out);
+  arguments.form = wanted.form;
+  encoder.launch("cb_merge_parts",
+                 {op.out.rows * ceil_div(op.out.cols, cb_step_cols), cb_row_threads}, arguments,
+                 {binding(records), binding(op.spans.starts), binding(op.out),
+                  binding(wanted.halves), binding(wanted.scales)});
+}
+
+bool suits_strips(const Attention& op) {
+  return !op.selected && std::max(op.key_dim(), op.value_dim()) <= cb_most_strip_dim &&
+         span_rows(op) * op.heads / op.pages.heads <= kMostStripQueries;
+}
+
+void attend_in_strips(const Attention& op, Encoder& encoder) {
+  CbAttentionArguments arguments = attention_arguments(op, cb_strip_queries);
+  const Index items = op.spans.count() * arguments.span_tiles * op.pages.heads;
+  arguments.least_part = cb_strip_positions;
+  arguments.splits = narrow(splits_for(op, items, kWantedStrips, cb_strip_positions));
+  const Tensor records = take_records(op, arguments.splits, encoder);
+  const Index groups = ceil_div(items * arguments.splits, cb_product_simdgroups);
+  attend("cb_strip_attend", {groups, cb_product_simdgroups * cb_lanes}, op, arguments, records,
+         encoder);
+  merge_parts(op, arguments, records, encoder);
+}
+
+void attend_in_blocks(const Attention& op, Encoder& encoder) {
+  CbAttentionArguments arguments = attention_arguments(op, cb_block_queries);
+  const Index items = op.spans.count() * arguments.span_tiles * op.pages.heads *
+                      ceil_div(op.value_dim(), cb_most_value_dim);
+  if (!encoder.steady()) {
+    arguments.splits = narrow(splits_for(op, items, kWantedBlocks, kAttentionBlock));
+  }
+  const bool whole = arguments.splits == 1;
+  const Tensor results = whole ? op.out : take_records(op, arguments.splits, encoder);
+  attend("cb_matrix_attend", {items * arguments.splits, cb_row_threads}, op, arguments, results,
+         encoder);
+  if (!whole) {
+    merge_parts(op, arguments, results, encoder);
+  }
 }
 
 }  // namespace
@@ -52,7 +138,8 @@ void encode(const KvWrite& op, Encoder& encoder) {
                                      .first_stride = narrow(op.first.stride),
                                      .second_stride = narrow(op.second.stride)};
   Launch& launch = encoder.launch(
-      "cb_kv_write", Grid::cells(op.first.rows, op.first.cols + op.second.cols), arguments,
+      "cb_kv_write",
+      Grid::cells(op.first.rows, op.pages.heads * round_up(op.pages.entry, cb_lanes)), arguments,
       {binding(op.first), binding(op.second), binding(op.spans.starts), binding(op.pages.table),
        binding(op.overflow)});
   launch.indirect = op.pages.storage;
@@ -72,42 +159,16 @@ void encode(const KvClear& op, Encoder& encoder) {
 }
 
 void encode(const Attention& op, Encoder& encoder) {
-  require(rows_are_aligned(op.q) && op.pages.offset % 16 == 0, "attention",
-          "queries and a cache aligned to 16 bytes on a GPU");
-  const Index part = blocks_per_group(op, encoder) * kAttentionBlock;
-  const Index splits = ceil_div(longest(op), part);
-  const Index sharing = op.heads / op.pages.heads;
-  // Rows that select their own positions cannot share a tile, and nor can different spans.
-  const Index row_queries = op.selected ? round_up(sharing, cb_block_queries) : sharing;
-  const Index span_tiles = ceil_div(span_rows(op) * row_queries, cb_block_queries);
-  const CbAttentionArguments arguments{.pages = pages_arguments(op.pages),
-                                       .spans = spans_arguments(op.spans, op.q.rows),
-                                       .row_queries = narrow(row_queries),
-                                       .span_tiles = narrow(span_tiles),
-                                       .heads = narrow(op.heads),
-                                       .kv_heads = narrow(op.pages.heads),
-                                       .key_dim = narrow(op.key_dim()),
-                                       .value_dim = narrow(op.value_dim()),
-                                       .value_offset = narrow(op.value_offset),
-                                       .selected = narrow(op.selected ? op.selected->cols : 0),
-                                       .q_stride = narrow(op.q.stride),
-                                       .out_stride = narrow(op.out.stride),
-                                       .splits = narrow(splits),
-                                       .part = narrow(part),
-                                       .scale = op.scale};
-  const Tensor records =
-      encoder.scratch(Encoder::Role::kGeneral, op.q.rows * op.heads * splits, op.value_dim() + 2);
-  const bool on_units = takes_matrix_units(op, encoder);
-  const Index query_groups =
-      on_units ? op.spans.count() * span_tiles : op.q.rows * ceil_div(sharing, cb_attention_heads);
-  Launch& launch =
-      encoder.launch(on_units ? "cb_matrix_attend" : "cb_attend",
-                     {query_groups * op.pages.heads * splits, cb_row_threads}, arguments,
-                     {binding(op.q), binding(op.pages.table), binding(op.spans.starts),
-                      binding(records), binding(op.selected.value_or(op.q))});
-  launch.indirect = op.pages.storage;
-  encoder.launch("cb_merge_attention", Grid::cells(op.out), arguments,
-                 {binding(records), binding(op.spans.starts), binding(op.out)});
+  require(rows_are_aligned(op.q) && rows_are_aligned(op.out) && op.pages.offset % 16 == 0,
+          "attention", "queries, results and a cache aligned to 16 bytes on a GPU");
+  // Fast arithmetic has float32 pages only when their numbers are too large for halves.
+  if (op.pages.type == PageType::kFloat32) {
+    attend_canonically(op, encoder);
+  } else if (!encoder.steady() && suits_strips(op)) {
+    attend_in_strips(op, encoder);
+  } else {
+    attend_in_blocks(op, encoder);
+  }
 }
 
 }  // namespace colibri::gpu

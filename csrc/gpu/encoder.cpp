@@ -5,8 +5,22 @@
 
 #include "core/errors.h"
 #include "core/lattice.h"
+#include "gpu/half_inputs.h"
 
 namespace colibri::gpu {
+namespace {
+
+// Small buffers of a role take turns, so that launches that share no data share no memory either,
+// and may run side by side.
+constexpr Index kSmallScratchBytes = 1 << 20;
+constexpr Index kSmallScratchTurns = 3;
+
+}  // namespace
+
+bool same_window(const Tensor& a, const Tensor& b) {
+  return a.buffer == b.buffer && a.offset == b.offset && a.rows == b.rows && a.cols == b.cols &&
+         a.stride == b.stride;
+}
 
 uint narrow(Index value) {
   require(value >= 0 && value < Index{1} << 31, "gpu", "sizes below 2^31, got ", value);
@@ -29,13 +43,12 @@ CbSpans spans_arguments(const Spans& spans, Index positions) {
 }
 
 CbPages pages_arguments(const Pages& pages) {
-  require(pages.type != PageType::kInt8, "a GPU", "pages of float32 or halves, got 8 bits");
   return {.offset = static_cast<ulong>(pages.offset),
           .head_bytes = static_cast<ulong>(pages.head_bytes()),
           .entry_bytes = narrow(pages.entry_bytes()),
           .capacity = narrow(pages.capacity()),
           .table_stride = narrow(pages.table.stride / 2),
-          .halves = pages.type == PageType::kHalf};
+          .type = static_cast<uint>(pages.type)};
 }
 
 CbMatrix matrix_arguments(const MatrixLayout& layout) {
@@ -60,16 +73,23 @@ Grid Grid::cells(Index rows, Index cols) {
           std::min<Index>(round_up(cols, cb_lanes), cb_row_threads)};
 }
 
-std::vector<Launch> Encoder::encode(const std::vector<Operation>& operations, bool steady) {
-  steady_ = steady;
+std::vector<Launch> Encoder::encode(const Recording& recording) {
+  Temporaries own;
+  temporaries_ = recording.temporaries ? recording.temporaries.get() : &own;
+  steady_ = recording.steady;
   launches_.clear();
+  small_uses_.clear();
   kept_halves_.reset();
   new_halves_.reset();
-  upcoming_ = operations;
-  for (const Operation& operation : operations) {
-    upcoming_ = upcoming_.subspan(1);
-    std::visit([&](const auto& op) { gpu::encode(op, *this); }, operation);
-    if (new_halves_ || (kept_halves_ && may_overwrite(operation, kept_halves_->source))) {
+  for (upcoming_ = recording.operations; !upcoming_.empty();) {
+    const std::span<const Operation> rest = upcoming_;
+    absorb(1);
+    std::visit([&](const auto& op) { gpu::encode(op, *this); }, rest.front());
+    const auto spoils = [&](const Operation& op) {
+      return may_overwrite(op, kept_halves_->source);
+    };
+    const std::span<const Operation> done = rest.first(rest.size() - upcoming_.size());
+    if (new_halves_ || (kept_halves_ && std::ranges::any_of(done, spoils))) {
       kept_halves_ = std::exchange(new_halves_, std::nullopt);
     }
   }
@@ -77,27 +97,39 @@ std::vector<Launch> Encoder::encode(const std::vector<Operation>& operations, bo
   return std::exchange(launches_, {});
 }
 
-const HalfInput* Encoder::wanted_halves(const Tensor& out) {
-  const MatrixLayout* weights = exact_ || steady_ ? nullptr : next_half_product(out, upcoming_);
-  if (weights == nullptr) {
-    return nullptr;
+HalfInput Encoder::wanted_halves(const Tensor& out) {
+  const uint form = form_wanted_soon(out, *this);
+  if (form == cb_no_halves) {
+    return HalfInput::none(out);
   }
-  new_halves_ = {out, has_byte_codes(*weights), scratch(Role::kKeptHalves, out.rows, out.cols / 2),
+  new_halves_ = {out, form, scratch(Role::kKeptHalves, out.rows, out.cols / 2),
                  scratch(Role::kKeptScales, out.rows, out.cols / kScaleGroup)};
-  return &*new_halves_;
+  return *new_halves_;
 }
 
-const HalfInput* Encoder::ready_halves(const Tensor& x, const MatrixLayout& weights) const {
-  return kept_halves_ && kept_halves_->suits(x, weights) ? &*kept_halves_ : nullptr;
+const HalfInput* Encoder::ready_halves(const Tensor& x, uint form) const {
+  const bool suits = kept_halves_ && kept_halves_->form == form;
+  return suits && same_window(kept_halves_->source, x) ? &*kept_halves_ : nullptr;
 }
 
 Tensor Encoder::scratch(Role role, Index rows, Index cols) {
-  // Launches that were encoded with a smaller buffer keep it alive.
-  std::shared_ptr<Buffer>& buffer = scratch_[role];
-  if (!buffer || buffer->size() < 4 * rows * cols) {
-    buffer = device_.allocate(4 * rows * cols);
-  }
-  return {buffer, 0, rows, cols, cols};
+  const bool is_small = 4 * rows * cols <= kSmallScratchBytes;
+  const Index turn = is_small ? small_uses_[role]++ % kSmallScratchTurns : kSmallScratchTurns;
+  return temporary({static_cast<int>(role), turn}, rows, cols);
+}
+
+Tensor Encoder::block_scratch(Index index, Index rows, Index cols) {
+  constexpr int kNoRole = -1;
+  return temporary({kNoRole, index}, rows, cols);
+}
+
+Tensor Encoder::temporary(Temporaries::Key key, Index rows, Index cols) {
+  const auto allocator = [&](Index size) { return allocate(size); };
+  return {temporaries_->take(key, 4 * rows * cols, allocator), 0, rows, cols, cols};
+}
+
+std::shared_ptr<Buffer> Encoder::allocate(Index size) {
+  return device_ ? device_->allocate(size) : std::make_shared<Buffer>(size);
 }
 
 Binding Encoder::codebook() {
@@ -117,8 +149,10 @@ Binding Encoder::rotation_factors(Index cols) {
 }
 
 std::shared_ptr<Buffer> Encoder::constant(ConstBytes bytes) {
-  std::shared_ptr<Buffer> buffer = device_.allocate(std::ssize(bytes));
-  buffer->store(0, bytes);
+  std::shared_ptr<Buffer> buffer = allocate(std::ssize(bytes));
+  if (device_) {
+    buffer->store(0, bytes);
+  }
   return buffer;
 }
 

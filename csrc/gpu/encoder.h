@@ -2,9 +2,9 @@
 #pragma once
 
 #include <map>
+#include <span>
 
 #include "gpu/device.h"
-#include "gpu/half_inputs.h"
 
 namespace colibri::gpu {
 
@@ -22,6 +22,24 @@ inline Binding binding(const Tensor& tensor) {
   return {tensor.buffer, tensor.offset};
 }
 
+// Whether every row can be read in float4s.
+inline bool rows_are_aligned(const Tensor& tensor) {
+  return tensor.offset % 16 == 0 && (tensor.rows == 1 || tensor.stride % 4 == 0);
+}
+
+bool same_window(const Tensor& a, const Tensor& b);
+
+// Rows rounded to halves for a product with few inputs.
+struct HalfInput {
+  // It has bindings that no kernel will follow.
+  static HalfInput none(const Tensor& source) { return {source, cb_no_halves, source, source}; }
+
+  Tensor source;
+  uint form;  // cb_halves_by_group or cb_halves_by_step
+  Tensor halves;
+  Tensor scales;
+};
+
 // `y` and `factor` mean what the kernel says.
 CbRowsArguments rows_arguments(const Tensor& x, const Tensor& y, const Tensor& out, float factor);
 
@@ -36,17 +54,30 @@ struct Grid {
 
 class Encoder {
  public:
-  Encoder(Device& device, bool exact) : device_(device), exact_(exact) {}
+  // Without a device it takes placeholders, and its launches serve only to count them.
+  Encoder(Device* device, bool exact) : device_(device), exact_(exact) {}
 
   // Throws InputError for a shape that the kernels do not take.
-  std::vector<Launch> encode(const std::vector<Operation>& operations, bool steady);
+  std::vector<Launch> encode(const Recording& recording);
 
   // The rest is for the functions that encode one operation.
 
   bool exact() const { return exact_; }
 
-  // Whether to take a kernel that is made for at most `most` rows.
-  bool are_few(Index rows, Index most) const { return !steady_ && rows <= most; }
+  // No choice that changes a bit may then depend on the number of rows.
+  bool steady() const { return steady_; }
+
+  // The operations after the current one.
+  std::span<const Operation> upcoming() const { return upcoming_; }
+
+  // The one at this place among them, if it is an Op.
+  template <typename Op>
+  const Op* next(std::size_t place = 0) const {
+    return place < upcoming_.size() ? std::get_if<Op>(&upcoming_[place]) : nullptr;
+  }
+
+  // The current operation does the work of so many of them too.
+  void absorb(std::size_t count) { upcoming_ = upcoming_.subspan(count); }
 
   template <typename Arguments>
   Launch& launch(const char* kernel, Grid grid, const Arguments& arguments,
@@ -63,38 +94,36 @@ class Encoder {
   }
 
   // Working memory for the current operation alone. What it needs at once has different roles.
-  enum class Role {
-    kGeneral,
-    kRotatedInput,
-    kInputHalves,
-    kInputScales,
-    kGathered,
-    kKeptHalves,
-    kKeptScales
-  };
+  enum class Role { kGeneral, kRotatedInput, kInputHalves, kInputScales, kKeptHalves, kKeptScales };
   Tensor scratch(Role role, Index rows, Index cols);
 
+  // Working memory that stays as it is until a MoE block asks for the same `index`.
+  Tensor block_scratch(Index index, Index rows, Index cols);
+
   // If a product soon needs `out` as halves, where the current operation must write them too.
-  const HalfInput* wanted_halves(const Tensor& out);
+  HalfInput wanted_halves(const Tensor& out);
 
   // What an earlier operation wrote that way, or null.
-  const HalfInput* ready_halves(const Tensor& x, const MatrixLayout& weights) const;
+  const HalfInput* ready_halves(const Tensor& x, uint form) const;
 
   // Format 6's tables. The codebook also stands in for bindings that a launch does not read.
   Binding codebook();
   Binding rotation_factors(Index cols);
 
  private:
+  Tensor temporary(Temporaries::Key key, Index rows, Index cols);
+  std::shared_ptr<Buffer> allocate(Index size);
   std::shared_ptr<Buffer> constant(ConstBytes bytes);
 
-  Device& device_;
+  Device* device_;
   const bool exact_;
   bool steady_ = false;
   std::vector<Launch> launches_;
   std::span<const Operation> upcoming_;
   std::optional<HalfInput> kept_halves_;
   std::optional<HalfInput> new_halves_;  // of the current operation
-  std::map<Role, std::shared_ptr<Buffer>> scratch_;
+  Temporaries* temporaries_ = nullptr;
+  std::map<Role, Index> small_uses_;
   std::shared_ptr<Buffer> codebook_;
   std::map<Index, std::shared_ptr<Buffer>> rotation_factors_;
 };

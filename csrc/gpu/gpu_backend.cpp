@@ -10,7 +10,7 @@ namespace {
 class GpuBackend : public Backend {
  public:
   GpuBackend(std::shared_ptr<Device> device, bool exact)
-      : device_(std::move(device)), encoder_(*device_, exact) {}
+      : device_(std::move(device)), encoder_(device_.get(), exact) {}
 
   std::string description() const override { return device_->description(); }
 
@@ -32,7 +32,7 @@ class GpuBackend : public Backend {
     return owned_by_this_process(device_->make_uploader());
   }
 
-  std::unique_ptr<Program> compile(std::vector<Operation> operations, bool steady) override;
+  std::unique_ptr<Program> compile(const Recording& recording) override;
 
   void write(const std::shared_ptr<Buffer>& buffer, Index offset, ConstBytes bytes) override {
     buffer->check_range(offset, std::ssize(bytes));
@@ -77,9 +77,9 @@ class GpuProgram : public Program {
   Counters work_;                          // of one run
 };
 
-std::unique_ptr<Program> GpuBackend::compile(std::vector<Operation> operations, bool steady) {
-  std::vector<Launch> launches = encoder_.encode(operations, steady);
-  Counters work{{"gpu_operations", std::ssize(operations)},
+std::unique_ptr<Program> GpuBackend::compile(const Recording& recording) {
+  std::vector<Launch> launches = encoder_.encode(recording);
+  Counters work{{"gpu_operations", std::ssize(recording.operations)},
                 {"kernel_launches", std::ssize(launches)}};
   for (const Launch& launch : launches) {
     ++work[launch.kernel];
@@ -129,6 +129,10 @@ std::shared_ptr<Backend> make_backend(const std::string& name, bool exact) {
     throw not_built(name);
   }
   return owned_by_this_process(std::make_unique<GpuBackend>(std::move(device), exact));
+}
+
+void count_temporaries(const Recording& recording, bool exact) {
+  Encoder(nullptr, exact).encode(recording);
 }
 
 std::vector<std::string> compile_kernels() {

@@ -16,4 +16,7 @@ std::shared_ptr<Backend> make_backend(const std::string& name, bool exact);
 // As compile_metal_kernels, in any build.
 std::vector<std::string> compile_kernels();
 
+// Gives the recording's temporaries placeholders for the memory that a GPU would take.
+void count_temporaries(const Recording& recording, bool exact);
+
 }  // namespace colibri::gpu

@@ -2,42 +2,34 @@
 
 #include <algorithm>
 
+#include "gpu/product_choice.h"
+
 namespace colibri::gpu {
 namespace {
 
 constexpr std::size_t kLookahead = 4;  // a router and its product may come first
-
-bool same_window(const Tensor& a, const Tensor& b) {
-  return a.buffer == b.buffer && a.offset == b.offset && a.rows == b.rows && a.cols == b.cols &&
-         a.stride == b.stride;
-}
+constexpr Index kMostRows = 256;       // with more, a launch costs too little to keep a buffer for
 
 }  // namespace
 
-bool HalfInput::suits(const Tensor& x, const MatrixLayout& weights) const {
-  return same_window(source, x) && byte_codes == has_byte_codes(weights);
-}
-
-bool has_byte_codes(const MatrixLayout& weights) {
-  return weights.code_row_bytes() == weights.cols;
-}
-
-bool suits_half_product(const Tensor& x, const MatrixLayout& weights) {
-  return is_tuned(weights) && weights.group != 0 && weights.group % kScaleGroup == 0 &&
-         weights.cols % kScaleGroup == 0 && rows_are_aligned(x);
-}
-
-const MatrixLayout* next_half_product(const Tensor& x, std::span<const Operation> upcoming) {
-  if (x.rows > kFewRows) {
-    return nullptr;
-  }
-  for (const Operation& operation : upcoming.first(std::min(upcoming.size(), kLookahead))) {
-    const auto* product = std::get_if<Matmul>(&operation);
-    if (product && same_window(product->x, x) && suits_half_product(x, product->weights.layout)) {
-      return &product->weights.layout;
+uint form_wanted_soon(const Tensor& x, const Encoder& encoder) {
+  for (std::size_t place = 0; place < kLookahead && x.rows <= kMostRows; ++place) {
+    uint form = cb_no_halves;
+    if (const auto* op = encoder.next<Matmul>(place); op && same_window(op->x, x)) {
+      const MatrixLayout& layout = op->weights.layout;
+      form = shared_form(choose_kernel(x, layout, load_of(*op), encoder), layout);
+    }
+    // A streamed block keeps its halves for the later lots, so it makes its own.
+    if (const auto* op = encoder.next<MoeBlockBegin>(place);
+        op && same_window(op->x, x) && op->lot == MoeBlockBegin::Lot::kOnly) {
+      const MatrixLayout& layout = op->layout.gate;
+      form = shared_form(choose_kernel(x, layout, load_of(*op, x.rows), encoder), layout);
+    }
+    if (form != cb_no_halves) {
+      return form;
     }
   }
-  return nullptr;
+  return cb_no_halves;
 }
 
 bool may_overwrite(const Operation& operation, const Tensor& tensor) {

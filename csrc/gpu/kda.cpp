@@ -58,11 +58,14 @@ void encode(const KdaStep& op, Encoder& encoder) {
   arguments.gate_stride = narrow(op.gate_logit.stride);
   arguments.log_floor = op.log_floor;
   arguments.epsilon = op.epsilon;
+  const HalfInput wanted =
+      op.dim() == cb_step_cols ? encoder.wanted_halves(op.out) : HalfInput::none(op.out);
+  arguments.form = wanted.form;
   Launch& launch = encoder.launch(
       "cb_kda_step", {op.slots.count() * op.heads(), arguments.threads}, arguments,
       {binding(op.qkv), binding(op.decay_logit), binding(op.beta_logit), binding(op.gate_logit),
        binding(op.taps), binding(op.decay_bias), binding(op.log_rate), binding(op.norm_weight),
-       binding(op.slots.table), binding(op.out)});
+       binding(op.slots.table), binding(op.out), binding(wanted.halves), binding(wanted.scales)});
   launch.indirect = op.slots.storage;
   launch.writes_indirect = op.advance;
 }

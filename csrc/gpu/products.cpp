@@ -1,5 +1,8 @@
 #include "gpu/products.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "core/errors.h"
 
 namespace colibri::gpu {
@@ -7,156 +10,153 @@ namespace {
 
 using Role = Encoder::Role;
 
-bool is_regular(const Tensor& x, const MatrixLayout& layout) {
-  return is_tuned(layout) && layout.cols % 8 == 0 && rows_are_aligned(x);
-}
+constexpr Index kWantedSimdgroups = 4096;  // about what a large GPU runs at once
 
 Grid simdgroup_grid(Index items, Index rows, Index rows_per_simdgroup) {
   return {items * ceil_div(rows, rows_per_simdgroup * cb_product_simdgroups),
           cb_product_simdgroups * cb_lanes};
 }
 
-}  // namespace
-
-ProductKernel choose_kernel(const Tensor& x, Index rows, const MatrixLayout& layout,
-                            const Encoder& encoder) {
-  const bool exact = encoder.exact();
-  if (encoder.are_few(rows, kFewRows)) {
-    const bool halves = !exact && suits_half_product(x, layout);
-    return halves ? ProductKernel::kHalves : ProductKernel::kCanonical;
+// How many simdgroups share the `steps` of a row. More make more and shorter threadgroups, which
+// wait less for memory. Fewer let a threadgroup's loads of the inputs serve more rows.
+uint splits_for(Index steps, Index row_tiles, Index most) {
+  Index splits = 1;
+  while (splits < most && 2 * splits <= steps &&
+         (2 * splits < most || row_tiles * splits < kWantedSimdgroups)) {
+    splits *= 2;
   }
-  const bool in_groups = layout.cols % kScaleGroup == 0 && layout.group % kScaleGroup == 0;
-  // The stride counts for a single row too, which in a steady program must do as several would.
-  const bool units =
-      !exact && is_tuned(layout) && in_groups && rows_are_aligned(x) && x.stride % 4 == 0;
-  return units ? ProductKernel::kMatrixUnits : ProductKernel::kCanonicalTiles;
+  return narrow(splits);
 }
 
-Index tile_inputs(ProductKernel kernel) {
-  switch (kernel) {
-    case ProductKernel::kCanonicalTiles:
-      return cb_tile_inputs;
-    case ProductKernel::kMatrixUnits:
-      return cb_block_side;
-    default:
-      return 1;
-  }
-}
-
-ProductInput::ProductInput(const Tensor& x, const MatrixLayout& layout, ProductKernel kernel,
-                           const Selection& selection, Encoder& encoder)
-    : kernel_(kernel), selection_(selection), encoder_(encoder), x_(x) {
-  if (is_rotated(layout.format)) {
-    x_ = encoder.scratch(Role::kRotatedInput, x.rows, x.cols);
-    encoder.launch("cb_rotate", {x.rows, cb_row_threads}, rows_arguments(x, x, x_, 0),
-                   {binding(x), encoder.rotation_factors(x.cols), binding(x_)});
-  }
-  if (kernel == ProductKernel::kHalves) {
-    halve_groups(layout);
-  } else if (kernel == ProductKernel::kMatrixUnits) {
-    halve_rows(layout);
-  }
-}
-
-void ProductInput::halve_groups(const MatrixLayout& layout) {
-  if (const HalfInput* ready = encoder_.ready_halves(x_, layout)) {
-    x_ = ready->halves;
-    half_scales_ = ready->scales;
-    return;
-  }
-  const Tensor halves = encoder_.scratch(Role::kInputHalves, x_.rows, x_.cols / 2);
-  half_scales_ = encoder_.scratch(Role::kInputScales, x_.rows, x_.cols / kScaleGroup);
-  const CbHalveArguments arguments{rows_arguments(x_, x_, x_, 0), {}, has_byte_codes(layout)};
-  encoder_.launch("cb_halve_inputs", Grid::cells(x_.rows, x_.cols / 8), arguments,
-                  {binding(x_), binding(halves), binding(*half_scales_)});
-  x_ = halves;
-}
-
-void ProductInput::halve_rows(const MatrixLayout& layout) {
-  const Index padded_cols = round_up(x_.cols, cb_step_cols);
-  const Tensor halves = encoder_.scratch(Role::kInputHalves, x_.rows, padded_cols / 2);
-  half_scales_ = encoder_.scratch(Role::kInputScales, x_.rows, 1);
-  const CbHalveArguments arguments{rows_arguments(x_, x_, x_, 0), {}, has_byte_codes(layout)};
-  encoder_.launch("cb_halve_rows", simdgroup_grid(1, x_.rows, 1), arguments,
-                  {binding(x_), binding(halves), binding(*half_scales_)});
-  x_ = halves;
-}
-
-void ProductInput::multiply(const MatrixLayout& layout, const Tensor& out) const {
-  launch(arguments(layout, out), out);
-}
-
-bool ProductInput::can_gate(ProductKernel kernel, const MatrixLayout& gate,
-                            const MatrixLayout& up) {
-  const bool fast = kernel == ProductKernel::kHalves || kernel == ProductKernel::kMatrixUnits;
-  const bool aligned_alike = (up.codes - gate.codes) % 16 == 0 && up.scales % 4 == 0;
-  const bool strided_alike =
-      up.code_stride == gate.code_stride && up.scale_stride == gate.scale_stride;
-  return fast && up.format == gate.format && up.group == gate.group && aligned_alike &&
-         strided_alike;
-}
-
-void ProductInput::multiply_and_gate(const MatrixLayout& gate, const MatrixLayout& up,
-                                     const Activation& activation, const Tensor& out) const {
-  CbProductArguments gated = arguments(gate, out);
-  gated.gated = true;
-  gated.up_codes = static_cast<ulong>(up.codes);
-  gated.up_scales = static_cast<ulong>(up.scales);
-  gated.activation = activation_arguments(activation);
-  launch(gated, out);
-}
-
-CbProductArguments ProductInput::arguments(const MatrixLayout& layout, const Tensor& out) const {
+CbProductArguments product_arguments(const ProductInput& input, const MatrixLayout& layout,
+                                     const Selection& selection, const Tensor& out) {
   require(layout.codes % 8 == 0 && layout.scales % 4 == 0, "matmul",
           "weights aligned to 8 bytes on a GPU");
   CbProductArguments arguments{};
   arguments.matrix = matrix_arguments(layout.row_range(0, out.cols));
   arguments.inputs = narrow(out.rows);
-  arguments.inputs_per_row = narrow(out.rows / x_.rows);
-  arguments.tile_inputs = narrow(tile_inputs(kernel_));
-  arguments.heads = narrow(selection_.heads);
-  arguments.routed = selection_.ids.has_value();
-  arguments.regular = is_regular(x_, layout);
-  arguments.x_stride = narrow(x_.stride);
+  arguments.inputs_per_row = narrow(selection.inputs_per_row);
+  arguments.tile_inputs = narrow(selection.tile_inputs);
+  arguments.tiles = narrow(selection.tiles);
+  arguments.reads_by_place = selection.reads_by_place;
+  arguments.writes_by_place = selection.writes_by_place;
+  arguments.heads = narrow(selection.heads);
+  arguments.routed = selection.ids.has_value();
+  arguments.regular = is_tuned(layout) && layout.cols % 8 == 0 && rows_are_aligned(input.values);
+  arguments.x_stride = narrow(input.values.stride);
   arguments.out_stride = narrow(out.stride);
   return arguments;
 }
 
-void ProductInput::launch(const CbProductArguments& arguments, const Tensor& out) const {
-  const Binding codebook = encoder_.codebook();
-  const std::vector<Binding> bindings{binding(x_),
-                                      selection_.weights,
-                                      selection_.ids.value_or(codebook),
-                                      codebook,
-                                      binding(out),
-                                      selection_.ids ? selection_.weights : codebook,
-                                      selection_.gathered.value_or(codebook),
-                                      half_scales_ ? binding(*half_scales_) : codebook};
+void launch_product(const ProductInput& input, const MatrixLayout& layout,
+                    CbProductArguments arguments, const Selection& selection, const Tensor& out,
+                    Encoder& encoder) {
+  const Binding codebook = encoder.codebook();
+  const Index sides = arguments.gated ? 2 : 1;  // which share the rows that a group takes
   const auto run = [&](const char* kernel, Grid grid) {
-    encoder_.launch(kernel, grid, arguments, bindings).indirect = selection_.storage;
+    Launch& launch = encoder.launch(
+        kernel, grid, arguments,
+        {binding(input.values), selection.weights, selection.ids.value_or(codebook), codebook,
+         binding(out), selection.ids ? selection.weights : codebook,
+         selection.gathered.value_or(codebook), input.scales ? binding(*input.scales) : codebook});
+    launch.indirect = selection.storage;
   };
-  const Index matrices = arguments.gated ? 2 : 1;  // which share the rows that a group takes
-  switch (kernel_) {
+  switch (input.kernel) {
     case ProductKernel::kCanonical:
       return run("cb_product", simdgroup_grid(out.rows, out.cols, 1));
     case ProductKernel::kCanonicalTiles:
-      return run("cb_tiled_product", simdgroup_grid(selection_.tiles, out.cols, cb_tile_rows));
-    case ProductKernel::kHalves:
-      return run("cb_half_product", simdgroup_grid(out.rows, out.cols, cb_half_rows / matrices));
+      return run("cb_tiled_product", simdgroup_grid(selection.tiles, out.cols, cb_tile_rows));
+    case ProductKernel::kHalves: {
+      const Index row_tiles = ceil_div(out.cols, cb_half_rows / sides);
+      arguments.splits = splits_for(ceil_div(layout.cols, kScaleGroup * cb_lanes),
+                                    out.rows * row_tiles, cb_product_simdgroups);
+      return run("cb_half_product", simdgroup_grid(out.rows, row_tiles * arguments.splits, 1));
+    }
+    case ProductKernel::kNarrow:
+    case ProductKernel::kDouble: {
+      const Index row_tiles = ceil_div(out.cols, cb_narrow_rows / sides);
+      const Index busy_tiles =
+          std::min(selection.tiles, std::max(selection.matrices, out.rows / selection.tile_inputs));
+      arguments.splits = splits_for(ceil_div(layout.cols, cb_step_cols), busy_tiles * row_tiles,
+                                    cb_narrow_simdgroups);
+      const Index groups = ceil_div(row_tiles * arguments.splits, cb_narrow_simdgroups);
+      return run(input.kernel == ProductKernel::kNarrow ? "cb_narrow_product" : "cb_double_product",
+                 {selection.tiles * groups, cb_narrow_simdgroups * cb_lanes});
+    }
     case ProductKernel::kMatrixUnits:
       return run("cb_matrix_product",
-                 {selection_.tiles * ceil_div(out.cols, cb_block_side / matrices), cb_row_threads});
+                 {selection.tiles * ceil_div(out.cols, cb_block_side / sides), cb_row_threads});
   }
 }
 
+}  // namespace
+
+void ProductInput::fill(const Tensor& x, Encoder& encoder, std::optional<Binding> gathered) const {
+  const uint form = kernel == ProductKernel::kHalves ? cb_halves_by_group : cb_halves_by_step;
+  const CbHalveArguments arguments{rows_arguments(x, x, x, 0), {}, form, gathered.has_value()};
+  const bool by_row = kernel == ProductKernel::kMatrixUnits;
+  encoder.launch(by_row ? "cb_halve_rows" : "cb_halve_inputs",
+                 by_row ? simdgroup_grid(1, x.rows, 1) : Grid::cells(x.rows, x.cols / 8), arguments,
+                 {binding(x), binding(values), binding(*scales), gathered.value_or(binding(x))});
+}
+
+ProductInput prepare_input(const Tensor& x, const MatrixLayout& layout, ProductKernel kernel,
+                           Encoder& encoder, std::optional<Binding> gathered) {
+  if (const HalfInput* ready = encoder.ready_halves(x, shared_form(kernel, layout))) {
+    return {kernel, ready->halves, ready->scales};
+  }
+  Tensor source = x;
+  if (is_rotated(layout.format)) {
+    source = encoder.scratch(Role::kRotatedInput, x.rows, x.cols);
+    encoder.launch("cb_rotate", {x.rows, cb_row_threads}, rows_arguments(x, x, source, 0),
+                   {binding(x), encoder.rotation_factors(x.cols), binding(source)});
+  }
+  if (!takes_halves(kernel)) {
+    return {kernel, source};
+  }
+  Role role = Role::kInputHalves;
+  const ProductInput input = ProductInput::for_halves(source, kernel, [&](Index rows, Index cols) {
+    return encoder.scratch(std::exchange(role, Role::kInputScales), rows, cols);
+  });
+  input.fill(source, encoder, gathered);
+  return input;
+}
+
+void multiply(const ProductInput& input, const MatrixLayout& layout, const Selection& selection,
+              const Tensor& out, Encoder& encoder) {
+  const CbProductArguments arguments = product_arguments(input, layout, selection, out);
+  launch_product(input, layout, arguments, selection, out, encoder);
+}
+
+bool can_gate(ProductKernel kernel, const MatrixLayout& gate, const MatrixLayout& up) {
+  const bool aligned_alike = (up.codes - gate.codes) % 16 == 0 && up.scales % 4 == 0;
+  const bool strided_alike =
+      up.code_stride == gate.code_stride && up.scale_stride == gate.scale_stride;
+  return takes_halves(kernel) && up.format == gate.format && up.group == gate.group &&
+         aligned_alike && strided_alike;
+}
+
+void multiply_and_gate(const ProductInput& input, const ExpertLayout& layout,
+                       const Activation& activation, const Selection& selection, const Tensor& out,
+                       Encoder& encoder) {
+  CbProductArguments arguments = product_arguments(input, layout.gate, selection, out);
+  arguments.gated = true;
+  arguments.up_codes = static_cast<ulong>(layout.up.codes);
+  arguments.up_scales = static_cast<ulong>(layout.up.scales);
+  arguments.activation = activation_arguments(activation);
+  launch_product(input, layout.gate, arguments, selection, out, encoder);
+}
+
 void encode(const Matmul& op, Encoder& encoder) {
-  const Index rows = op.x.rows / op.heads;
   const MatrixLayout& layout = op.weights.layout;
-  const ProductKernel kernel = choose_kernel(op.x, rows, layout, encoder);
-  const Selection selection{.weights = {op.weights.buffer, 0},
-                            .heads = op.heads,
-                            .tiles = ceil_div(rows, tile_inputs(kernel)) * op.heads};
-  ProductInput(op.x, layout, kernel, selection, encoder).multiply(layout, op.out);
+  const ProductLoad load = load_of(op);
+  const ProductKernel kernel = choose_kernel(op.x, layout, load, encoder);
+  Selection selection;
+  selection.weights = {op.weights.buffer, 0};
+  selection.heads = selection.matrices = op.heads;
+  selection.tile_inputs = tile_inputs(kernel);
+  selection.tiles = ceil_div(load.most, selection.tile_inputs) * op.heads;
+  multiply(prepare_input(op.x, layout, kernel, encoder), layout, selection, op.out, encoder);
 }
 
 }  // namespace colibri::gpu

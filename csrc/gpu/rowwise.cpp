@@ -1,26 +1,8 @@
 // The launches of metal/rowwise.metal and attn_res.metal.
 #include "gpu/encoder.h"
+#include "gpu/fusion.h"
 
 namespace colibri::gpu {
-namespace {
-
-// Launches `kernel`, which also writes halves, if a product is about to need them.
-bool encode_with_halves(const char* kernel, const Tensor& x, const Tensor& y, const Tensor& out,
-                        CbHalveArguments arguments, Encoder& encoder) {
-  const bool apart = out.buffer != x.buffer && out.buffer != y.buffer;
-  const bool possible = apart && rows_are_aligned(x) && rows_are_aligned(y);
-  const HalfInput* wanted = possible ? encoder.wanted_halves(out) : nullptr;
-  if (wanted == nullptr) {
-    return false;
-  }
-  arguments.byte_codes = wanted->byte_codes;
-  encoder.launch(
-      kernel, {Grid::cells(out.rows, out.cols / 8).groups, cb_row_threads}, arguments,
-      {binding(x), binding(y), binding(out), binding(wanted->halves), binding(wanted->scales)});
-  return true;
-}
-
-}  // namespace
 
 void encode(const Embed& op, Encoder& encoder) {
   const CbEmbedArguments arguments{matrix_arguments(op.table.layout),
@@ -40,6 +22,9 @@ void encode(const Scale& op, Encoder& encoder) {
 }
 
 void encode(const Add& op, Encoder& encoder) {
+  if (fuse_with_norm(op, encoder)) {
+    return;
+  }
   encoder.launch("cb_add", Grid::cells(op.out), rows_arguments(op.x, op.y, op.out, op.factor),
                  {binding(op.x), binding(op.y), binding(op.out)});
 }
@@ -52,20 +37,27 @@ void encode(const Clamp& op, Encoder& encoder) {
 void encode(const Gate& op, Encoder& encoder) {
   const CbRowsArguments rows = rows_arguments(op.gate, op.up, op.out, 0);
   const CbActivation activation = activation_arguments(op.activation);
-  if (!encode_with_halves("cb_gate_and_halve", op.gate, op.up, op.out, {rows, activation, 0},
-                          encoder)) {
-    encoder.launch("cb_gate", Grid::cells(op.out), CbGateArguments{rows, activation},
-                   {binding(op.gate), binding(op.up), binding(op.out)});
+  const bool apart = op.out.buffer != op.gate.buffer && op.out.buffer != op.up.buffer;
+  if (apart && rows_are_aligned(op.gate) && rows_are_aligned(op.up)) {
+    if (const HalfInput wanted = encoder.wanted_halves(op.out); wanted.form != cb_no_halves) {
+      encoder.launch("cb_gate_and_halve", Grid::cells(op.out.rows, op.out.cols / 8),
+                     CbHalveArguments{rows, activation, wanted.form, 0},
+                     {binding(op.gate), binding(op.up), binding(op.out), binding(wanted.halves),
+                      binding(wanted.scales)});
+      return;
+    }
   }
+  encoder.launch("cb_gate", Grid::cells(op.out), CbGateArguments{rows, activation},
+                 {binding(op.gate), binding(op.up), binding(op.out)});
 }
 
 void encode(const RmsNorm& op, Encoder& encoder) {
-  const CbRowsArguments rows = rows_arguments(op.x, op.x, op.out, op.epsilon);
-  if (!encode_with_halves("cb_rms_norm_and_halve", op.x, op.weight, op.out, {rows, {}, 0},
-                          encoder)) {
-    encoder.launch("cb_rms_norm", {op.x.rows, cb_row_threads}, rows,
-                   {binding(op.x), binding(op.weight), binding(op.out)});
+  if (fuse_with_rope(op, encoder) || fuse_with_norm(op, encoder)) {
+    return;
   }
+  encoder.launch("cb_rms_norm", {op.x.rows, cb_row_threads},
+                 rows_arguments(op.x, op.x, op.out, op.epsilon),
+                 {binding(op.x), binding(op.weight), binding(op.out)});
 }
 
 void encode(const LayerNorm& op, Encoder& encoder) {
@@ -75,6 +67,9 @@ void encode(const LayerNorm& op, Encoder& encoder) {
 }
 
 void encode(const Rope& op, Encoder& encoder) {
+  if (fuse_with_rope(op, encoder)) {
+    return;
+  }
   const CbRopeArguments arguments{
       .rows = rows_arguments(op.x, op.x, op.out, 0),
       .spans = spans_arguments(op.spans, op.x.rows / op.rows_per_position),

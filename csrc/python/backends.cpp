@@ -17,9 +17,6 @@ void bind_backends(nb::module_& module) {
       .def_ro("largest_buffer", &MemoryLimits::largest_buffer)
       .def_ro("unified", &MemoryLimits::unified);
 
-  const auto compile = [](Backend& backend, const Recording& recording) {
-    return backend.compile(recording.operations, recording.steady);
-  };
   const auto write = [](Backend& backend, const std::shared_ptr<Buffer>& buffer, Index offset,
                         const ConstByteArray& bytes) {
     backend.write(buffer, offset, ConstBytes(bytes.data(), bytes.size()));
@@ -35,7 +32,7 @@ void bind_backends(nb::module_& module) {
       .def("allocate", &Backend::allocate, "size"_a)
       .def("allocate_pinned", &Backend::allocate_pinned, "size"_a, WithoutGil())
       .def("make_uploader", &Backend::make_uploader)
-      .def("compile", compile, "recording"_a)
+      .def("compile", &Backend::compile, "recording"_a)
       .def("write", write, "buffer"_a, "offset"_a, "bytes"_a, WithoutGil())
       .def("read", read, "buffer"_a, "offset"_a, "bytes"_a.noconvert(), WithoutGil())
       .def("wait", &Backend::wait, WithoutGil());
@@ -45,6 +42,7 @@ void bind_backends(nb::module_& module) {
   module.def("built_gpu_backends", gpu::built_backends);
   module.def("metal_is_emulated", gpu::metal_is_emulated);
   module.def("gpu_backend", gpu::make_backend, "name"_a, "exact"_a, WithoutGil());
+  module.def("count_gpu_temporaries", gpu::count_temporaries, "recording"_a, "exact"_a);
   module.def("compile_metal_kernels", gpu::compile_kernels, WithoutGil());
 }
 

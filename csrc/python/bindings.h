@@ -10,7 +10,7 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/operations.h"
+#include "core/backend.h"
 
 namespace colibri::python {
 
@@ -20,12 +20,6 @@ using namespace nb::literals;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 using ByteArray = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using ConstByteArray = nb::ndarray<const std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-
-// Operations that have passed their checks, in order.
-struct Recording {
-  bool steady;  // as Backend::compile takes it
-  std::vector<Operation> operations = {};
-};
 
 void bind_formats(nb::module_& module);
 void bind_memory(nb::module_& module);

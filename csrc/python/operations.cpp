@@ -59,6 +59,14 @@ void bind_arguments(nb::module_& module) {
       .value("SIGMOID", Route::Scoring::kSigmoid)
       .value("SOFTMAX", Route::Scoring::kSoftmax);
 
+  nb::enum_<MoeBlockBegin::Lot>(module, "Lot")
+      .value("ONLY", MoeBlockBegin::Lot::kOnly)
+      .value("FIRST", MoeBlockBegin::Lot::kFirst)
+      .value("LATER", MoeBlockBegin::Lot::kLater);
+
+  module.attr("LOT_SLOTS") = MoeBlockBegin::kLotSlots;
+  module.attr("LOT_EXPERTS") = MoeBlockBegin::kLotExperts;
+
   nb::class_<ExpertLayout>(module, "ExpertLayout")
       .def(nb::init<MatrixLayout, MatrixLayout, MatrixLayout>(), "gate"_a, "up"_a, "down"_a)
       .def_ro("gate", &ExpertLayout::gate)
@@ -116,9 +124,9 @@ void bind_moe(RecordingClass& recording) {
   bind<Route, Tensor, std::optional<Tensor>, Route::Scoring, bool, float, Tensor, Tensor>(
       recording, "route", "logits"_a, "bias"_a.none(), "scoring"_a, "normalize"_a, "scale"_a,
       "ids"_a, "weights"_a);
-  bind<MoeBlockBegin, Tensor, Tensor, Tensor, Storage, ExpertLayout, Activation, Tensor>(
-      recording, "moe_block_begin", "x"_a, "ids"_a, "table"_a, "storage"_a, "layout"_a,
-      "activation"_a, "outputs"_a);
+  bind<MoeBlockBegin, Tensor, Tensor, Tensor, Storage, ExpertLayout, Activation, Tensor,
+       MoeBlockBegin::Lot>(recording, "moe_block_begin", "x"_a, "ids"_a, "table"_a, "storage"_a,
+                           "layout"_a, "activation"_a, "outputs"_a, "lot"_a);
   bind<MoeBlockEnd, Tensor, Tensor, Tensor>(recording, "moe_block_end", "outputs"_a, "weights"_a,
                                             "out"_a);
 }
@@ -128,13 +136,18 @@ void bind_moe(RecordingClass& recording) {
 void bind_operations(nb::module_& module) {
   bind_state(module);
   bind_arguments(module);
+  nb::class_<Temporaries>(module, "Temporaries")
+      .def(nb::init<>())
+      .def_prop_ro("held_bytes", &Temporaries::held_bytes);
   RecordingClass recording(module, "Recording");
-  recording.def(nb::init<bool>(), "steady"_a = false);
+  recording.def(nb::init<bool, std::shared_ptr<Temporaries>>(), "steady"_a = false,
+                "temporaries"_a.none() = nb::none());
   recording.def("__len__", [](const Recording& self) { return self.operations.size(); });
   bind_rowwise(recording);
   bind_kda(recording);
   bind_attention(recording);
   bind_moe(recording);
+  bind<Draw, Tensor, Tensor, Tensor>(recording, "draw", "logits"_a, "requests"_a, "out"_a);
 }
 
 }  // namespace colibri::python

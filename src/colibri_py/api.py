@@ -20,7 +20,6 @@ from colibri_py.files import Folder
 from colibri_py.generate.lock import ModelLock
 from colibri_py.generate.opening import model_stamps, open_prefixes, prepare_state_dir
 from colibri_py.generate.prefixes import Prefixes
-from colibri_py.generate.processors import forbidding, only_the_first
 from colibri_py.generate.reply import Progress, Request
 from colibri_py.generate.result import Result
 from colibri_py.generate.scheduler import Scheduler
@@ -40,7 +39,6 @@ from colibri_py.text import (
 from colibri_py.text.chat.length import check_raw_length
 from colibri_py.text.chat.request import Think, preamble_length
 from colibri_py.text.generation_config import model_sampling
-from colibri_py.text.replies.turn_parser import TurnParser
 
 JsonObject = Mapping[str, Any]
 
@@ -159,7 +157,7 @@ class Model:
         self._tokenizer = tokenizer
         self._chat_format = chat_format
         self._stop_ids = engine.stop_ids.union(tokenizer.stop_ids if tokenizer else ())
-        self._processors = [only_the_first(tokenizer.vocab_size)] if tokenizer else []
+        self._known_ids = min(engine.vocab_size, (tokenizer or engine).vocab_size)
 
     @property
     def summary(self) -> str:
@@ -222,7 +220,7 @@ class Model:
             max_tokens=min(sampling.max_tokens or RAW_MAX_TOKENS, self._room_after(prompt_ids)),
             sampling=sampling,
             stop_ids=self._stop_ids,
-            processors=self._processors,
+            known_ids=self._known_ids,
             parser=PlainParser(self._tokenizer) if self._tokenizer else None,
             progress=progress,
         )
@@ -257,13 +255,12 @@ class Model:
         with self._explaining_context():
             prompt_ids = self._checked_ids(chat_format.render(chat))
         parser = chat_format.parser(chat, prompt_ids)
-        rules = [forbidding(parser.forbidden_ids)] if isinstance(parser, TurnParser) else []
         request = Request(
             prompt_ids=prompt_ids,
             max_tokens=min(sampling.max_tokens or self.context, self._room_after(prompt_ids)),
             sampling=sampling,
             stop_ids=self._stop_ids.union(chat_format.stop_ids),
-            processors=self._processors + rules,
+            known_ids=self._known_ids,
             parser=parser,
             progress=progress,
             preamble=preamble_length(chat_format, chat, prompt_ids),

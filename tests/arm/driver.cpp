@@ -87,7 +87,7 @@ void answer(Backend& backend) {
     }
     Operation operation = read_operation(request, name);
     std::visit([&](auto& op) { relocate(op, request); }, operation);
-    backend.compile({operation}, false)->run();
+    backend.compile({.operations = {operation}})->run();
   }
   for (const auto& [address, buffer] : request.buffers) {
     std::fwrite(buffer->host(), 1, buffer->size(), stdout);

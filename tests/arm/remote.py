@@ -33,9 +33,9 @@ _CONSTANTS = {
 class Recording(_native.Recording):
     """Also keeps each call, with its arguments as the native signature types them."""
 
-    def __init__(self, steady=False):
+    def __init__(self, steady=False, temporaries=None):
         assert not steady, "the driver compiles no steady program"
-        super().__init__(steady)
+        super().__init__(steady, temporaries)
         self.calls = []
 
     def __getattribute__(self, name):

@@ -58,7 +58,7 @@ def test_options_win_over_variables():
         "--think low"
     )
     assert parse(line, ENVIRONMENT) == [
-        Settings("cpu", 16, True, 3, 5, 50, 0.5),
+        Settings("cpu", 16, True, threads=3, chunk=5, ctx=50, expert_cache=0.5),
         Sampling(2, 1.5, 4, 0.25, 0.125, 6, ("a", "b")),
         "low",
     ]

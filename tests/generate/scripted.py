@@ -22,7 +22,7 @@ class ScriptedEngine:
     backend = SimpleNamespace(is_gpu=False)
     chunk = 10**6
     exact = False
-    can_rewind = False
+    can_rewind = can_draw = False
 
     def __init__(self, script, context=1000):
         self.context = context

@@ -10,6 +10,7 @@ import colibri_py
 from colibri_py.options import Settings
 from tests.engine.running import assert_same_bits, load_engine, prompt
 from tests.support.backends import each_gpu, needs_gpu, needs_standin
+from tests.support.tiny_families import write_olmoe
 from tests.support.tiny_models import write_k3
 
 LONG_PROMPT = prompt(131)  # into attention's second block
@@ -123,6 +124,28 @@ def test_every_operation_of_a_step_runs_on_the_gpu(request, gpu, family):
 
     assert on_gpu["gpu_operations"] == on_cpu["cpu_operations"] > 0
     assert not [name for name, moved in on_cpu.items() if moved and on_gpu.get(name)]
+
+
+@each_gpu
+def test_neighbours_in_a_small_layer_share_launches(tmp_path, gpu):
+    def launches(layers):
+        folder = write_olmoe(tmp_path / str(layers), num_hidden_layers=layers, clip_qkv=None)
+        return work_of_steps(load_engine(folder, Settings(gpu, 4)), 1)["kernel_launches"]
+
+    assert launches(3) - launches(2) == (16 if gpu == "metal" else 14)  # for its 17 operations
+
+
+@each_gpu
+@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 5, "top_p": 1}])
+def test_a_reply_is_drawn_on_the_gpu(tiny_granite, gpu, sampling):
+    with colibri_py.load(tiny_granite, backend=gpu) as model:
+        result = model.generate(prompt(5), max_tokens=8, seed=1, **sampling)
+        assert model.generate(prompt(5), max_tokens=8, seed=1, **sampling).ids == result.ids
+        engine = model._engine
+        assert engine.counters()["cb_draw_sums"] == 2 * (len(result.ids) - 1) > 0
+        engine.can_draw = False
+        on_host = model.generate(prompt(5), max_tokens=8, seed=1, **sampling).ids
+    assert (on_host == result.ids) == (sampling["temperature"] == 0)
 
 
 @needs_gpu("metal")

@@ -9,7 +9,7 @@ from tests.reference import formats
 
 INTEGER_FORMATS = [Format.INT8_ROW, Format.INT4_GROUPED, Format.MXFP4, Format.Q8, Format.Q4]
 FINITE_FP8_CODES = np.setdiff1d(np.arange(256), [0x7F, 0xFF]).astype(np.uint8)
-FEW_ROWS = 3  # with more, a GPU takes its matrix units
+FEW_ROWS = 1  # with more, a GPU takes its matrix units
 COLUMN_STEPS = {Format.LATTICE: 256, Format.Q8: 32, Format.Q4: 32}
 
 

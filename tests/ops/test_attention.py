@@ -105,14 +105,13 @@ def attention_case(rng, layout, position, rows):
     return normal(rng, rows, heads, key_dim), cache, options
 
 
-def takes_matrix_units(q, cache, backend):
-    queries = q.shape[0] * q.shape[1] // len(cache)
-    return backend.name != "cpu" and not backend.exact and queries >= 16
+def takes_matrix_units(backend):
+    return backend.is_gpu and not backend.exact
 
 
 def attend(q, cache, position, *, backend, **options):
     """Over half pages where those reach the matrix units, which `ops.attention` never does."""
-    if not takes_matrix_units(q, cache, backend):
+    if not takes_matrix_units(backend):
         return ops.attention(q, cache, position, **options, backend=backend)
     paged = np.pad(cache, [(0, 0), (0, -cache.shape[1] % 128), (0, 0)])[None]
     return batched.attention(
@@ -138,7 +137,7 @@ def attention_bound(q, cache, position, options, backend):
     score_error = (bounds.sum_error(key_dim, 8) + 4 * U) * largest_score
     weight_error = score_error + bounds.EXP_ERROR + blocks * (bounds.EXP_ERROR + 2 * U)
     error = 2 * weight_error + bounds.sum_error(128, 32) + (min(len(entries), 128) + 1) * U
-    if takes_matrix_units(q, cache, backend):
+    if takes_matrix_units(backend):
         # Queries and keys are rounded to half, and so are weights and values. The sums are chains.
         error += 2 * (2 * HALF + key_dim * U) * largest_score + 2 * HALF + len(entries) * U
     return (

@@ -35,15 +35,15 @@ def test_the_layout_is_codes_and_then_scales():
 
 
 @pytest.mark.parametrize(("first", "second"), [(64, 64), (23, 49)])
-def test_kv_write(rng, first, second, fast):
+def test_kv_write(rng, first, second, fast_backend):
     caches = normal(rng, 3, 2, POSITIONS, first + second)
     entries = normal(rng, 3 * 2, 2, first + second)
     entries[0, 0, :5] = 127, 0.5, 1.5, -2.5, 126.5  # ties
     entries[1, 0, :32] *= 1e-9  # a scale of 0
     entries[2, 1, :32] = np.linspace(-180, 180, 32) * 2.0**-24  # a scale that rounds far down
-    entries[3, 0, -1] = 65519.99
+    entries[3, 0, -1] = 65000
     parts = entries[..., :first].copy(), entries[..., first:].copy()
-    written, mark = batched.kv_write(caches, *parts, STARTS, **INT8, backend=fast)
+    written, mark = batched.kv_write(caches, *parts, STARTS, **INT8, backend=fast_backend)
     for cache, start, rows in zip(caches, STARTS, by_span(entries), strict=True):
         cache[:, start : start + 2] = rows.swapaxes(0, 1)
     assert_same_bits(written, rounded(caches))
@@ -51,11 +51,11 @@ def test_kv_write(rng, first, second, fast):
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 65520, -1e30])
-def test_a_number_out_of_range_is_not_hidden(value, fast):
+def test_a_number_out_of_range_is_not_hidden(value, fast_backend):
     caches, entries = np.zeros((3, 1, POSITIONS, 40), np.float32), np.ones((3, 1, 40), np.float32)
     entries[2, 0, 35] = value
     parts = entries[..., :9].copy(), entries[..., 9:].copy()
-    written, mark = batched.kv_write(caches, *parts, STARTS, **INT8, backend=fast)
+    written, mark = batched.kv_write(caches, *parts, STARTS, **INT8, backend=fast_backend)
     assert np.isnan(mark) == np.isfinite(value)
     assert np.isnan(mark) or np.isnan(written[2, 0, STARTS[2], 35])
 

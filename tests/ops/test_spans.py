@@ -74,8 +74,8 @@ def test_a_value_beyond_the_half_range_is_marked(page_type, column, value, fast_
 # Rows, heads and heads of the cache, with the kernels that they take on two threads and on a GPU.
 # In the last two, several of the CPU's tiles share a widened block.
 SHAPES = {
-    (1, 4, 2): {"direct_attention", "split_attention", "cb_attend"},
-    (2, 4, 1): {"direct_attention", "split_attention", "cb_attend"},
+    (1, 4, 2): {"direct_attention", "split_attention", "cb_strip_attend"},
+    (2, 4, 1): {"direct_attention", "split_attention", "cb_strip_attend"},
     (3, 9, 1): {"tiled_attention", "split_attention", "cb_matrix_attend"},
     (7, 24, 1): {"tiled_attention", "split_attention", "cb_matrix_attend"},
     (11, 48, 2): {"tiled_attention", "cb_matrix_attend"},
@@ -86,7 +86,7 @@ def assert_kernels_ran(shape, backend, *, half):
     expected = {name for name in SHAPES[shape] if name.startswith("cb_") == (backend.name != "cpu")}
     if backend.name != "cpu" and not half:
         expected = {"cb_attend"}
-    assert backend.counters().keys() & set().union(*SHAPES.values()) == expected
+    assert backend.counters().keys() & {"cb_attend"}.union(*SHAPES.values()) == expected
 
 
 @pytest.mark.parametrize(("rows", "heads", "kv_heads"), SHAPES)
@@ -147,7 +147,8 @@ def test_one_recording_decodes_across_a_page_edge(rng, page_type, fast_backend):
         backend.write(q, queries)
         step()
         for own_q, cache, own in zip(queries, caches, backend.read(out), strict=True):
-            alone = ops.attention(own_q, cache, position, scale=0.25, backend=backend)
+            run = attend if page_type is PageType.HALF else ops.attention
+            alone = run(own_q, cache, position, scale=0.25, latent_dim=None, backend=backend)
             assert_same_bits(own, alone.ravel())
 
 

@@ -17,10 +17,14 @@ from tests.ops.matrices import format_name, random_weights
 CUTS = (0, 1), (1, 3), (3, 8), (8, 37)
 
 
-@pytest.fixture(autouse=True)
-def _steady(monkeypatch):
+def record_steadily(monkeypatch):
     shape = Shape(Phase.PREFILL, lengths=(1,), outputs=1, longest=0, steady=True)
     monkeypatch.setattr(call, "Graph", functools.partial(call.Graph, shape=shape))
+
+
+@pytest.fixture(autouse=True)
+def _steady(monkeypatch):
+    record_steadily(monkeypatch)
 
 
 @pytest.mark.parametrize("format", Format, ids=format_name)

@@ -15,7 +15,7 @@ from colibri_py.options import Settings
 from colibri_py.runtime.backend import gpu_backend
 from colibri_py.streaming.split import SplitPolicy
 from tests.engine.pretend_gpu import PretendCard
-from tests.engine.running import assert_same_bits, fixed_bytes, load, load_engine, prompt
+from tests.engine.running import Tracer, assert_same_bits, fixed_bytes, load, load_engine, prompt
 from tests.support.backends import needs_gpu
 from tests.support.building import from_files
 from tests.support.tiny_models import write_k3
@@ -32,7 +32,7 @@ def deep(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def needs(deep):
-    return Footprint(*from_files(deep), BITS, CONTEXT, exact=True)
+    return Footprint(*from_files(deep), BITS, CONTEXT, page_bits=32)
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +73,19 @@ def test_experts_behind_the_card_change_no_bit(
     assert counters["card_uploads"] and counters["cpu_experts"]
     assert counters["card_hits"] or card_slots < 30
     assert (counters["disk_bytes"] == 0) == (host_slots == 1000) == ("all exp" in engine.summary)
+
+
+def test_the_cpu_takes_the_experts_of_a_prompt_that_have_few_rows(start, needs, monkeypatch):
+    monkeypatch.setattr(SplitPolicy, "uploads", lambda _, missing: 0)
+    engine = start(Budget(with_slots(needs, 5), PLENTY))
+    tracer = Tracer()
+    engine.record_with(tracer)
+    engine.forward(prompt(CHUNK))
+    routes = [ids for name, (ids,) in tracer.seen.items() if name.endswith("expert_ids")]
+    rows = np.concatenate([np.unique(ids, return_counts=True)[1] for ids in routes])
+    counters = engine.counters()
+    assert counters["cpu_experts"] == (rows <= 4).sum() > 0
+    assert counters["card_uploads"] == (rows > 4).sum() > 0
 
 
 def test_a_request_with_a_seed_leaves_the_cpu_out(deep, needs, monkeypatch):

@@ -30,7 +30,7 @@ def load(monkeypatch):
     """Loads with room for a share of what the trunk and the state would take."""
 
     def load(folder, share, bits, backend="cpu"):
-        needs = Footprint(*from_files(folder), bits, CONTEXT, exact=True)
+        needs = Footprint(*from_files(folder), bits, CONTEXT, page_bits=32)
         room = Budget(int(share * fixed_bytes(needs, CONTEXT)))
         monkeypatch.setattr("colibri_py.engine.loader.plannable_memory", lambda *_: room)
         return load_engine(folder, Settings(backend, bits, exact=True, ctx=CONTEXT))

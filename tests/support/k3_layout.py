@@ -1,6 +1,8 @@
 """Write random weights under Kimi K3's published names, dtypes and shards, at any size."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -57,14 +59,18 @@ def write_k3_weights(
     order within a shard, so that an expert's six tensors are not adjacent.
     """
     shards = k3_shards(settings, experts)
-    weight_map: dict[str, str] = {}
-    total_size = 0
-    for number, recipes in enumerate(shards, start=1):
-        file = shard_name(number, len(shards))
-        order = _backwards if scatter_experts else str
-        total_size += write_safetensors(folder / file, recipes, seed, order)
-        weight_map.update(dict.fromkeys(recipes, file))
-    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    write_shards(folder, shards, seed, _backwards if scatter_experts else str)
+
+
+def write_shards(
+    folder: Path, shards: list[Recipes], seed: int = 0, order: Callable[[str], str] = str
+) -> None:
+    """Side by side, and with their index."""
+    named = {shard_name(number, len(shards)): each for number, each in enumerate(shards, start=1)}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        sizes = pool.map(lambda f: write_safetensors(folder / f, named[f], seed, order), named)
+    weight_map = {name: file for file, recipes in named.items() for name in recipes}
+    index = {"metadata": {"total_size": sum(sizes)}, "weight_map": weight_map}
     write_json(folder / "model.safetensors.index.json", index)
 
 

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from colibri_py import ToolCall
-from colibri_py.generate.processors import forbidding
-from colibri_py.generate.sampler import Sampler
+from colibri_py.generate.sampler import Allowed, Sampler
 from colibri_py.options import Sampling
 from colibri_py.text import StopStrings
 from colibri_py.text.replies.pieces import joined
@@ -210,7 +209,7 @@ def test_the_token_that_opens_a_forbidden_call_is_never_drawn(form, tag):
 )
 def test_a_forbidden_token_has_no_chance(options):
     sampler, logits = Sampler(Sampling(seed=0, **options)), np.float32([0, 9, 0, 9])
-    allowed = forbidding(lambda: [1, 3])([], logits)
+    allowed = Allowed(len(logits), [1, 3]).of(logits)
     assert {sampler.sample(allowed, index) for index in range(200)} <= {0, 2}
     assert logits[1] == 9
 

@@ -106,7 +106,7 @@ def test_preparing_and_converting_change_no_bit(folder, tmp_path, monkeypatch):
 
 def test_a_streamed_trunk_changes_no_bit(folder, monkeypatch):
     expected = logits(folder)
-    needs = Footprint(*from_files(folder), 32, context=512, exact=True)
+    needs = Footprint(*from_files(folder), 32, context=512, page_bits=32)
     room = Budget(fixed_bytes(needs, 512) + needs.slot_bytes - 1024)
     monkeypatch.setattr("colibri_py.engine.loader.plannable_memory", lambda *_: room)
     engine = load(folder)

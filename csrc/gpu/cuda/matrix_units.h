@@ -1,7 +1,7 @@
 // metal/matrix_units.metal on tensor cores. That file says what each name means.
 #pragma once
 
-#include "gpu/cuda/msl_types.h"
+#include "gpu/cuda/register_tiles.h"
 
 namespace msl {
 
@@ -11,7 +11,7 @@ struct CbOperand {
 };
 
 struct CbSums {
-  float parts[2][2][2];  // by the half of the columns, the half of the rows, and the column
+  float4 sides[2];  // by the half of the columns, as cb_multiply_tile has them
 };
 
 // The rows are shuffled by the run, so that lanes that store runs of one row meet different banks.
@@ -41,37 +41,46 @@ MSL_INLINE CbOperand cb_load_right(const uint4* panel, uint rows, uint first_row
   return load_parts(panel + first_row + cb_panel_place(rows, row, first_run + lane / 8 % 2));
 }
 
+MSL_INLINE CbOperand cb_load_right_by_runs(const uint4* panel, uint rows, uint first_row,
+                                           uint first_run, uint lane) {
+  const uint4* cell = panel + first_row + cb_panel_place(rows, lane % 16, first_run + lane / 16);
+  CbOperand operand;
+  uint* parts = operand.parts;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(parts[0]), "=r"(parts[1]), "=r"(parts[2]), "=r"(parts[3])
+               : "r"(static_cast<uint>(__cvta_generic_to_shared(cell)))
+               : "memory");
+  return operand;
+}
+
 MSL_INLINE void cb_clear_sums(CbSums& sums) {
-  sums = {};
+  sums.sides[0] = sums.sides[1] = float4(0.0f);
 }
 
 MSL_INLINE void cb_multiply_add(const CbOperand& left, const CbOperand& right, CbSums& sums) {
 #pragma unroll
   for (uint side = 0; side < 2; ++side) {
-    auto& [upper, lower] = sums.parts[side];
-    asm volatile(
-        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
-        : "r"(left.parts[0]), "r"(left.parts[1]), "r"(left.parts[2]), "r"(left.parts[3]),
-          "r"(right.parts[2 * side]), "r"(right.parts[2 * side + 1]));
+    const uint* rights = right.parts + 2 * side;
+    sums.sides[side] =
+        cb_multiply_tile(uint4(left.parts[0], left.parts[1], left.parts[2], left.parts[3]),
+                         uint2(rights[0], rights[1]), sums.sides[side]);
   }
 }
 
 MSL_INLINE void cb_scale_rows(CbSums& sums, const float* factors, uint lane) {
-#pragma unroll
-  for (uint i = 0; i < 8; ++i) {
-    const uint row = i / 2 % 2 * 8 + lane / 4;
-    sums.parts[i / 4][i / 2 % 2][i % 2] *= factors[row * 8 + row % 8];
-  }
+  const float upper = factors[lane / 4 * 9];
+  const float lower = factors[lane / 4 * 9 + 64];
+  sums.sides[0] *= float4(upper, upper, lower, lower);
+  sums.sides[1] *= float4(upper, upper, lower, lower);
 }
 
 MSL_INLINE void cb_store_sums(const CbSums& sums, float* out, uint stride, uint lane) {
 #pragma unroll
-  for (uint i = 0; i < 4; ++i) {
-    const float* pair = sums.parts[i / 2][i % 2];
-    float* place = out + (i % 2 * 8 + lane / 4) * stride + i / 2 * 8 + lane % 4 * 2;
-    *reinterpret_cast<float2*>(place) = float2(pair[0], pair[1]);
+  for (uint side = 0; side < 2; ++side) {
+    const float4 own = sums.sides[side];
+    float* place = out + lane / 4 * stride + side * 8 + lane % 4 * 2;
+    *reinterpret_cast<float2*>(place) = float2(own.x, own.y);
+    *reinterpret_cast<float2*>(place + 8 * stride) = float2(own.z, own.w);
   }
 }
 

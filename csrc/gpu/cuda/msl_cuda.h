@@ -36,6 +36,12 @@ MSL_INLINE half2 fma(half2 a, half2 b, half2 c) {
   return as_type<half2>(result);
 }
 
+// Within two units of the last place, and so for fast arithmetic alone.
+MSL_INLINE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 MSL_INLINE uint popcount(uint x) {
   return __popc(x);
 }
@@ -73,29 +79,14 @@ MSL_INLINE T simd_shuffle_up(T value, ushort distance) {
   return __shfl_up_sync(kAllLanes, value, distance);
 }
 
+// The shuffle shows the compiler that all lanes have the same, and so take the same branches.
+MSL_INLINE uint simdgroup_of(uint thread) {
+  return simd_shuffle(thread / 32, 0);
+}
+
 // CUDA's barrier orders both kinds of memory.
 MSL_INLINE void threadgroup_barrier(mem_flags) {
   __syncthreads();
-}
-
-// From Hopper on, a graph may start a launch before the one ahead of it has ended. Elsewhere, and
-// outside such a graph, these two do nothing.
-MSL_INLINE void begin_launch([[maybe_unused]] bool independent) {
-#if __CUDA_ARCH__ >= 900
-  if (!independent) {
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-  }
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
-
-// Launches end in order, so that a wait for this one covers all before it.
-MSL_INLINE void end_launch([[maybe_unused]] bool independent) {
-#if __CUDA_ARCH__ >= 900
-  if (independent && blockIdx.x == gridDim.x - 1) {
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-  }
-#endif
 }
 
 }  // namespace msl

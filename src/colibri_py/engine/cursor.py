@@ -43,7 +43,8 @@ class Cursor:
         self._extend(span.ids)
         for logits in self._engine.run(Batch(Phase.DECODE, [span])):
             self._engine.commit(span, 1)
-            return logits
+            row: Floats = logits
+            return row
         return self.prefill([self.sequence.ids.pop()])  # The state was lost.
 
     def rewind(self, length: int) -> None:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from colibri_py._native import all_finite
 from colibri_py.engine.loaded import Loaded
@@ -13,6 +13,7 @@ from colibri_py.errors import CheckpointError, ComputeError, DeviceError, InputE
 from colibri_py.memory.plan import Plan
 from colibri_py.models.families import Architecture
 from colibri_py.runtime.backend import Backend
+from colibri_py.runtime.draws import MOST_TOKENS
 from colibri_py.runtime.forward import ForwardPass
 from colibri_py.runtime.hook import Hook
 from colibri_py.runtime.phase import Phase
@@ -47,6 +48,7 @@ class Engine:
 
     Attributes:
         can_rewind: The model has no recurrent state, so its pages serve any shorter sequence too.
+        can_draw: It is worth giving a batch `draws`.
     """
 
     def __init__(
@@ -82,10 +84,11 @@ class Engine:
         self._loaded: Loaded | None = None
         self._adopt(loaded)
 
-    def run(self, batch: Batch, progress: Progress | None = None) -> list[Floats]:
-        """The logits of each span, or none at all if the sequences have lost their state.
+    def run(self, batch: Batch, progress: Progress | None = None) -> list[Any]:
+        """Each span's logits or, with `draws`, its `Drawn`.
 
-        A caller that gets none forms its next batch from what `computed` says then.
+        If the sequences have lost their state, the list is empty, and the caller forms its next
+        batch from what `computed` says then.
         """
         try:
             loaded = self._settled()
@@ -99,7 +102,12 @@ class Engine:
             recorded = loaded.prepare(batch)
             advances = not self.can_rewind and batch.phase is not Phase.VERIFY
             self._in_flight = flight = _Flight(recorded, places, set(places) if advances else set())
-            logits = recorded.run(loaded.backend, starts, ids, progress)
+            recorded.run(loaded.backend, starts, ids, batch.draws, progress)
+            drawn = recorded.drawn(loaded.backend) if batch.draws else []
+            flight.has_logits = bool(drawn)
+            if drawn and all(each.is_finite for each in drawn):
+                return drawn
+            logits = recorded.logits(loaded.backend)
             flight.has_logits = True
             if all(map(all_finite, logits)):
                 return logits
@@ -240,6 +248,8 @@ class Engine:
         self._place = f"{self.model_type} on {backend.description}"
         self.snapshots.room = plan.snapshot_bytes
         self._remark = f"; {loaded.remark}" if loaded.remark else ""
+        # In exact arithmetic a seed gives the same tokens on every backend, so all draw alike.
+        self.can_draw = backend.is_gpu and not self.exact and self.vocab_size <= MOST_TOKENS
         self._last_plan = plan
         self._loaded = loaded
 

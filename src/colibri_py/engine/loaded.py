@@ -77,7 +77,7 @@ class Loaded:
             (sequence.stamp, len(ids), (start + len(ids) - 1) // PAGE_POSITIONS)
             for sequence, start, ids in batch.spans
         ]
-        needs = batch.phase, batch.outputs, batch.repeatable, spans
+        needs = batch.phase, batch.outputs, batch.repeatable, bool(batch.draws), spans
         if self.recordings.latest is None or needs != self._provided:
             self._provided = None
             self._provide(batch, self._shape_of(batch))
@@ -106,12 +106,12 @@ class Loaded:
             raise ContextError(end, plan.context, reason="no more fit since the CPU took over")
         lengths = tuple(len(span.ids) for span in batch.spans)
         steady = batch.repeatable and batch.phase is Phase.PREFILL and not self.backend.exact
-        return Shape(batch.phase, lengths, batch.outputs, plan.rounded_context(end), steady)
+        longest = plan.rounded_context(end)
+        return Shape(batch.phase, lengths, batch.outputs, longest, steady, bool(batch.draws))
 
     def _provide(self, batch: Batch, shape: Shape) -> None:
         plan, store = self.placement.plan, self.room.store
-        is_shareable = self.backend.exact or not batch.repeatable
-        self.placement.share_with_cpu(is_shareable and shape.rows == 1)
+        self.placement.share_with_cpu(self.backend.exact or not batch.repeatable)
         ends = {span.sequence: span.end for span in batch.spans}
         scratch = plan.scratch_for(shape.rows)
         self.room.provide(ends, scratch)
@@ -124,5 +124,7 @@ class Loaded:
 
     def _record(self, shape: Shape, scratch_limit: int) -> ForwardPass:
         weights, steps = self.placement.weights, self.placement.layer_steps
-        network = PlacedNetwork(self._forward, weights, self.room.store.memory, steps)
+        network = PlacedNetwork(
+            self._forward, weights, self.room.store.memory, steps, self.placement.widest_block_row
+        )
         return self.recordings.record(network, shape, scratch_limit)

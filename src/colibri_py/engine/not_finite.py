@@ -22,7 +22,7 @@ def first_not_finite(loaded: Loaded, ids: list[int]) -> str:
         while sequence.computed < len(ids):
             span = sequence.span(sequence.computed + chunk)
             recorded = loaded.prepare(Batch(Phase.PREFILL, [span]))
-            recorded.run(loaded.backend, [span.start], span.ids, None)
+            recorded.run(loaded.backend, [span.start], span.ids, (), None)
             sequence.computed = span.end
     except _NotFiniteError as place:
         return str(place)

@@ -47,6 +47,7 @@ class Placement:
         self._manifest = manifest
         self._source = source
         self._layouts = lay_out(manifest, source, plan.bits)
+        self.widest_block_row = self._layouts.widest_block_row
         self._backend = backend
         self._threads = threads
         self._workplace: Workplace = InPlace(backend)
@@ -156,7 +157,7 @@ class Placement:
             self._workplace = card = Card(backend, cpu, on_card)
             cache_memory, cache_slots = PinnedMemory(backend), plan.host.cache_slots
             if cache_slots is None:
-                host_experts = HostExperts(backend, self._workplace)
+                host_experts = HostExperts(backend, card)
         if cache_slots is not None:
             memory = CacheMemory(cache_memory, cache_slots, plan.slot_bytes)
             reader = self._source.open_reader()

@@ -60,23 +60,10 @@ class Room:
     def provide(self, lengths: Lengths, scratch: int) -> None:
         """Give the sequences their state, and leave room for so many bytes of scratch."""
         self._sequences.update(lengths)
-        need, plan = _Need(lengths, scratch), self._placement.plan
-        # Not right after a long prompt: if the reply is short, the next prompt would undo it.
-        if scratch >= self._latest_scratch and self._is_cache_shrunk():
-            self._free_unused(_SCRATCH_SLACK * scratch)
-        self._latest_scratch = scratch
-        spare = self._make_room(need)
-        if spare < 0:
-            spare = self._spare(need, plan.least_expert_bytes)
-        if spare < 0:
-            raise ComputeError(
-                f"out of memory: {sum(lengths.values())} tokens need {-spare:,} bytes more "
-                "than are free, even with the least expert cache"
-            )
-        pages, slots = self.store.shortfall(lengths)
-        ahead = self._pages_ahead(pages, spare) if pages else 0
-        self._leave_to_experts(self._taken(need) + ahead * self.store.layout.page_bytes)
-        self._grow(pages + ahead, slots)
+        is_usual = scratch == self._latest_scratch and not self._is_cache_shrunk()
+        if not is_usual or any(self.store.shortfall(lengths)):
+            self._find_memory(_Need(lengths, scratch))
+            self._latest_scratch = scratch
         self.store.provide(lengths)
 
     def give_state(self, sequence: Sequence, tokens: int) -> None:
@@ -142,6 +129,24 @@ class Room:
 
     # Making room
 
+    def _find_memory(self, need: _Need) -> None:
+        (lengths, scratch, _), plan = need, self._placement.plan
+        # Not right after a long prompt: if the reply is short, the next prompt would undo it.
+        if scratch >= self._latest_scratch and self._is_cache_shrunk():
+            self._free_unused(need, _SCRATCH_SLACK)
+        spare = self._make_room(need)
+        if spare < 0:
+            spare = self._spare(need, plan.least_expert_bytes)
+        if spare < 0:
+            raise ComputeError(
+                f"out of memory: {sum(lengths.values())} tokens need {-spare:,} bytes more "
+                "than are free, even with the least expert cache"
+            )
+        pages, slots = self.store.shortfall(lengths)
+        ahead = self._pages_ahead(pages, spare) if pages else 0
+        self._leave_to_experts(self._taken(need) + ahead * self.store.layout.page_bytes)
+        self._grow(pages + ahead, slots)
+
     def _make_room(self, need: _Need) -> int:
         """Returns what is spare, if a cache of experts gives all it can and resident ones stay."""
         plan, experts = self._placement.plan, self._placement.expert_bytes
@@ -150,13 +155,13 @@ class Room:
         costs_experts = kept < experts and any(self.store.shortfall(need.lengths))
         if costs_experts or self._spare(need, experts) < 0:
             self._drop_idle(need, unless_within=int(_IDLE_SHARE * (experts - kept)))
-            self._free_unused(_SCRATCH_SLACK * need.scratch)
+            self._free_unused(need, _SCRATCH_SLACK)
         if self._spare(need, kept) < 0:
             self._drop_idle(need, unless_within=0)
-            self._free_unused(need.scratch)
+            self._free_unused(need)
         while (spare := self._spare(need, kept)) < 0 and len(self._snapshots):
             self._snapshots.drop_oldest()
-            self._free_unused(need.scratch)
+            self._free_unused(need)
         return spare
 
     def _set_limit(self, need: _Need) -> None:
@@ -179,10 +184,12 @@ class Room:
                 if block.place:
                     self.store.park(block)
 
-    def _free_unused(self, kept_scratch: int) -> None:
-        self._recordings.shrink_to(kept_scratch)
+    def _free_unused(self, need: _Need, scratch_slack: int = 1) -> None:
+        """But not the pages that the need is about to take."""
+        self._recordings.shrink_to(scratch_slack * need.scratch)
+        pages = max(self._first_pages, sum(map(self.store.pages_for, need.lengths.values())))
         spare_slots = 0 if self.store.slots.blocks() else 1
-        for pool, kept in (self.store.pages, self._first_pages), (self.store.slots, spare_slots):
+        for pool, kept in (self.store.pages, pages), (self.store.slots, spare_slots):
             if empty := pool.empty_slabs(keeping=kept):
                 self._recordings.clear()
                 pool.release(empty)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from colibri_py.errors import InputError
-from colibri_py.generate.processors import Processor
 from colibri_py.generate.result import FinishReason, Result, Stats
-from colibri_py.generate.sampler import Sampler
+from colibri_py.generate.sampler import Allowed, Sampler
 from colibri_py.options import Sampling
+from colibri_py.runtime.draws import MOST_FORBIDDEN, Drawn, DrawRequest
 from colibri_py.runtime.tensor import Floats
 from colibri_py.state.matching import Origin
 from colibri_py.state.sequence import Sequence, Span
@@ -28,7 +28,7 @@ class Request:
     max_tokens: int
     sampling: Sampling
     stop_ids: frozenset[int]
-    processors: list[Processor]
+    known_ids: int  # those that both the model and the tokenizer have
     parser: ReplyParser | None  # None where there is no tokenizer
     progress: Progress | None
     preamble: int = 0  # ids that other prompts are likely to start with too
@@ -75,18 +75,31 @@ class Reply:
         if len(self.sequence.ids) != len(self.request.prompt_ids) + len(self.pieces):
             raise InputError("this stream was interrupted in the middle of a token: ask again")
 
-    def accept(self, span: Span, rows: Floats) -> int:
+    def draw_request(self) -> DrawRequest | None:
+        """For a GPU to draw the next token by, or None if that takes the logits themselves."""
+        allowed = self._allowed()
+        if len(allowed.forbidden) > MOST_FORBIDDEN:
+            return None
+        return self._sampler.request(len(self.pieces), allowed)
+
+    def accept(self, span: Span, rows: Floats | Drawn) -> int:
         """Draw the next token if the span reaches it. Returns how many of its ids to keep."""
-        if span.end == len(self.sequence.ids):
+        if isinstance(rows, Drawn):
+            self._append(self._sampler.choose(rows, len(self.pieces), self._allowed()))
+        elif span.end == len(self.sequence.ids):
             self.draw(rows[-1])
         return len(span.ids)
 
     def draw(self, logits: Floats) -> None:
-        ids, count = self.sequence.ids, len(self.pieces)
-        for process in self.request.processors:
-            logits = process(ids, logits)
-        ids.append(token := self._sampler.sample(logits, count))
+        self._append(self._sampler.sample(self._allowed().of(logits), len(self.pieces)))
 
+    def _allowed(self) -> Allowed:
+        parser = self._turn_parser
+        return Allowed(self.request.known_ids, [*parser.forbidden_ids()] if parser else ())
+
+    def _append(self, token: int) -> None:
+        count = len(self.pieces)
+        self.sequence.ids.append(token)
         at_stop_id = token in self.request.stop_ids
         at_end = at_stop_id or count + 1 == self.request.max_tokens
         piece = self._parse(token, at_stop_id, at_end)

@@ -8,6 +8,7 @@ from time import perf_counter
 from colibri_py.engine import Engine
 from colibri_py.generate.prefixes import Prefixes
 from colibri_py.generate.reply import Reply
+from colibri_py.runtime.draws import Drawn
 from colibri_py.runtime.phase import Phase
 from colibri_py.state.sequence import Batch, Span
 
@@ -56,7 +57,7 @@ class Scheduler:
         logits = self._engine.run(batch, partial(self._report, reply, batch.spans[0]))
         for span, rows in zip(batch.spans, logits, strict=False):  # none, if the state was lost
             self._engine.commit(span, reply.accept(span, rows))
-            if self._prefixes and span.end in reply.cuts:
+            if self._prefixes and span.end in reply.cuts and not isinstance(rows, Drawn):
                 self._prefixes.keep(reply, rows)
 
     def next_batch(self, reply: Reply) -> Batch:
@@ -65,7 +66,11 @@ class Scheduler:
         start, end = sequence.computed, sequence.computed + self._engine.chunk
         if start < len(reply.request.prompt_ids):
             end = min(end, reply.cuts[bisect_right(reply.cuts, start)])
-        elif start + 1 == len(sequence.ids) or self._must_round_as_before(reply):
+        elif start + 1 == len(sequence.ids):
+            request = reply.draw_request() if self._engine.can_draw else None
+            draws = (request,) if request else ()
+            return Batch(Phase.DECODE, [sequence.span(end)], repeatable=is_seeded, draws=draws)
+        elif self._must_round_as_before(reply):
             return Batch(Phase.DECODE, [sequence.span(start + 1)], repeatable=is_seeded)
         return Batch(Phase.PREFILL, [sequence.span(end)], repeatable=is_seeded)
 

@@ -1,5 +1,6 @@
 """How much memory a model may take."""
 
+from bisect import bisect_left
 from typing import NamedTuple
 
 from colibri_py.memory.asked import Asked
@@ -14,7 +15,11 @@ from colibri_py.runtime.machine import (
 
 GB = 10**9
 _USABLE_SHARE = 0.9  # of free memory: a cache that grows into memory pressure is slower than none
-_GPU_SCRATCH = GB  # what a GPU backend takes for itself while it runs a large model
+# What no plan sees on a GPU: the ends of slabs, tables and the driver's rounding. It is this much
+# and a share of the room, within a quarter of a small room and within the last size.
+_GPU_MARGIN = 48_000_000
+_GPU_MARGIN_DIVISOR = 64
+_MOST_GPU_MARGIN = GB
 # What no plan sees: loading's temporary arrays, the kernels' working memory and Python's objects.
 _WORKING_BYTES = 160_000_000
 _THREAD_BYTES = 12_000_000  # a piece of a shard on its way in, and a panel of weights
@@ -26,7 +31,7 @@ _NOMINAL_OVERHEAD = 400_000_000
 def nominal_memory(asked: Asked) -> int:
     """The bytes that the default bits are chosen for. They do not follow what is free just now."""
     room = _in_bytes(asked.ram, default=int(total_memory() * _NOMINAL_SHARE)) - _NOMINAL_OVERHEAD
-    return room if asked.vram is None else min(room, _less_scratch(int(asked.vram * GB)))
+    return room if asked.vram is None else min(room, _less_margin(int(asked.vram * GB)))
 
 
 def process_overhead(asked: Asked) -> int:
@@ -50,13 +55,13 @@ def plannable_memory(backend: Backend, asked: Asked) -> Budget:
     room = _host_room(asked, _unclaimed(backend.free_memory()))
     if not backend.is_gpu:
         return Budget(room)
-    return Budget(_less_scratch(min(room, _in_bytes(asked.vram, default=room))), on_gpu=True)
+    return Budget(_less_margin(min(room, _in_bytes(asked.vram, default=room))), on_gpu=True)
 
 
 def card_budget(asked: Asked, free_on_card: int) -> Budget:
     card = _in_bytes(asked.vram, default=int(free_on_card * _USABLE_SHARE))
     return Budget(
-        _less_scratch(card), _host_room(asked, _unclaimed(available_memory())), on_gpu=True
+        _less_margin(card), _host_room(asked, _unclaimed(available_memory())), on_gpu=True
     )
 
 
@@ -69,12 +74,12 @@ def within_free_memory(budget: Budget, backend: Backend) -> Budget:
 def unclaimed_memory(backend: Backend) -> int:
     """What is free for a backend just now, and promised to no model."""
     free = _unclaimed(backend.free_memory()) if backend.uses_host_memory else backend.free_memory()
-    return _less_scratch(free) if backend.is_gpu else free
+    return _less_margin(free) if backend.is_gpu else free
 
 
 def least_vram(plannable: int) -> int:
     """The `vram` that leaves this much to plan with."""
-    return plannable + min(_GPU_SCRATCH, plannable // 3 + 1)
+    return bisect_left(range(2 * plannable + 1), plannable, key=_less_margin)
 
 
 def _unclaimed(free: int) -> int:
@@ -91,9 +96,8 @@ def _host_room(asked: Asked, free: int) -> int:
     return max(0, int(asked.ram * GB) - process_overhead(asked))
 
 
-def _less_scratch(room: int) -> int:
-    """A GPU with little room can hold only a small model, whose scratch is small too."""
-    return room - min(_GPU_SCRATCH, room // 4)
+def _less_margin(room: int) -> int:
+    return room - min(_GPU_MARGIN + room // _GPU_MARGIN_DIVISOR, room // 4, _MOST_GPU_MARGIN)
 
 
 def size_text(size: float) -> str:

@@ -4,7 +4,7 @@ from collections import Counter
 
 from colibri_py._native import Matrix
 from colibri_py.models.families import Architecture
-from colibri_py.runtime.backend import TILE_ROWS, Memory
+from colibri_py.runtime.backend import TILE_ROWS, CountedGpu, Memory
 from colibri_py.runtime.forward import ForwardPass, PlacedNetwork
 from colibri_py.runtime.graph import Placed
 from colibri_py.runtime.moe_block import Experts
@@ -20,6 +20,14 @@ from colibri_py.weights.source import Source
 from colibri_py.weights.trunk import placed_matrix
 
 
+class _NoSupply:
+    """For a pass that never runs."""
+
+    def request(self, *arguments: object) -> None: ...
+
+    def deliver(self, *arguments: object) -> None: ...
+
+
 class Footprint:
     """Sizes in bytes, at given bits. Making one checks every operation of a pass over `context`.
 
@@ -29,14 +37,21 @@ class Footprint:
     """
 
     def __init__(
-        self, model: Architecture, source: Source, bits: int, context: int, *, page_bits: int = 16
+        self,
+        model: Architecture,
+        source: Source,
+        bits: int,
+        context: int,
+        *,
+        page_bits: int = 16,
+        on_gpu: bool = False,
     ) -> None:
         self.bits = bits
         self.layouts = layouts = lay_out(model.manifest, source, bits)
         self.state = StateLayout(model.manifest.caches, model.manifest.recurrents, bits=page_bits)
         self.layer_bytes: Counter[int] = Counter()
         self._context = context
-        self._memory = memory = Memory()
+        self._memory = memory = CountedGpu(exact=page_bits == 32) if on_gpu else Memory()
         weights: Placed = {
             **{entry: self._count_matrix(held) for entry, held in layouts.matrices.items()},
             **{e: memory.lasting_tensor(e.rows, e.cols) for e in model.manifest.tensors()},
@@ -45,13 +60,27 @@ class Footprint:
         self.trunk_bytes = memory.allocated_bytes
         slabs = [memory.buffer(self.state.bytes_for(1))]
         state = StateMemory(self.state, slabs, slabs, memory.tensor(1, 1))
-        self._network = PlacedNetwork(model.network.forward, weights, state, {})
+        self._network = PlacedNetwork(
+            model.network.forward, weights, state, {}, layouts.widest_block_row
+        )
         self._scratch_bytes: dict[tuple[int, int], int] = {}
+        self._on_gpu = on_gpu
         with blaming(source.config):
             self._decode_bytes = self._count_pass(Phase.DECODE, 1, TILE_ROWS)
         groups = layouts.experts.values()
         self.slot_bytes = max((slot_size(group.size) for group in groups), default=0)
         self.expert_bytes = sum(map(resident_size, groups))
+
+    def expect_streaming(self) -> None:
+        """Count the scratch of streamed experts from now on. On a GPU it is not the same."""
+        if self._on_gpu:
+            weights = {
+                entry: each._replace(supply=_NoSupply()) if isinstance(each, Experts) else each
+                for entry, each in self._network.weights.items()
+            }
+            self._network = self._network._replace(weights=weights)
+            self._scratch_bytes.clear()
+            self._decode_bytes = self._count_pass(Phase.DECODE, 1, TILE_ROWS)
 
     def scratch_bytes(self, rows: int, tile_rows: int = TILE_ROWS) -> int:
         """For a chunk of a prompt, and for a step of decoding beside it."""

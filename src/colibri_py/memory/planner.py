@@ -32,10 +32,14 @@ _CHUNK_SHARE = 0.5  # of what the trunk leaves, at most, for a prompt's intermed
 # Of all memory, kept from a trunk that must stream anyway. One more resident layer saves a token
 # 1% of its reads, while each prefill chunk reads the streamed layers and its experts again.
 _SPARED_SHARE = 0.1
-# What a small card keeps for long prompts if it can, since each chunk crosses the bus with all its
-# experts: rows in a chunk, and slots for the experts that are computed and those on their way.
-_CARD_CHUNK = 512
-_CARD_SLOTS = 8
+# Behind a small card each chunk crosses the bus with all its experts, so the card takes long chunks
+# if it has room beside slots for the experts that are computed and those on their way.
+_CARD_CHUNK = 2048
+_CARD_SLOTS = 6
+# Its trunk streams if that is the only way to the first of these. It then makes way for the second.
+_LEAST_CARD_CHUNK = 128
+_STREAMING_CARD_CHUNK = 512
+_TILE_COST = 0.1  # what larger tiles may add to a chunk's scratch when memory is short
 _SNAPSHOT_SHARE = 0.1
 _SNAPSHOT_STATES = 8  # the most for snapshots, in states of the assured context
 _GPU_TILE_ROWS = 2048  # a large GPU needs this many to fill its matrix units evenly
@@ -61,14 +65,16 @@ class _Experts(NamedTuple):
 def make_plan(model: Architecture, source: Source, asked: Asked, budget: Budget) -> Plan:
     """`budget` is what `plannable_memory` gives. The plan never takes more."""
     limit, context_reason = context_limit(model, source.config, asked.ctx)
-    needs, bits_reason = _choose_bits(model, source, asked, limit)
+    needs, bits_reason = _choose_bits(model, source, asked, limit, budget)
     experts = _bounds_of_experts(source, asked, needs, budget)
+    if min(experts.most, budget.own - needs.trunk_bytes) < needs.expert_bytes:
+        needs.expect_streaming()
     trunk, assured = _fit_trunk(source, asked, needs, experts, budget, limit)
     shared = budget.own - trunk.held_bytes
 
     first_state = needs.state.bytes_for(min(limit, FIRST_TOKENS))
     spare = shared - needs.state.bytes_for(assured)
-    chunk = min(asked.chunk or _choose_chunk(needs, limit, spare, experts.least, budget), limit)
+    chunk = min(asked.chunk or _choose_chunk(needs, limit, spare, experts, budget), limit)
     first_scratch = needs.scratch_bytes(min(chunk, FIRST_ROWS))
     for_experts = shared - first_state - first_scratch
     is_resident = min(experts.most, for_experts) >= needs.expert_bytes
@@ -79,7 +85,8 @@ def make_plan(model: Architecture, source: Source, asked: Asked, budget: Budget)
     tile_rows = TILE_ROWS
     if budget.on_gpu:
         share = 0 if is_resident else int(spare * _SPARED_SHARE)
-        room = min(max(spare - experts.most, share), spare - experts.least)
+        share = max(share, int(needs.scratch_bytes(chunk) * (1 + _TILE_COST)))
+        room = min(max(spare - experts.most, share), spare - _least_cache(needs, experts, budget))
         tile_rows = _largest_tile(needs, chunk, room)
     scratch = needs.scratch_bytes(chunk, tile_rows)
 
@@ -141,9 +148,12 @@ def _fit_trunk(
     """The best way to hold the trunk, and the context that it leaves room for."""
     least_beside = experts.least + needs.scratch_bytes(min(asked.chunk or 1, limit))
     wanted = max(least_beside, int(budget.own * _SPARED_SHARE))
+    enough = least_beside
     if budget.host:
-        card_scratch = needs.scratch_bytes(min(asked.chunk or _CARD_CHUNK, limit))
-        wanted = max(wanted, card_scratch + _CARD_SLOTS * needs.slot_bytes)
+        chunks = _LEAST_CARD_CHUNK, _STREAMING_CARD_CHUNK
+        least, usual = (needs.scratch_bytes(min(asked.chunk or n, limit)) for n in chunks)
+        enough = max(enough, least + experts.least)
+        wanted = max(wanted, usual + _CARD_SLOTS * needs.slot_bytes)
     host_takes_trunk = sum(needs.layer_bytes.values()) + (experts.asked or 0) <= budget.host
 
     for context in (
@@ -151,7 +161,7 @@ def _fit_trunk(
     ):
         room = budget.own - needs.state.bytes_for(context)
         trunk = _Trunk({}, 0, needs.trunk_bytes)
-        if trunk.held_bytes + least_beside > room and (source.can_stream_trunk or host_takes_trunk):
+        if trunk.held_bytes + enough > room and (source.can_stream_trunk or host_takes_trunk):
             trunk = _streamed_trunk(needs, room - wanted)
         if (lacking := trunk.held_bytes + least_beside - room) <= 0:
             return trunk, context
@@ -167,9 +177,11 @@ def _tokens_within(needs: Footprint, room: int) -> int | None:
 
 
 def _choose_bits(
-    model: Architecture, source: Source, asked: Asked, context: int
+    model: Architecture, source: Source, asked: Asked, context: int, budget: Budget
 ) -> tuple[Footprint, str]:
-    footprint = partial(Footprint, model, source, context=context, page_bits=asked.page_bits)
+    footprint = partial(
+        Footprint, model, source, context=context, page_bits=asked.page_bits, on_gpu=budget.on_gpu
+    )
     if bits := converted_bits(source.config, asked.bits):
         return footprint(bits), describe_conversion(source.config)
     needs = footprint(asked.bits or 8)
@@ -209,13 +221,18 @@ def _snapshot_bytes(needs: Footprint, context: int, room: int, asked_cache: int 
     return max(0, min(left_over, max(several, needs.state.bytes_for(context))))
 
 
+def _least_cache(needs: Footprint, experts: _Experts, budget: Budget) -> int:
+    """That a long prompt leaves."""
+    return max(experts.least, _CARD_SLOTS * needs.slot_bytes if budget.host else 0)
+
+
 def _choose_chunk(
-    needs: Footprint, context: int, spare: int, least_cache: int, budget: Budget
+    needs: Footprint, context: int, spare: int, experts: _Experts, budget: Budget
 ) -> int:
-    share = int((spare - least_cache) * _CHUNK_SHARE)
+    share = int((spare - experts.least) * _CHUNK_SHARE)
     chunk = _largest_chunk(needs, min(DEFAULT_CHUNK, context), share)
     if budget.host:
-        room = spare - max(least_cache, _CARD_SLOTS * needs.slot_bytes)
+        room = spare - _least_cache(needs, experts, budget)
         chunk = max(chunk, _largest_chunk(needs, min(_CARD_CHUNK, context), room))
     return chunk
 

@@ -62,8 +62,10 @@ class LatentMoe:
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         block = self.routed.begin(g, x, g.matmul(x, self._down))
         shared = self._shared(g, x) if self._shared else None  # while missing experts load
-        routed = g.matmul(self._norm(g, g.moe_block_end(block)), self._up)
-        return routed if shared is None else g.add(routed, shared)
+        mixed = g.moe_block_end(block)
+        del block  # These results are a long prompt's largest, and their memory is needed.
+        routed = g.matmul(self._norm(g, mixed), self._up)
+        return routed if shared is None else g.add(routed, shared, out=routed)
 
 
 class Residuals:
@@ -138,6 +140,7 @@ class Layer:
         if self.starts_block:
             residuals.finish_block()
         residuals.add(g.tap("att", g.in_tiles(partial(self._attention, g), x)))
+        del x  # so that its memory serves the next
         x = g.tap("nrm_mlp", self._mlp_input(g, residuals))
         g.tap("hidden", residuals.add(g.tap("mlp", self.mlp(g, x))))
 

@@ -76,24 +76,18 @@ class Gqa:
         self._rope = Rope(config, weights, dim)
         self._cache = Cache(kv_heads, 2 * dim)
         weights.state(self._cache)
-        self._norms: tuple[Norm, Norm] | None = None
+        self._query_norm = self._key_norm = None
         if normed:
             epsilon = config.rms_norm_eps
-            self._norms = (
-                Norm(weights, f"{name}.q_norm", heads * dim, epsilon),
-                Norm(weights, f"{name}.k_norm", kv_heads * dim, epsilon),
-            )
+            self._query_norm = Norm(weights, f"{name}.q_norm", heads * dim, epsilon)
+            self._key_norm = Norm(weights, f"{name}.k_norm", kv_heads * dim, epsilon)
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         heads, kv_heads, dim = self._heads, self._kv_heads, self._dim
         q = g.matmul(x, self._query)
         k, v = g.matmul(x, self._key_value).split(kv_heads * dim, kv_heads * dim)
-        if self._norms:
-            q, k = self._norms[0](g, q), self._norms[1](g, k)
-        if self._limit < math.inf:
-            q, k, v = (g.clamp(part, self._limit) for part in (q, k, v))
-        q, k = self._rope(g, q), self._rope(g, k)
-        g.kv_write(k, v, self._cache, kv_heads=kv_heads)
+        q, v = self._turned(g, q, self._query_norm), self._clamped(g, v)
+        g.kv_write(self._turned(g, k, self._key_norm), v, self._cache, kv_heads=kv_heads)
         attended = g.attention(
             q,
             self._cache,
@@ -103,3 +97,9 @@ class Gqa:
             scale=self._scale,
         )
         return g.matmul(attended, self._output)
+
+    def _turned(self, g: Graph, x: Tensor, norm: Norm | None) -> Tensor:
+        return self._rope(g, self._clamped(g, norm(g, x) if norm else x))
+
+    def _clamped(self, g: Graph, x: Tensor) -> Tensor:
+        return g.clamp(x, self._limit) if self._limit < math.inf else x

@@ -91,13 +91,15 @@ class Kda:
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         inner = self._heads * self._dim
+        # The small products come first, so that a GPU runs the second beside the large one.
+        low_rank_decay, beta = g.matmul(x, self._decay_beta).split(self._dim, self._heads)
+        decay = g.matmul(low_rank_decay, self._decay_up)
         qkv, gate = g.matmul(x, self._qkv_gate).split(3 * inner, self._gate_width)
         if self._gate_up:
             gate = g.matmul(gate, self._gate_up)
-        low_rank_decay, beta = g.matmul(x, self._decay_beta).split(self._dim, self._heads)
         recalled = g.kda_step(
             qkv,
-            decay=g.matmul(low_rank_decay, self._decay_up),
+            decay=decay,
             beta=beta,
             gate=gate,
             weights=self._step,

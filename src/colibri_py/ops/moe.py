@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from colibri_py._native import Activation, Buffer, ExpertLayout, MatrixLayout, Scoring
+from colibri_py._native import Activation, Buffer, ExpertLayout, Lot, MatrixLayout, Scoring
 from colibri_py.errors import InputError
 from colibri_py.ops.call import Call, Floats
 from colibri_py.ops.guards import as_number, operation
@@ -80,7 +80,7 @@ class PendingMoe:
         call = self._call
         call.require_own_backend()
         call.require(isinstance(experts, Mapping), "experts as a mapping from id to Expert")
-        packed = {id_: _pack(experts[id_]) for id_ in self._missing if id_ in experts}
+        packed = {id_: pack_expert(experts[id_]) for id_ in self._missing if id_ in experts}
         if not packed:
             return
         layouts = [layout for layout, _ in packed.values()]
@@ -97,7 +97,7 @@ class PendingMoe:
             listed = Experts(layouts[0], self._table, self._buffers, supply=None)
             self._block = call.g.moe_block_begin(self._x, self._routing, listed, self._activation)
         else:
-            call.g.recording.moe_block_begin(*self._block.arguments())
+            call.g.recording.moe_block_begin(*self._block.arguments(Lot.ONLY))
         call.run()
         self._missing -= packed.keys()
 
@@ -147,7 +147,7 @@ def _activation(situ_caps: tuple[float, float] | None) -> Activation:
     return situ(*(as_number("each of situ_caps", cap) for cap in situ_caps))
 
 
-def _pack(expert: Expert) -> tuple[ExpertLayout, NDArray[np.uint8]]:
+def pack_expert(expert: Expert) -> tuple[ExpertLayout, NDArray[np.uint8]]:
     if not isinstance(expert, tuple | list) or len(expert) != len(Expert._fields):
         raise InputError("[moe_block] need each expert as three matrices: gate, up and down")
     layouts: list[MatrixLayout] = []

@@ -21,6 +21,7 @@ TILE_ROWS = 256
 _SMALL_BYTES = 8 << 20
 _SLAB_BYTES = 32 << 20
 _ALIGNMENT = 256
+_GPU_QUICK_ROWS = 64
 _PEAK = "peak_vram_bytes"
 
 
@@ -37,6 +38,7 @@ class Memory:
 
     tile_rows = TILE_ROWS
     submits_each_layer = False
+    quick_rows = 0  # A pass of so many is over too soon to need a report of its progress.
     largest_buffer = sys.maxsize
 
     def __init__(self) -> None:
@@ -74,6 +76,18 @@ class Memory:
         return _native.Buffer.placeholder(size)
 
 
+class CountedGpu(Memory):
+    """Also measures the temporaries that a GPU's kernels would take."""
+
+    def __init__(self, *, exact: bool) -> None:
+        super().__init__()
+        self._exact = exact
+
+    def compile(self, recording: _native.Recording) -> Step:
+        _native.count_gpu_temporaries(recording, self._exact)
+        return super().compile(recording)
+
+
 class Backend(Memory):
     """Where operations run. Programs, writes and reads take effect in the order called.
 
@@ -93,6 +107,7 @@ class Backend(Memory):
         self.description = native.description
         # macOS ends a command buffer that runs for long, so Metal gets one for each layer.
         self.submits_each_layer = name == "metal"
+        self.quick_rows = _GPU_QUICK_ROWS if self.is_gpu else 0
         self.uses_host_memory = True
         if limits := native.memory_limits():
             self.uses_host_memory = limits.unified

@@ -1,6 +1,8 @@
 """One recorded pass through a network, which serves every batch of one shape."""
 
+from array import array
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -8,6 +10,7 @@ import numpy as np
 
 from colibri_py import _native
 from colibri_py.runtime.backend import Backend, Memory, Step
+from colibri_py.runtime.draws import REQUEST_WORDS, Drawn, DrawRequest
 from colibri_py.runtime.graph import Graph, Placed
 from colibri_py.runtime.hook import Hook
 from colibri_py.runtime.phase import Phase
@@ -26,6 +29,7 @@ class PlacedNetwork(NamedTuple):
     weights: Placed
     state: StateMemory
     layer_steps: dict[int, Step]
+    widest_block_row: int  # as Layouts has it
 
 
 class ForwardPass:
@@ -39,13 +43,14 @@ class ForwardPass:
     ) -> None:
         self.shape = shape
         spans = len(shape.lengths)
-        self._inputs = memory.tensor(spans + shape.rows, 1)  # the starts, then the ids
+        words = spans * REQUEST_WORDS if shape.draws else 0
+        self._inputs = memory.tensor(spans + shape.rows + words, 1)  # starts, ids and requests
         self._tables = StateTables(
             network.state,
             memory.tensor(spans, 2 * pages_for(shape.longest)),
             memory.tensor(spans, 2),
         )
-        starts, ids = self._inputs.row_range(0, spans), self._inputs.last_rows(shape.rows)
+        starts, ids = self._inputs.row_range(0, spans), self._inputs.row_range(spans, shape.rows)
         g = Graph(
             memory,
             starts,
@@ -56,11 +61,14 @@ class ForwardPass:
             hook=hook,
         )
         g.layer_steps = network.layer_steps
+        scratch.suit(shape.rows, network.widest_block_row)
         self._logits = network.forward(g, ids)
         if network.state.layout.bits < 32:
             # An overflow spoils a logit, and so costs no read of its own.
             first = self._logits.row_range(0, 1).columns(0, 1)
             g.recording.add(first, network.state.overflow, 1.0, first)
+        if shape.draws:
+            self._drawn = g.draw(self._logits, self._inputs.last_rows(words))
         self._program = g.finish()
         self._held_back = g.held_back
         self._advances: dict[tuple[int, int], Step] = {}
@@ -78,15 +86,34 @@ class ForwardPass:
         backend.write(self._tables.slot_addresses, np.array(slots, np.uint64))
 
     def run(
-        self, backend: Backend, starts: list[int], ids: list[int], progress: Progress | None
-    ) -> list[Floats]:
-        """The logits of each span."""
-        backend.write_bytes(self._inputs.buffer, 0, np.array(starts + ids, np.int32))
+        self,
+        backend: Backend,
+        starts: list[int],
+        ids: list[int],
+        draws: Sequence[DrawRequest],
+        progress: Progress | None,
+    ) -> None:
+        """It may return before the work is done."""
+        inputs = array("i", starts + ids)
+        for request in draws:
+            inputs.frombytes(request.packed())
+        backend.write_bytes(self._inputs.buffer, 0, np.frombuffer(inputs, np.uint8))
         if progress and self.shape.phase is Phase.PREFILL:
             progress = _once_done(progress, backend)
         self._program.run(progress)
+
+    def logits(self, backend: Backend) -> list[Floats]:
+        """Those of each span, in the latest run."""
         logits = backend.read(self._logits)
         return [logits[rows] for rows in self._outputs]
+
+    def drawn(self, backend: Backend) -> list[Drawn]:
+        def fetch(span: int) -> Floats:
+            row: Floats = backend.read(self._logits.row_range(span, 1))[0]
+            return row
+
+        results = backend.read(self._drawn).tolist()
+        return [Drawn(result, partial(fetch, span)) for span, result in enumerate(results)]
 
     def advance(self, backend: Backend, span: int, kept: int) -> None:
         """Right after a VERIFY: move a span's recurrent state over its first `kept` rows."""

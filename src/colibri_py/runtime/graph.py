@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_py import _native
-from colibri_py._native import Activation, ActivationKind, Matrix, Scoring
+from colibri_py._native import Activation, ActivationKind, Lot, Matrix, Scoring
 from colibri_py.runtime.backend import Backend, Memory, Step
+from colibri_py.runtime.draws import REQUEST_WORDS, RESULT_WORDS
 from colibri_py.runtime.flat import flat_pages, flat_slot
 from colibri_py.runtime.handles import Cache, Recurrent, Weight
 from colibri_py.runtime.hook import Hook
@@ -103,13 +104,13 @@ class Graph:
         self.phase = shape.phase
         self.layer_steps: dict[int, Step] = {}  # what Python must do before a layer runs
         self.held_back: list[HeldBack] = []
-        self.recording = _native.Recording(shape.steady)
         self._shape = shape
         self._memory = memory
         self._weights = weights or {}
         self._state = state
         self._hook = hook or Hook()
         self._scratch = scratch or Scratch(memory)
+        self.recording = self.new_recording()
         self._steps: list[Step] = []
         self._starts = starts
         self._tile = range(shape.rows)  # the rows of the batch that are being recorded
@@ -122,6 +123,10 @@ class Graph:
     def backend(self) -> Backend:
         assert isinstance(self._memory, Backend)
         return self._memory
+
+    def new_recording(self) -> _native.Recording:
+        """For operations that are to be compiled apart from the others."""
+        return _native.Recording(self._shape.steady, self._scratch.temporaries)
 
     def pause(self, step: Callable[..., None], *tensors: Tensor) -> None:
         """Have each run call `step(*tensors)` at this point."""
@@ -148,8 +153,9 @@ class Graph:
             self._stream(self.layer_steps[index])
         yield
         self._tap_prefix = ""
-        # A prompt returns to Python after each layer, for progress and Ctrl-C.
-        if self.phase is Phase.PREFILL or self._memory.submits_each_layer:
+        # A prompt that takes a while returns to Python after each layer, for progress and Ctrl-C.
+        is_slow = self.phase is Phase.PREFILL and self._shape.rows > self._memory.quick_rows
+        if is_slow or self._memory.submits_each_layer:
             self._cut()
 
     def tap(self, name: str, tensor: Tensor) -> Tensor:
@@ -185,20 +191,26 @@ class Graph:
         for first in range(0, x.rows, tile_rows):
             self._tile = range(first, min(first + tile_rows, x.rows))
             rows = first, len(self._tile)
-            self.copy(sublayer(x.row_range(*rows)), out.row_range(*rows))
+            with self._scratch.lending():
+                self.copy(sublayer(x.row_range(*rows)), out.row_range(*rows))
         self._tile = range(x.rows)
         return out
 
     def across_layers(self, name: str, cols: int) -> Tensor:
         """The present tile's rows of a tensor that one layer writes and later ones read."""
         if name not in self._across_layers:
-            self._across_layers[name] = self.empty(self._shape.rows, cols)
+            self._across_layers[name] = self._scratch.take_whole(self._shape.rows, cols)
         return self._across_layers[name].row_range(self._tile.start, len(self._tile))
 
     def _cut(self) -> None:
         if len(self.recording):
-            self._steps.append(self._memory.compile(self.recording))
-            self.recording = _native.Recording(self._shape.steady)
+            self._steps.append(self._compile(self.recording))
+            self.recording = self.new_recording()
+
+    def _compile(self, recording: _native.Recording) -> Step:
+        step = self._memory.compile(recording)
+        self._scratch.check_room()
+        return step
 
     def _stream(self, step: Step) -> None:
         self.pause(self._hook.streaming(step))
@@ -268,8 +280,10 @@ class Graph:
         self._record("scale", x, factor, out)
         return out
 
-    def add(self, x: Tensor, y: Tensor, y_factor: float = 1.0) -> Tensor:
-        out = self.like(x)
+    def add(
+        self, x: Tensor, y: Tensor, y_factor: float = 1.0, *, out: Tensor | None = None
+    ) -> Tensor:
+        out = out or self.like(x)
         self._record("add", x, y, y_factor, out)
         return out
 
@@ -313,6 +327,11 @@ class Graph:
     ) -> Tensor:
         out = self.like(running)
         self._record("attn_res_mix", blocks, running, scorer, epsilon, out)
+        return out
+
+    def draw(self, logits: Tensor, requests: Tensor) -> Tensor:
+        out = self.empty(logits.rows, RESULT_WORDS)
+        self._record("draw", logits, requests.with_cols(REQUEST_WORDS), out)
         return out
 
     # Attention
@@ -401,10 +420,10 @@ class Graph:
         matrix = self._placed(router.matrix)
         logits = self.empty(x.rows, matrix.layout.rows)
         routing = Routing(self.empty(x.rows, router.top_k), self.empty(x.rows, router.top_k))
-        early = _native.Recording()
+        early = self.new_recording()
         early.matmul(x, matrix, 1, logits)
         early.route(logits, self._placed(router.bias), router.scoring, False, 1.0, *routing)
-        return EarlyRouter(self._memory.compile(early), routing.ids.unowned())
+        return EarlyRouter(self._compile(early), routing.ids.unowned())
 
     def moe_block_begin(
         self,
@@ -420,14 +439,15 @@ class Graph:
         block = MoeBlock(x, routing, placed, activation, outputs)
         if supply := placed.supply:
             self._stream(partial(supply.request, routing.ids.unowned(), self.phase, early_router))
-        self._record("moe_block_begin", *block.arguments())
+        self._record("moe_block_begin", *block.arguments(Lot.FIRST if supply else Lot.ONLY))
         return block
 
     def moe_block_end(self, block: MoeBlock) -> Tensor:
         if supply := block.experts.supply:
-            recording = _native.Recording(self._shape.steady)
-            recording.moe_block_begin(*block.arguments())
-            late = LateExperts(block.unowned(), self._memory.compile(recording))
+            self._cut()  # The first lot must be compiled before the later ones.
+            recording = self.new_recording()
+            recording.moe_block_begin(*block.arguments(Lot.LATER))
+            late = LateExperts(block.unowned(), self._compile(recording))
             self._stream(lambda: supply.deliver(late))
         out = self.empty(block.x.rows, block.outputs.cols)
         self._record("moe_block_end", block.outputs, block.routing.weights, out)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from colibri_py import _native
-from colibri_py._native import Activation, ExpertLayout, Matrix, Scoring
+from colibri_py._native import Activation, ExpertLayout, Lot, Matrix, Scoring
 from colibri_py.runtime.backend import Step
 from colibri_py.runtime.handles import Weight
 from colibri_py.runtime.phase import Phase
@@ -62,10 +62,10 @@ class MoeBlock:
     activation: Activation
     outputs: Tensor
 
-    def arguments(self) -> tuple[Any, ...]:
+    def arguments(self, lot: Lot) -> tuple[Any, ...]:
         """Those of the native `moe_block_begin`."""
         layout, table, storage, _ = self.experts
-        return self.x, self.routing.ids, table, storage, layout, self.activation, self.outputs
+        return self.x, self.routing.ids, table, storage, layout, self.activation, self.outputs, lot
 
     def unowned(self) -> "MoeBlock":
         """As `Tensor.unowned`."""

@@ -11,6 +11,7 @@ class Shape(NamedTuple):
     outputs: int  # logits are wanted for up to this many rows at the end of each span
     longest: int  # no row sees more positions than this
     steady: bool = False  # a row gets the same bits in any batch, in fast arithmetic too
+    draws: bool = False  # it ends by drawing tokens from the logits
 
     @property
     def rows(self) -> int:

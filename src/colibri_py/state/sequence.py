@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from colibri_py.errors import InputError
+from colibri_py.runtime.draws import DrawRequest
 from colibri_py.runtime.phase import Phase
 from colibri_py.state.pool import Block
 
@@ -51,12 +52,14 @@ class Batch(NamedTuple):
         outputs: Logits are wanted for up to this many rows at the end of each span.
         repeatable: No result may depend on timing, on what the caches hold, or on how a prompt is
             cut into batches. In exact arithmetic none ever does.
+        draws: One for each span, if tokens are to be drawn from its one row of logits.
     """
 
     phase: Phase
     spans: list[Span]
     outputs: int = 1
     repeatable: bool = False
+    draws: tuple[DrawRequest, ...] = ()
 
 
 def check_ids(ids: list[int], vocab_size: int) -> None:

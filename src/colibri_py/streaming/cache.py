@@ -5,9 +5,6 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from colibri_py.runtime.phase import Phase
 
 # The reads that a prefill may have under way in a full cache: enough to keep several drives
@@ -26,15 +23,6 @@ class Use(Enum):
     @staticmethod
     def in_phase(phase: Phase) -> "Use":
         return Use.PREFILL if phase is Phase.PREFILL else Use.DECODE
-
-
-def by_last_use(routed: NDArray[np.int32]) -> list[int]:
-    """The distinct experts of `[rows, top_k]`, ending with the last row's best.
-
-    They are read and released in this order, so the cache keeps what the next token may want.
-    """
-    latest_first = routed[::-1].ravel().tolist()
-    return list(reversed(dict.fromkeys(latest_first)))
 
 
 class _Share:

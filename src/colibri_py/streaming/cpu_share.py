@@ -1,46 +1,65 @@
-"""The CPU's part in a token that otherwise runs on a discrete card."""
+"""The CPU's part in a pass that otherwise runs on a discrete card."""
 
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from colibri_py._native import Buffer, Recording
+from colibri_py._native import Buffer, Lot, Recording
 from colibri_py.runtime.backend import Backend
-from colibri_py.runtime.moe_block import LateExperts
-from colibri_py.streaming.workplace import Places, write_table
+from colibri_py.runtime.moe_block import MoeBlock
+from colibri_py.runtime.tensor import Floats, Tensor
+from colibri_py.streaming.lots import Places
+from colibri_py.streaming.workplace import write_table
+
+_MOST_SLOTS = 128  # at a time. A slot is a row's choice of an expert.
 
 
 class CpuShare:
-    """Computes some of one layer's experts for one row, and writes their outputs on the card."""
+    """Computes some of a layer's experts where they lie, and writes their outputs on the card."""
 
-    def __init__(
-        self, card: Backend, cpu: Backend, storage: Sequence[Buffer], late: LateExperts
-    ) -> None:
+    def __init__(self, card: Backend, cpu: Backend) -> None:
         self._card, self._cpu = card, cpu
-        block = late.block
-        self._x, self._ids, self._table, self._outputs = (
-            cpu.tensor(tensor.rows, tensor.cols)
-            for tensor in (block.x, block.routing.ids, block.experts.table, block.outputs)
+        self._tensors: dict[tuple[str, int], Tensor] = {}
+
+    def compute(self, block: MoeBlock, x: Floats, ids: NDArray[np.int32], places: Places) -> None:
+        """`x` and `ids` are the block's, as the host has them."""
+        table = self._tensor("table", 1, block.experts.table.cols)
+        write_table(self._cpu, table, places)
+        storage = list({place.buffer for place in places.values()})
+        chosen, is_ours = ids.ravel(), np.zeros(table.cols // 2, bool)
+        is_ours[list(places)] = True
+        slots = np.flatnonzero(is_ours[chosen])
+        slots = slots[np.argsort(chosen[slots], kind="stable")]  # so that each expert is read once
+        for first in range(0, len(slots), _MOST_SLOTS):
+            own = slots[first : first + _MOST_SLOTS]
+            outputs = self._outputs(block, x[own // ids.shape[1]], chosen[own], table, storage)
+            for slot, output in zip(own.tolist(), outputs, strict=True):
+                self._card.write(block.outputs.row_range(slot, 1), output)
+
+    def _outputs(
+        self,
+        block: MoeBlock,
+        x: Floats,
+        ids: NDArray[np.int32],
+        table: Tensor,
+        storage: Sequence[Buffer],
+    ) -> Floats:
+        own_x, own_ids, outputs = (
+            self._tensor(role, _MOST_SLOTS, cols).row_range(0, len(ids))
+            for role, cols in (("x", block.x.cols), ("ids", 1), ("outputs", block.outputs.cols))
         )
+        self._cpu.write(own_x, x)
+        self._cpu.write(own_ids, ids)
         recording = Recording()
         layout, activation = block.experts.layout, block.activation
         recording.moe_block_begin(
-            self._x, self._ids, self._table, storage, layout, activation, self._outputs
+            own_x, own_ids, table, storage, layout, activation, outputs, Lot.ONLY
         )
-        self._run = cpu.compile(recording)
-        self._ranked: list[int] = []
+        self._cpu.compile(recording)()
+        return self._cpu.read(outputs)
 
-    def take_input(self, late: LateExperts) -> None:
-        """Waits for the card."""
-        ids = self._card.read(late.block.routing.ids, np.int32)
-        self._cpu.write(self._ids, ids)
-        self._cpu.write(self._x, self._card.read(late.block.x))
-        self._ranked = ids[0].tolist()
-
-    def compute(self, places: Places, late: LateExperts) -> None:
-        write_table(self._cpu, self._table, places)
-        self._run()
-        outputs = self._cpu.read(self._outputs)
-        for rank, expert in enumerate(self._ranked):
-            if expert in places:
-                self._card.write(late.block.outputs.row_range(rank, 1), outputs[rank])
+    def _tensor(self, role: str, rows: int, cols: int) -> Tensor:
+        if (role, cols) not in self._tensors:
+            self._tensors[role, cols] = self._cpu.tensor(rows, cols)
+        return self._tensors[role, cols]

@@ -11,8 +11,10 @@ from colibri_py.runtime.moe_block import EarlyRouter, Experts, LateExperts
 from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.slots import Slot, allocate_slots, slabs_of
 from colibri_py.runtime.tensor import Tensor
-from colibri_py.streaming.cache import Use, by_last_use
-from colibri_py.streaming.workplace import Workplace, write_table
+from colibri_py.streaming.cache import Use
+from colibri_py.streaming.card import Card
+from colibri_py.streaming.lots import Routed
+from colibri_py.streaming.workplace import write_table
 from colibri_py.weights.experts import ExpertGroup
 from colibri_py.weights.loading import Loading
 
@@ -34,15 +36,15 @@ def hold_experts(source: ExpertGroup, memory: Memory, loading: Loading) -> Exper
 class HostExperts:
     """In the host's memory, behind a card that is too small for them."""
 
-    def __init__(self, backend: Backend, card: Workplace) -> None:
+    def __init__(self, backend: Backend, card: Card) -> None:
         self._backend = backend
         self._card = card
-        self._layers = 0
+        self._layers: list[list[Slot]] = []
 
     def add_layer(self, source: ExpertGroup, loading: Loading) -> Experts:
         slots = _filled_slots(source, PinnedMemory(self._backend), loading)
-        supply = _HostSupply(self._backend, self._card, self._layers, slots)
-        self._layers += 1
+        supply = _HostSupply(self._backend, self._card, len(self._layers), self._layers)
+        self._layers.append(slots)
         return self._card.add_layer(source, slabs_of(slots), supply)
 
 
@@ -51,17 +53,19 @@ class _HostSupply:
     """One layer's `ExpertSupply`."""
 
     backend: Backend
-    card: Workplace
+    card: Card
     layer: int
-    slots: Sequence[Slot]
+    layers: Sequence[Sequence[Slot]]  # where the experts of each are
 
     def request(self, ids: Tensor, phase: Phase, early_router: EarlyRouter | None) -> None:
-        routed = by_last_use(self.backend.read(ids, np.int32))
-        places = {expert: self.slots[expert] for expert in routed}
-        self.card.begin(self.layer, Use.in_phase(phase), places)
+        routed, slots = Routed(self.backend.read(ids, np.int32)), self.layers[self.layer]
+        places = {expert: slots[expert] for expert in routed.experts}
+        self.card.begin(self.layer, Use.in_phase(phase), routed, places)
 
     def deliver(self, late: LateExperts) -> None:
         self.card.compute({}, late)
+        if self.layer + 1 < len(self.layers):
+            self.card.look_ahead(self.layer + 1, self.layers[self.layer + 1])
 
 
 def _filled_slots(source: ExpertGroup, memory: Memory, loading: Loading) -> list[Slot]:

@@ -12,9 +12,10 @@ from colibri_py.runtime.moe_block import EarlyRouter, Experts, LateExperts
 from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.slots import CacheMemory, Slot
 from colibri_py.runtime.tensor import Tensor
-from colibri_py.streaming.cache import ExpertCache, Use, by_last_use
+from colibri_py.streaming.cache import ExpertCache, Use
+from colibri_py.streaming.lots import Places, Routed
 from colibri_py.streaming.prefetch import PrefetchPolicy
-from colibri_py.streaming.workplace import Places, Workplace
+from colibri_py.streaming.workplace import Workplace
 from colibri_py.weights.experts import StreamableGroup
 
 COUNTERS = ("expert_hits", "expert_misses", "prefetches", "prefetch_hits")
@@ -88,8 +89,8 @@ class ExpertStreamer:
             early_router.run()  # before the wait, so that a GPU needs no second one
         else:
             early_router = None
-        routed = self._backend.read(ids, np.int32)  # waits for the earlier layer's kernels too
-        order = {expert: place for place, expert in enumerate(by_last_use(routed))}
+        routed = Routed(self._backend.read(ids, np.int32))  # waits for the earlier kernels too
+        order = {expert: place for place, expert in enumerate(routed.experts)}
         self._release_computed()
         prefetched = self._settle_guesses(order)
 
@@ -108,7 +109,7 @@ class ExpertStreamer:
             by_rank = self._backend.read(early_router.ids, np.int32).T.ravel().tolist()
             self._plan_guesses(list(dict.fromkeys(by_rank)))
         self._start_reads()
-        self._workplace.begin(layer, turn.use, self._hand_over(ready))
+        self._workplace.begin(layer, turn.use, routed, self._hand_over(ready))
 
     def deliver(self, late: LateExperts) -> None:
         turn = self._turn

@@ -1,6 +1,6 @@
 """Where experts are computed once they are in the memory that the readers fill."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -8,12 +8,10 @@ import numpy as np
 from colibri_py._native import Buffer
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.moe_block import Experts, ExpertSupply, LateExperts
-from colibri_py.runtime.slots import Slot
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.streaming.cache import Use
+from colibri_py.streaming.lots import Places, Routed
 from colibri_py.weights.experts import ExpertGroup
-
-Places = Mapping[int, Slot]  # by expert: where its first byte is
 
 
 class Workplace(Protocol):
@@ -30,7 +28,7 @@ class Workplace(Protocol):
     ) -> Experts:
         """Layers are numbered in the order added. `storage` is what their places lie in."""
 
-    def begin(self, layer: int, use: Use, ready: Places) -> None:
+    def begin(self, layer: int, use: Use, routed: Routed, ready: Places) -> None:
         """List experts for the MoE operation that runs next. Some may be left to `compute`."""
 
     def compute(self, landed: Places, late: LateExperts) -> None:
@@ -50,6 +48,8 @@ class InPlace:
         self._backend = backend
         self._tables: list[Tensor] = []
         self._layer = 0
+        self._lots_of: Callable[[Places], list[Places]] = _one_lot
+        self._left: list[Places] = []  # by `begin`
 
     def add_layer(
         self, source: ExpertGroup, storage: Sequence[Buffer], supply: ExpertSupply
@@ -57,13 +57,16 @@ class InPlace:
         self._tables.append(self._backend.lasting_tensor(1, 2 * source.count))
         return Experts(source.layout, self._tables[-1], storage, supply)
 
-    def begin(self, layer: int, use: Use, ready: Places) -> None:
+    def begin(self, layer: int, use: Use, routed: Routed, ready: Places) -> None:
         self._layer = layer
-        write_table(self._backend, self._tables[layer], ready)
+        self._lots_of = routed.lots if self._backend.is_gpu else _one_lot
+        first, *self._left = self._lots_of(ready) or [{}]
+        write_table(self._backend, self._tables[layer], first)
 
     def compute(self, landed: Places, late: LateExperts) -> None:
-        if landed:
-            write_table(self._backend, self._tables[self._layer], landed)
+        lots, self._left = self._left + self._lots_of(landed), []
+        for lot in lots:
+            write_table(self._backend, self._tables[self._layer], lot)
             late.compute()
 
     def abandon(self) -> None:
@@ -71,6 +74,10 @@ class InPlace:
 
     def counters(self) -> dict[str, int]:
         return {}
+
+
+def _one_lot(places: Places) -> list[Places]:
+    return [places] if places else []
 
 
 def write_table(backend: Backend, table: Tensor, places: Places) -> None:

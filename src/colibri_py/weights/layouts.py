@@ -35,6 +35,12 @@ class Layouts(NamedTuple):
     matrices: dict[MatrixEntry, Held]
     experts: dict[ExpertsEntry, ExpertGroup]
 
+    @property
+    def widest_block_row(self) -> int:
+        """The most numbers that one token's experts put out in a layer."""
+        widths = (entry.top_k * group.layout.down.rows for entry, group in self.experts.items())
+        return max(widths, default=0)
+
 
 def lay_out(manifest: Manifest, source: Source, bits: int) -> Layouts:
     """Checks every shape of the trunk, and those of each layer's first expert."""

@@ -190,6 +190,10 @@ void require_uniform(std::uintptr_t address, CallSite site) {
   group.address_site = site;
 }
 
+std::uint32_t current_round() {
+  return group.round;
+}
+
 std::uint32_t current_lane() {
   return current_thread() % kSimdWidth;
 }

@@ -63,6 +63,9 @@ COLIBRI_EMULATOR_EXPORT std::uint32_t shuffle(std::uint32_t bits, std::uint32_t 
 
 COLIBRI_EMULATOR_EXPORT std::uint32_t current_lane();
 
+// Counts the shuffles that a simdgroup has finished.
+COLIBRI_EMULATOR_EXPORT std::uint32_t current_round();
+
 // Every lane of the simdgroup must give the same addresses between two stops. It is no stop itself.
 COLIBRI_EMULATOR_EXPORT void require_uniform(std::uintptr_t address, CallSite site);
 

@@ -42,6 +42,14 @@ MSL_INLINE half2 fma(half2 a, half2 b, half2 c) {
   return {fused_half(a.x, b.x, c.x), fused_half(a.y, b.y, c.y)};
 }
 
+MSL_INLINE float exp2(float x) {
+  return ::exp2f(x);
+}
+
+MSL_INLINE uint simdgroup_of(uint thread) {
+  return thread / emulator::kSimdWidth;
+}
+
 MSL_INLINE uint popcount(uint x) {
   return __builtin_popcount(x);
 }

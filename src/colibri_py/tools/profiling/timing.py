@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from colibri_py import _native
 from colibri_py.runtime.backend import Backend, Step
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.hook import Hook
@@ -27,7 +26,7 @@ class Timer(Hook):
         self._backend = backend
 
     def operation(self, g: Graph, name: str, arguments: Sequence[Any]) -> None:
-        recording = _native.Recording()
+        recording = g.new_recording()
         getattr(recording, name)(*arguments)
         run, position = self._backend.compile(recording), g.first_position()
         views = [each.unowned() if isinstance(each, Tensor) else each for each in arguments]

@@ -43,7 +43,7 @@ class _Scattered:
         return np.ascontiguousarray(content).view(self._dtype).reshape(self._shape)
 
 
-class _PagedCaches:
+class PagedCaches:
     """Caches `[spans, heads, positions, entry]`, each with pages up to its last row alone."""
 
     def __init__(
@@ -68,7 +68,7 @@ class _PagedCaches:
         return by_page.swapaxes(1, 2).reshape(self._shape)
 
 
-def _spans(call: Call, starts: Sequence[int]) -> Spans:
+def spans_at(call: Call, starts: Sequence[int]) -> Spans:
     """With a first row and a stride, so that a kernel that forgets either goes wrong."""
     first_row = min(starts)
     table = np.array([[start - first_row, -1] for start in starts], np.int32)
@@ -80,7 +80,7 @@ def rope(x: Floats, starts: Sequence[int], *, backend: Backend) -> Floats:
     call = Call("rope", backend)
     heads, frequencies = call.upload(x), call.upload(rope_frequencies(x.shape[-1], 1e4))
     out = call.g.like(heads)
-    call.g.recording.rope(heads, frequencies, _spans(call, starts), x.shape[1], False, out)
+    call.g.recording.rope(heads, frequencies, spans_at(call, starts), x.shape[1], False, out)
     return call.result(out, *x.shape)
 
 
@@ -95,10 +95,10 @@ def kv_write(
 ) -> tuple[Floats, Floats]:
     """The caches, and the overflow mark, which was 1."""
     call, rows = Call("kv_write", backend), len(first)
-    paged = _PagedCaches(call, caches, starts, rows, page_type)
+    paged = PagedCaches(call, caches, starts, rows, page_type)
     overflow = call.upload(np.ones(1, np.float32))
     parts = call.upload(first, rows), call.upload(second, rows)
-    call.g.recording.kv_write(*parts, _spans(call, starts), paged.pages, overflow)
+    call.g.recording.kv_write(*parts, spans_at(call, starts), paged.pages, overflow)
     return paged.read(), call.result(overflow, 1)
 
 
@@ -113,10 +113,10 @@ def index_select(
     backend: Backend,
 ) -> NDArray[np.int32]:
     call, rows = Call("index_select", backend), len(q)
-    pages = _PagedCaches(call, keys[:, None], starts, rows, page_type).pages
+    pages = PagedCaches(call, keys[:, None], starts, rows, page_type).pages
     out = call.g.empty(rows, top_k)
     inputs = call.upload(q, rows), call.upload(head_weights)
-    call.g.recording.index_select(*inputs, pages, _spans(call, starts), out)
+    call.g.recording.index_select(*inputs, pages, spans_at(call, starts), out)
     return call.result(out, rows, top_k, dtype=np.int32)
 
 
@@ -132,12 +132,12 @@ def attention(
     backend: Backend,
 ) -> Floats:
     call, (rows, heads, key_dim) = Call("attention", backend), q.shape
-    pages = _PagedCaches(call, caches, starts, rows, page_type).pages
+    pages = PagedCaches(call, caches, starts, rows, page_type).pages
     values = range(latent_dim) if latent_dim else range(key_dim, pages.entry)
     chosen = None if selected is None else call.upload(selected)
     out = call.g.empty(rows, heads * len(values))
     call.g.recording.attention(
-        call.upload(q, rows), pages, heads, values.start, scale, _spans(call, starts), chosen, out
+        call.upload(q, rows), pages, heads, values.start, scale, spans_at(call, starts), chosen, out
     )
     return call.result(out, rows, heads, len(values))
 

@@ -8,13 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_py import ops
-from colibri_py._native import MatrixLayout, PageType, format_info
+from colibri_py._native import LOT_SLOTS, MatrixLayout, PageType, format_info
 from colibri_py.ops import Backend, Format
 from colibri_py.ops.call import Call
-from colibri_py.ops.matrices import upload_matrix
 from colibri_py.runtime.backend import round_up
-from colibri_py.runtime.graph import SILU
-from colibri_py.tools.verify import batched
+from colibri_py.runtime.draws import DrawRequest
+from colibri_py.tools.verify import batched, chains
 from colibri_py.tools.verify.difference import Check, Difference
 from colibri_py.tools.verify.random_weights import random_weights
 from colibri_py.tools.verify.tolerance import IN_FLOAT32, Tolerance
@@ -24,6 +23,7 @@ Random = np.random.Generator
 _ROW_COUNTS = (1, 3, 37)  # a decode step, a few rows, and a prompt that fills no tile evenly
 _TWO_BLOCKS = 150  # rows: a whole block of the matrix units, and a narrow one
 _K3_EXPERTS = 896
+_CROWDED = 350  # rows, which make more choices than there are experts
 _ODD_WIDTH = 77  # it ends within a lane's columns
 _LANES_WIDTH = 256  # the columns that the 32 lanes take at once
 _GROUP = 32  # of the tuned kernels
@@ -56,11 +56,13 @@ def _cases(tolerance: Tolerance) -> Iterator[Case]:
     yield from _routers(rng)
     for format in Format:
         yield from _experts(rng, format, tolerance)
+    yield _lots(rng, tolerance)
     yield from _caches(rng)
     yield from _attention(rng, tolerance)
     yield from _sparse_attention(rng, tolerance)
     yield from _kda(rng)
     yield from _spans(rng, tolerance)
+    yield from _chains(rng)
 
 
 def _normal(rng: Random, *shape: int) -> NDArray[np.float32]:
@@ -102,11 +104,16 @@ def _products(rng: Random, format: Format, tolerance: Tolerance) -> Iterator[Cas
     weights = random_weights(rng, format, 201, 1280)
     yield from (case(weights, rows) for rows in _ROW_COUNTS)
     if format == Format.Q4:
-        yield case(weights, _TWO_BLOCKS)
         for name in "norm", "gate":
-            call = partial(_product_after, name, _normal(rng, 2, 2, 1280), weights)
+            call = partial(chains.product_after, name, _normal(rng, 2, 2, 1280), weights)
             yield Case(f"matmul {format.name} after a {name}", tolerance.product, call)
     yield from (case(weights, rows, heads=3) for rows in (3, 51))
+    call = partial(
+        chains.steady_product,
+        _normal(rng, _TWO_BLOCKS if format == Format.Q4 else 5, 1280),
+        weights,
+    )
+    yield Case(f"matmul {format.name} in a steady pass", tolerance.product, call)
     info = format_info(format)
     # Groups of 32 are kept whole, which gives the tuned kernels a short last block.
     in_groups = MatrixLayout.packed(format, 1, info.column_step, 2 * _GROUP).group == _GROUP
@@ -117,19 +124,6 @@ def _products(rng: Random, format: Format, tolerance: Tolerance) -> Iterator[Cas
     if not info.is_rotated:  # rotated rows cannot be a table
         call = partial(ops.embed, weights, [200, 0, 77])
         yield Case(f"embed {format.name}", IN_FLOAT32.product, call)
-
-
-def _product_after(
-    name: str, inputs: NDArray[np.float32], weights: ops.Weights, *, backend: Backend
-) -> NDArray[np.float32]:
-    """In one program, so that a GPU may fuse a part of the product with what makes its input."""
-    call = Call("matmul", backend)
-    x, y = (call.upload(values) for values in inputs)
-    if name == "norm":
-        made = call.g.rms_norm(x, y.row_range(0, 1), 1e-5)
-    else:
-        made = call.g.gate(x, y, SILU)
-    return call.result(call.g.matmul(made, upload_matrix(call, weights)), x.rows, weights.shape[0])
 
 
 def _routers(rng: Random) -> Iterator[Case]:
@@ -152,12 +146,24 @@ def _experts(rng: Random, format: Format, tolerance: Tolerance) -> Iterator[Case
         id_: ops.Expert(*(random_weights(rng, format, *shape) for shape in shapes))
         for id_ in (0, 7, 300, _K3_EXPERTS - 1)
     }
-    for rows in _ROW_COUNTS:
+    for rows in _ROW_COUNTS + ((_CROWDED,) if format == Format.Q4 else ()):
         ids = np.stack([rng.permutation(list(experts))[:3] for _ in range(rows)])
         inputs = _normal(rng, rows, width), ids, rng.uniform(0.1, 1, ids.shape)
         caps = (4.0, 25.0) if format == Format.MXFP4 else None  # as in Kimi K3
         call = partial(_in_two_lots, inputs, experts, caps)
         yield Case(f"experts {format.name} {rows}x{width}", tolerance.two_products, call)
+
+
+def _lots(rng: Random, tolerance: Tolerance) -> Case:
+    rows, top_k, count, width = LOT_SLOTS // 8 + 1, 8, 20, 32
+    experts = [
+        ops.Expert(*(random_weights(rng, Format.Q4, width, width) for _ in range(3)))
+        for _ in range(count)
+    ]
+    ids = np.argsort(rng.random((rows, count)))[:, :top_k].astype(np.int32)
+    weights = rng.random(ids.shape, np.float32)
+    call = partial(chains.streamed_experts, _normal(rng, rows, width), ids, weights, experts)
+    return Case(f"experts in lots {rows}x{width}", tolerance.two_products, call)
 
 
 def _in_two_lots(
@@ -275,3 +281,17 @@ def _spans(rng: Random, tolerance: Tolerance) -> Iterator[Case]:
     step = partial(batched.kda_step, _normal(rng, 3, 2, 40, 40), _normal(rng, 3, 3, 240), inputs)
     for name, advance in ("in slots", True), ("without advancing", False):
         yield Case(f"kda_step {name}", IN_FLOAT32.two_products, partial(step, advance=advance))
+
+
+def _chains(rng: Random) -> Iterator[Case]:
+    shapes = (2 * 3, 2104), (2, 3), (2, 2104), (1, 2104)
+    call = partial(chains.sum_and_norm, *(_normal(rng, *shape) for shape in shapes))
+    yield Case("sum of experts, add and norm", IN_FLOAT32.two_products, call)
+    caches, (keys, values) = _normal(rng, 2, 2, 256, 48), _normal(rng, 2, 4, 2, 24)
+    call = partial(chains.cache_keys, caches, keys, values, _normal(rng, 1, 48), [127, 3])
+    call = partial(call, page_type=PageType.FLOAT32)
+    yield Case("norm, rope and kv_write", IN_FLOAT32.two_products, call)
+    requests = [DrawRequest(0.7, rng.random(8).tolist(), 5000, [7, 4100]) for _ in range(2)]
+    yield Case(
+        "draw", IN_FLOAT32.product, partial(chains.draw, 3 * _normal(rng, 2, 5003), requests)
+    )

@@ -1,0 +1,22 @@
+// Plain here, and single instructions in csrc/gpu/cuda/instructions.h.
+
+// The bits of `first` where the mask has ones, and those of `second` elsewhere.
+inline uint cb_select_bits(uint mask, uint first, uint second) {
+  return (first & mask) | (second & ~mask);
+}
+
+// For bytes that a token reads once. In a cache they would only push out what it needs again: the
+// small weights, the activations and the kernels' own code.
+template <typename T>
+inline T cb_load_once(device const T* place) {
+  return *place;
+}
+
+// A hint that the line around this place, which must be in a buffer, will soon be read.
+template <typename T>
+inline void cb_prefetch(device const T*) {}
+
+// A kernel may call this in its own body, once and before it returns. Where launches overlap, what
+// comes before the call runs beside the launch ahead. So it may read only what no kernel writes,
+// such as weights, positions and tables of pages. Without a call, a kernel waits at its start.
+inline void cb_await_inputs() {}
