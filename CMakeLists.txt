@@ -30,9 +30,15 @@ if(COLIBRI_SANITIZE)
 endif()
 target_compile_options(colibri_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>")
 
+# Most of a small file's time goes into the standard headers, so several files are compiled as one.
+function(compile_together target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
+endfunction()
+
 file(GLOB sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/cpu/*.cpp csrc/gpu/*.cpp csrc/io/*.cpp csrc/python/*.cpp)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
 target_link_libraries(_native PRIVATE colibri_options)
+compile_together(_native)
 install(TARGETS _native LIBRARY DESTINATION colibri_py)
 
 # Builds the CPU kernels for one instruction set, with the given compiler flags. The linker keeps

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
@@ -24,6 +25,9 @@ MOST_SECONDS = 10
 RAM_GB = 16
 OPEN_FILES = 256
 TOKENS = 2
+# By a Mac's memory in GiB: the MiB that macOS lets its GPU keep, as owners have reported them.
+WORKING_SETS = {64: 49_152, 128: 110_100, 512: 475_136}
+LEAST_CACHE_SHARE = 0.9
 
 
 class Outcome(NamedTuple):
@@ -67,11 +71,14 @@ def write_sparse_model(config_file: Path, folder: Path) -> None:
     click.echo(f"Wrote {len(weight_map):,} tensors in {len(shards)} shards.", err=True)
 
 
-def colibri(*arguments: object) -> Outcome:
+def colibri(*arguments: object, **variables: object) -> Outcome:
     """Run a command to its end, with few open files allowed."""
     command = [sys.executable, "-m", "colibri_py", *map(str, arguments)]
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
     started = perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=_limit) as process:
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, text=True, preexec_fn=_limit
+    ) as process:
         assert process.stdout is not None
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
@@ -103,11 +110,42 @@ def rehearse(folder: Path, with_run: bool) -> Iterator[Row]:
     yield Row("`run`: peak RSS", f"{peak_gb:.2f} GB", f"at most {RAM_GB} GB", peak_gb <= RAM_GB)
 
 
+def rehearse_mac(folder: Path, memory_gb: int, with_run: bool) -> Iterator[Row]:
+    """The stand-in enforces Metal's rules on the host, but holds no weights and runs no kernel."""
+    working_set = WORKING_SETS[memory_gb]
+    mac = {
+        "COLIBRI_STANDIN_MEMORY_GB": memory_gb,
+        "COLIBRI_STANDIN_WIRED_LIMIT_MB": working_set,
+        "COLIBRI_STANDIN_HOLLOW": 1,
+    }
+    plan = json.loads(colibri("plan", folder, "--backend", "metal", "--json", **mac).output)["plan"]
+    beside = plan["trunk_bytes"] + plan["first_state_bytes"] + plan["first_scratch_bytes"]
+    cache, most = plan["held_expert_bytes"], (working_set << 20) - beside
+    yield Row(
+        f"{memory_gb} GB Mac: cache at {plan['bits']} bits",
+        f"{cache / 1e9:.1f} GB",
+        f"{LEAST_CACHE_SHARE:.0%} of {most / 1e9:.1f} GB",
+        LEAST_CACHE_SHARE * most <= cache <= most,
+    )
+    if with_run:
+        options = f"--ids 1 -n {TOKENS} --bits 16 --temp 0 --exact --backend metal --json".split()
+        outcome = colibri("run", folder, *options, **mac)
+        tokens = len(json.loads(outcome.output)["ids"])
+        yield Row(f"{memory_gb} GB Mac: tokens", f"{tokens}", f"{TOKENS}", tokens == TOKENS)
+
+
 @click.command()
 @click.argument("config", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--run/--no-run", "with_run", default=True, help="Generate too, in 16 GB of memory.")
-def main(config: Path, folder: Path, with_run: bool) -> None:
+@click.option(
+    "--mac",
+    "macs",
+    type=click.Choice(list(WORKING_SETS)),
+    multiple=True,
+    help="Rehearse on the Metal stand-in instead, as a Mac with so many GB.",
+)
+def main(config: Path, folder: Path, with_run: bool, macs: tuple[int, ...]) -> None:
     """Time `plan` and `check` on FOLDER, and `run` it within a budget.
 
     CONFIG is the release's config.json. FOLDER is written first if it is absent or empty, which
@@ -119,8 +157,8 @@ def main(config: Path, folder: Path, with_run: bool) -> None:
     except (ColibriError, OSError) as error:
         raise click.ClickException(str(error)) from None
     click.echo("| What | Measured | Target | Met |\n|---|---|---|---|")
-    all_met = True
-    for what, measured, target, met in rehearse(folder, with_run):
+    all_met, on_macs = True, [rehearse_mac(folder, size, with_run) for size in macs]
+    for what, measured, target, met in chain(*on_macs) if macs else rehearse(folder, with_run):
         click.echo(f"| {what} | {measured} | {target} | {'yes' if met else 'NO'} |")
         all_met &= met
     sys.exit(0 if all_met else 1)

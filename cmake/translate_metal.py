@@ -34,15 +34,35 @@ POSITIONS = {
 }
 AWAIT = "cb_await_inputs()"
 # CUDA has headers in their place.
-METAL_ONLY = ["instructions.metal", "matrix_units.metal", "register_tiles.metal"]
+METAL_ONLY = [
+    "instructions.metal",
+    "matrix_units.metal",
+    "register_tiles.metal",
+    "tile_sizes.metal",
+]
 # The most threads of a group, and the groups that a multiprocessor is to hold, which sets the
 # registers of a thread. Left to itself, ptxas saves them by issuing a kernel's loads one at a time.
 LAUNCH_BOUNDS = {
     "cb_half_product": (128, 8),
     "cb_narrow_product": (256, 3),
+    "cb_small_matrix_product": (128, 4),
     "cb_strip_attend": (128, 3),
 }
 USUAL_BOUNDS = (256, 2)
+# On Metal each kernel gets this opening, which csrc/gpu/metal/commands.h explains.
+PORTION_STRUCT = "struct CbPortion { uint number; uint first_group; };"
+PORTION_PARAMETERS = (
+    ", device const uint* cb_finished [[buffer(29)]], constant CbPortion& cb_portion [[buffer(30)]]"
+)
+PORTION_GUARD = " if (cb_finished[0] != cb_portion.number) { return; }"
+PORTION_END = """kernel void cb_finish_portion(device uint* finished [[buffer(29)]],
+    constant CbPortion& portion [[buffer(30)]], uint id [[thread_index_in_threadgroup]]) {
+  if (id == 0 && finished[0] == portion.number) {
+    finished[0] = portion.number + 1;
+  }
+}
+"""
+GROUP_PARAMETER = re.compile(r"(\w+)\s*\[\[threadgroup_position_in_grid\]\]")
 # Applied last, for both compilers.
 TO_CPP = [
     (r"^(#include <metal_stdlib>|using namespace metal;)", ""),
@@ -156,8 +176,25 @@ def call(kernel: Kernel, group: str, thread: str, *first: str) -> str:
     return f"{kernel.name}({', '.join([*first, *arguments])});"
 
 
+def in_portions(kernel: re.Match[str]) -> str:
+    group = GROUP_PARAMETER.search(kernel["parameters"])
+    opening = PORTION_GUARD + (f" {group[1]} += cb_portion.first_group;" if group else "")
+    text, start = kernel.string, kernel.start()
+    head = text[start : kernel.end("parameters")] + PORTION_PARAMETERS
+    return (
+        head
+        + text[kernel.end("parameters") : kernel.start("body")]
+        + opening
+        + kernel["body"]
+        + "}"
+    )
+
+
 def to_embedded(text: str) -> str:
-    names = "".join(f'"{kernel.name}", ' for kernel in parse_kernels(without_comments(text)))
+    code = without_comments(text)
+    names = "".join(f'"{kernel.name}", ' for kernel in parse_kernels(code))
+    code = code.replace("using namespace metal;", f"using namespace metal; {PORTION_STRUCT}", 1)
+    text = KERNEL.sub(in_portions, code) + PORTION_END
     return f"""namespace colibri::gpu {{
 extern const char kMetalSource[] = R"metal({text})metal";
 extern const char* const kMetalKernelNames[] = {{{names}nullptr}};
@@ -202,6 +239,7 @@ def to_cuda(text: str) -> str:
 #include "gpu/cuda/matrix_units.h"
 #include "gpu/cuda/msl_cuda.h"
 #include "gpu/cuda/overlap.h"
+#include "gpu/cuda/tile_sizes.h"
 namespace msl {{
 {substitute(code, rules + TO_CPP)}#line 1 "entries"
 {entries}}}

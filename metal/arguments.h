@@ -20,7 +20,9 @@ constant uint cb_strip_positions = 16;
 constant uint cb_most_strip_dim = 128;
 constant uint cb_record_tail = 4;  // after its values: the highest score, the total, and padding
 constant uint cb_attention_heads = 4;  // of a threadgroup
-constant uint cb_block_side = 128;    // inputs and weight rows of a threadgroup on the matrix units
+constant uint cb_block_side = 128;  // inputs and weight rows of a threadgroup on the matrix units
+constant uint cb_small_block_side =
+    64;                               // the same, in the shape that Apple's GPUs are known to like
 constant uint cb_step_cols = 128;     // columns that it takes in one step
 constant uint cb_block_queries = 32;  // of a threadgroup that attends on the matrix units
 constant uint cb_most_value_dim = 512;  // for which it has room

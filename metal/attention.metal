@@ -1,4 +1,5 @@
-// Causal attention over float32 pages, in the canonical order, for MLA and grouped queries alike.
+// Causal attention in the canonical order, for MLA and grouped queries alike. It takes float32
+// pages, and narrower ones where a GPU lacks cb_matrix_attend.
 //
 // The first launch reduces each part of the context to a record: its weighted values, its highest
 // score and its sum of weights. The second merges the records in order. A float4 holds one number
@@ -63,8 +64,10 @@ inline float cb_join_score(float4 partials) {
   return (partials.x + partials.z) + (partials.y + partials.w);
 }
 
-// q and key point at this lane's first elements. Heads beyond `heads` repeat the last.
-inline float4 cb_scores(device const float* q, device const float* key, uint key_dim, uint heads) {
+// This lane has the first or the second `side` of each run. Heads beyond `heads` repeat the last.
+template <uint kType>
+inline float4 cb_scores(device const float* q, threadgroup const CbEntry& key, uint side,
+                        uint key_dim, uint heads) {
   float4 partials[cb_attention_heads];
 #pragma unroll
   for (uint head = 0; head < cb_attention_heads; ++head) {
@@ -73,8 +76,8 @@ inline float4 cb_scores(device const float* q, device const float* key, uint key
   // Counted in runs, the loop unrolls with no exit between its loads, so they overlap.
 #pragma unroll 4
   for (uint run = 0; run < key_dim / 8; ++run) {
-    uint i = 8 * run;
-    float4 keys = cb_load4(key + i);
+    uint i = 8 * run + 4 * side;
+    float4 keys = cb_entry_floats<kType>(key, 2 * run + side);
 #pragma unroll
     for (uint head = 0; head < cb_attention_heads; ++head) {
       partials[head] = fma(cb_load4(q + min(head, heads - 1) * key_dim + i), keys, partials[head]);
@@ -112,6 +115,7 @@ inline CbSoftmax cb_soften(threadgroup float4* scores, uint count, uint lane) {
 
 // One column of a block's entries, weighted. A last batch that is not full loads whole too, since
 // loads that wait for one another are most of a decode step's time here.
+template <uint kType>
 inline float4 cb_weigh_column(threadgroup const float4* weights, threadgroup const CbEntry* entries,
                               uint count, uint col) {
   float4 sums = float4(0.0f);
@@ -119,7 +123,9 @@ inline float4 cb_weigh_column(threadgroup const float4* weights, threadgroup con
     float values[cb_value_batch];
 #pragma unroll
     for (uint t = 0; t < cb_value_batch; ++t) {
-      values[t] = cb_at<float>(entries[first + t].numbers)[col];
+      values[t] = kType == cb_float_pages
+                      ? cb_at<float>(entries[first + t].numbers)[col]
+                      : cb_component(cb_entry_floats<kType>(entries[first + t], col / 4), col % 4);
     }
 #pragma unroll
     for (uint t = 0; t < cb_value_batch; ++t) {
@@ -131,18 +137,20 @@ inline float4 cb_weigh_column(threadgroup const float4* weights, threadgroup con
   return sums;
 }
 
-// 256 threads for each row, four heads and part of the context.
-kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
-                      device const float* q [[buffer(1)]], device const ulong* table [[buffer(2)]],
-                      device const uint* starts [[buffer(3)]], device float* records [[buffer(4)]],
-                      device const uint* selected [[buffer(5)]],
-                      uint group [[threadgroup_position_in_grid]],
-                      uint id [[thread_index_in_threadgroup]],
-                      uint simd_id [[simdgroup_index_in_threadgroup]],
-                      uint lane [[thread_index_in_simdgroup]]) {
-  threadgroup float4 weights[cb_attention_block];
-  threadgroup CbSoftmax latest[1];
-  threadgroup CbEntry entries[cb_attention_block];
+struct CbAttendMemory {
+  float4 weights[cb_attention_block];
+  CbEntry entries[cb_attention_block];
+  CbSoftmax latest;
+};
+
+template <uint kType>
+inline void cb_attend_heads(constant CbAttentionArguments& args, device const float* q,
+                            device const ulong* table, device const uint* starts,
+                            device float* records, device const uint* selected, uint group, uint id,
+                            uint simd_id, threadgroup CbAttendMemory& memory) {
+  threadgroup float4* weights = memory.weights;
+  threadgroup CbEntry* entries = memory.entries;
+  uint lane = id % cb_lanes;
   uint sharing = args.heads / args.kv_heads;
   uint fours = cb_ceil_div(sharing, cb_attention_heads);
   uint split = group % args.splits;
@@ -167,9 +175,7 @@ kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
     uint count = min(end - position, uint(cb_attention_block));
     cb_find_entries(args, table, starts, selected, row, kv_head, position, count, id, entries);
     if (simd_id * cb_lanes / 2 < count) {
-      uint own = id % 2 * 4;
-      device const float* key = cb_at<float>(entries[id / 2].numbers);
-      float4 scores = cb_scores(q + own, key + own, args.key_dim, heads);
+      float4 scores = cb_scores<kType>(q, entries[id / 2], id % 2, args.key_dim, heads);
       if (id % 2 == 0) {
         weights[id / 2] = scores * args.scale;
       }
@@ -178,19 +184,19 @@ kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
     if (simd_id == 0) {
       CbSoftmax block = cb_soften(weights, count, lane);
       if (lane == 0) {
-        latest[0].best = block.best;
-        latest[0].total = block.total;
+        memory.latest.best = block.best;
+        memory.latest.total = block.total;
       }
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
-    float4 higher = cb_max4(best, latest[0].best);
+    float4 higher = cb_max4(best, memory.latest.best);
     float4 old_factor = cb_exp4(best - higher);
-    float4 new_factor = cb_exp4(latest[0].best - higher);
-    total = fma(latest[0].total, new_factor, total * old_factor);
+    float4 new_factor = cb_exp4(memory.latest.best - higher);
+    total = fma(memory.latest.total, new_factor, total * old_factor);
     best = higher;
     for (uint col = id; col < args.value_dim; col += cb_row_threads) {
-      float4 sums = cb_weigh_column(weights, entries, count, args.value_offset + col);
+      float4 sums = cb_weigh_column<kType>(weights, entries, count, args.value_offset + col);
       for (uint head = 0; head < heads; ++head) {
         device float& sum = records[ulong(head) * head_stride + col];
         float earlier = position == begin ? 0.0f : sum * cb_component(old_factor, head);
@@ -202,6 +208,27 @@ kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
   if (id < heads) {
     records[ulong(id) * head_stride + args.value_dim] = cb_component(best, id);
     records[ulong(id) * head_stride + args.value_dim + 1] = cb_component(total, id);
+  }
+}
+
+// 256 threads for each row, four heads and part of the context.
+kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
+                      device const float* q [[buffer(1)]], device const ulong* table [[buffer(2)]],
+                      device const uint* starts [[buffer(3)]], device float* records [[buffer(4)]],
+                      device const uint* selected [[buffer(5)]],
+                      uint group [[threadgroup_position_in_grid]],
+                      uint id [[thread_index_in_threadgroup]],
+                      uint simd_id [[simdgroup_index_in_threadgroup]]) {
+  threadgroup CbAttendMemory memory[1];
+  if (args.pages.type == cb_float_pages) {
+    cb_attend_heads<cb_float_pages>(args, q, table, starts, records, selected, group, id, simd_id,
+                                    memory[0]);
+  } else if (args.pages.type == cb_half_pages) {
+    cb_attend_heads<cb_half_pages>(args, q, table, starts, records, selected, group, id, simd_id,
+                                   memory[0]);
+  } else {
+    cb_attend_heads<cb_byte_pages>(args, q, table, starts, records, selected, group, id, simd_id,
+                                   memory[0]);
   }
 }
 

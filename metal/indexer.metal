@@ -1,12 +1,12 @@
 // The indexer of sparse attention: scores for all earlier positions, and the choice among them.
 
-constant uint cb_index_heads = 16;  // whose queries are in threadgroup memory at once
+constant uint cb_index_quads = cb_index_heads / 4;
 
 inline uint cb_index_visible(constant CbIndexArguments& args, device const uint* starts, uint row) {
   return cb_context(args.pages, args.spans, starts, args.skipped_rows + row);
 }
 
-// Queries as [dim, 16 heads] and then their weights, with zeros for heads beyond the last.
+// Queries as [dim, heads] and then their weights, with zeros for heads beyond the last.
 inline void cb_stage_index_heads(constant CbIndexArguments& args, device const float* q,
                                  device const float* weights, uint first_head, uint id,
                                  threadgroup float* staged) {
@@ -29,18 +29,20 @@ inline float4 cb_positive4(float4 x) {
 template <typename T>
 inline void cb_add_index_heads(threadgroup const float4* staged, device const T* key, uint dim,
                                thread float4* partials) {
-  float4 dots[4] = {float4(0.0f), float4(0.0f), float4(0.0f), float4(0.0f)};
+  float4 dots[cb_index_quads] = {};
 #pragma unroll 2
   for (uint quad = 0; quad < dim / 4; ++quad) {
     float4 keys = cb_load4(key + 4 * quad);
 #pragma unroll
-    for (uint i = 0; i < 16; ++i) {
-      dots[i % 4] = fma(staged[16 * quad + i], float4(cb_component(keys, i / 4)), dots[i % 4]);
+    for (uint i = 0; i < cb_index_heads; ++i) {
+      float4 number = float4(cb_component(keys, i / cb_index_quads));
+      dots[i % cb_index_quads] =
+          fma(staged[cb_index_heads * quad + i], number, dots[i % cb_index_quads]);
     }
   }
 #pragma unroll
-  for (uint j = 0; j < 4; ++j) {
-    partials[j % 2] = fma(staged[4 * dim + j], cb_positive4(dots[j]), partials[j % 2]);
+  for (uint j = 0; j < cb_index_quads; ++j) {
+    partials[j % 2] = fma(staged[cb_index_quads * dim + j], cb_positive4(dots[j]), partials[j % 2]);
   }
 }
 
@@ -50,7 +52,7 @@ kernel void cb_index_scores(
     device const float* weights [[buffer(2)]], device const ulong* table [[buffer(3)]],
     device const uint* starts [[buffer(4)]], device uint* scores [[buffer(5)]],
     uint group [[threadgroup_position_in_grid]], uint id [[thread_index_in_threadgroup]]) {
-  threadgroup float4 staged[cb_index_max_dim + 1][cb_index_heads / 4];
+  threadgroup float4 staged[cb_index_max_dim + 1][cb_index_quads];
   CbCell at = cb_cell(group, id, args.pages.capacity);
   uint visible = cb_index_visible(args, starts, at.row);
   if (visible <= args.top_k || at.col - id >= visible) {

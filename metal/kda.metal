@@ -3,7 +3,6 @@
 
 constant uint cb_kda_key_partials = 8;
 constant uint cb_kda_lane_keys = cb_kda_max_dim / cb_kda_key_partials;
-constant uint cb_kda_batch = 8;  // rows that are prepared together, to share their barriers
 
 // One channel of the convolution's input: x and window point at it.
 struct CbChannel {

@@ -7,6 +7,7 @@ using namespace metal;
 #include "../csrc/core/elementary.h"
 #include "arguments.h"
 #include "instructions.metal"
+#include "tile_sizes.metal"
 #include "lanes.metal"
 #include "register_tiles.metal"
 #include "formats.metal"

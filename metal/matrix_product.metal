@@ -1,26 +1,26 @@
 // Fast products with many inputs, on the matrix units.
 //
-// A threadgroup takes 128 inputs and 128 weight rows, in two halves: the second is the next 64
+// A threadgroup takes kSide inputs and as many weight rows, in two halves: the second is the next
 // rows, or the same rows of `up`. A simdgroup has 16 rows of each half, and every other 16 inputs.
-// While one stage of 32 columns is multiplied, the next is fetched into a second pair of panels.
+// While one stage of 32 columns is multiplied, the next is fetched. The large block has a second
+// pair of panels for it, and the small one saves that memory at the cost of a barrier.
 
-constant uint cb_half_block = cb_block_side / 2;
-constant uint cb_panel_cells = 4 * cb_block_side;
-constant uint cb_block_cells = 4 * cb_panel_cells;  // 32 KB, all that an Apple GPU has
+constant uint cb_block_cells = 16 * cb_block_side;  // 32 KB, all that an Apple GPU has
 constant uint cb_result_stride = 40;  // 32 and a padding that spreads the rows over the banks
 
 // What a thread works on. It feeds one row of each half of each panel.
+template <uint kSide>
 struct CbBlock {
   CbWeightFeed weights[2];
   device const uint4* inputs[2];
   uint4 fetched[2];
-  CbSums sums[4][2];  // by the inputs' tile, and the half of the rows
-  bool wide;          // the second half of the inputs is in use
+  CbSums sums[kSide / 32][2];  // by the inputs' tile, and the half of the rows
+  bool wide;                   // the second half of the inputs is in use
 };
 
-template <uint kFormat>
+template <uint kFormat, uint kSide>
 inline void cb_fetch_stage(constant CbMatrix& matrix, uint step, uint stage, uint id,
-                           thread CbBlock& block) {
+                           thread CbBlock<kSide>& block) {
   // Beyond the last group, any weights will do: the inputs are zero.
   uint group = min(4 * step + id % 4, matrix.cols / 32 - 1);
 #pragma unroll
@@ -30,38 +30,48 @@ inline void cb_fetch_stage(constant CbMatrix& matrix, uint step, uint stage, uin
   }
 }
 
-template <uint kFormat>
+// Where a stage's panel of inputs starts. That of its weights follows it.
+inline uint cb_first_cell(uint side, uint stage) {
+  return side == cb_block_side ? stage % 2 * 8 * side : 0u;
+}
+
+template <uint kFormat, uint kSide>
 inline void cb_store_stage(constant CbMatrix& matrix, device const uint* codebook, uint step,
-                           uint stage, uint id, thread CbBlock& block, threadgroup uint4* panels) {
+                           uint stage, uint id, thread CbBlock<kSide>& block,
+                           threadgroup uint4* panels) {
+  if (kSide != cb_block_side) {
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+  }
   uint group = min(4 * step + id % 4, matrix.cols / 32 - 1);
-  panels += stage % 2 * 2 * cb_panel_cells + cb_panel_place(cb_block_side, id / 4, id % 4);
+  panels += cb_first_cell(kSide, stage) + cb_panel_place(kSide, id / 4, id % 4);
 #pragma unroll
   for (uint side = 0; side < 2; ++side) {
-    panels[side * cb_half_block] = block.fetched[side];
-    panels[cb_panel_cells + side * cb_half_block] =
+    panels[side * kSide / 2] = block.fetched[side];
+    panels[4 * kSide + side * kSide / 2] =
         cb_weight_cell<kFormat>(matrix, codebook, group, stage, block.weights[side]);
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
-inline uint cb_first_of_tile(uint tile, uint id) {
-  return 16 * (2 * tile + id / 128);
+inline uint cb_first_of_tile(uint side, uint tile, uint id) {
+  return 16 * (2 * tile + id / side);
 }
 
+template <uint kSide>
 inline void cb_multiply_stage(threadgroup const uint4* panels, uint stage, uint id,
-                              thread CbBlock& block) {
-  threadgroup const uint4* inputs = panels + stage % 2 * 2 * cb_panel_cells;
-  threadgroup const uint4* weights = inputs + cb_panel_cells;
+                              thread CbBlock<kSide>& block) {
+  threadgroup const uint4* inputs = panels + cb_first_cell(kSide, stage);
+  threadgroup const uint4* weights = inputs + 4 * kSide;
   uint lane = id % cb_lanes;
-  uint first_row = id / cb_lanes % 4 * 16;
+  uint first_row = id % kSide / cb_lanes * 16;
 #pragma unroll
   for (uint run = 0; run < 4; run += 2) {
-    CbOperand first = cb_load_right(weights, cb_block_side, first_row, run, lane);
-    CbOperand second = cb_load_right(weights, cb_block_side, first_row + cb_half_block, run, lane);
+    CbOperand first = cb_load_right(weights, kSide, first_row, run, lane);
+    CbOperand second = cb_load_right(weights, kSide, first_row + kSide / 2, run, lane);
 #pragma unroll
-    for (uint tile = 0; tile < 4; ++tile) {
-      if (tile < 2 || block.wide) {
-        CbOperand left = cb_load_left(inputs, cb_block_side, cb_first_of_tile(tile, id), run, lane);
+    for (uint tile = 0; tile < kSide / 32; ++tile) {
+      if (tile < kSide / 64 || block.wide) {
+        CbOperand left = cb_load_left(inputs, kSide, cb_first_of_tile(kSide, tile, id), run, lane);
         cb_multiply_add(left, first, block.sums[tile][0]);
         cb_multiply_add(left, second, block.sums[tile][1]);
       }
@@ -70,9 +80,9 @@ inline void cb_multiply_stage(threadgroup const uint4* panels, uint stage, uint 
 }
 
 // Leaves each row's unit in place of its factor.
-template <uint kFormat>
+template <uint kFormat, uint kSide>
 inline void cb_sum_block_as(constant CbMatrix& matrix, device const uint* codebook, uint id,
-                            thread CbBlock& block, threadgroup uint4* panels) {
+                            thread CbBlock<kSide>& block, threadgroup uint4* panels) {
   cb_fetch_stage<kFormat>(matrix, 0, 0, id, block);
 #pragma unroll
   for (uint side = 0; side < 2; ++side) {
@@ -99,10 +109,11 @@ inline void cb_sum_block_as(constant CbMatrix& matrix, device const uint* codebo
   }
 }
 
+template <uint kSide>
 inline void cb_sum_block(constant CbMatrix& matrix, device const uint* codebook, uint id,
-                         thread CbBlock& block, threadgroup uint4* panels) {
+                         thread CbBlock<kSide>& block, threadgroup uint4* panels) {
 #pragma unroll
-  for (uint i = 0; i < 8; ++i) {
+  for (uint i = 0; i < kSide / 16; ++i) {
     cb_clear_sums(block.sums[i / 2][i % 2]);
   }
   switch (matrix.format) {
@@ -126,38 +137,99 @@ inline void cb_sum_block(constant CbMatrix& matrix, device const uint* codebook,
 }
 
 // What the panels' memory holds once the sums are done.
+template <uint kSide>
 struct CbBlockResults {
-  float tiles[8][16 * cb_result_stride];  // by simdgroup: 16 inputs by 16 rows of each half
-  float row_units[cb_block_side];
-  float input_scales[cb_block_side];
-  uint out_rows[cb_block_side];  // or cb_no_input
+  float tiles[kSide / 16]
+             [16 * cb_result_stride];  // by simdgroup: 16 inputs by 16 rows of each half
+  float row_units[kSide];
+  float input_scales[kSide];
+  uint out_rows[kSide];  // or cb_no_input
 };
 
+// Its results take more room than its panels.
+constant uint cb_small_block_cells = cb_small_block_side * (cb_result_stride + 3) / 4;
+
 // A simdgroup writes the results of 16 inputs, two at a time.
+template <uint kSide>
 inline void cb_write_tile(constant CbProductArguments& args,
-                          threadgroup const CbBlockResults& results, uint tile, uint first_row,
-                          uint id, device float* out) {
-  uint own_row = id / cb_lanes % 4 * 16 + id % 16;
+                          threadgroup const CbBlockResults<kSide>& results, uint tile,
+                          uint first_row, uint id, device float* out) {
+  uint own_row = id % kSide / cb_lanes * 16 + id % 16;
   uint row = first_row + own_row;
 #pragma unroll 2
   for (uint i = id / 16 % 2; i < 16; i += 2) {
-    uint place = cb_first_of_tile(tile, id) + i;
+    uint place = cb_first_of_tile(kSide, tile, id) + i;
     threadgroup const float* sums = results.tiles[id / cb_lanes] + i * cb_result_stride + id % 16;
     float scale = results.input_scales[place];
     float first = sums[0] * results.row_units[own_row] * scale;
-    float second = sums[16] * results.row_units[own_row + cb_half_block] * scale;
+    float second = sums[16] * results.row_units[own_row + kSide / 2] * scale;
     if (results.out_rows[place] == cb_no_input || row >= args.matrix.rows) {
       continue;
     }
     device float* result = out + ulong(results.out_rows[place]) * args.out_stride + row;
     result[0] = args.gated != 0u ? cb_activate(args.activation, first, second) : first;
-    if (args.gated == 0u && row + cb_half_block < args.matrix.rows) {
-      result[cb_half_block] = second;
+    if (args.gated == 0u && row + kSide / 2 < args.matrix.rows) {
+      result[kSide / 2] = second;
     }
   }
 }
 
-// Rows and inputs beyond the end repeat a valid one, and their results are dropped.
+// By 2 * kSide threads. Rows and inputs beyond the end repeat a valid one, and their results are
+// dropped.
+template <uint kSide>
+inline void cb_multiply_block(constant CbProductArguments& args, CbProductBuffers buffers,
+                              uint group, uint id, threadgroup uint4* panels) {
+  device const uint* gathered = buffers.gathered;
+  uint block_rows = args.gated != 0u ? kSide / 2 : kSide;
+  uint row_blocks = cb_ceil_div(args.matrix.rows, block_rows);
+  uint item = group / row_blocks;
+  uint first_row = group % row_blocks * block_rows;
+  uint first_input = cb_tile_input(args, gathered, item, 0);
+  CbRow first;
+  if (first_input == cb_no_input ||
+      !cb_find_matrix(args, buffers.weights, buffers.table, buffers.ids, first_input, first)) {
+    return;
+  }
+
+  CbBlock<kSide> block;
+  block.wide = cb_tile_input(args, gathered, item, kSide / 2) != cb_no_input;
+  uint padded_runs = cb_ceil_div(args.matrix.cols, cb_step_cols) * (cb_step_cols / 8);
+#pragma unroll
+  for (uint side = 0; side < 2; ++side) {
+    uint place = side * kSide / 2 + id / 4;
+    uint input = cb_tile_input(args, gathered, item, place);
+    uint row = input == cb_no_input ? cb_row_of_x(args, item, 0, first_input)
+                                    : cb_row_of_x(args, item, place, input);
+    block.inputs[side] = buffers.halves + ulong(row) * padded_runs + id % 4;
+    block.weights[side].row = cb_paired_row(args, first, first_row + id / 4, side, kSide / 2);
+  }
+  cb_sum_block(args.matrix, buffers.codebook, id, block, panels);
+
+  threadgroup CbBlockResults<kSide>& results =
+      *reinterpret_cast<threadgroup CbBlockResults<kSide>*>(panels);
+  if (id % 4 == 0) {
+    results.row_units[id / 4] = block.weights[0].factor;
+    results.row_units[id / 4 + kSide / 2] = block.weights[1].factor;
+  }
+  if (id < kSide) {
+    uint input = cb_tile_input(args, gathered, item, id);
+    bool is_used = input != cb_no_input;
+    results.out_rows[id] = is_used ? cb_row_of_out(args, item, id, input) : input;
+    results.input_scales[id] = is_used ? buffers.scales[cb_row_of_x(args, item, id, input)] : 0.0f;
+  }
+#pragma unroll
+  for (uint tile = 0; tile < kSide / 32; ++tile) {
+    if (tile < kSide / 64 || block.wide) {
+      threadgroup float* own = results.tiles[id / cb_lanes];
+      cb_store_sums(block.sums[tile][0], own, cb_result_stride, id % cb_lanes);
+      cb_store_sums(block.sums[tile][1], own + 16, cb_result_stride, id % cb_lanes);
+      threadgroup_barrier(mem_flags::mem_threadgroup);
+      cb_write_tile(args, results, tile, first_row, id, buffers.out);
+      threadgroup_barrier(mem_flags::mem_threadgroup);
+    }
+  }
+}
+
 kernel void cb_matrix_product(
     constant CbProductArguments& args [[buffer(0)]], device const uint4* halves [[buffer(1)]],
     device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
@@ -166,50 +238,18 @@ kernel void cb_matrix_product(
     device const float* scales [[buffer(8)]], uint group [[threadgroup_position_in_grid]],
     uint id [[thread_index_in_threadgroup]]) {
   threadgroup uint4 panels[cb_block_cells];
-  uint block_rows = args.gated != 0u ? cb_half_block : cb_block_side;
-  uint row_blocks = cb_ceil_div(args.matrix.rows, block_rows);
-  uint item = group / row_blocks;
-  uint first_row = group % row_blocks * block_rows;
-  uint first_input = cb_tile_input(args, gathered, item, 0);
-  CbRow first;
-  if (first_input == cb_no_input ||
-      !cb_find_matrix(args, weights, table, ids, first_input, first)) {
-    return;
-  }
+  CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales};
+  cb_multiply_block<cb_block_side>(args, buffers, group, id, panels);
+}
 
-  CbBlock block;
-  block.wide = cb_tile_input(args, gathered, item, cb_half_block) != cb_no_input;
-  uint padded_runs = cb_ceil_div(args.matrix.cols, cb_step_cols) * (cb_step_cols / 8);
-#pragma unroll
-  for (uint side = 0; side < 2; ++side) {
-    uint input = cb_tile_input(args, gathered, item, side * cb_half_block + id / 4);
-    uint row = input == cb_no_input ? cb_row_of_x(args, item, 0, first_input)
-                                    : cb_row_of_x(args, item, side * cb_half_block + id / 4, input);
-    block.inputs[side] = halves + ulong(row) * padded_runs + id % 4;
-    block.weights[side].row = cb_paired_row(args, first, first_row + id / 4, side, cb_half_block);
-  }
-  cb_sum_block(args.matrix, codebook, id, block, panels);
-
-  threadgroup CbBlockResults& results = *reinterpret_cast<threadgroup CbBlockResults*>(panels);
-  if (id % 4 == 0) {
-    results.row_units[id / 4] = block.weights[0].factor;
-    results.row_units[id / 4 + cb_half_block] = block.weights[1].factor;
-  }
-  if (id < cb_block_side) {
-    uint input = cb_tile_input(args, gathered, item, id);
-    bool is_used = input != cb_no_input;
-    results.out_rows[id] = is_used ? cb_row_of_out(args, item, id, input) : input;
-    results.input_scales[id] = is_used ? scales[cb_row_of_x(args, item, id, input)] : 0.0f;
-  }
-#pragma unroll
-  for (uint tile = 0; tile < 4; ++tile) {
-    if (tile < 2 || block.wide) {
-      threadgroup float* own = results.tiles[id / cb_lanes];
-      cb_store_sums(block.sums[tile][0], own, cb_result_stride, id % cb_lanes);
-      cb_store_sums(block.sums[tile][1], own + 16, cb_result_stride, id % cb_lanes);
-      threadgroup_barrier(mem_flags::mem_threadgroup);
-      cb_write_tile(args, results, tile, first_row, id, out);
-      threadgroup_barrier(mem_flags::mem_threadgroup);
-    }
-  }
+kernel void cb_small_matrix_product(
+    constant CbProductArguments& args [[buffer(0)]], device const uint4* halves [[buffer(1)]],
+    device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
+    device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
+    device const CbExpert* table [[buffer(6)]], device const uint* gathered [[buffer(7)]],
+    device const float* scales [[buffer(8)]], uint group [[threadgroup_position_in_grid]],
+    uint id [[thread_index_in_threadgroup]]) {
+  threadgroup uint4 panels[cb_small_block_cells];
+  CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales};
+  cb_multiply_block<cb_small_block_side>(args, buffers, group, id, panels);
 }

@@ -236,21 +236,9 @@ inline void cb_store_narrow_sums(thread const CbNarrowTile<kEights>& tile, float
   }
 }
 
-// The bindings of a product.
-struct CbNarrowBuffers {
-  device const uint4* halves;
-  device const uchar* weights;
-  device const uint* ids;
-  device const uint* codebook;
-  device float* out;
-  device const CbExpert* table;
-  device const uint* gathered;
-  device const float* scales;
-};
-
 // Rows and inputs beyond the end repeat a valid one, and their results are dropped.
 template <uint kEights>
-inline void cb_multiply_narrow(constant CbProductArguments& args, CbNarrowBuffers buffers,
+inline void cb_multiply_narrow(constant CbProductArguments& args, CbProductBuffers buffers,
                                uint group, uint simd_id, uint lane, threadgroup float* partials) {
   uint places = 8 * kEights;
   // Tiles that meet the same rows run side by side, so that only one of them waits for memory.
@@ -322,7 +310,7 @@ kernel void cb_narrow_product(
     device const float* scales [[buffer(8)]], uint group [[threadgroup_position_in_grid]],
     uint simd_id [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
   threadgroup float partials[cb_narrow_partials];
-  CbNarrowBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales};
+  CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales};
   cb_multiply_narrow<1>(args, buffers, group, simd_id, lane, partials);
 }
 
@@ -334,6 +322,6 @@ kernel void cb_double_product(
     device const float* scales [[buffer(8)]], uint group [[threadgroup_position_in_grid]],
     uint simd_id [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
   threadgroup float partials[2 * cb_narrow_partials];
-  CbNarrowBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales};
+  CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales};
   cb_multiply_narrow<2>(args, buffers, group, simd_id, lane, partials);
 }

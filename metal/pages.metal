@@ -75,3 +75,18 @@ inline uint4 cb_entry_halves(uint4 fetched) {
   uint2 high = cb_scaled_bytes(fetched.y, scales);
   return uint4(low.x, low.y, high.x, high.y);
 }
+
+// Numbers 4 * quad and the next three of an entry.
+template <uint kType>
+inline float4 cb_entry_floats(threadgroup const CbEntry& shared, uint quad) {
+  CbEntry entry;
+  entry.numbers = shared.numbers;
+  entry.scales = shared.scales;
+  if (kType == cb_float_pages) {
+    return cb_load4(cb_at<float>(entry.numbers) + 4 * quad);
+  }
+  uint4 halves = cb_entry_halves<kType>(cb_fetch_entry_run<kType>(entry, quad / 2, false));
+  float2 low = float2(as_type<half2>(quad % 2 == 0 ? halves.x : halves.z));
+  float2 high = float2(as_type<half2>(quad % 2 == 0 ? halves.y : halves.w));
+  return float4(low.x, low.y, high.x, high.y);
+}

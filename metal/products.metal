@@ -5,6 +5,18 @@ struct CbExpert {
   device const uchar* bytes;
 };
 
+// The bindings of a product on the matrix units.
+struct CbProductBuffers {
+  device const uint4* halves;
+  device const uchar* weights;
+  device const uint* ids;
+  device const uint* codebook;
+  device float* out;
+  device const CbExpert* table;
+  device const uint* gathered;
+  device const float* scales;
+};
+
 // False if the input's expert is not in memory. For routed inputs `weights` is the table again,
 // which lets an entry be read as a number too.
 inline bool cb_find_matrix(constant CbProductArguments& args, device const uchar* weights,

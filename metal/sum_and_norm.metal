@@ -60,14 +60,16 @@ inline float cb_traded_squares(thread const CbRun* values, uint runs, uint id,
 #pragma unroll
   for (uint i = 0; i < cb_norm_runs; ++i) {
     if (i * cb_row_threads < runs) {
-      threadgroup float4* side = traded + i % 2 * 2 * cb_row_threads;
+      if (i > 0) {
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+      }
       bool inside = i * cb_row_threads + id < runs;
-      side[2 * id] = inside ? values[i].low : float4(0.0f);
-      side[2 * id + 1] = inside ? values[i].high : float4(0.0f);
+      traded[2 * id] = inside ? values[i].low : float4(0.0f);
+      traded[2 * id + 1] = inside ? values[i].high : float4(0.0f);
       threadgroup_barrier(mem_flags::mem_threadgroup);
 #pragma unroll
       for (uint j = 0; j < 8; ++j) {
-        float value = reinterpret_cast<threadgroup const float*>(side)[j * cb_row_threads + id];
+        float value = reinterpret_cast<threadgroup const float*>(traded)[j * cb_row_threads + id];
         squares = fma(value, value, squares);
       }
     }
@@ -82,7 +84,7 @@ kernel void cb_sum_and_norm(
     device const float* norm_weight [[buffer(6)]], device float* out [[buffer(7)]],
     device uint4* halves [[buffer(8)]], device float* scales [[buffer(9)]],
     uint row [[threadgroup_position_in_grid]], uint id [[thread_index_in_threadgroup]]) {
-  threadgroup float4 traded[4 * cb_row_threads];
+  threadgroup float4 traded[2 * cb_row_threads];
   threadgroup float partials[cb_row_threads];
   uint runs = args.cols / 8;
   cb_prefetch_row(norm_weight, args.cols, id);

@@ -40,6 +40,12 @@ def _no_claims(monkeypatch):
     monkeypatch.setattr("colibri_py.memory.budget.pending_claims", dict)
 
 
+@pytest.fixture(autouse=True)
+def _no_nvidia_driver(monkeypatch):
+    """Beside one, every start on the CPU warns."""
+    monkeypatch.setattr("colibri_py.engine.selection.has_nvidia_driver", lambda: False)
+
+
 @pytest.fixture
 def brief_measuring(monkeypatch):
     """`plan` measures for real, but on too little and too briefly for its speeds to mean much."""

@@ -26,9 +26,17 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - name: Install
-        run: python -m pip install --verbose '.[test]'
-      - name: Compile the kernels with Apple's compiler
+      - name: Build the wheel
+        run: python -m pip wheel --verbose --no-deps --wheel-dir dist .
+      - name: Install it
+        run: |
+          wheels=(dist/*.whl)
+          python -m pip install "${wheels[0]}[test]"
+      - name: Compile every kernel with Apple's compiler
         run: colibri verify --compile-only
       - name: Test on the CPU
-        run: python -m pytest -q --ignore tests/gpu
+        run: python -m pytest -q --numprocesses=auto --ignore tests/gpu
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel
+          path: dist/*.whl

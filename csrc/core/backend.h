@@ -13,6 +13,7 @@
 namespace colibri {
 
 using Counters = std::map<std::string, Index>;
+using Facts = std::map<std::string, std::string>;
 
 // In bytes.
 struct MemoryLimits {
@@ -52,6 +53,14 @@ class Backend : public std::enable_shared_from_this<Backend> {
 
   // Running totals that show which paths did the work.
   virtual Counters counters() const = 0;
+
+  // A GPU's limits and its compiler's messages, for a bug report.
+  virtual Facts facts() const { return {}; }
+
+  // The tiles that a GPU can use for a product with many inputs, the default first. The choice
+  // changes no bit, and holds for the programs that are compiled after it.
+  virtual std::vector<Index> tile_sides() const { return {}; }
+  virtual void use_tile_side(Index) {}
 
   // None where the host's memory is the only limit.
   virtual std::optional<MemoryLimits> memory_limits() const { return std::nullopt; }

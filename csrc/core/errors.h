@@ -24,6 +24,12 @@ struct DeviceError : ComputeError {
   using ComputeError::ComputeError;
 };
 
+// The system ended some of a GPU's work for taking too long, and what was queued behind it did not
+// run. Uploads did take effect. The GPU goes on, in smaller portions.
+struct WatchdogError : DeviceError {
+  using DeviceError::DeviceError;
+};
+
 template <typename... Parts>
 std::string concat(const Parts&... parts) {
   std::ostringstream text;

@@ -2,13 +2,20 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 #include <map>
 #include <memory>
+#include <stdexcept>
 #include <utility>
 
 #include "core/buffer.h"
 
 namespace colibri {
+
+// A recording would take the scratch memory beyond its limit.
+struct ScratchFullError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
 
 // Programs that run one at a time may share these buffers. The host keeps them with its own scratch
 // memory, so that one budget counts both.
@@ -17,10 +24,15 @@ class Temporaries {
   using Key = std::pair<int, Index>;  // what a buffer is for, and which of several
   using Allocate = std::function<std::shared_ptr<Buffer>(Index size)>;
 
+  double most_bytes = std::numeric_limits<double>::infinity();
+
   // The buffer that this key had last, if it is large enough.
   std::shared_ptr<Buffer> take(Key key, Index size, const Allocate& allocate) {
     std::shared_ptr<Buffer>& buffer = buffers_[key];
     if (!buffer || buffer->size() < size) {
+      if (held_bytes_ + size > most_bytes) {
+        throw ScratchFullError("no room for a temporary");
+      }
       buffer = allocate(size);
       held_bytes_ += size;
     }

@@ -12,9 +12,10 @@ constexpr Index kMostSplitRows = 4;
 constexpr Index kMostRecordBytes = 256 << 20;
 // With more queries to one cache, it pays to share its bytes through threadgroup memory.
 constexpr Index kMostStripQueries = 2 * cb_strip_queries;
-// About as many simdgroups and threadgroups of the two fast kernels as a large GPU runs at once.
-constexpr Index kWantedStrips = 1536;
-constexpr Index kWantedBlocks = 256;
+// What a core runs at once of the two fast kernels: simdgroups of one, and threadgroups of the
+// other.
+constexpr Index kCoreStrips = 12;
+constexpr Index kCoreBlocks = 2;
 constexpr Index kMostParts = 256;  // which one threadgroup merges
 
 Index span_rows(const Attention& op) {
@@ -62,11 +63,13 @@ Tensor take_records(const Attention& op, Index splits, Encoder& encoder) {
 
 void attend(const char* kernel, Grid grid, const Attention& op,
             const CbAttentionArguments& arguments, const Tensor& results, Encoder& encoder) {
-  encoder
-      .launch(kernel, grid, arguments,
-              {binding(op.q), binding(op.pages.table), binding(op.spans.starts), binding(results),
-               binding(op.selected.value_or(op.q))})
-      .indirect = op.pages.storage;
+  Launch& launch = encoder.launch(kernel, grid, arguments,
+                                  {binding(op.q), binding(op.pages.table), binding(op.spans.starts),
+                                   binding(results), binding(op.selected.value_or(op.q))});
+  launch.indirect = op.pages.storage;
+  const double entry_work = kByteWork * op.spans.count() * op.pages.heads * op.pages.entry_bytes();
+  launch.work = longest(op) * (op.q.rows * (op.q.cols + op.out.cols) + entry_work);
+  launch.may_do_far_less = op.spans.count() > 1 || may_see_few(op.pages, span_rows(op));
 }
 
 // A part for each block, or one for all of them, merges the blocks in the canonical order.
@@ -103,7 +106,8 @@ void attend_in_strips(const Attention& op, Encoder& encoder) {
   CbAttentionArguments arguments = attention_arguments(op, cb_strip_queries);
   const Index items = op.spans.count() * arguments.span_tiles * op.pages.heads;
   arguments.least_part = cb_strip_positions;
-  arguments.splits = narrow(splits_for(op, items, kWantedStrips, cb_strip_positions));
+  arguments.splits =
+      narrow(splits_for(op, items, kCoreStrips * encoder.cores(), cb_strip_positions));
   const Tensor records = take_records(op, arguments.splits, encoder);
   const Index groups = ceil_div(items * arguments.splits, cb_product_simdgroups);
   attend("cb_strip_attend", {groups, cb_product_simdgroups * cb_lanes}, op, arguments, records,
@@ -116,7 +120,8 @@ void attend_in_blocks(const Attention& op, Encoder& encoder) {
   const Index items = op.spans.count() * arguments.span_tiles * op.pages.heads *
                       ceil_div(op.value_dim(), cb_most_value_dim);
   if (!encoder.steady()) {
-    arguments.splits = narrow(splits_for(op, items, kWantedBlocks, kAttentionBlock));
+    arguments.splits =
+        narrow(splits_for(op, items, kCoreBlocks * encoder.cores(), kAttentionBlock));
   }
   const bool whole = arguments.splits == 1;
   const Tensor results = whole ? op.out : take_records(op, arguments.splits, encoder);
@@ -162,12 +167,13 @@ void encode(const Attention& op, Encoder& encoder) {
   require(rows_are_aligned(op.q) && rows_are_aligned(op.out) && op.pages.offset % 16 == 0,
           "attention", "queries, results and a cache aligned to 16 bytes on a GPU");
   // Fast arithmetic has float32 pages only when their numbers are too large for halves.
-  if (op.pages.type == PageType::kFloat32) {
-    attend_canonically(op, encoder);
-  } else if (!encoder.steady() && suits_strips(op)) {
+  const bool is_narrow = op.pages.type != PageType::kFloat32;
+  if (is_narrow && !encoder.steady() && suits_strips(op)) {
     attend_in_strips(op, encoder);
-  } else {
+  } else if (is_narrow && encoder.has("cb_matrix_attend")) {
     attend_in_blocks(op, encoder);
+  } else {
+    attend_canonically(op, encoder);
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -26,20 +27,33 @@ struct Launch {
   // Buffers that the kernel may read through addresses found in a binding.
   std::vector<std::shared_ptr<Buffer>> indirect;
   bool writes_indirect = false;  // it may write them too
+  // In multiply-adds, shared evenly by the groups. Only a kernel's own launches compare by it.
+  double work = 0;
+  bool may_do_far_less = false;  // for what only the GPU will know, such as a short context
 };
+
+// What the choice of kernels and grids depends on.
+struct Traits {
+  Index cores = 132;              // each runs some 32 simdgroups at once; this is an H100's
+  std::set<std::string> lacking;  // of kOptionalKernels
+};
+
+// These need more than 16 KB of threadgroup memory, and others can stand in for them.
+inline constexpr const char* kOptionalKernels[] = {"cb_double_product", "cb_matrix_attend",
+                                                   "cb_matrix_product"};
 
 // Launches that run in order, each seeing what the earlier ones wrote. Keeps its device alive.
 class CommandList {
  public:
   virtual ~CommandList() = default;
 
-  // Hands the work to the GPU as one command buffer or graph, and does not wait for it.
+  // Hands the work to the GPU and does not wait for it.
   virtual void submit() = 0;
 };
 
 // Submissions, uploads and downloads take effect in the order called. A failure of the device
-// throws DeviceError, and so does every later use. A buffer may be dropped at any time: it
-// outlives the work that uses it.
+// throws DeviceError, and so does every later use; a WatchdogError is thrown once. A buffer may be
+// dropped at any time: it outlives the work that uses it.
 class Device : public std::enable_shared_from_this<Device> {
  public:
   virtual ~Device() = default;
@@ -53,6 +67,8 @@ class Device : public std::enable_shared_from_this<Device> {
   virtual Counters counters() const = 0;
 
   virtual MemoryLimits memory_limits() const = 0;
+  virtual Traits traits() const = 0;
+  virtual Facts facts() const = 0;
 
   // Zero-filled, and aligned to 256 bytes or more. Throws ComputeError when memory is short.
   // A buffer that talks to the GPU when it is freed must be `owned_by_this_process`.

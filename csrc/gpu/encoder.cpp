@@ -73,6 +73,25 @@ Grid Grid::cells(Index rows, Index cols) {
           std::min<Index>(round_up(cols, cb_lanes), cb_row_threads)};
 }
 
+Encoder::Encoder(Device* device, bool exact)
+    : device_(device),
+      exact_(exact),
+      traits_(device ? device->traits() : Traits{}),
+      tile_side_(tile_sides().front()) {}
+
+std::vector<Index> Encoder::tile_sides() const {
+  if (has("cb_matrix_product")) {
+    return {cb_block_side, cb_small_block_side};
+  }
+  return {cb_small_block_side};
+}
+
+void Encoder::use_tile_side(Index side) {
+  require(std::ranges::count(tile_sides(), side) > 0, "gpu", "a tile that this GPU has, got ",
+          side);
+  tile_side_ = side;
+}
+
 std::vector<Launch> Encoder::encode(const Recording& recording) {
   Temporaries own;
   temporaries_ = recording.temporaries ? recording.temporaries.get() : &own;

@@ -15,6 +15,9 @@ using ulong = std::uint64_t;
 #include "metal/arguments.h"
 #undef constant
 
+// What a byte from memory counts for in a launch's work.
+inline constexpr double kByteWork = 8;
+
 // Narrows a size for a kernel's arguments. Throws InputError if it does not fit.
 uint narrow(Index value);
 
@@ -55,7 +58,11 @@ struct Grid {
 class Encoder {
  public:
   // Without a device it takes placeholders, and its launches serve only to count them.
-  Encoder(Device* device, bool exact) : device_(device), exact_(exact) {}
+  Encoder(Device* device, bool exact);
+
+  // As in Backend.
+  std::vector<Index> tile_sides() const;
+  void use_tile_side(Index side);
 
   // Throws InputError for a shape that the kernels do not take.
   std::vector<Launch> encode(const Recording& recording);
@@ -63,6 +70,9 @@ class Encoder {
   // The rest is for the functions that encode one operation.
 
   bool exact() const { return exact_; }
+  Index cores() const { return traits_.cores; }
+  bool has(const char* kernel) const { return !traits_.lacking.contains(kernel); }
+  Index tile_side() const { return tile_side_; }
 
   // No choice that changes a bit may then depend on the number of rows.
   bool steady() const { return steady_; }
@@ -90,6 +100,7 @@ class Encoder {
                          {bytes, bytes + sizeof(Arguments)},
                          std::move(bindings),
                          {}});
+    launches_.back().work = kUsualThreadWork * grid.groups * grid.threads;
     return launches_.back();
   }
 
@@ -111,12 +122,16 @@ class Encoder {
   Binding rotation_factors(Index cols);
 
  private:
+  static constexpr double kUsualThreadWork = 256;  // where a kernel has no long loop
+
   Tensor temporary(Temporaries::Key key, Index rows, Index cols);
   std::shared_ptr<Buffer> allocate(Index size);
   std::shared_ptr<Buffer> constant(ConstBytes bytes);
 
   Device* device_;
   const bool exact_;
+  const Traits traits_;
+  Index tile_side_;
   bool steady_ = false;
   std::vector<Launch> launches_;
   std::span<const Operation> upcoming_;
@@ -131,6 +146,12 @@ class Encoder {
 #define COLIBRI_DECLARE(Op) void encode(const Op& op, Encoder& encoder);
 COLIBRI_OPERATIONS(COLIBRI_DECLARE)
 #undef COLIBRI_DECLARE
+
+// Whether rows may see far fewer positions than the table has room for. It is wider than the
+// longest context by a quarter at most, or by 1,024 positions.
+inline bool may_see_few(const Pages& pages, Index span_rows) {
+  return pages.capacity() < 4 * (span_rows + 1024);
+}
 
 CbSpans spans_arguments(const Spans& spans, Index positions);
 CbPages pages_arguments(const Pages& pages);

@@ -20,6 +20,15 @@ class GpuBackend : public Backend {
     return counters;
   }
 
+  Facts facts() const override {
+    Facts facts = device_->facts();
+    facts["cores"] = concat(encoder_.cores());
+    return facts;
+  }
+
+  std::vector<Index> tile_sides() const override { return encoder_.tile_sides(); }
+  void use_tile_side(Index side) override { encoder_.use_tile_side(side); }
+
   std::optional<MemoryLimits> memory_limits() const override { return device_->memory_limits(); }
 
   std::shared_ptr<Buffer> allocate(Index size) override { return device_->allocate(size); }
@@ -91,9 +100,8 @@ std::unique_ptr<Program> GpuBackend::compile(const Recording& recording) {
 }
 
 DeviceError not_built(const std::string& name) {
-  const char* remedy =
-      name == "cuda" ? "install it again where nvcc is on the PATH" : "it is built on macOS";
-  return DeviceError(concat("this build of colibri has no ", name, " backend: ", remedy));
+  const std::string reason = name == "cuda" ? why_no_cuda() : "it is built on macOS";
+  return DeviceError(concat("this build of colibri has no ", name, " backend: ", reason));
 }
 
 }  // namespace
@@ -107,6 +115,22 @@ std::vector<std::string> built_backends() {
   names.emplace_back("cuda");
 #endif
   return names;
+}
+
+std::string why_no_cuda() {
+#ifdef COLIBRI_WHY_NO_CUDA
+  return COLIBRI_WHY_NO_CUDA;
+#else
+  return "";
+#endif
+}
+
+std::optional<MacMemory> mac_memory() {
+#ifdef COLIBRI_HAS_METAL
+  return read_mac_memory();
+#else
+  return std::nullopt;
+#endif
 }
 
 bool metal_is_emulated() {

@@ -1,11 +1,18 @@
 #pragma once
 
 #include "gpu/device.h"
+#include "gpu/mac_memory.h"
 
 namespace colibri::gpu {
 
 // The GPU backends in this build: "metal", "cuda", both or neither.
 std::vector<std::string> built_backends();
+
+// Why the build left CUDA out, if it did.
+std::string why_no_cuda();
+
+// None but on a Mac.
+std::optional<MacMemory> mac_memory();
 
 // Whether "metal" in this build is the stand-in framework and its emulator.
 bool metal_is_emulated();

@@ -8,6 +8,7 @@ namespace colibri::gpu {
 namespace {
 
 constexpr Index kMostScoreBytes = 128 << 20;
+constexpr Index kChoosingPasses = 16;      // over a row's scores
 constexpr Index kMostPositions = 1 << 24;  // which a float counts exactly
 
 }  // namespace
@@ -36,8 +37,12 @@ void encode(const IndexSelect& op, Encoder& encoder) {
         {part(op.q), part(op.head_weights), binding(op.keys.table), binding(op.spans.starts),
          binding(scores)});
     scoring.indirect = op.keys.storage;
-    encoder.launch("cb_index_choose", {rows, cb_row_threads}, arguments,
-                   {binding(scores), binding(op.spans.starts), part(op.out)});
+    scoring.work = static_cast<double>(rows) * capacity * op.q.cols;
+    scoring.may_do_far_less = op.spans.count() > 1 || may_see_few(op.keys, op.q.rows + op.out.cols);
+    Launch& choosing = encoder.launch("cb_index_choose", {rows, cb_row_threads}, arguments,
+                                      {binding(scores), binding(op.spans.starts), part(op.out)});
+    choosing.work = kChoosingPasses * kByteWork * 4 * rows * capacity;
+    choosing.may_do_far_less = true;
   }
 }
 

@@ -67,6 +67,7 @@ void encode(const KdaStep& op, Encoder& encoder) {
        binding(op.taps), binding(op.decay_bias), binding(op.log_rate), binding(op.norm_weight),
        binding(op.slots.table), binding(op.out), binding(wanted.halves), binding(wanted.scales)});
   launch.indirect = op.slots.storage;
+  launch.work = (3 * arguments.rows + 8 * kByteWork) * op.slots.count() * op.out.cols * op.dim();
   launch.writes_indirect = op.advance;
 }
 

@@ -59,7 +59,7 @@ class ExpertProducts {
       return false;
     }
     const ProductKernel kernel = kernel_for(x_, op_.layout.gate);
-    return tile_inputs(kernel) > 1 && kernel == kernel_for(x_, op_.layout.down);
+    return tile_inputs(kernel, encoder_) > 1 && kernel == kernel_for(x_, op_.layout.down);
   }
 
   // The grids and the hidden rows have room for the tiles of one lot, and no more.
@@ -127,7 +127,7 @@ class ExpertProducts {
   }
 
   void gather(ProductKernel kernel) {
-    const Index tile = tile_inputs(kernel);
+    const Index tile = tile_inputs(kernel, encoder_);
     if (std::exchange(selection_.tile_inputs, tile) == tile || tile == 1) {
       return;
     }

@@ -11,18 +11,17 @@ constexpr Index kFewInputs = 3;
 // for each input costs less than rounding them.
 constexpr Index kMostRereadBytes = 16 << 20;
 constexpr Index kMostNarrowInputs = 48;
-constexpr Index kLeastBlocks = 100;
 // Routing is uneven: with a higher mean than this, many experts get more than one tile of eight.
 constexpr Index kMostMeanInputs = 5;
 constexpr Index kManyRows = 8192;
 
 // The narrow kernel unpacks the weights again for each 16 inputs, but keeps far more loads in
 // flight. So it also takes a product that would give the other too few threadgroups.
-bool suits_narrow(const ProductLoad& load) {
+bool suits_narrow(const ProductLoad& load, Index cores) {
   const Index mean = ceil_div(load.inputs, load.matrices);
   const Index groups =
       load.matrices * ceil_div(mean, cb_block_side) * ceil_div(load.rows, cb_block_side);
-  return mean <= kMostNarrowInputs || groups < kLeastBlocks;
+  return mean <= kMostNarrowInputs || 4 * groups < 3 * cores;
 }
 
 }  // namespace
@@ -56,14 +55,14 @@ ProductKernel choose_kernel(const Tensor& x, const MatrixLayout& layout, const P
       load.inputs * bytes_of(layout, load.rows) <= kMostRereadBytes) {
     return ProductKernel::kCanonical;
   }
-  if (!suits_narrow(load)) {
+  if (!suits_narrow(load, encoder.cores())) {
     return ProductKernel::kMatrixUnits;
   }
   const bool few = load.most <= cb_narrow_inputs || load.inputs <= kMostMeanInputs * load.matrices;
-  return few ? ProductKernel::kNarrow : ProductKernel::kDouble;
+  return few || !encoder.has("cb_double_product") ? ProductKernel::kNarrow : ProductKernel::kDouble;
 }
 
-Index tile_inputs(ProductKernel kernel) {
+Index tile_inputs(ProductKernel kernel, const Encoder& encoder) {
   switch (kernel) {
     case ProductKernel::kCanonicalTiles:
       return cb_tile_inputs;
@@ -72,7 +71,7 @@ Index tile_inputs(ProductKernel kernel) {
     case ProductKernel::kDouble:
       return 2 * cb_narrow_inputs;
     case ProductKernel::kMatrixUnits:
-      return cb_block_side;
+      return encoder.tile_side();
     default:
       return 1;
   }

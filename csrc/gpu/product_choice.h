@@ -29,7 +29,7 @@ ProductKernel choose_kernel(const Tensor& x, const MatrixLayout& layout, const P
                             const Encoder& encoder);
 
 // How many inputs that meet one matrix the kernel takes at once.
-Index tile_inputs(ProductKernel kernel);
+Index tile_inputs(ProductKernel kernel, const Encoder& encoder);
 
 // The form of halves that the kernel takes, if an earlier operation could write them.
 uint shared_form(ProductKernel kernel, const MatrixLayout& layout);

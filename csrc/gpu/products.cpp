@@ -10,7 +10,7 @@ namespace {
 
 using Role = Encoder::Role;
 
-constexpr Index kWantedSimdgroups = 4096;  // about what a large GPU runs at once
+constexpr Index kCoreSimdgroups = 32;
 
 Grid simdgroup_grid(Index items, Index rows, Index rows_per_simdgroup) {
   return {items * ceil_div(rows, rows_per_simdgroup * cb_product_simdgroups),
@@ -19,10 +19,11 @@ Grid simdgroup_grid(Index items, Index rows, Index rows_per_simdgroup) {
 
 // How many simdgroups share the `steps` of a row. More make more and shorter threadgroups, which
 // wait less for memory. Fewer let a threadgroup's loads of the inputs serve more rows.
-uint splits_for(Index steps, Index row_tiles, Index most) {
+uint splits_for(Index steps, Index row_tiles, Index most, const Encoder& encoder) {
+  const Index wanted = kCoreSimdgroups * encoder.cores();
   Index splits = 1;
   while (splits < most && 2 * splits <= steps &&
-         (2 * splits < most || row_tiles * splits < kWantedSimdgroups)) {
+         (2 * splits < most || row_tiles * splits < wanted)) {
     splits *= 2;
   }
   return narrow(splits);
@@ -60,6 +61,12 @@ void launch_product(const ProductInput& input, const MatrixLayout& layout,
          binding(out), selection.ids ? selection.weights : codebook,
          selection.gathered.value_or(codebook), input.scales ? binding(*input.scales) : codebook});
     launch.indirect = selection.storage;
+    // The matrix units take as long over a tile that is half empty.
+    const Index inputs =
+        selection.tile_inputs > 1 ? selection.tiles * selection.tile_inputs : out.rows;
+    launch.work = sides * (static_cast<double>(inputs) * out.cols * layout.cols +
+                           kByteWork * selection.matrices * bytes_of(layout, out.cols));
+    launch.may_do_far_less = selection.ids.has_value();
   };
   switch (input.kernel) {
     case ProductKernel::kCanonical:
@@ -69,7 +76,7 @@ void launch_product(const ProductInput& input, const MatrixLayout& layout,
     case ProductKernel::kHalves: {
       const Index row_tiles = ceil_div(out.cols, cb_half_rows / sides);
       arguments.splits = splits_for(ceil_div(layout.cols, kScaleGroup * cb_lanes),
-                                    out.rows * row_tiles, cb_product_simdgroups);
+                                    out.rows * row_tiles, cb_product_simdgroups, encoder);
       return run("cb_half_product", simdgroup_grid(out.rows, row_tiles * arguments.splits, 1));
     }
     case ProductKernel::kNarrow:
@@ -78,14 +85,16 @@ void launch_product(const ProductInput& input, const MatrixLayout& layout,
       const Index busy_tiles =
           std::min(selection.tiles, std::max(selection.matrices, out.rows / selection.tile_inputs));
       arguments.splits = splits_for(ceil_div(layout.cols, cb_step_cols), busy_tiles * row_tiles,
-                                    cb_narrow_simdgroups);
+                                    cb_narrow_simdgroups, encoder);
       const Index groups = ceil_div(row_tiles * arguments.splits, cb_narrow_simdgroups);
       return run(input.kernel == ProductKernel::kNarrow ? "cb_narrow_product" : "cb_double_product",
                  {selection.tiles * groups, cb_narrow_simdgroups * cb_lanes});
     }
-    case ProductKernel::kMatrixUnits:
-      return run("cb_matrix_product",
-                 {selection.tiles * ceil_div(out.cols, cb_block_side / sides), cb_row_threads});
+    case ProductKernel::kMatrixUnits: {
+      const Index side = encoder.tile_side();
+      return run(side == cb_block_side ? "cb_matrix_product" : "cb_small_matrix_product",
+                 {selection.tiles * ceil_div(out.cols, side / sides), 2 * side});
+    }
   }
 }
 
@@ -154,7 +163,7 @@ void encode(const Matmul& op, Encoder& encoder) {
   Selection selection;
   selection.weights = {op.weights.buffer, 0};
   selection.heads = selection.matrices = op.heads;
-  selection.tile_inputs = tile_inputs(kernel);
+  selection.tile_inputs = tile_inputs(kernel, encoder);
   selection.tiles = ceil_div(load.most, selection.tile_inputs) * op.heads;
   multiply(prepare_input(op.x, layout, kernel, encoder), layout, selection, op.out, encoder);
 }

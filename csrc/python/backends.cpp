@@ -17,6 +17,13 @@ void bind_backends(nb::module_& module) {
       .def_ro("largest_buffer", &MemoryLimits::largest_buffer)
       .def_ro("unified", &MemoryLimits::unified);
 
+  nb::class_<gpu::MacMemory>(module, "MacMemory")
+      .def_ro("total", &gpu::MacMemory::total)
+      .def_ro("anonymous", &gpu::MacMemory::anonymous)
+      .def_ro("purgeable", &gpu::MacMemory::purgeable)
+      .def_ro("wired", &gpu::MacMemory::wired)
+      .def_ro("compressor", &gpu::MacMemory::compressor);
+
   const auto write = [](Backend& backend, const std::shared_ptr<Buffer>& buffer, Index offset,
                         const ConstByteArray& bytes) {
     backend.write(buffer, offset, ConstBytes(bytes.data(), bytes.size()));
@@ -28,6 +35,9 @@ void bind_backends(nb::module_& module) {
   nb::class_<Backend>(module, "Backend")
       .def_prop_ro("description", &Backend::description)
       .def("counters", &Backend::counters)
+      .def("facts", &Backend::facts)
+      .def("tile_sides", &Backend::tile_sides)
+      .def("use_tile_side", &Backend::use_tile_side, "side"_a)
       .def("memory_limits", &Backend::memory_limits)
       .def("allocate", &Backend::allocate, "size"_a)
       .def("allocate_pinned", &Backend::allocate_pinned, "size"_a, WithoutGil())
@@ -40,6 +50,8 @@ void bind_backends(nb::module_& module) {
   module.def("instruction_sets", cpu::instruction_sets);
   module.def("cpu_backend", cpu::make_backend, "threads"_a, "exact"_a, "instruction_set"_a);
   module.def("built_gpu_backends", gpu::built_backends);
+  module.def("why_no_cuda", gpu::why_no_cuda);
+  module.def("mac_memory", gpu::mac_memory);
   module.def("metal_is_emulated", gpu::metal_is_emulated);
   module.def("gpu_backend", gpu::make_backend, "name"_a, "exact"_a, WithoutGil());
   module.def("count_gpu_temporaries", gpu::count_temporaries, "recording"_a, "exact"_a);

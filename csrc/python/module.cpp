@@ -18,6 +18,8 @@ void translate(const std::exception_ptr& thrown, void*) {
     raise("InputError", error.what());
   } catch (const CheckpointError& error) {
     raise("CheckpointError", error.what());
+  } catch (const WatchdogError& error) {
+    raise("WatchdogError", error.what());
   } catch (const DeviceError& error) {
     raise("DeviceError", error.what());
   } catch (const ComputeError& error) {

@@ -136,8 +136,10 @@ void bind_moe(RecordingClass& recording) {
 void bind_operations(nb::module_& module) {
   bind_state(module);
   bind_arguments(module);
+  nb::exception<ScratchFullError>(module, "ScratchFullError");
   nb::class_<Temporaries>(module, "Temporaries")
       .def(nb::init<>())
+      .def_rw("most_bytes", &Temporaries::most_bytes)
       .def_prop_ro("held_bytes", &Temporaries::held_bytes);
   RecordingClass recording(module, "Recording");
   recording.def(nb::init<bool, std::shared_ptr<Temporaries>>(), "steady"_a = false,

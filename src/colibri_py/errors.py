@@ -46,3 +46,7 @@ class ComputeError(ColibriError):
 
 class DeviceError(ComputeError):
     """A GPU cannot start, or has broken down."""
+
+
+class WatchdogError(DeviceError):
+    """The system ended a GPU's work for taking too long. The same work can be tried again."""

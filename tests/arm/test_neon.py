@@ -9,8 +9,8 @@ import pytest
 from colibri_py import _native, ops
 from colibri_py._native import PageType
 from colibri_py.ops import Format
-from colibri_py.tools.verify.kernels import compare_kernels
-from colibri_py.tools.verify.tolerance import Tolerance
+from colibri_py.selfcheck.compare import compare_kernels
+from colibri_py.selfcheck.tolerance import Tolerance
 from tests.arm.sources import FLAGS
 from tests.ops import test_int8_pages as int8_pages
 from tests.ops import test_matmul as products

@@ -127,7 +127,7 @@ def test_an_option_that_does_nothing_gets_a_warning(
     monkeypatch.setattr("colibri_py._native.compile_metal_kernels", list)
     monkeypatch.setattr("colibri_py.tools.verify.sides.choose_sides", lambda _: Sides("cpu"))
     nothing_wrong = Report("cpu", "cpu", "cpu", exact=False, note=None)
-    monkeypatch.setattr("colibri_py.tools.verify.suite.run_checks", lambda *_: nothing_wrong)
+    monkeypatch.setattr("colibri_py.tools.verify.suite.run_checks", lambda *_, **__: nothing_wrong)
     line = line.replace("MODEL", str(tiny_granite)).replace("TEXT", shlex.quote(__file__))
     assert warned_of(succeed(line)) == unused.split()
 

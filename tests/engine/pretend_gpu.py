@@ -22,6 +22,9 @@ class PretendGpu(Backend):
     def free_memory(self):
         return self._free
 
+    def gpu_room(self):
+        return self._free
+
     def counters(self):
         return {"kernel_launches": 1}
 

@@ -128,3 +128,14 @@ def test_an_engine_that_is_being_measured_does_not_move(tiny_k3, gpu):
     gpu.runs_left = 0
     with pytest.raises(DeviceError, match="fell off"):
         engine.forward([1])
+
+
+def test_a_failure_while_a_draw_fetches_its_logits_moves_to_the_cpu(tiny_granite, monkeypatch):
+    def fail(*arguments):
+        raise DeviceError("it fell off the bus")
+
+    monkeypatch.setattr("colibri_py.engine.selection.gpu_backend", PretendGpu)
+    monkeypatch.setattr("colibri_py.generate.sampler.Sampler.choose", fail)
+    with colibri_py.load(tiny_granite, backend="cuda") as model:
+        assert len(model.generate(prompt(5), max_tokens=3, temperature=0).ids) == 3
+        assert model.summary.endswith("it fell off the bus")

@@ -2,7 +2,10 @@
 
 from itertools import combinations
 
-from colibri_py.runtime.backend import Memory
+import pytest
+
+from colibri_py import _native
+from colibri_py.runtime.backend import CountedGpu, Memory
 from colibri_py.runtime.scratch import Scratch
 
 
@@ -39,3 +42,16 @@ def test_neighbours_in_a_short_pass_share_no_memory():
     buffers = [scratch.take(1, 64).buffer for _ in range(100)]
     assert all(len(set(buffers[first : first + 8])) == 8 for first in range(92))
     assert len(set(buffers)) < 12
+
+
+def test_a_temporary_beyond_the_limit_is_never_allocated():
+    memory = CountedGpu(exact=False)
+    scratch = Scratch(memory)
+    layout = _native.MatrixLayout.packed(_native.Format.Q4, 256, 256)
+    recording = _native.Recording(False, scratch.temporaries)
+    matrix = _native.Matrix(memory.buffer(layout.end), layout)
+    recording.matmul(memory.tensor(200, 256), matrix, 1, memory.tensor(200, 256))
+    scratch.start_recording(room=1000)
+    with pytest.raises(_native.ScratchFullError):
+        memory.compile(recording)
+    assert scratch.held_bytes <= 1000

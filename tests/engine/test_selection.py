@@ -1,15 +1,15 @@
 """Which backend is taken, on a machine whose GPU is pretended."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from colibri_py.errors import DeviceError, InputError
 from colibri_py.memory.footprint import Footprint
 from colibri_py.options import PREFER_METAL, Settings
+from colibri_py.selfcheck.difference import Check
 from tests.engine.pretend_gpu import PretendCard, PretendGpu
 from tests.engine.running import fixed_bytes, load_engine
 from tests.support.building import from_files
+from tests.support.tiny_models import write_k3
 
 
 class PickyGpu(PretendGpu):
@@ -24,11 +24,11 @@ def no_device(name, exact):
 @pytest.fixture
 def start(tiny_k3, monkeypatch):
     def start(backend, *, gpu=PretendGpu, emulated=False, passed=True, worst_error=0.0):
-        check = SimpleNamespace(passed=passed, bits_equal=not worst_error, worst_error=worst_error)
+        check = Check("add", 0, 0, worst_error, 0.1, not worst_error, None if passed else 0)
         monkeypatch.setattr("colibri_py._native.built_gpu_backends", lambda: ["metal"])
         monkeypatch.setattr("colibri_py._native.metal_is_emulated", lambda: emulated)
         monkeypatch.setattr("colibri_py.engine.selection.gpu_backend", gpu)
-        monkeypatch.setattr("colibri_py.engine.selection.self_check", lambda *_: check)
+        monkeypatch.setattr("colibri_py.selfcheck.compare.compare_kernels", lambda *_: [check])
         return load_engine(tiny_k3, Settings(backend, threads=1, ctx=16))
 
     return start
@@ -86,3 +86,21 @@ def test_preferring_metal_takes_the_emulator_too_or_warns(start, caplog):
     assert not caplog.messages
     assert start(PREFER_METAL, gpu=no_device).backend_name == "cpu"
     assert caplog.messages == ["running on the CPU, not on metal: there is no device"]
+
+
+def test_a_build_without_cuda_says_so_beside_an_nvidia_driver(start, caplog, monkeypatch):
+    monkeypatch.setattr("colibri_py.engine.selection.has_nvidia_driver", lambda: True)
+    monkeypatch.setattr("colibri_py._native.why_no_cuda", lambda: "no nvcc was found")
+    start("cpu")
+    assert not caplog.messages
+    start("auto", emulated=True)
+    (message,) = caplog.messages
+    assert "no nvcc was found" in message and "COLIBRI_CUDA=ON" in message
+
+
+def test_heads_too_wide_for_a_gpu_are_left_to_the_cpu(start, tmp_path):
+    folder = write_k3(tmp_path, layers=2, linear_attn_config={"head_dim": 160, "num_heads": 1})
+    start("cpu")  # which sets up the machine
+    engine = load_engine(folder, Settings("auto", threads=1, ctx=16))
+    assert engine.backend_name == "cpu"
+    assert "128" in engine.summary.partition("not on metal: ")[2]

@@ -53,10 +53,14 @@ def test_greedy_text_is_that_of_the_cpu(tiny_k3, gpu, name):
 
 
 @each_gpu
-def test_verify_runs_every_kernel_and_the_miniature(gpu):
-    result = CliRunner().invoke(main, ["verify", "--backend", gpu, "--json"])  # may take minutes
-    report = json.loads(result.stdout)
+def test_verify_runs_every_kernel_and_the_miniature(gpu, tmp_path):
+    arguments = ["verify", "--backend", gpu, "--json", "--report", str(tmp_path / "report.json")]
+    result = CliRunner().invoke(main, arguments)
+    report, written = json.loads(result.stdout), json.loads((tmp_path / "report.json").read_text())
 
+    assert written["by_kernel"].keys() == kernels_in_the_source() <= written["limits"].keys()
+    assert all(each["least_seconds"] > 0 for each in written["by_kernel"].values())
+    assert len([speed for speed in written["speeds"] if speed["seconds"] > 0]) == 14
     assert (report["first_divergence"], report["error"]) == (None, None)
     assert (result.exit_code, report["backend"]) == (0, gpu)
     assert set(report["kernels_launched"]) == kernels_in_the_source()
@@ -84,7 +88,7 @@ def fault_after_loading(folder, command_buffers):
 
 @needs_standin
 @pytest.mark.parametrize("cache", [(), ("--expert-cache", 0)], ids=["resident", "streamed"])
-@pytest.mark.parametrize("command_buffers", [3, 60], ids=["early", "late"])
+@pytest.mark.parametrize("command_buffers", [2, 30], ids=["early", "late"])
 def test_a_gpu_fault_ends_with_the_text_of_the_cpu(tiny_k3, cache, command_buffers):
     arguments = "run", tiny_k3, *COMPARISONS["hello"], *GREEDY, *cache
     fault = fault_after_loading(tiny_k3, command_buffers)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 
 import numpy as np
 import pytest
@@ -132,7 +133,7 @@ def test_neighbours_in_a_small_layer_share_launches(tmp_path, gpu):
         folder = write_olmoe(tmp_path / str(layers), num_hidden_layers=layers, clip_qkv=None)
         return work_of_steps(load_engine(folder, Settings(gpu, 4)), 1)["kernel_launches"]
 
-    assert launches(3) - launches(2) == (16 if gpu == "metal" else 14)  # for its 17 operations
+    assert launches(3) - launches(2) == 14  # for its 17 operations
 
 
 @each_gpu
@@ -150,10 +151,9 @@ def test_a_reply_is_drawn_on_the_gpu(tiny_granite, gpu, sampling):
 
 @needs_gpu("metal")
 @each_family
-def test_a_resident_token_takes_a_command_buffer_a_layer_and_one_wait(request, family):
-    layers, _ = LAYERS[family]
+def test_a_resident_token_takes_few_command_buffers_and_one_wait(request, family):
     work = work_of_steps(load(request.getfixturevalue(family), "metal"), 4)
-    assert work["command_buffers"] == 4 * (layers + 1)  # and one for the head
+    assert work["command_buffers"] == 4 * math.ceil(work["kernel_launches"] / 4 / 64)
     assert work["waits"] == 4
 
 

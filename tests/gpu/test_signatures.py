@@ -14,6 +14,7 @@ HEADERS = Path(__file__).parent / "standin/include"
 NOT_IN_THE_REFERENCES = {
     *("BOOL", "NSInteger", "NSUInteger", "CFTimeInterval", "NSObject"),
     *("+[NSObject alloc]", "+[NSObject new]", "-[NSObject init]", "-[NSObject dealloc]"),
+    "-[NSObject respondsToSelector:]",
     "+[NSString stringWithUTF8String:]",
 }
 

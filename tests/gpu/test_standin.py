@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parents[2]
 STANDIN = ROOT / "tests/gpu/standin"
 CHECKS = STANDIN / "checks"
 FLAGS = ["-std=c++20", "-fPIC", "-pthread", "-ffunction-sections"]
-INCLUDES = [f"-I{ROOT / 'csrc'}", f"-I{STANDIN / 'include'}"]
+INCLUDES = [f"-I{ROOT / 'csrc'}", f"-I{STANDIN / 'include'}", f"-I{STANDIN / 'system'}"]
 
 HOST_CASES = re.findall(r"^ +CASE\((\w+)\)", (CHECKS / "host.cpp").read_text(), re.MULTILINE)
 PLANTED = {
@@ -35,6 +35,12 @@ PLANTED = {
     "unknown_kernel": "nil function",
     "empty_grid": "empty grid",
     "too_many_threads": "maxTotalThreadsPerThreadgroup",
+    "threads_not_asked_for": "maxTotalThreadsPerThreadgroup",
+    "not_resident": "no residency set has wired",
+    "set_not_committed": "no residency set has wired",
+    "set_on_an_old_system": "macOS before 15",
+    "beyond_the_working_set": "ErrorOutOfMemory",
+    "too_long": "ErrorImpactingInteractivity",
     "two_encoders": "second encoder",
     "commit_while_encoding": "committed before endEncoding",
     "encoder_never_ended": "released without endEncoding",
@@ -80,7 +86,11 @@ def built(tmp_path_factory):
     kernels = folder / "kernels.cpp"
     embed = [sys.executable, ROOT / "cmake/translate_metal.py", "embed"]
     subprocess.run([*embed, CHECKS / "kernels.metal", kernels], check=True)
-    host = [*sorted(ROOT.glob("csrc/gpu/metal/*.mm")), ROOT / "csrc/core/buffer.cpp"]
+    host = [
+        *sorted(ROOT.glob("csrc/gpu/metal/*.mm")),
+        ROOT / "csrc/core/buffer.cpp",
+        ROOT / "csrc/gpu/pacer.cpp",
+    ]
     programs = {"planted": [CHECKS / "planted.mm"], "host": [*host, CHECKS / "host.cpp"]}
     for name, sources in programs.items():
         program = compile_together(objc, [kernels, *sources], folder / f"{name}.mm")

@@ -3,7 +3,7 @@ import pytest
 
 from colibri_py import ops
 from colibri_py._native import PageType
-from colibri_py.tools.verify import batched
+from colibri_py.selfcheck import batched
 from tests.ops import bounds
 from tests.ops.bounds import U, assert_relative, assert_same_bits, assert_within, normal
 from tests.reference import operations as reference

@@ -7,7 +7,7 @@ from colibri_py import ops
 from colibri_py.generate.sampler import Allowed, Sampler
 from colibri_py.options import Sampling
 from colibri_py.runtime.draws import TRIES, Drawn, DrawRequest
-from colibri_py.tools.verify import chains
+from colibri_py.selfcheck import chains
 from tests.ops.bounds import normal
 
 BLOCK = 2048

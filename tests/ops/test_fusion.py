@@ -7,7 +7,7 @@ from colibri_py._native import PageType
 from colibri_py.ops import cpu_backend
 from colibri_py.ops.call import Call
 from colibri_py.runtime.backend import gpu_backend
-from colibri_py.tools.verify import chains
+from colibri_py.selfcheck import chains
 from tests.ops.bounds import assert_same_bits, normal
 from tests.support.backends import canonical_backend, each_gpu
 

@@ -7,7 +7,7 @@ from colibri_py import ops
 from colibri_py._native import PageType
 from colibri_py.errors import InputError
 from colibri_py.ops.pages import decode_heads, encode_heads
-from colibri_py.tools.verify import batched
+from colibri_py.selfcheck import batched
 from tests.ops.bounds import assert_same_bits, normal
 from tests.ops.test_spans import POSITIONS, STARTS, by_span, random_caches
 

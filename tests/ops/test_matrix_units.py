@@ -7,7 +7,7 @@ from colibri_py import ops
 from colibri_py._native import PageType
 from colibri_py.ops import Format
 from colibri_py.runtime.backend import gpu_backend
-from colibri_py.tools.verify import batched
+from colibri_py.selfcheck import batched
 from tests.ops.bounds import assert_same_bits, assert_within, normal
 from tests.ops.matrices import format_name, product, random_weights
 from tests.ops.test_attention import attend, attention_bound, check_attention

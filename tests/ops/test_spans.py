@@ -8,7 +8,7 @@ from colibri_py._native import PageType
 from colibri_py.errors import InputError
 from colibri_py.ops.call import Call
 from colibri_py.runtime.flat import address_table
-from colibri_py.tools.verify import batched
+from colibri_py.selfcheck import batched
 from tests.ops.bounds import assert_same_bits, assert_within, normal
 from tests.ops.cases import kda_arguments
 from tests.ops.test_attention import attend, attention_bound

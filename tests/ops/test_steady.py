@@ -10,7 +10,7 @@ from colibri_py._native import PageType
 from colibri_py.ops import Format, call
 from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.shape import Shape
-from colibri_py.tools.verify import batched
+from colibri_py.selfcheck import batched
 from tests.ops.bounds import assert_same_bits, normal
 from tests.ops.matrices import format_name, random_weights
 

@@ -10,9 +10,9 @@ from colibri_py.memory.footprint import Footprint
 from colibri_py.ops import Format
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import gpu_backend
+from colibri_py.selfcheck import chains
 from colibri_py.streaming.card import Card
 from colibri_py.streaming.lots import Routed
-from colibri_py.tools.verify import chains
 from tests.engine.pretend_gpu import PretendCard
 from tests.engine.running import assert_same_bits, load, load_engine, prompt
 from tests.ops.bounds import normal

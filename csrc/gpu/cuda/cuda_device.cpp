@@ -43,8 +43,9 @@ std::vector<Kernel> load_kernels(const cudaDeviceProp& gpu) {
     const cudaError_t status = cudaFuncGetAttributes(&attributes, kernel.function);
     if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
       throw DeviceError(concat("this build of colibri has no kernels for the ", gpu.name,
-                               ": build it with COLIBRI_CUDA_ARCHITECTURES=", gpu.major,
-                               gpu.minor));
+                               gpu.major * 10 + gpu.minor < 75
+                                   ? ", which is older than Turing (RTX 20)"
+                                   : ": run `pip install .` again on this machine"));
     }
     check(status, "load the kernels");
     kernel.can_overlap = attributes.ptxVersion >= 90;
@@ -54,9 +55,9 @@ std::vector<Kernel> load_kernels(const cudaDeviceProp& gpu) {
 
 class CudaDevice : public Device {
  public:
-  explicit CudaDevice(const cudaDeviceProp& gpu) : name_(gpu.name), kernels_(load_kernels(gpu)) {}
+  explicit CudaDevice(const cudaDeviceProp& gpu) : gpu_(gpu), kernels_(load_kernels(gpu)) {}
 
-  std::string description() const override { return concat("CUDA (", name_, ")"); }
+  std::string description() const override { return concat("CUDA (", gpu_.name, ")"); }
 
   Counters counters() const override {
     return {{"command_buffers", submissions_},
@@ -72,6 +73,27 @@ class CudaDevice : public Device {
     std::size_t total = 0;
     context_->use([&] { check(cudaMemGetInfo(&free, &total), "measure its memory"); });
     return {static_cast<Index>(free), static_cast<Index>(total), /*unified=*/false};
+  }
+
+  Traits traits() const override { return {gpu_.multiProcessorCount, {}}; }
+
+  Facts facts() const override {
+    int driver = 0;
+    check(cudaDriverGetVersion(&driver), "ask for the driver");
+    Facts facts{{"compute capability", concat(gpu_.major, ".", gpu_.minor)},
+                {"driver", version_name(driver)},
+                {"toolkit", version_name(CUDART_VERSION)},
+                {"memory bytes", concat(gpu_.totalGlobalMem)},
+                {"threadgroup bytes", concat(gpu_.sharedMemPerBlock)}};
+    for (const Kernel& kernel : kernels_) {
+      cudaFuncAttributes own{};
+      context_->use(
+          [&] { check(cudaFuncGetAttributes(&own, kernel.function), "describe a kernel"); });
+      facts[kernel.name] =
+          concat(own.maxThreadsPerBlock, " threads, ", own.sharedSizeBytes, " threadgroup bytes, ",
+                 own.numRegs, " registers, from PTX for ", own.ptxVersion);
+    }
+    return facts;
   }
 
   std::shared_ptr<Buffer> allocate(Index size) override { return context_->allocate(size); }
@@ -123,7 +145,7 @@ class CudaDevice : public Device {
     }
   }
 
-  std::string name_;
+  cudaDeviceProp gpu_;
   std::vector<Kernel> kernels_;
   std::shared_ptr<Context> context_ = std::make_shared<Context>();
   mutable BusyClock clock_;

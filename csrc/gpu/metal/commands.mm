@@ -8,6 +8,10 @@
 namespace colibri::gpu::metal {
 namespace {
 
+// The bindings of the opening that each kernel has.
+constexpr NSUInteger kFinishedIndex = 29;
+constexpr NSUInteger kPortionIndex = 30;
+
 // Metal aborts the process if an encoder is released unended, as an exception would leave it.
 class EncodingScope {
  public:
@@ -25,8 +29,8 @@ class EncodingScope {
 };
 
 id<MTLComputePipelineState> pipeline_for(const Pipelines& pipelines, const Launch& launch) {
-  const auto found = pipelines.find(launch.kernel);
-  if (found == pipelines.end()) {
+  const auto found = pipelines.built.find(launch.kernel);
+  if (found == pipelines.built.end()) {
     throw DeviceError(concat("there is no Metal kernel named ", launch.kernel));
   }
   id<MTLComputePipelineState> pipeline = found->second;
@@ -51,46 +55,49 @@ void Copy::encode(id<MTLCommandBuffer> commands) const {
                      size:source->size()];
 }
 
-ComputePass::ComputePass(const Pipelines& pipelines, std::vector<Launch> launches) {
-  std::unordered_set<const Buffer*> readable;
-  std::unordered_set<const Buffer*> writable;
-  for (Launch& launch : launches) {
-    Dispatch dispatch;
+ComputePass::ComputePass(const Pipelines& pipelines, std::vector<Launch> launches)
+    : launches_(std::move(launches)), finish_portion_(pipelines.finish_portion) {
+  for (const Launch& launch : launches_) {
+    Dispatch& dispatch = dispatches_.emplace_back();
     dispatch.pipeline = pipeline_for(pipelines, launch);
     for (const Binding& binding : launch.bindings) {
       dispatch.bound.push_back(SharedBuffer::from(*binding.buffer).handle());
     }
     for (const auto& buffer : launch.indirect) {
-      const bool newly_read = readable.insert(buffer.get()).second;
-      const bool newly_written = launch.writes_indirect && writable.insert(buffer.get()).second;
-      if (newly_read || newly_written) {
-        dispatch.newly_reached.push_back(SharedBuffer::from(*buffer).handle());
-      }
+      dispatch.reached.push_back(SharedBuffer::from(*buffer).handle());
     }
-    dispatch.launch = std::move(launch);
-    dispatches_.push_back(std::move(dispatch));
   }
 }
 
-void ComputePass::encode(id<MTLCommandBuffer> commands) const {
+void ComputePass::encode(const Portion& portion, const Turn& turn,
+                         id<MTLCommandBuffer> commands) const {
   id<MTLComputeCommandEncoder> encoder = [commands computeCommandEncoder];
   const EncodingScope scope(encoder);
-  for (const Dispatch& dispatch : dispatches_) {
-    const Launch& launch = dispatch.launch;
+  [encoder setBuffer:turn.finished offset:0 atIndex:kFinishedIndex];
+  std::unordered_set<const Buffer*> named[2];  // for reading, and for writing too
+  for (const auto& [index, first_group, groups] : portion.pieces) {
+    const Launch& launch = launches_[index];
+    const Dispatch& dispatch = dispatches_[index];
+    const std::uint32_t place[] = {turn.number, first_group};
     [encoder setComputePipelineState:dispatch.pipeline];
     [encoder setBytes:launch.arguments.data() length:launch.arguments.size() atIndex:0];
+    [encoder setBytes:place length:sizeof place atIndex:kPortionIndex];
     for (std::size_t i = 0; i < dispatch.bound.size(); ++i) {
       [encoder setBuffer:dispatch.bound[i] offset:launch.bindings[i].offset atIndex:i + 1];
     }
     const auto usage = static_cast<MTLResourceUsage>(
         MTLResourceUsageRead | (launch.writes_indirect ? NSUInteger{MTLResourceUsageWrite} : 0));
     // This holds for the rest of the encoder.
-    for (id<MTLBuffer> buffer : dispatch.newly_reached) {
-      [encoder useResource:buffer usage:usage];
+    for (std::size_t i = 0; i < dispatch.reached.size(); ++i) {
+      if (named[launch.writes_indirect].insert(launch.indirect[i].get()).second) {
+        [encoder useResource:dispatch.reached[i] usage:usage];
+      }
     }
-    [encoder dispatchThreadgroups:MTLSize{launch.groups, 1, 1}
+    [encoder dispatchThreadgroups:MTLSize{groups, 1, 1}
             threadsPerThreadgroup:MTLSize{launch.threads, 1, 1}];
   }
+  [encoder setComputePipelineState:finish_portion_];
+  [encoder dispatchThreadgroups:MTLSize{1, 1, 1} threadsPerThreadgroup:MTLSize{kSimdWidth, 1, 1}];
 }
 
 }  // namespace colibri::gpu::metal

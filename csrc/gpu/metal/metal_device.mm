@@ -15,12 +15,20 @@ namespace colibri::gpu {
 namespace metal {
 namespace {
 
-constexpr NSUInteger kSimdWidth = 32;
+// Metal does not count a GPU's cores, but its name tells the usual number.
+Index cores_of(const std::string& name) {
+  for (const auto& [tier, cores] : {std::pair{"Ultra", 64}, {"Max", 32}, {"Pro", 16}}) {
+    if (name.find(tier) != std::string::npos) {
+      return cores;
+    }
+  }
+  return 10;
+}
 
 class MetalDevice : public Device {
  public:
   MetalDevice(id<MTLDevice> device, const Pipelines& pipelines)
-      : device_(device), pipelines_(pipelines), queue_(device) {}
+      : device_(device), pipelines_(pipelines), queue_(device, residency_) {}
 
   std::string description() const override {
     return with_pool([&] { return concat("Metal (", text_of(device_.name), ")"); });
@@ -37,10 +45,37 @@ class MetalDevice : public Device {
     return with_pool([&] { return memory_limits_of(device_); });
   }
 
+  Traits traits() const override {
+    Traits traits{cores_of(description()), {}};
+    for (const auto& refused : pipelines_.refused) {
+      traits.lacking.insert(refused.first);
+    }
+    return traits;
+  }
+
+  Facts facts() const override {
+    return with_pool([&] {
+      Facts facts{{"working set bytes", concat(device_.recommendedMaxWorkingSetSize)},
+                  {"largest buffer bytes", concat(device_.maxBufferLength)},
+                  {"threadgroup bytes", concat(device_.maxThreadgroupMemoryLength)},
+                  {"residency sets", residency_->is_supported() ? "yes" : "no"},
+                  {"compiler", pipelines_.warnings}};
+      for (const auto& [name, pipeline] : pipelines_.built) {
+        facts[name] = concat([pipeline maxTotalThreadsPerThreadgroup], " threads, ",
+                             [pipeline staticThreadgroupMemoryLength], " threadgroup bytes");
+      }
+      for (const auto& [name, reason] : pipelines_.refused) {
+        facts[name] = "left out: " + reason;
+      }
+      return facts;
+    });
+  }
+
   std::shared_ptr<Buffer> allocate(Index size) override {
     queue_.throw_if_failed();
-    return with_pool(
-        [&] { return owned_by_this_process(std::make_unique<SharedBuffer>(device_, size)); });
+    return with_pool([&] {
+      return owned_by_this_process(std::make_unique<SharedBuffer>(device_, size, residency_));
+    });
   }
 
   std::unique_ptr<CommandList> prepare(std::vector<Launch> launches) override;
@@ -56,7 +91,8 @@ class MetalDevice : public Device {
       if (queue_.idle() || bytes.empty()) {
         buffer->store(offset, bytes);
       } else if (offset % kCopyAlignment == 0 && std::ssize(bytes) % kCopyAlignment == 0) {
-        std::shared_ptr<Buffer> staging = allocate(std::ssize(bytes));
+        std::shared_ptr<Buffer> staging =
+            std::make_shared<SharedBuffer>(device_, std::ssize(bytes));
         staging->store(0, bytes);
         queue_.defer({std::move(staging), buffer, offset});
       } else {
@@ -82,6 +118,7 @@ class MetalDevice : public Device {
  private:
   id<MTLDevice> device_;
   const Pipelines& pipelines_;
+  std::shared_ptr<Residency> residency_ = std::make_shared<Residency>(device_);
   Queue queue_;
   Index bytes_to_device_ = 0;
   Index bytes_from_device_ = 0;
@@ -123,7 +160,7 @@ void check_family(id<MTLDevice> device) {
 }
 
 void check_simd_width(const Pipelines& pipelines) {
-  for (const auto& [name, pipeline] : pipelines) {
+  for (const auto& [name, pipeline] : pipelines.built) {
     const NSUInteger width = [pipeline threadExecutionWidth];
     if (width != kSimdWidth) {
       throw DeviceError(concat("the kernel ", name, " needs simdgroups of ", kSimdWidth,

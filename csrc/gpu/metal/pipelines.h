@@ -8,7 +8,14 @@
 
 namespace colibri::gpu::metal {
 
-using Pipelines = std::map<std::string, id<MTLComputePipelineState>>;  // by kernel name
+inline constexpr NSUInteger kSimdWidth = 32;
+
+struct Pipelines {
+  std::map<std::string, id<MTLComputePipelineState>> built;  // by kernel name
+  std::map<std::string, std::string> refused;                // optional kernels, each with why
+  id<MTLComputePipelineState> finish_portion;
+  std::string warnings;  // of the compiler
+};
 
 // Throws DeviceError where there is none.
 id<MTLDevice> system_device();

@@ -4,6 +4,7 @@
 #import <Metal/Metal.h>
 
 #include "core/backend.h"
+#include "gpu/metal/residency.h"
 
 namespace colibri::gpu::metal {
 
@@ -12,8 +13,8 @@ MemoryLimits memory_limits_of(id<MTLDevice> device);
 // Zero-filled. May be destroyed on any thread.
 class SharedBuffer : public Buffer {
  public:
-  // Throws ComputeError when memory is short.
-  SharedBuffer(id<MTLDevice> device, Index size);
+  // Throws ComputeError when memory is short. One that serves a single copy needs no `residency`.
+  SharedBuffer(id<MTLDevice> device, Index size, std::shared_ptr<Residency> residency = {});
   ~SharedBuffer() override;
 
   // Throws InputError for a buffer of another backend.
@@ -23,6 +24,7 @@ class SharedBuffer : public Buffer {
 
  private:
   id<MTLBuffer> handle_;
+  std::shared_ptr<Residency> residency_;
 };
 
 }  // namespace colibri::gpu::metal

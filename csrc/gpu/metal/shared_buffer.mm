@@ -21,7 +21,8 @@ MemoryLimits memory_limits_of(id<MTLDevice> device) {
           .unified = static_cast<bool>(device.hasUnifiedMemory)};
 }
 
-SharedBuffer::SharedBuffer(id<MTLDevice> device, Index size) : Buffer(size) {
+SharedBuffer::SharedBuffer(id<MTLDevice> device, Index size, std::shared_ptr<Residency> residency)
+    : Buffer(size), residency_(std::move(residency)) {
   require(size >= 0, "allocate", "a size of 0 or more, got ", size);
   const MemoryLimits limits = memory_limits_of(device);
   if (size > limits.largest_buffer) {
@@ -38,11 +39,17 @@ SharedBuffer::SharedBuffer(id<MTLDevice> device, Index size) : Buffer(size) {
   }
   host_ = static_cast<std::uint8_t*>([handle_ contents]);
   address_ = handle_.gpuAddress;
+  if (residency_) {
+    residency_->add(handle_);
+  }
 }
 
 SharedBuffer::~SharedBuffer() {
   // The last owner may be a reader thread, which has no pool.
   @autoreleasepool {
+    if (residency_) {
+      residency_->remove(handle_);
+    }
     handle_ = nil;
   }
 }

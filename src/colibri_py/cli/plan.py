@@ -56,6 +56,13 @@ def _as_text(source: str, report: dict[str, Any]) -> str:
     for heading, rows in sections.items():
         if rows:
             lines += ["", heading, *(f"  {next(aligned)}" for _ in rows)]
+    if wired := report["wired_limit"]:
+        lines += [
+            "",
+            "macOS lets the GPU keep less than is free. Until the next restart, this gives the "
+            f"model {_size(wired['gain_bytes'])} more:",
+            f"  sudo sysctl iogpu.wired_limit_mb={wired['mb']}",
+        ]
     return "\n".join(lines)
 
 

@@ -1,12 +1,14 @@
 """`colibri verify`: whether a backend computes what the CPU does."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 
 import click
 
 from colibri_py.cli.options import LOADING, json_option, load_options, model_argument, yes_option
-from colibri_py.cli.terminal import progress_bar, show
+from colibri_py.cli.terminal import note, progress_bar, show
 from colibri_py.cli.usage import warn_unused
 from colibri_py.options import PREFER_METAL, Settings
 
@@ -16,11 +18,23 @@ from colibri_py.options import PREFER_METAL, Settings
 @click.option(
     "--compile-only", is_flag=True, help="Only compile the Metal kernels, on any Metal device."
 )
+@click.option(
+    "--report",
+    "report_file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Also time the kernels, and write a file for a bug report. It holds no text or path.",
+)
 @load_options
 @yes_option
 @json_option
 def verify(
-    source: str | None, compile_only: bool, settings: Settings, yes: bool, as_json: bool
+    source: str | None,
+    compile_only: bool,
+    report_file: Path | None,
+    settings: Settings,
+    yes: bool,
+    as_json: bool,
 ) -> None:
     """Compare a backend with the CPU.
 
@@ -29,33 +43,52 @@ def verify(
     The exit status is 1 if anything diverges.
     """
     if not compile_only:
-        _compare(source, settings, yes, as_json)
+        _compare(source, report_file, settings, yes, as_json)
     elif source is not None:
         raise click.UsageError("--compile-only runs nothing, so it takes no MODEL")
     elif settings.backend not in ("auto", "metal", PREFER_METAL):
         raise click.UsageError(f"--compile-only is for Metal, not --backend {settings.backend}")
     else:
-        unused = [name for name in (*LOADING, "yes") if name != "backend"]
+        unused = [name for name in (*LOADING, "yes", "report_file") if name != "backend"]
         warn_unused(unused, "with --compile-only, which runs nothing")
         _compile(as_json)
 
 
-def _compare(source: str | None, settings: Settings, yes: bool, as_json: bool) -> None:
+def _compare(
+    source: str | None, report_file: Path | None, settings: Settings, yes: bool, as_json: bool
+) -> None:
     from colibri_py.engine.preflight import locate_for
     from colibri_py.tools.verify import report
+    from colibri_py.tools.verify.bug_report import add_findings, writing_report
     from colibri_py.tools.verify.sides import choose_sides
     from colibri_py.tools.verify.suite import run_checks
+    from colibri_py.weights.cache import cache_folder
 
     if source is None:
         warn_unused(["dirs", "cache_dir", "yes"], "without a MODEL")
         settings = replace(settings, dirs=(), cache_dir=None)
-    sides = choose_sides(settings)
-    if sides.name == "cpu" and settings.vram is not None:
-        warn_unused(["vram"], "without a GPU to verify")
-        settings = replace(settings, vram=None)
     folder = None if source is None else locate_for("weights", source, settings, yes=yes)
-    with progress_bar("Comparing") as progress:
-        found = run_checks(folder, settings, sides, progress)
+    model_folders = [*filter(None, [folder]), *settings.shard_folders]
+    if report_file and any(
+        report_file.resolve().is_relative_to(each.resolve()) for each in model_folders
+    ):
+        raise click.UsageError(
+            f"{report_file} is in the model's folder, which colibri never writes to"
+        )
+    private = [*model_folders, cache_folder(settings.cache_dir)]
+    with writing_report(report_file, private) if report_file else nullcontext() as findings:
+        sides = choose_sides(settings)
+        if sides.name == "cpu" and settings.vram is not None:
+            warn_unused(["vram"], "without a GPU to verify")
+            settings = replace(settings, vram=None)
+        with progress_bar("Comparing") as progress:
+            found = run_checks(
+                folder, settings, sides, progress, kernels=bool(report_file or not folder)
+            )
+        if findings is not None:
+            add_findings(findings, found, sides)
+    if report_file:
+        note(f"Wrote {report_file}")
     show(json.dumps(report.as_json(found)) if as_json else report.as_text(found))
     if not found.passed:
         click.get_current_context().exit(1)

@@ -9,7 +9,7 @@ from colibri_py._native import all_finite
 from colibri_py.engine.loaded import Loaded
 from colibri_py.engine.not_finite import first_not_finite
 from colibri_py.engine.room import Room
-from colibri_py.errors import CheckpointError, ComputeError, DeviceError, InputError
+from colibri_py.errors import CheckpointError, ComputeError, DeviceError, InputError, WatchdogError
 from colibri_py.memory.plan import Plan
 from colibri_py.models.families import Architecture
 from colibri_py.runtime.backend import Backend
@@ -113,7 +113,7 @@ class Engine:
                 return logits
             self._recover_from_not_finite(loaded, batch, logits)
         except BaseException as error:
-            self._handle(error)
+            self.recover(error)
         return []
 
     def commit(self, span: Span, kept: int) -> None:
@@ -128,7 +128,7 @@ class Engine:
             try:
                 flight.recorded.advance(self._loaded.backend, flight.open_spans[sequence], kept)
             except BaseException as error:
-                return self._handle(error)
+                return self.recover(error)
         sequence.computed = span.start + kept
         flight.advanced.discard(sequence)
         del flight.open_spans[sequence]
@@ -136,11 +136,11 @@ class Engine:
             self._in_flight = None
 
     def with_state(self, work: Callable[[Room], _T]) -> _T | None:
-        """Between batches: `work(room)`, or None if the GPU fails and all state is lost."""
+        """Between batches: `work(room)`, or None if the GPU fails and state is lost."""
         try:
             return work(self._settled().room)
         except DeviceError as error:
-            self._handle(error)
+            self.recover(error)
         return None
 
     @property
@@ -203,8 +203,15 @@ class Engine:
             self._in_flight = None
         return self._loaded
 
-    def _handle(self, error: BaseException) -> None:
-        """Returns only if the work can go on, on the CPU."""
+    def recover(self, error: BaseException) -> None:
+        """Returns only if the work can go on: in smaller portions, or on the CPU."""
+        if self._loaded and isinstance(error, WatchdogError):
+            _log.warning("%s; trying again in smaller portions", error)
+            self._in_flight = None
+            try:
+                return self._loaded.recover_from_kill()
+            except DeviceError as later:
+                return self.recover(later)
         if self._loaded and isinstance(error, DeviceError) and self._load_on_cpu:
             self._failure = f"{self.backend_name} failed: {error}"
             self._earlier_counters = self.streaming_counters()

@@ -85,6 +85,12 @@ class Loaded:
         assert self.recordings.latest
         return self.recordings.latest
 
+    def recover_from_kill(self) -> None:
+        """Pages hold all that was committed, but a recurrent state may be half updated."""
+        self._provided = None
+        self.placement.abandon()
+        self.room.drop_recurrent_states()
+
     def widen_pages(self) -> None:
         """Hold float32 from now on."""
         self.room.replace_store(StateStore(self.backend, self.room.store.layout.widened()))

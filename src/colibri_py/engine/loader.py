@@ -1,5 +1,6 @@
 """From a model and settings to a running engine."""
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -7,8 +8,9 @@ from pathlib import Path
 
 from colibri_py.engine.engine import Engine
 from colibri_py.engine.loaded import Loaded
-from colibri_py.engine.selection import refuse_small_card, start_on_best_backend
-from colibri_py.errors import CheckpointError, ComputeError
+from colibri_py.engine.selection import Vet, refuse_small_card, start_on_best_backend, trust
+from colibri_py.engine.tiles import choose_tile
+from colibri_py.errors import CheckpointError, ComputeError, WatchdogError
 from colibri_py.memory.budget import Budget, plannable_memory, within_free_memory
 from colibri_py.memory.claims import Claim, planning_alone
 from colibri_py.memory.plan import Plan
@@ -30,6 +32,8 @@ from colibri_py.weights.sources.synthetic import Synthetic
 from colibri_py.weights.sources.synthetic.source import RandomSource
 
 _COMPARING_SHARE = 0.5  # of the progress of a start that has copies of shards to compare
+
+_log = logging.getLogger(__name__)
 
 
 def load_engine(
@@ -72,19 +76,32 @@ def load_engine(
         refuse_small_card(plan, backend, settings)
         return plan
 
-    def start(backend: Backend, settings: Settings, progress: Progress | None) -> Loaded:
+    def load(backend: Backend, plan: Plan, progress: Progress | None, vet: Vet) -> Loaded:
+        vet(plan)
+        choose_tile(backend, settings.cache_dir)
+        if files is None:
+            return Loaded(architecture, source, backend, plan, snapshots, threads, progress)
+        return files.start(backend, plan, threads, progress)
+
+    def start(
+        backend: Backend, settings: Settings, progress: Progress | None, vet: Vet = trust
+    ) -> Loaded:
         with planning_alone():
             plan = plan_for(backend, settings)
             claim = Claim(plan.host_bytes(on_card=not backend.uses_host_memory))
-        if files is None:
-            loaded = Loaded(architecture, source, backend, plan, snapshots, threads, progress)
-        else:
-            loaded = files.start(backend, plan, threads, progress)
+        while True:  # The backend bounds the tries: at last it raises a plain DeviceError.
+            try:
+                loaded = load(backend, plan, progress, vet)
+                break
+            except WatchdogError as error:
+                _log.warning("%s; trying again in smaller portions", error)
         loaded.claim = claim
         return loaded
 
     if backend is None:
-        loaded = start_on_best_backend(settings, lambda chosen: start(chosen, settings, progress))
+        loaded = start_on_best_backend(
+            settings, lambda chosen, vet: start(chosen, settings, progress, vet)
+        )
     else:
         loaded = start(backend, settings, progress)
     same_model = replace(settings, bits=loaded.placement.plan.bits)

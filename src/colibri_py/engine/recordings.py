@@ -3,11 +3,12 @@
 import math
 from contextlib import suppress
 
+from colibri_py._native import ScratchFullError
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.forward import ForwardPass, PlacedNetwork
 from colibri_py.runtime.hook import Hook
 from colibri_py.runtime.phase import Phase
-from colibri_py.runtime.scratch import Scratch, ScratchFullError
+from colibri_py.runtime.scratch import Scratch
 from colibri_py.runtime.shape import Shape
 
 _MOST_RECORDINGS = 16

@@ -86,6 +86,11 @@ class Room:
         self._set_limit(need)
         self._shrink_cache_for(need)
 
+    def drop_recurrent_states(self) -> None:
+        for sequence in list(self._sequences):
+            if sequence.slot:
+                sequence.drop_state()
+
     def replace_store(self, store: StateStore) -> None:
         """Every sequence loses its state."""
         self.close()

@@ -10,7 +10,8 @@ from colibri_py.memory.budget import size_text
 from colibri_py.memory.plan import Plan
 from colibri_py.options import PREFER_METAL, Settings
 from colibri_py.runtime.backend import Backend, cpu_backend, gpu_backend
-from colibri_py.runtime.self_check import self_check
+from colibri_py.runtime.machine import has_nvidia_driver
+from colibri_py.selfcheck.compare import self_check
 
 
 class _Remarked(Protocol):
@@ -19,15 +20,23 @@ class _Remarked(Protocol):
 
 Started = TypeVar("Started", bound=_Remarked)
 
+Vet = Callable[[Plan], None]  # raises DeviceError if the backend cannot be trusted with that plan
+
+_NO_CUDA = (
+    "running on the CPU, although this machine has an NVIDIA driver: colibri was built without "
+    "CUDA, as %s. Install the CUDA toolkit 12 or later, and in the clone run "
+    "`pip install -v . -C cmake.define.COLIBRI_CUDA=ON`. `--backend cpu` silences this"
+)
+
 _log = logging.getLogger(__name__)
 
 
-def start_on_best_backend(settings: Settings, start: Callable[[Backend], Started]) -> Started:
+def start_on_best_backend(settings: Settings, start: Callable[[Backend, Vet], Started]) -> Started:
     """`start` loads or plans the model, and raises if it does not fit or has unsupported shapes."""
     if settings.backend == "cpu":
-        return start(cpu_backend(exact=settings.exact, threads=settings.threads))
+        return start(cpu_backend(exact=settings.exact, threads=settings.threads), trust)
     if settings.backend not in ("auto", PREFER_METAL):
-        return start(gpu_backend(settings.backend, exact=settings.exact))
+        return start(gpu_backend(settings.backend, exact=settings.exact), trust)
 
     asked_for_metal = settings.backend == PREFER_METAL
     refusals = []
@@ -39,23 +48,24 @@ def start_on_best_backend(settings: Settings, start: Callable[[Backend], Started
         except (ComputeError, InputError) as error:
             refusals.append(f"not on {name}: {error}")
     remark = "; ".join(refusals) or "this build has no GPU backend"
-    started = start(cpu_backend(exact=settings.exact, threads=settings.threads))
+    started = start(cpu_backend(exact=settings.exact, threads=settings.threads), trust)
     started.remark = remark
-    if asked_for_metal or settings.vram is not None:
-        # Only now, so that the GPU is not blamed for what the CPU refuses too
+    # Only now, so that the GPU is not blamed for what the CPU refuses too
+    if has_nvidia_driver() and (reason := _native.why_no_cuda()):
+        _log.warning(_NO_CUDA, reason)
+    elif asked_for_metal or settings.vram is not None or has_nvidia_driver():
         _log.warning("running on the CPU, %s", remark)
     return started
 
 
-def _start_checked(name: str, exact: bool, start: Callable[[Backend], Started]) -> Started:
-    backend = gpu_backend(name, exact=exact)
-    check = self_check(backend, exact)
-    if not check.passed:
-        raise DeviceError(f"it failed its self-check, with an error of {check.worst_error:.1e}")
-    started = start(backend)
-    started.remark = "self-check passed with the same bits as the CPU"
-    if not check.bits_equal:
-        started.remark = f"self-check passed within {check.worst_error:.1e}, but not bit for bit"
+def trust(plan: Plan) -> None:
+    """The `Vet` for a backend that was named."""
+
+
+def _start_checked(name: str, exact: bool, start: Callable[[Backend, Vet], Started]) -> Started:
+    backend, remarks = gpu_backend(name, exact=exact), []
+    started = start(backend, lambda plan: remarks.append(self_check(backend, plan.formats)))
+    started.remark = remarks[-1]
     return started
 
 

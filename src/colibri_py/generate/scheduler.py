@@ -6,6 +6,7 @@ from functools import partial
 from time import perf_counter
 
 from colibri_py.engine import Engine
+from colibri_py.errors import DeviceError
 from colibri_py.generate.prefixes import Prefixes
 from colibri_py.generate.reply import Reply
 from colibri_py.runtime.draws import Drawn
@@ -56,7 +57,10 @@ class Scheduler:
         batch = self.next_batch(reply)
         logits = self._engine.run(batch, partial(self._report, reply, batch.spans[0]))
         for span, rows in zip(batch.spans, logits, strict=False):  # none, if the state was lost
-            self._engine.commit(span, reply.accept(span, rows))
+            try:
+                self._engine.commit(span, reply.accept(span, rows))
+            except DeviceError as error:  # A draw may have to fetch the logits.
+                return self._engine.recover(error)
             if self._prefixes and span.end in reply.cuts and not isinstance(rows, Drawn):
                 self._prefixes.keep(reply, rows)
 

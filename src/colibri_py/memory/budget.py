@@ -26,6 +26,8 @@ _THREAD_BYTES = 12_000_000  # a piece of a shard on its way in, and a panel of w
 # What the default bits reckon with. A Mac's GPU may take about three quarters of its memory.
 _NOMINAL_SHARE = 0.7
 _NOMINAL_OVERHEAD = 400_000_000
+_KEPT_FOR_MACOS = 8 * GB  # Wired memory cannot be swapped, and a Mac freezes without any other.
+_LEAST_WIRED_GAIN = GB
 
 
 def nominal_memory(asked: Asked) -> int:
@@ -52,10 +54,26 @@ def plannable_memory(backend: Backend, asked: Asked) -> Budget:
     """A `ram` or `vram` above this machine's is believed."""
     if not backend.uses_host_memory:
         return card_budget(asked, backend.free_memory())
-    room = _host_room(asked, _unclaimed(backend.free_memory()))
     if not backend.is_gpu:
-        return Budget(room)
-    return Budget(_less_margin(min(room, _in_bytes(asked.vram, default=room))), on_gpu=True)
+        return Budget(_host_room(asked, _unclaimed(backend.free_memory())))
+    room = _unified_room(asked)
+    if asked.ram is None or asked.ram * GB <= total_memory():
+        room = min(room, _unclaimed(backend.gpu_room()))
+    return Budget(_less_margin(room), on_gpu=True)
+
+
+def wired_limit_advice(backend: Backend, asked: Asked) -> tuple[int, int] | None:
+    """On a Mac: a higher `iogpu.wired_limit_mb` that is safe, and the bytes that it would add."""
+    if not (backend.is_gpu and backend.uses_host_memory):
+        return None
+    safe = min(_unified_room(asked), total_memory() - _KEPT_FOR_MACOS)
+    gain = _less_margin(safe) - plannable_memory(backend, asked).own
+    return (safe >> 20, gain) if gain >= _LEAST_WIRED_GAIN else None
+
+
+def _unified_room(asked: Asked) -> int:
+    room = _host_room(asked, _unclaimed(available_memory()))
+    return min(room, _in_bytes(asked.vram, default=room))
 
 
 def card_budget(asked: Asked, free_on_card: int) -> Budget:

@@ -3,8 +3,10 @@
 from collections import Counter
 
 from colibri_py._native import Matrix
+from colibri_py.errors import InputError
 from colibri_py.models.families import Architecture
 from colibri_py.runtime.backend import TILE_ROWS, CountedGpu, Memory
+from colibri_py.runtime.draws import MOST_TOKENS
 from colibri_py.runtime.forward import ForwardPass, PlacedNetwork
 from colibri_py.runtime.graph import Placed
 from colibri_py.runtime.moe_block import Experts
@@ -65,8 +67,17 @@ class Footprint:
         )
         self._scratch_bytes: dict[tuple[int, int], int] = {}
         self._on_gpu = on_gpu
-        with blaming(source.config):
+        self._can_draw = model.vocab_size <= MOST_TOKENS
+        self._rounds_on_gpu = on_gpu and page_bits < 32
+        try:
             self._decode_bytes = self._count_pass(Phase.DECODE, 1, TILE_ROWS)
+        except InputError:  # The config is at fault only if the CPU refuses it too.
+            with blaming(source.config):
+                plain = Memory()
+                ForwardPass(
+                    self._network, plain, Scratch(plain), Shape(Phase.DECODE, (1,), 1, context)
+                )
+            raise
         groups = layouts.experts.values()
         self.slot_bytes = max((slot_size(group.size) for group in groups), default=0)
         self.expert_bytes = sum(map(resident_size, groups))
@@ -91,8 +102,15 @@ class Footprint:
 
     def _count_pass(self, phase: Phase, rows: int, tile_rows: int) -> int:
         self._memory.tile_rows = tile_rows
+        draws = self._rounds_on_gpu and phase is Phase.DECODE and self._can_draw
+        shapes = [Shape(phase, (rows,), 1, self._context, draws=draws)]
+        if self._rounds_on_gpu and phase is Phase.PREFILL:  # A seed takes other kernels.
+            shapes.append(shapes[0]._replace(steady=True))
+        return max(map(self._count_shape, shapes))
+
+    def _count_shape(self, shape: Shape) -> int:
         scratch = Scratch(self._memory)
-        ForwardPass(self._network, self._memory, scratch, Shape(phase, (rows,), 1, self._context))
+        ForwardPass(self._network, self._memory, scratch, shape)
         return scratch.held_bytes
 
     def _count_matrix(self, held: Held) -> Matrix:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
+from colibri_py._native import Format
 from colibri_py.memory.budget import size_text
 from colibri_py.memory.host_tier import HostTier
 from colibri_py.runtime.backend import round_up
@@ -21,6 +22,7 @@ class Plan:
 
     bits: int
     bits_reason: str  # empty if the user chose them
+    formats: frozenset[Format]  # in which weights are held
     cache_bits: int  # of a number in a page
     context: int
     context_bound: ContextBound

@@ -107,6 +107,7 @@ def make_plan(model: Architecture, source: Source, asked: Asked, budget: Budget)
     return Plan(
         bits=needs.bits,
         bits_reason=bits_reason,
+        formats=needs.layouts.formats,
         cache_bits=needs.state.bits,
         context=context,
         context_bound=bound,

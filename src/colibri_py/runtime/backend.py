@@ -95,6 +95,7 @@ class Backend(Memory):
         name: As the `backend` setting spells it.
         description: The processor, for people.
         exact: Whether it computes in the canonical order.
+        tile_sides: The tiles that a GPU has for a product with many rows. None changes a bit.
         process: The id of the only process that can use it. A forked child lacks its threads.
     """
 
@@ -105,9 +106,9 @@ class Backend(Memory):
         self.exact = exact
         self.process = os.getpid()
         self.description = native.description
-        # macOS ends a command buffer that runs for long, so Metal gets one for each layer.
-        self.submits_each_layer = name == "metal"
         self.quick_rows = _GPU_QUICK_ROWS if self.is_gpu else 0
+        self.tile_sides = native.tile_sides()
+        self.tile_side = self.tile_sides[0] if self.tile_sides else None
         self.uses_host_memory = True
         if limits := native.memory_limits():
             self.uses_host_memory = limits.unified
@@ -116,10 +117,24 @@ class Backend(Memory):
 
     def free_memory(self) -> int:
         """The bytes that can be allocated without swapping."""
+        if not self.uses_host_memory:
+            return self.gpu_room()
+        return min(self.gpu_room(), available_memory())
+
+    def gpu_room(self) -> int:
+        """What is left of a card, or of the memory that a Mac lets its GPU keep."""
         limits = self._native.memory_limits()
-        if limits is None:
-            return available_memory()
-        return min(limits.free, available_memory()) if limits.unified else limits.free
+        return limits.free if limits else sys.maxsize
+
+    def facts(self) -> dict[str, str]:
+        """A GPU's limits and its compiler's messages."""
+        return self._native.facts()
+
+    def use_tile(self, side: int | None) -> None:
+        """For the programs that are compiled from now on."""
+        if side is not None:
+            self._native.use_tile_side(side)
+            self.tile_side = side
 
     def pinned_buffer(self, size: int) -> _native.Buffer:
         """On a discrete card: memory of the host that an `uploader` can copy from."""

@@ -204,13 +204,8 @@ class Graph:
 
     def _cut(self) -> None:
         if len(self.recording):
-            self._steps.append(self._compile(self.recording))
+            self._steps.append(self._memory.compile(self.recording))
             self.recording = self.new_recording()
-
-    def _compile(self, recording: _native.Recording) -> Step:
-        step = self._memory.compile(recording)
-        self._scratch.check_room()
-        return step
 
     def _stream(self, step: Step) -> None:
         self.pause(self._hook.streaming(step))
@@ -423,7 +418,7 @@ class Graph:
         early = self.new_recording()
         early.matmul(x, matrix, 1, logits)
         early.route(logits, self._placed(router.bias), router.scoring, False, 1.0, *routing)
-        return EarlyRouter(self._compile(early), routing.ids.unowned())
+        return EarlyRouter(self._memory.compile(early), routing.ids.unowned())
 
     def moe_block_begin(
         self,
@@ -447,7 +442,7 @@ class Graph:
             self._cut()  # The first lot must be compiled before the later ones.
             recording = self.new_recording()
             recording.moe_block_begin(*block.arguments(Lot.LATER))
-            late = LateExperts(block.unowned(), self._compile(recording))
+            late = LateExperts(block.unowned(), self._memory.compile(recording))
             self._stream(lambda: supply.deliver(late))
         out = self.empty(block.x.rows, block.outputs.cols)
         self._record("moe_block_end", block.outputs, block.routing.weights, out)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from colibri_py import _native
 from colibri_py.runtime.cgroups import cgroup_cores, cgroup_limit, cgroup_room
 from colibri_py.runtime.cores import apple_fast_cores, linux_fast_cores
 
@@ -29,12 +30,17 @@ def linux_threads(allowed_cpus: set[int], root: Path = Path("/")) -> int:
 
 def total_memory() -> int:
     """The bytes of the machine, or of the container if it has fewer."""
+    if mac := _native.mac_memory():
+        return mac.total
     total = int(psutil.virtual_memory().total)
     return min(total, cgroup_limit() or total)
 
 
 def available_memory() -> int:
     """The bytes that can be taken without swapping or being killed."""
+    # There psutil counts files that were read lately as taken, although macOS would drop them.
+    if mac := _native.mac_memory():
+        return max(0, mac.total - (mac.anonymous - mac.purgeable + mac.wired + mac.compressor))
     free, room = int(psutil.virtual_memory().available), cgroup_room()
     return free if room is None else min(free, room)
 
@@ -42,3 +48,10 @@ def available_memory() -> int:
 def resident_memory() -> int:
     """The bytes that this process holds now."""
     return int(psutil.Process().memory_info().rss)
+
+
+def has_nvidia_driver() -> bool:
+    """The second is where Windows lends its driver to Linux."""
+    return any(
+        map(os.path.exists, ("/proc/driver/nvidia/version", "/usr/lib/wsl/lib/libcuda.so.1"))
+    )

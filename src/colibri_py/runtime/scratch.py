@@ -33,10 +33,6 @@ class _Lease:
         self._free.append(self._piece)
 
 
-class ScratchFullError(Exception):
-    """A recording would take the scratch memory beyond its limit."""
-
-
 class Scratch:
     """Reuses a result's memory once the recording code holds no reference to it.
 
@@ -66,17 +62,13 @@ class Scratch:
         self._most_resting = 0
         self._unlent: _Piece | None = None  # the rest of the buffer that is being lent
         self._lent: list[_Piece] = []  # those of its pieces that are free again
-        self._limit = self.held_bytes + room
+        self.temporaries.most_bytes = self.temporaries.held_bytes + room
 
     def suit(self, rows: int, widest: int) -> None:
         """Prepare for a pass of so many rows, whose largest result has `widest` columns."""
         self._most_resting = _RESTING if rows <= _FEW_ROWS else 0
         if rows > self._memory.tile_rows and widest:
             self.take_whole(rows, widest)  # now, so that even the first tile can borrow it
-
-    def check_room(self, more: int = 0) -> None:
-        if self.held_bytes + more > self._limit:
-            raise ScratchFullError
 
     @contextmanager
     def lending(self) -> Iterator[None]:
@@ -107,7 +99,9 @@ class Scratch:
         self._wake(keeping=self._most_resting)
         piece = _take_fitting(self._free, size)
         if piece is None:
-            self.check_room(size)
+            if self.temporaries.held_bytes + size > self.temporaries.most_bytes:
+                raise _native.ScratchFullError
+            self.temporaries.most_bytes -= size  # Both draw on one allowance.
             piece = _Piece(self._memory.buffer(size), 0, size)
             self._buffers.append(piece.buffer)
             self._buffer_bytes += size

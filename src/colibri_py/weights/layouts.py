@@ -36,6 +36,13 @@ class Layouts(NamedTuple):
     experts: dict[ExpertsEntry, ExpertGroup]
 
     @property
+    def formats(self) -> frozenset[Format]:
+        experts = [group.layout for group in self.experts.values()]
+        layouts = [held.layout for held in self.matrices.values()]
+        layouts += [matrix for each in experts for matrix in (each.gate, each.up, each.down)]
+        return frozenset(layout.format for layout in layouts)
+
+    @property
     def widest_block_row(self) -> int:
         """The most numbers that one token's experts put out in a layer."""
         widths = (entry.top_k * group.layout.down.rows for entry, group in self.experts.items())

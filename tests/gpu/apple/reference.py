@@ -11,7 +11,12 @@ METHOD = re.compile(
     re.MULTILINE,
 )
 # metal-cpp's spelling, and Objective-C's for the same type.
-SYNONYMS = {"bool": "BOOL", "MTLGPUAddress": "uint64_t"}
+SYNONYMS = {
+    "bool": "BOOL",
+    "MTLGPUAddress": "uint64_t",
+    "Integer": "NSInteger",
+    "MTLAutoreleasedComputePipelineReflection*": "MTLComputePipelineReflection**",
+}
 
 
 def read_facts(metal_cpp_wheel, pyobjc_wheel):
@@ -43,8 +48,7 @@ def owners(text):
         pattern = r"^class (\w+) : public (?:NS::)?\w+<\w+(?:, (\w+))?>"
         for name, base in re.findall(pattern, body, re.MULTILINE):
             kind = "class" if namespace + name in classes else "protocol"
-            # macOS 15 slipped MTLAllocation in above NSObject, and we declare what macOS 13 has.
-            parent = "NSObject" if base in ("", "Allocation") else namespace + base
+            parent = namespace + base if base else "NSObject"
             yield namespace + name, f"{kind} : {parent}"
 
 

@@ -37,6 +37,7 @@ struct Group {
   std::uint64_t own_addresses = 0;
   std::uint64_t first_addresses = 0;
   CallSite address_site{};
+  std::uint64_t stops = 0;  // in the whole dispatch
 };
 
 std::mutex dispatching;  // guards all of the following, and the kernels' threadgroup memory
@@ -123,6 +124,7 @@ inline void arrive(StopKind kind, CallSite site) {
     }
   }
   group.turn = next;
+  ++group.stops;
 }
 
 // The life of a fiber. A thread that ends leaves its stack to the next, if that has yet to begin.
@@ -150,8 +152,8 @@ inline void stop_at(StopKind kind, CallSite site) {
 
 }  // namespace
 
-void dispatch(const KernelInfo& kernel, void* const bindings[kBufferIndices], std::uint32_t groups,
-              std::uint32_t threads, bool reversed) {
+std::uint64_t dispatch(const KernelInfo& kernel, void* const bindings[kBufferIndices],
+                       std::uint32_t groups, std::uint32_t threads, bool reversed) {
   const std::lock_guard<std::mutex> lock(dispatching);
   group = {&kernel, bindings, 0, threads, reversed};
   if (threads == 0 || threads > kMaxThreads || threads % kSimdWidth != 0) {
@@ -168,6 +170,7 @@ void dispatch(const KernelInfo& kernel, void* const bindings[kBufferIndices], st
     kernel.poison_threadgroup_memory();
     colibri_start_fiber(&dispatcher, stacks[0], run_threads);
   }
+  return group.stops;
 }
 
 void threadgroup_barrier(CallSite site) {

@@ -43,10 +43,12 @@ struct KernelTable {
 
 // Runs `groups` threadgroups of `threads` threads (whole simdgroups) to their end. `bindings` holds
 // an address for each used buffer index. `reversed` runs groups and threads from last to first.
-// Several host threads may dispatch at once; they take turns.
-COLIBRI_EMULATOR_EXPORT void dispatch(const KernelInfo& kernel,
-                                      void* const bindings[kBufferIndices], std::uint32_t groups,
-                                      std::uint32_t threads, bool reversed);
+// Several host threads may dispatch at once; they take turns. Returns how often threads stopped or
+// ended, which is a measure of the work.
+COLIBRI_EMULATOR_EXPORT std::uint64_t dispatch(const KernelInfo& kernel,
+                                               void* const bindings[kBufferIndices],
+                                               std::uint32_t groups, std::uint32_t threads,
+                                               bool reversed);
 
 // What follows is for the translated kernels.
 

@@ -1,12 +1,11 @@
 // The device, and the objects that it makes and that hold no work: buffers, libraries, pipelines.
-#include <unistd.h>
-
 #include <cstring>
 #include <span>
 #include <string_view>
 
 #include "compiler.h"
 #include "misuse.h"
+#include "objc_runtime.h"
 #include "objects.h"
 
 using standin::expect;
@@ -18,16 +17,14 @@ constexpr std::size_t kMaxThreadgroupBytes = 32 << 10;
 
 void report(NSError* __autoreleasing* error, const std::string& text) {
   if (error != nullptr) {
-    *error = [StandinError errorWithText:text];
+    *error = [StandinError errorWithText:text code:0];
   }
 }
 
 }  // namespace
 
-bool standin::is_switched_on(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value != nullptr && std::string_view(value) == "1";
-}
+@implementation MTLComputePipelineDescriptor
+@end
 
 @implementation MTLCompileOptions
 
@@ -72,7 +69,11 @@ bool standin::is_switched_on(const char* variable) {
 @implementation StandinPipeline
 
 - (NSUInteger)maxTotalThreadsPerThreadgroup {
-  return standin::kMaxThreadsPerGroup;
+  return threads;
+}
+
+- (NSUInteger)staticThreadgroupMemoryLength {
+  return kernel->threadgroup_bytes * (standin::setting("MTL_SHADER_VALIDATION") ? 2 : 1);
 }
 
 - (NSUInteger)threadExecutionWidth {
@@ -95,11 +96,26 @@ bool standin::is_switched_on(const char* variable) {
 }
 
 - (uint64_t)recommendedMaxWorkingSetSize {
-  return static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE) / 3 * 2;
+  return standin::working_set_bytes();
 }
 
 - (NSUInteger)maxBufferLength {
-  return kMaxBufferLength;
+  return std::max<NSUInteger>(kMaxBufferLength, standin::played_memory_bytes() / 2);
+}
+
+- (NSUInteger)maxThreadgroupMemoryLength {
+  return kMaxThreadgroupBytes;
+}
+
+- (BOOL)respondsToSelector:(SEL)selector {
+  const bool is_new = std::string_view(standin::name_of(selector)).starts_with("newResidencySet");
+  return (!is_new || standin::has_residency_sets()) && [super respondsToSelector:selector];
+}
+
+- (id<MTLResidencySet>)newResidencySetWithDescriptor:(MTLResidencySetDescriptor*)descriptor
+                                               error:(NSError**)error {
+  expect(standin::has_residency_sets(), "a residency set was asked of a macOS before 15");
+  return [StandinResidencySet new];
 }
 
 - (NSUInteger)currentAllocatedSize {
@@ -116,7 +132,7 @@ bool standin::is_switched_on(const char* variable) {
 
 - (id<MTLBuffer>)newBufferWithLength:(NSUInteger)length options:(MTLResourceOptions)options {
   expect(options == MTLResourceStorageModeShared, "only shared, tracked buffers are modelled");
-  if (length == 0 || length > kMaxBufferLength) {
+  if (length == 0 || length > self.maxBufferLength) {
     return nil;
   }
   StandinBuffer* buffer = [StandinBuffer new];
@@ -141,21 +157,26 @@ bool standin::is_switched_on(const char* variable) {
   return library;
 }
 
-- (id<MTLComputePipelineState>)newComputePipelineStateWithFunction:(id<MTLFunction>)function
-                                                             error:(NSError**)error {
-  expect(function != nil, "a pipeline was asked for a nil function");
-  const emulator::KernelInfo* kernel = static_cast<StandinFunction*>(function)->kernel;
-  if (kernel->threadgroup_bytes > kMaxThreadgroupBytes) {
+- (id<MTLComputePipelineState>)
+    newComputePipelineStateWithDescriptor:(MTLComputePipelineDescriptor*)descriptor
+                                  options:(MTLPipelineOption)options
+                               reflection:(MTLComputePipelineReflection**)reflection
+                                    error:(NSError**)error {
+  expect(descriptor.computeFunction != nil, "a pipeline was asked for a nil function");
+  const NSUInteger asked = descriptor.maxTotalThreadsPerThreadgroup;
+  StandinPipeline* pipeline = [StandinPipeline new];
+  pipeline->kernel = static_cast<StandinFunction*>(descriptor.computeFunction)->kernel;
+  pipeline->threads =
+      asked == 0 ? standin::kUnaskedThreads : std::min(asked, standin::kMostThreads);
+  if (pipeline.staticThreadgroupMemoryLength > kMaxThreadgroupBytes) {
     report(error, "it needs more than 32 KB of threadgroup memory");
     return nil;
   }
-  StandinPipeline* pipeline = [StandinPipeline new];
-  pipeline->kernel = kernel;
   return pipeline;
 }
 
 @end
 
 id<MTLDevice> MTLCreateSystemDefaultDevice() {
-  return standin::is_switched_on("COLIBRI_STANDIN_NO_DEVICE") ? nil : [StandinDevice new];
+  return standin::setting("COLIBRI_STANDIN_NO_DEVICE") ? nil : [StandinDevice new];
 }

@@ -36,10 +36,10 @@ struct Dispatch {
   std::vector<std::pair<NSUInteger, Slot>> slots;  // those that the kernel declares, by index
   std::vector<UsedResource> resources;
 
-  void operator()();
+  double operator()();
 };
 
-void Dispatch::operator()() {
+double Dispatch::operator()() {
   std::vector<standin::Grant> grants;
   void* addresses[emulator::kBufferIndices] = {};
   for (auto& [index, slot] : slots) {
@@ -53,9 +53,20 @@ void Dispatch::operator()() {
     expect(grants.back().memory != nullptr, "a buffer passed to useResource: was released before ",
            kernel->name, " ran");
   }
-  const bool reversed = standin::is_switched_on("COLIBRI_EMULATOR_REVERSED");
-  standin::run_confined(kernel->name, grants,
-                        [&] { emulator::dispatch(*kernel, addresses, groups, threads, reversed); });
+  for (const standin::Grant& grant : grants) {
+    expect(grant.memory->was_wired || !standin::has_residency_sets(), kernel->name,
+           " used a buffer that no residency set has wired, which would be many times slower");
+  }
+  const char* broken = std::getenv("COLIBRI_STANDIN_BROKEN_KERNEL");
+  std::uint64_t steps = std::uint64_t{groups} * threads;
+  if (!standin::setting("COLIBRI_STANDIN_HOLLOW") &&
+      !(broken && std::strcmp(broken, kernel->name) == 0)) {
+    const bool reversed = standin::setting("COLIBRI_EMULATOR_REVERSED");
+    standin::run_confined(kernel->name, grants, [&] {
+      steps = emulator::dispatch(*kernel, addresses, groups, threads, reversed);
+    });
+  }
+  return steps * standin::setting("COLIBRI_STANDIN_STEP_SECONDS", 1e-10);
 }
 
 std::shared_ptr<Allocation> memory_of(id<MTLResource> buffer) {
@@ -70,11 +81,11 @@ void check_copied_range(const Allocation& memory, NSUInteger offset, NSUInteger 
          " bytes at ", offset, " is not in whole words");
 }
 
-void check_grid(const char* kernel, MTLSize groups, MTLSize threads) {
+void check_grid(const char* kernel, MTLSize groups, MTLSize threads, NSUInteger most_threads) {
   expect(groups.height == 1 && groups.depth == 1 && threads.height == 1 && threads.depth == 1,
          kernel, " was given a grid that is not one-dimensional");
   expect(groups.width > 0 && threads.width > 0, kernel, " was given an empty grid");
-  expect(threads.width <= standin::kMaxThreadsPerGroup, kernel, " was given ", threads.width,
+  expect(threads.width <= most_threads, kernel, " was given ", threads.width,
          " threads, more than maxTotalThreadsPerThreadgroup");
   expect(threads.width % emulator::kSimdWidth == 0, kernel, " was given a partial simdgroup");
   expect(groups.width <= UINT32_MAX, kernel, " was given more groups than a uint counts");
@@ -145,6 +156,7 @@ void check_slot(const emulator::KernelInfo& kernel, NSUInteger index, const Slot
   expect(from != to || apart, "a copy overlaps itself");
   const auto copy = [from, to, sourceOffset, destinationOffset, size] {
     std::memcpy(to->cpu_view() + destinationOffset, from->cpu_view() + sourceOffset, size);
+    return 0.0;
   };
   [self record:copy];
 }
@@ -153,6 +165,7 @@ void check_slot(const emulator::KernelInfo& kernel, NSUInteger index, const Slot
 
 @implementation StandinComputeEncoder {
   const emulator::KernelInfo* _kernel;
+  NSUInteger _mostThreads;
   std::array<Slot, emulator::kBufferIndices> _slots;
   std::vector<UsedResource> _resources;
 }
@@ -167,6 +180,7 @@ void check_slot(const emulator::KernelInfo& kernel, NSUInteger index, const Slot
   [self checkOpen];
   expect(state != nil, "an encoder was given a nil pipeline");
   _kernel = static_cast<StandinPipeline*>(state)->kernel;
+  _mostThreads = state.maxTotalThreadsPerThreadgroup;
 }
 
 - (void)setBuffer:(id<MTLBuffer>)buffer offset:(NSUInteger)offset atIndex:(NSUInteger)index {
@@ -191,7 +205,7 @@ void check_slot(const emulator::KernelInfo& kernel, NSUInteger index, const Slot
 
 - (void)dispatchThreadgroups:(MTLSize)groups threadsPerThreadgroup:(MTLSize)threads {
   expect(_kernel != nullptr, "a dispatch came before setComputePipelineState:");
-  check_grid(_kernel->name, groups, threads);
+  check_grid(_kernel->name, groups, threads, _mostThreads);
   Dispatch dispatch{.kernel = _kernel,
                     .groups = static_cast<std::uint32_t>(groups.width),
                     .threads = static_cast<std::uint32_t>(threads.width),

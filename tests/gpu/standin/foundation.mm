@@ -17,6 +17,10 @@
   return self;
 }
 
+- (BOOL)respondsToSelector:(SEL)selector {
+  return standin::answers((__bridge void*)self, selector);
+}
+
 - (void)dealloc {
   standin::destroy_instance((__bridge void*)self);
 }
@@ -42,6 +46,10 @@
 
 @implementation NSError
 
+- (NSInteger)code {
+  return 0;
+}
+
 - (NSString*)localizedDescription {
   return [NSString stringWithUTF8String:"unknown error"];
 }
@@ -50,12 +58,18 @@
 
 @implementation StandinError {
   NSString* _text;
+  NSInteger _code;
 }
 
-+ (instancetype)errorWithText:(const std::string&)text {
++ (instancetype)errorWithText:(const std::string&)text code:(NSInteger)code {
   StandinError* error = [self new];
+  error->_code = code;
   error->_text = [NSString stringWithUTF8String:text.c_str()];
   return error;
+}
+
+- (NSInteger)code {
+  return _code;
 }
 
 - (NSString*)localizedDescription {

@@ -3,6 +3,7 @@
 #include <sanitizer/asan_interface.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cerrno>
@@ -10,12 +11,13 @@
 #include <cstring>
 #include <unordered_map>
 
+#include "machine.h"
 #include "misuse.h"
 
 namespace standin {
 namespace {
 
-constexpr std::size_t kPage = 16 << 10;  // as on Apple silicon
+constexpr std::size_t kHollowBytes = 64 << 20;  // of the pages that hollow buffers share
 
 std::atomic<std::size_t> allocated_bytes = 0;
 
@@ -23,7 +25,7 @@ thread_local const char* running_kernel = nullptr;
 struct sigaction outer_fault_action;
 
 std::size_t whole_pages(std::size_t length) {
-  return (length + kPage - 1) / kPage * kPage;
+  return (length + kPageBytes - 1) / kPageBytes * kPageBytes;
 }
 
 // Returning repeats the access, which then meets the outer handler, such as a sanitizer's.
@@ -58,16 +60,34 @@ void open_only(const std::vector<Grant>& grants) {
   }
 }
 
+// The same few pages again and again.
+void* map_hollow(std::size_t size) {
+  static const int pages = memfd_create("hollow", MFD_CLOEXEC);
+  void* view = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  expect(view != MAP_FAILED && ftruncate(pages, kHollowBytes) == 0, "no room for a hollow buffer");
+  for (std::size_t done = 0; done < size; done += kHollowBytes) {
+    const void* part = mmap(static_cast<char*>(view) + done, std::min(kHollowBytes, size - done),
+                            PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, pages, 0);
+    expect(part != MAP_FAILED, "could not map a hollow buffer: ", std::strerror(errno));
+  }
+  return view;
+}
+
 }  // namespace
 
 std::shared_ptr<Allocation> Allocation::create(std::size_t length) {
   const std::size_t size = whole_pages(length);
+  if (size >= kHollowBytes / 8 && setting("COLIBRI_STANDIN_HOLLOW")) {
+    constexpr int kUnused = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    void* gpu_view = mmap(nullptr, size + kPageBytes, PROT_NONE, kUnused, -1, 0);
+    return std::shared_ptr<Allocation>(new Allocation(length, map_hollow(size), gpu_view));
+  }
   void* cpu_view = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (cpu_view == MAP_FAILED) {
     return nullptr;
   }
   // The page after the GPU's view stays closed for good.
-  void* gpu_view = mmap(nullptr, size + kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* gpu_view = mmap(nullptr, size + kPageBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (gpu_view == MAP_FAILED) {
     munmap(cpu_view, size);
     return nullptr;
@@ -100,7 +120,7 @@ Allocation::~Allocation() {
   ASAN_UNPOISON_MEMORY_REGION(cpu_view_ + length_, size - length_);
   ASAN_UNPOISON_MEMORY_REGION(gpu_view_ + length_, size - length_);
   munmap(cpu_view_, size);
-  munmap(gpu_view_, size + kPage);
+  munmap(gpu_view_, size + kPageBytes);
   allocated_bytes -= size;
 }
 

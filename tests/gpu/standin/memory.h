@@ -1,6 +1,8 @@
 // Buffers' memory, and what a kernel may see of it.
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -8,6 +10,8 @@
 #include <vector>
 
 namespace standin {
+
+inline constexpr std::size_t kPageBytes = 16 << 10;  // as on Apple silicon
 
 // Zero-filled pages, mapped twice. The CPU's view is always open, as reader threads fill some slots
 // of a buffer while kernels read others. The GPU's view is closed until a dispatch is granted it.
@@ -29,6 +33,11 @@ class Allocation {
 
   // Takes mprotect's flags, and costs nothing if they are already in force.
   void protect_gpu_view(int protection);
+
+  // As a residency set keeps it.
+  std::atomic<std::chrono::steady_clock::time_point> wired_until{};
+  bool is_wired() const { return std::chrono::steady_clock::now() < wired_until.load(); }
+  std::atomic<bool> was_wired = false;
 
  private:
   Allocation(std::size_t length, void* cpu_view, void* gpu_view);

@@ -123,6 +123,18 @@ void destroy_instance(void* instance) {
   std::free(header_of(object));
 }
 
+bool answers(void* object, const void* selector) {
+  const Class* owner = static_cast<Object*>(object)->isa;
+  while (owner != nullptr && own_method(owner, name_of(selector)) == nullptr) {
+    owner = owner->superclass;
+  }
+  return owner != nullptr;
+}
+
+const char* name_of(const void* selector) {
+  return static_cast<const abi::Selector*>(selector)->name;
+}
+
 extern "C" {
 
 void __objc_exec_class(abi::Module* module) {
@@ -185,6 +197,10 @@ Object* objc_retainAutoreleaseReturnValue(Object* object) {
 
 Object* objc_retainAutoreleasedReturnValue(Object* object) {
   return objc_retain(object);
+}
+
+Object* objc_getProperty(Object* self, const abi::Selector*, std::ptrdiff_t offset, bool) {
+  return *reinterpret_cast<Object**>(reinterpret_cast<char*>(self) + offset);
 }
 
 // The token is the pool's depth.

@@ -8,23 +8,28 @@
 #include <string>
 
 #include "../emulator/emulator.h"
+#include "machine.h"
 #include "memory.h"
 
 namespace standin {
 
+// What a kernel gets that does not ask for more. On a Mac that falls as its registers rise.
+inline constexpr NSUInteger kUnaskedThreads = 128;
 // Lower than any Mac's, to catch a host that assumes the usual 1024.
-inline constexpr NSUInteger kMaxThreadsPerGroup = 384;
+inline constexpr NSUInteger kMostThreads = 384;
 
-// What an encoder records. It owns the memory that Metal would retain for it.
-using Command = std::function<void()>;
+// What an encoder records. It owns the memory that Metal would retain for it, and returns how long
+// the GPU took.
+using Command = std::function<double()>;
 
-// Whether the environment variable is 1.
-bool is_switched_on(const char* variable);
+inline bool has_residency_sets() {
+  return setting("COLIBRI_STANDIN_MACOS", 15) >= 15;
+}
 
 }  // namespace standin
 
 @interface StandinError : NSError
-+ (instancetype)errorWithText:(const std::string&)text;
++ (instancetype)errorWithText:(const std::string&)text code:(NSInteger)code;
 @end
 
 @interface StandinBuffer : NSObject <MTLBuffer> {
@@ -48,7 +53,11 @@ bool is_switched_on(const char* variable);
 @interface StandinPipeline : NSObject <MTLComputePipelineState> {
  @public
   const emulator::KernelInfo* kernel;
+  NSUInteger threads;
 }
+@end
+
+@interface StandinResidencySet : NSObject <MTLResidencySet>
 @end
 
 @interface StandinQueue : NSObject <MTLCommandQueue>

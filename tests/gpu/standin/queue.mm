@@ -1,5 +1,4 @@
 // Queues and command buffers. Work runs as late as Metal may run it: when someone waits for it.
-#include <chrono>
 #include <deque>
 #include <mutex>
 #include <vector>
@@ -14,17 +13,13 @@ namespace {
 // There is one GPU. This guards the queues, and is held while their work runs.
 std::recursive_mutex gpu;
 
-CFTimeInterval now() {
-  const auto time = std::chrono::steady_clock::now().time_since_epoch();
-  return std::chrono::duration<CFTimeInterval>(time).count();
-}
+CFTimeInterval gpu_clock = 0;  // It moves only with the work, so that every run times alike.
 
 // With COLIBRI_STANDIN_FAIL_AFTER=N, true for the Nth commit since a commit first saw that value.
 bool this_commit_fails() {
   static long chosen = 0;
   static long commits = 0;
-  const char* setting = std::getenv("COLIBRI_STANDIN_FAIL_AFTER");
-  const long wanted = setting != nullptr ? std::atol(setting) : 0;
+  const long wanted = standin::setting("COLIBRI_STANDIN_FAIL_AFTER");
   if (wanted != chosen) {
     chosen = wanted;
     commits = 0;
@@ -89,6 +84,7 @@ bool this_commit_fails() {
 }
 
 @synthesize status = _status;
+@synthesize error = _error;
 @synthesize GPUStartTime = _startTime;
 @synthesize GPUEndTime = _endTime;
 
@@ -102,13 +98,6 @@ bool this_commit_fails() {
   if (_status == MTLCommandBufferStatusNotEnqueued) {
     [_queue freePlace];
   }
-}
-
-- (NSError*)error {
-  if (_status != MTLCommandBufferStatusError) {
-    return nil;
-  }
-  return [StandinError errorWithText:"fault injected by COLIBRI_STANDIN_FAIL_AFTER"];
 }
 
 - (void)encoderWillBegin {
@@ -153,15 +142,35 @@ bool this_commit_fails() {
   }
 }
 
+- (void)failWith:(MTLCommandBufferError)code because:(const char*)text {
+  @autoreleasepool {
+    _error = [StandinError errorWithText:text code:code];
+  }
+}
+
 - (void)run {
-  _startTime = now();
-  _commands.resize(_doomed ? _commands.size() / 2 : _commands.size());
+  _startTime = gpu_clock;
+  if (standin::Allocation::total_bytes() > standin::working_set_bytes()) {
+    [self failWith:MTLCommandBufferErrorOutOfMemory
+           because:"Insufficient Memory (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)"];
+    _commands.clear();
+  } else if (_doomed) {
+    [self failWith:MTLCommandBufferErrorInternal
+           because:"fault injected by COLIBRI_STANDIN_FAIL_AFTER"];
+    _commands.resize(_commands.size() / 2);
+  }
   for (const standin::Command& command : _commands) {
-    command();
+    if (gpu_clock - _startTime > standin::setting("COLIBRI_STANDIN_KILL_SECONDS", 0.5)) {
+      [self failWith:MTLCommandBufferErrorInternal
+             because:"Impacting Interactivity "
+                     "(0000000e:kIOGPUCommandBufferCallbackErrorImpactingInteractivity)"];
+      break;
+    }
+    gpu_clock += command();
   }
   _commands.clear();
-  _endTime = now();
-  _status = _doomed ? MTLCommandBufferStatusError : MTLCommandBufferStatusCompleted;
+  _endTime = gpu_clock;
+  _status = _error != nil ? MTLCommandBufferStatusError : MTLCommandBufferStatusCompleted;
 }
 
 @end

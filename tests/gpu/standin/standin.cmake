@@ -11,7 +11,9 @@ set(standin_output ${PROJECT_BINARY_DIR}/standin)
 # Only clang has ARC, and CMake's own OBJCXX support would have it link the target too.
 function(add_objective_cxx target)
   set(flags -std=c++20 -O2 -fPIC -fobjc-runtime=objfw -fobjc-arc ${cxx_options}
-    -I${standin_source}/include -I${PROJECT_SOURCE_DIR}/csrc)
+    -I${standin_source}/include -I${standin_source}/system -I${PROJECT_SOURCE_DIR}/csrc)
+  # A stand-in method need not use all that Apple's is given.
+  list(APPEND flags -Wno-unused-parameter)
   if(COLIBRI_SANITIZE)
     # The sanitizers' runtime is gcc's, which lacks this check.
     list(APPEND flags -fno-sanitize=function)

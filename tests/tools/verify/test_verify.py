@@ -10,12 +10,12 @@ from colibri_py import _native
 from colibri_py.cli import main
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.hook import Hook
+from colibri_py.selfcheck.difference import Difference
+from colibri_py.selfcheck.tolerance import IN_FLOAT32
 from colibri_py.tools.verify import sides, suite
-from colibri_py.tools.verify.difference import Difference
 from colibri_py.tools.verify.layers import Checker, Recorder
 from colibri_py.tools.verify.probe import Choice
 from colibri_py.tools.verify.sides import Sides
-from colibri_py.tools.verify.tolerance import IN_FLOAT32
 from tests.cli.command import assert_fails, colibri
 from tests.support.backends import WHY_MISSING
 

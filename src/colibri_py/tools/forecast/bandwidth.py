@@ -1,7 +1,6 @@
 """How fast this machine's memory and drives are, in about two seconds."""
 
 import fcntl
-import math
 import os
 import random
 import sys
@@ -13,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from colibri_py import _native
-from colibri_py._native import READ_ALIGNMENT, Format, Matrix, MatrixLayout, Reader, Transfer
+from colibri_py._native import READ_ALIGNMENT, Format, MatrixLayout, Reader, Transfer
 from colibri_py.errors import ComputeError
 from colibri_py.runtime.backend import Backend, cpu_backend
 from colibri_py.runtime.bus import upload_seconds
+from colibri_py.runtime.timing import product_step, random_matrix
 from colibri_py.weights.matrices import Precision, format_for_floats
 
 _MEASURE_S = 0.5
@@ -42,11 +41,7 @@ def memory_bandwidth(backend: Backend, bits: int) -> float:
     tile_bytes = MatrixLayout.packed(matrix_format, _TILE_ROWS, _COLUMNS).end
     tiles = max(1, min(_MATRIX_BYTES, backend.free_memory() // 4) // tile_bytes)
     matrix = random_matrix(backend, matrix_format, tiles * _TILE_ROWS, _COLUMNS)
-    x, out = backend.tensor(1, _COLUMNS), backend.tensor(1, matrix.layout.rows)
-    backend.write(x, np.ones(_COLUMNS, np.float32))
-    recording = _native.Recording()
-    recording.matmul(x, matrix, 1, out)
-    multiply = backend.compile(recording)
+    multiply = product_step(backend, 1, matrix)
 
     def step() -> None:
         multiply()
@@ -87,29 +82,6 @@ def drive_speed(
         if place.stat().st_dev != folder.stat().st_dev:
             source += ", which is not on the model's drive"
         return _read_speed(_plain_reader(), [Path(file.name)], source)
-
-
-def random_matrix(backend: Backend, matrix_format: Format, rows: int, cols: int) -> Matrix:
-    """Every page is written, since untouched ones all map to one page of zeros."""
-    tile_rows = math.gcd(rows, _TILE_ROWS)
-    tile = MatrixLayout.packed(matrix_format, tile_rows, cols)
-    encoded = np.zeros(tile.end, np.uint8)
-    values = np.random.default_rng(0).standard_normal((tile_rows, cols), np.float32)
-    if matrix_format == Format.BF16:
-        encoded[:] = (values.view(np.uint32) >> 16).astype(np.uint16).ravel().view(np.uint8)
-    else:
-        _native.encode(values, tile, encoded)
-    codes = encoded[tile.codes :][: tile_rows * tile.code_row_bytes]
-    scales = encoded[tile.scales :][: tile_rows * tile.scale_row_bytes]
-
-    layout = MatrixLayout.packed(matrix_format, rows, cols)
-    buffer = backend.buffer(layout.end)
-    for first in range(0, layout.rows, tile_rows):
-        part = layout.row_range(first, tile_rows)
-        backend.write_bytes(buffer, part.codes, codes)
-        if scales.size:
-            backend.write_bytes(buffer, part.scales, scales)
-    return Matrix(buffer, layout)
 
 
 def _plain_reader() -> Reader:

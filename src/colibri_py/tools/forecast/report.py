@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from colibri_py.engine.selection import refuse_small_card, start_on_best_backend
+from colibri_py.engine.selection import Vet, refuse_small_card, start_on_best_backend
 from colibri_py.errors import CheckpointError
-from colibri_py.memory.budget import GB, card_budget, plannable_memory
+from colibri_py.memory.budget import GB, card_budget, plannable_memory, wired_limit_advice
 from colibri_py.memory.plan import Plan
 from colibri_py.memory.planner import make_plan
 from colibri_py.models.families import build, family_of
@@ -61,16 +61,19 @@ def forecast(folder: Path, settings: Settings) -> dict[str, Any]:
     source = files or ConfigSource(config)
     model = build(source)
 
-    def plan_on(backend: Backend) -> _Choice:
+    def plan_on(backend: Backend, vet: Vet) -> _Choice:
         budget = plannable_memory(backend, settings)
         if _assumes_card(backend, settings):
             budget = card_budget(settings, free_on_card=0)
         plan = make_plan(model, source, settings, budget)
         refuse_small_card(plan, backend, settings)
+        vet(plan)
         return _Choice(backend, plan)
 
     choice = start_on_best_backend(settings, plan_on)
     backend, plan = choice.backend, choice.plan
+    is_short = plan.cache_slots is not None or plan.streamed_layers
+    wired = wired_limit_advice(backend, settings) if is_short else None
     work = token_work(model, source, plan)
     speeds = _memory_speeds(backend, plan, settings)
     drive = None
@@ -103,6 +106,7 @@ def forecast(folder: Path, settings: Settings) -> dict[str, Any]:
             "host_memory_bytes_s": speeds.host_memory if plan.host.held_bytes else None,
             "drive": drive._asdict() if drive else None,
         },
+        "wired_limit": wired and {"mb": wired[0], "gain_bytes": wired[1]},
         "estimate": asdict(estimate(plan, work, speeds)),
     }
 

@@ -8,7 +8,7 @@ from colibri_py.runtime.backend import Backend, Step
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.hook import Hook
 from colibri_py.runtime.tensor import Tensor
-from colibri_py.tools.profiling.limits import busy_seconds
+from colibri_py.runtime.timing import busy_seconds
 from colibri_py.tools.profiling.work import Call, Work, label, work_of
 
 

@@ -8,9 +8,9 @@ from typing import IO
 
 import numpy as np
 
-from colibri_py.tools.verify.difference import Check, Difference
+from colibri_py.selfcheck.difference import Check, Difference
+from colibri_py.selfcheck.tolerance import IN_FLOAT32, Tolerance
 from colibri_py.tools.verify.probe import Array, Choice
-from colibri_py.tools.verify.tolerance import IN_FLOAT32, Tolerance
 
 
 class Recorder:

@@ -11,11 +11,11 @@ import numpy as np
 from colibri_py.engine import Cursor, Engine
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import Backend
-from colibri_py.tools.verify.difference import Check, Difference
+from colibri_py.selfcheck.difference import Check, Difference
+from colibri_py.selfcheck.tolerance import Tolerance
 from colibri_py.tools.verify.layers import Checker, Recorder
 from colibri_py.tools.verify.probe import Array, Probe, Probing
 from colibri_py.tools.verify.sides import Sides
-from colibri_py.tools.verify.tolerance import Tolerance
 from colibri_py.weights.loading import Progress
 
 Loader = Callable[..., Engine]  # `load_engine` with its source filled in

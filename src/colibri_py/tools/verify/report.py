@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from colibri_py.selfcheck.difference import Check
 from colibri_py.tools.columns import columns
-from colibri_py.tools.verify.difference import Check
 from colibri_py.tools.verify.model import ModelResult
 
 
@@ -19,7 +19,6 @@ class Report:
 
     Attributes:
         kernels: The checks for each kind of arithmetic.
-        kernels_launched: The GPU kernels that those checks ran.
         error: What ended the checks early.
     """
 
@@ -29,7 +28,6 @@ class Report:
     exact: bool
     note: str | None
     kernels: dict[str, list[Check]] = field(default_factory=dict)
-    kernels_launched: list[str] = field(default_factory=list)
     model: ModelResult | None = None
     error: str | None = None
 
@@ -74,6 +72,7 @@ def as_json(report: Report) -> dict[str, Any]:
         "passed": report.passed,
         "bits_equal": report.bits_equal,
         "first_divergence": first and first.name,
+        "kernels_launched": sorted({name for check in report.checks for name in check.kernels}),
         **system(),
         **asdict(report, dict_factory=_without_infinities),
     }

@@ -43,3 +43,13 @@ kernel void cb_last_group(constant CbCountArguments& args [[buffer(0)]],
                           uint group [[threadgroup_position_in_grid]]) {
   out[0] = group + args.amount;
 }
+
+// Each group adds to its own word.
+kernel void cb_count_groups(constant CbCountArguments& args [[buffer(0)]],
+                            device uint* counts [[buffer(1)]],
+                            uint group [[threadgroup_position_in_grid]],
+                            uint index [[thread_index_in_threadgroup]]) {
+  if (index == 0) {
+    counts[group] += args.amount;
+  }
+}

@@ -26,6 +26,8 @@ struct Host {
   id<MTLDevice> device = MTLCreateSystemDefaultDevice();
   MTLCompileOptions* options = [MTLCompileOptions new];
   id<MTLCommandQueue> queue = [device newCommandQueueWithMaxCommandBufferCount:64];
+  id<MTLResidencySet> set = new_set();
+  id<MTLBuffer> finished = allocate(4);
   id<MTLBuffer> source = allocate(128);
   id<MTLBuffer> out = allocate(128);
   id<MTLBuffer> table = allocate(8);
@@ -44,8 +46,22 @@ struct Host {
     bind(source, out);
   }
 
-  id<MTLBuffer> allocate(NSUInteger length) {
+  id<MTLResidencySet> new_set() {
+    return [device newResidencySetWithDescriptor:[MTLResidencySetDescriptor new] error:nullptr];
+  }
+
+  id<MTLBuffer> unwired(NSUInteger length) {
     return [device newBufferWithLength:length options:MTLResourceStorageModeShared];
+  }
+
+  id<MTLBuffer> allocate(NSUInteger length) {
+    id<MTLBuffer> buffer = unwired(length);
+    if (buffer != nil) {
+      [set addAllocation:buffer];
+      [set commit];
+      [set requestResidency];
+    }
+    return buffer;
   }
 
   id<MTLLibrary> compile(const char* text) {
@@ -64,10 +80,19 @@ struct Host {
     encoder = [commands computeCommandEncoder];
   }
 
-  void choose(const char* kernel) {
-    id<MTLFunction> function = [library newFunctionWithName:[NSString stringWithUTF8String:kernel]];
-    [encoder setComputePipelineState:[device newComputePipelineStateWithFunction:function
-                                                                           error:nullptr]];
+  void choose(const char* kernel, NSUInteger threads = 256) {
+    MTLComputePipelineDescriptor* descriptor = [MTLComputePipelineDescriptor new];
+    descriptor.computeFunction =
+        [library newFunctionWithName:[NSString stringWithUTF8String:kernel]];
+    descriptor.maxTotalThreadsPerThreadgroup = threads;
+    [encoder
+        setComputePipelineState:[device newComputePipelineStateWithDescriptor:descriptor
+                                                                      options:MTLPipelineOptionNone
+                                                                   reflection:nullptr
+                                                                        error:nullptr]];
+    const uint32_t portion[2] = {};
+    [encoder setBuffer:finished offset:0 atIndex:29];
+    [encoder setBytes:portion length:sizeof portion atIndex:30];
     const Arguments arguments{32, 2};
     [encoder setBytes:&arguments length:sizeof arguments atIndex:0];
   }
@@ -98,6 +123,9 @@ struct Host {
     dispatch();
     commit();
     [commands waitUntilCompleted];
+    if (commands.error != nil) {
+      std::cerr << commands.error.localizedDescription.UTF8String << std::endl;
+    }
     CHECK(commands.status == MTLCommandBufferStatusCompleted);
     CHECK(first_word(out) == 42);
   }
@@ -153,7 +181,7 @@ const Cases<Host> kCases = {
     {"released_resource",
      [](Host& host) {
        @autoreleasepool {
-         [host.encoder useResource:host.allocate(4) usage:MTLResourceUsageRead];
+         [host.encoder useResource:host.unwired(4) usage:MTLResourceUsageRead];
        }
        host.finish();
      }},
@@ -195,6 +223,41 @@ const Cases<Host> kCases = {
     {"unknown_kernel", [](Host& host) { host.choose("cb_absent"); }},
     {"empty_grid", [](Host& host) { host.dispatch(0); }},
     {"too_many_threads", [](Host& host) { host.dispatch(1, 1024); }},
+    {"threads_not_asked_for",
+     [](Host& host) {
+       host.choose("cb_add", 0);
+       host.dispatch(1, 256);
+     }},
+    {"not_resident",
+     [](Host& host) {
+       host.bind(host.unwired(128), host.out);
+       host.finish();
+     }},
+    {"set_not_committed",
+     [](Host& host) {
+       id<MTLBuffer> source = host.unwired(128);
+       [host.set addAllocation:source];
+       [host.set requestResidency];
+       host.bind(source, host.out);
+       host.finish();
+     }},
+    {"set_on_an_old_system",
+     [](Host& host) {
+       setenv("COLIBRI_STANDIN_MACOS", "14", 1);
+       host.new_set();
+     }},
+    {"beyond_the_working_set",
+     [](Host& host) {
+       setenv("COLIBRI_STANDIN_WIRED_LIMIT_MB", "1", 1);
+       host.allocate(1 << 20);
+       host.finish();
+     }},
+    {"too_long",
+     [](Host& host) {
+       setenv("COLIBRI_STANDIN_STEP_SECONDS", "0.001", 1);
+       host.dispatch(16);
+       host.finish();
+     }},
     {"two_encoders", [](Host& host) { [host.commands computeCommandEncoder]; }},
     {"commit_while_encoding", [](Host& host) { [host.commands commit]; }},
     {"encoder_never_ended", [](Host&) {}},

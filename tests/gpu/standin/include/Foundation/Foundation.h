@@ -13,6 +13,7 @@ typedef unsigned long NSUInteger;
 typedef double CFTimeInterval;
 
 @protocol NSObject
+- (BOOL)respondsToSelector:(SEL)selector;
 @end
 
 __attribute__((objc_root_class))
@@ -31,5 +32,6 @@ __attribute__((objc_root_class))
 @end
 
 @interface NSError : NSObject
+@property(readonly) NSInteger code;
 @property(readonly) NSString* localizedDescription;
 @end

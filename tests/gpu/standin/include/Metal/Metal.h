@@ -2,6 +2,7 @@
 #pragma once
 
 #import <Foundation/Foundation.h>
+#import <Metal/MTLResidencySet.h>
 
 typedef struct {
   NSUInteger width, height, depth;
@@ -32,12 +33,22 @@ enum MTLCommandBufferStatus : NSUInteger {
   MTLCommandBufferStatusError = 5,
 };
 
+enum MTLCommandBufferError : NSUInteger {
+  MTLCommandBufferErrorInternal = 1,
+  MTLCommandBufferErrorTimeout = 2,
+  MTLCommandBufferErrorOutOfMemory = 8,
+};
+
+enum MTLPipelineOption : NSUInteger {
+  MTLPipelineOptionNone = 0,
+};
+
 @interface MTLCompileOptions : NSObject
 @property(nonatomic) BOOL fastMathEnabled;
 @property(nonatomic) MTLLanguageVersion languageVersion;
 @end
 
-@protocol MTLResource <NSObject>
+@protocol MTLResource <MTLAllocation>
 @end
 
 @protocol MTLBuffer <MTLResource>
@@ -52,7 +63,16 @@ enum MTLCommandBufferStatus : NSUInteger {
 - (id<MTLFunction>)newFunctionWithName:(NSString*)name;
 @end
 
-@protocol MTLComputePipelineState <NSObject>
+@interface MTLComputePipelineDescriptor : NSObject
+@property(nonatomic, strong) id<MTLFunction> computeFunction;
+@property(nonatomic) NSUInteger maxTotalThreadsPerThreadgroup;
+@end
+
+@interface MTLComputePipelineReflection : NSObject
+@end
+
+@protocol MTLComputePipelineState <MTLAllocation>
+@property(readonly) NSUInteger staticThreadgroupMemoryLength;
 @property(readonly) NSUInteger maxTotalThreadsPerThreadgroup;
 @property(readonly) NSUInteger threadExecutionWidth;
 @end
@@ -98,14 +118,21 @@ enum MTLCommandBufferStatus : NSUInteger {
 @property(readonly) uint64_t recommendedMaxWorkingSetSize;
 @property(readonly) NSUInteger maxBufferLength;
 @property(readonly) NSUInteger currentAllocatedSize;
+@property(readonly) NSUInteger maxThreadgroupMemoryLength;
 - (BOOL)supportsFamily:(MTLGPUFamily)family;
 - (id<MTLCommandQueue>)newCommandQueueWithMaxCommandBufferCount:(NSUInteger)count;
 - (id<MTLBuffer>)newBufferWithLength:(NSUInteger)length options:(MTLResourceOptions)options;
 - (id<MTLLibrary>)newLibraryWithSource:(NSString*)source
                                options:(MTLCompileOptions*)options
                                  error:(NSError**)error;
-- (id<MTLComputePipelineState>)newComputePipelineStateWithFunction:(id<MTLFunction>)function
-                                                             error:(NSError**)error;
+- (id<MTLComputePipelineState>)
+    newComputePipelineStateWithDescriptor:(MTLComputePipelineDescriptor*)descriptor
+                                  options:(MTLPipelineOption)options
+                               reflection:(MTLComputePipelineReflection**)reflection
+                                    error:(NSError**)error;
+- (id<MTLResidencySet>)newResidencySetWithDescriptor:(MTLResidencySetDescriptor*)descriptor
+                                               error:(NSError**)error
+    __attribute__((availability(macos, introduced = 15.0)));
 @end
 
 extern "C" id<MTLDevice> MTLCreateSystemDefaultDevice(void) __attribute__((ns_returns_retained));

@@ -16,6 +16,8 @@ class Check:
         mae: The mean absolute difference.
         error: The worst row's relative error, which `tolerance` bounds. Infinite for a NaN.
         first_bad_row: The first row outside the tolerance: in a model, its token's position.
+        kernels: Those that a GPU launched for a case.
+        seconds: What they took together, by the GPU's clock.
     """
 
     name: str
@@ -25,6 +27,8 @@ class Check:
     tolerance: float
     bits_equal: bool
     first_bad_row: int | None
+    kernels: tuple[str, ...] = ()
+    seconds: float | None = None
 
     @property
     def passed(self) -> bool:

@@ -18,9 +18,9 @@ from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.shape import Shape
 from colibri_py.runtime.slots import Slot
 from colibri_py.runtime.tensor import Tensor
+from colibri_py.selfcheck.batched import PagedCaches, spans_at
 from colibri_py.streaming.lots import Places, Routed
 from colibri_py.streaming.workplace import write_table
-from colibri_py.tools.verify.batched import PagedCaches, spans_at
 
 
 def _results(call: Call, *tensors: Tensor) -> tuple[Floats, ...]:
@@ -37,11 +37,15 @@ def product_after(name: str, inputs: Floats, weights: ops.Weights, *, backend: B
     return _results(call, call.g.matmul(made, upload_matrix(call, weights)))[0]
 
 
-def steady_product(x: Floats, weights: ops.Weights, *, backend: Backend) -> Floats:
-    """As in a prompt with a seed, which takes the kernels for many rows."""
-    call = Call("matmul", backend)
+def steady_product(x: Floats, weights: ops.Weights, tile: int, *, backend: Backend) -> Floats:
+    """As in a prompt with a seed, which takes the kernels for many rows. `tile` is an index."""
+    call, chosen = Call("matmul", backend), backend.tile_side
     call.g = Graph(backend, call.start, Shape(Phase.PREFILL, (len(x),), 1, 0, steady=True))
-    return _results(call, call.g.matmul(call.upload(x), upload_matrix(call, weights)))[0]
+    try:
+        backend.use_tile(backend.tile_sides[tile] if backend.tile_sides else None)
+        return _results(call, call.g.matmul(call.upload(x), upload_matrix(call, weights)))[0]
+    finally:
+        backend.use_tile(chosen)
 
 
 def sum_and_norm(

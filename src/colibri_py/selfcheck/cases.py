@@ -1,6 +1,6 @@
 """Every operation on seeded inputs, in the shapes that send it to each of its kernels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,17 +13,15 @@ from colibri_py.ops import Backend, Format
 from colibri_py.ops.call import Call
 from colibri_py.runtime.backend import round_up
 from colibri_py.runtime.draws import DrawRequest
-from colibri_py.tools.verify import batched, chains
-from colibri_py.tools.verify.difference import Check, Difference
-from colibri_py.tools.verify.random_weights import random_weights
-from colibri_py.tools.verify.tolerance import IN_FLOAT32, Tolerance
+from colibri_py.selfcheck import batched, chains
+from colibri_py.selfcheck.random_weights import random_weights
+from colibri_py.selfcheck.tolerance import IN_FLOAT32, Tolerance
 
 Random = np.random.Generator
 
 _ROW_COUNTS = (1, 3, 37)  # a decode step, a few rows, and a prompt that fills no tile evenly
-_TWO_BLOCKS = 150  # rows: a whole block of the matrix units, and a narrow one
+_LARGE_TILE = 90  # rows
 _K3_EXPERTS = 896
-_CROWDED = 350  # rows, which make more choices than there are experts
 _ODD_WIDTH = 77  # it ends within a lane's columns
 _LANES_WIDTH = 256  # the columns that the 32 lanes take at once
 _GROUP = 32  # of the tuned kernels
@@ -35,26 +33,15 @@ class Case(NamedTuple):
     run: Callable[..., Any]  # takes `backend`, and gives an array or a tuple of them
 
 
-def compare_kernels(tested: Backend, reference: Backend, tolerance: Tolerance) -> Iterator[Check]:
-    for case in _cases(tolerance):
-        actual, expected = case.run(backend=tested), case.run(backend=reference)
-        if not isinstance(expected, tuple):
-            actual, expected = (actual,), (expected,)
-        results = []
-        for pair in zip(actual, expected, strict=True):
-            difference = Difference(case.name, case.tolerance)
-            difference.add(*pair)
-            results.append(difference.check())
-        yield max(results, key=lambda check: (not check.passed, check.error, not check.bits_equal))
-
-
-def _cases(tolerance: Tolerance) -> Iterator[Case]:
-    rng = np.random.default_rng(0)
+def cases(tolerance: Tolerance, formats: Collection[Format]) -> Iterator[Case]:
+    """They launch every kernel, and those that read weights do so in each of the formats."""
+    rng, formats = np.random.default_rng(0), [each for each in Format if each in formats]
     yield from _rowwise(rng)
-    for format in Format:
+    for format in formats:
         yield from _products(rng, format, tolerance)
+    yield from _products_after(rng, tolerance)
     yield from _routers(rng)
-    for format in Format:
+    for format in formats:
         yield from _experts(rng, format, tolerance)
     yield _lots(rng, tolerance)
     yield from _caches(rng)
@@ -103,17 +90,12 @@ def _products(rng: Random, format: Format, tolerance: Tolerance) -> Iterator[Cas
 
     weights = random_weights(rng, format, 201, 1280)
     yield from (case(weights, rows) for rows in _ROW_COUNTS)
-    if format == Format.Q4:
-        for name in "norm", "gate":
-            call = partial(chains.product_after, name, _normal(rng, 2, 2, 1280), weights)
-            yield Case(f"matmul {format.name} after a {name}", tolerance.product, call)
     yield from (case(weights, rows, heads=3) for rows in (3, 51))
-    call = partial(
-        chains.steady_product,
-        _normal(rng, _TWO_BLOCKS if format == Format.Q4 else 5, 1280),
-        weights,
-    )
-    yield Case(f"matmul {format.name} in a steady pass", tolerance.product, call)
+    # These fill both halves of the large tile, and end in a small one that is half empty.
+    x, narrow = _normal(rng, _LARGE_TILE, 256), random_weights(rng, format, 131, 256)
+    for tile, name in (0, "first"), (-1, "last"):
+        call = partial(chains.steady_product, x, narrow, tile)
+        yield Case(f"matmul {format.name} in the {name} tile", tolerance.product, call)
     info = format_info(format)
     # Groups of 32 are kept whole, which gives the tuned kernels a short last block.
     in_groups = MatrixLayout.packed(format, 1, info.column_step, 2 * _GROUP).group == _GROUP
@@ -124,6 +106,20 @@ def _products(rng: Random, format: Format, tolerance: Tolerance) -> Iterator[Cas
     if not info.is_rotated:  # rotated rows cannot be a table
         call = partial(ops.embed, weights, [200, 0, 77])
         yield Case(f"embed {format.name}", IN_FLOAT32.product, call)
+
+
+def _products_after(rng: Random, tolerance: Tolerance) -> Iterator[Case]:
+    weights = random_weights(rng, Format.Q4, 67, 1280)
+    for name in "norm", "gate":
+        for rows in 1, 2:
+            call = partial(chains.product_after, name, _normal(rng, 2, rows, 1280), weights)
+            yield Case(f"matmul {rows} after a {name}", tolerance.product, call)
+    for rows in 1, 9:
+        call = partial(ops.matmul, _normal(rng, rows, 1280), weights)
+        yield Case(f"matmul {rows} alone", tolerance.product, call)
+    for tile, name in (0, "first"), (-1, "last"):
+        call = partial(chains.steady_product, _normal(rng, 5, 1280), weights, tile)
+        yield Case(f"matmul 5 in the {name} tile", tolerance.product, call)
 
 
 def _routers(rng: Random) -> Iterator[Case]:
@@ -146,7 +142,7 @@ def _experts(rng: Random, format: Format, tolerance: Tolerance) -> Iterator[Case
         id_: ops.Expert(*(random_weights(rng, format, *shape) for shape in shapes))
         for id_ in (0, 7, 300, _K3_EXPERTS - 1)
     }
-    for rows in _ROW_COUNTS + ((_CROWDED,) if format == Format.Q4 else ()):
+    for rows in _ROW_COUNTS:
         ids = np.stack([rng.permutation(list(experts))[:3] for _ in range(rows)])
         inputs = _normal(rng, rows, width), ids, rng.uniform(0.1, 1, ids.shape)
         caps = (4.0, 25.0) if format == Format.MXFP4 else None  # as in Kimi K3
@@ -270,10 +266,18 @@ def _spans(rng: Random, tolerance: Tolerance) -> Iterator[Case]:
     x, caches = halves(6, 2, 24), halves(3, 2, 384, 48)
     yield Case("rope in spans", IN_FLOAT32.product, partial(batched.rope, x, starts))
     yield from paged("kv_write", 0, partial(batched.kv_write, caches, x, -x, starts))
+    # With a 127 in each 32 numbers, these lose nothing in 8 bits.
+    on_grid = (rng.integers(-127, 128, caches.shape) / 64).astype(np.float32)
+    on_grid[..., ::32] = 127 / 64
+    keys, values = (part.copy() for part in np.split(on_grid[0, :, :6].swapaxes(0, 1), 2, axis=-1))
+    write = partial(batched.kv_write, on_grid, keys, values, starts)
+    yield Case("kv_write in 8-bit pages", 0, partial(_over_8_bits, write))
     for rows in 1, 9:
         q = _normal(rng, 3 * rows, 4, 24)
         call = partial(batched.attention, q, caches, starts, scale=0.2)
         yield from paged(f"attention 3x{rows}", tolerance.two_products, call)
+        call = partial(_over_8_bits, partial(batched.attention, q, on_grid, starts, scale=0.2))
+        yield Case(f"attention 3x{rows} in 8-bit pages", tolerance.two_products, call)
     scored = integers(6, 4, 32), integers(6, 4), integers(3, 384, 32)
     yield from paged("index_select", 0, partial(batched.index_select, *scored, starts, 100))
     shapes = (6, 240), (6, 80), (6, 2), (6, 80), (4, 240), (1, 80), (1, 2), (1, 40)
@@ -281,6 +285,10 @@ def _spans(rng: Random, tolerance: Tolerance) -> Iterator[Case]:
     step = partial(batched.kda_step, _normal(rng, 3, 2, 40, 40), _normal(rng, 3, 3, 240), inputs)
     for name, advance in ("in slots", True), ("without advancing", False):
         yield Case(f"kda_step {name}", IN_FLOAT32.two_products, partial(step, advance=advance))
+
+
+def _over_8_bits(call: Callable[..., Any], *, backend: Backend) -> Any:
+    return call(page_type=PageType.FLOAT32 if backend.exact else PageType.INT8, backend=backend)
 
 
 def _chains(rng: Random) -> Iterator[Case]:

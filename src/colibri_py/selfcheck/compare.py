@@ -1,0 +1,52 @@
+"""Runs the cases on two backends."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from colibri_py._native import Format
+from colibri_py.errors import DeviceError
+from colibri_py.runtime.backend import Backend, cpu_backend
+from colibri_py.selfcheck.cases import cases
+from colibri_py.selfcheck.difference import Check, Difference
+from colibri_py.selfcheck.tolerance import Tolerance
+
+_KERNEL_PREFIX = "cb_"
+
+
+def compare_kernels(
+    tested: Backend,
+    reference: Backend,
+    tolerance: Tolerance,
+    formats: Collection[Format] = tuple(Format),
+) -> Iterator[Check]:
+    for case in cases(tolerance, formats):
+        before = tested.counters()
+        actual, expected = case.run(backend=tested), case.run(backend=reference)
+        if not isinstance(expected, tuple):
+            actual, expected = (actual,), (expected,)
+        results = []
+        for pair in zip(actual, expected, strict=True):
+            difference = Difference(case.name, case.tolerance)
+            difference.add(*pair)
+            results.append(difference.check())
+        worst = max(results, key=lambda each: (not each.passed, each.error, not each.bits_equal))
+        spent = {name: n - before.get(name, 0) for name, n in tested.counters().items()}
+        kernels = tuple(name for name, n in spent.items() if n and name.startswith(_KERNEL_PREFIX))
+        seconds = spent["gpu_busy_ns"] / 1e9 if "gpu_busy_ns" in spent else None
+        yield replace(worst, kernels=kernels, seconds=seconds)
+
+
+def self_check(backend: Backend, formats: Collection[Format]) -> str:
+    """Before a model with weights in these formats is trusted to a GPU. Raises DeviceError."""
+    tolerance = Tolerance.of(backend.name, exact=backend.exact)
+    worst, bits_equal = 0.0, True
+    for check in compare_kernels(backend, cpu_backend(exact=True, threads=1), tolerance, formats):
+        if not check.passed:
+            raise DeviceError(
+                f"it failed its self-check at {check.name}, with an error of {check.error:.1e}: "
+                "`colibri verify --report FILE` tells more"
+            )
+        worst, bits_equal = max(worst, check.error), bits_equal and check.bits_equal
+    if bits_equal:
+        return "self-check passed with the same bits as the CPU"
+    return f"self-check passed within {worst:.1e}, but not bit for bit"
