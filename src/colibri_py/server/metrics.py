@@ -52,10 +52,15 @@ class Metrics:
         }
 
     def add(self, stats: Stats) -> None:
-        if stats.generated_tokens:
-            self._first_token.observe(stats.ttft_s)
+        self.add_progress(None, stats)
+
+    def add_progress(self, before: Stats | None, after: Stats) -> None:
+        """Count what one reply has cost since `before`, which is None at its start."""
+        if after.generated_tokens and not (before and before.generated_tokens):
+            self._first_token.observe(after.ttft_s)
         for field, counter in self._totals.items():
-            counter.inc(getattr(stats, field))
+            if (growth := getattr(after, field) - getattr(before, field, 0)) > 0:
+                counter.inc(growth)
 
 
 class CountResponses:
