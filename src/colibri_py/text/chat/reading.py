@@ -149,6 +149,8 @@ def _read_response_format(value: object) -> tuple[str, dict[str, Any] | None]:
             return "json_schema", schema
         case {"type": "json_schema"}:
             raise InputError("response_format.json_schema must be an object that holds a schema")
+        case {"type": "regex", "pattern": str()} | {"type": "grammar", "grammar": str()}:
+            return "text", None
     raise InputError("response_format must be an object of type text, json_object or json_schema")
 
 

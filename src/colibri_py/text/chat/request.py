@@ -17,7 +17,11 @@ _UNLIKELY_QUESTION = {"role": "user", "content": "\N{PILCROW SIGN}"}
 
 @dataclass(frozen=True)
 class ChatRequest:
-    """A conversation to answer, in the shapes of OpenAI's chat API. Rendering checks it."""
+    """A conversation to answer, in the shapes of OpenAI's chat API. Rendering checks it.
+
+    Beside OpenAI's types, `response_format` may be `{"type": "regex", "pattern": ...}`, or
+    `{"type": "grammar", "grammar": ...}` in GBNF or Lark.
+    """
 
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] | None = None
@@ -26,6 +30,8 @@ class ChatRequest:
     response_format: Mapping[str, Any] | None = None
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     context: int | None = None  # rendering may raise `ContextError` for a prompt beyond it
+    continue_final_message: bool = False  # The reply goes on from the assistant's last message.
+    parallel_tool_calls: bool = True  # whether a reply may hold more than one call
 
 
 class ChatFormat(Protocol):
