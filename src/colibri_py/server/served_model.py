@@ -1,6 +1,7 @@
-"""The loaded model as both APIs see it."""
+"""The loaded model as the APIs see it."""
 
 import copy
+import logging
 import time
 from dataclasses import replace
 from typing import Self
@@ -10,7 +11,9 @@ from colibri_py.errors import ContextError, InputError
 from colibri_py.generate.stream import Stream
 from colibri_py.options import SamplingOptions, sampling_fields
 from colibri_py.server.body import Json
-from colibri_py.text.chat.request import ChatRequest
+from colibri_py.text.chat.request import ChatRequest, Think
+
+_log = logging.getLogger(__name__)
 
 # OpenAI's names, and then those of llama.cpp, Ollama and SGLang.
 _LIMITS = ("max_completion_tokens", "max_tokens", "n_predict", "num_predict", "max_new_tokens")
@@ -18,17 +21,30 @@ _UNLIMITED = (-1, -2)
 
 
 class ServedModel:
-    """Makes streams, which are checked and tokenized but have not started."""
+    """Makes streams, which are checked and tokenized but have not started.
 
-    def __init__(self, model: Model, name: str) -> None:
+    `sampling` and `think` are the server's defaults, which a request overrides.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        name: str,
+        sampling: SamplingOptions | None = None,
+        think: Think | None = None,
+    ) -> None:
         if not model.has_tokenizer:
             raise InputError(f"serving needs a tokenizer, and {model.folder} has none")
         self.name = name
         self.context = model.context
         self.loaded_at = int(time.time())
+        self.think = think
+        self.sampling = sampling or {}
         self._model = model
         self._owner = ""
         self._thinks = self._can_think()
+        if think not in (None, "off") and not self._thinks:
+            _log.warning("think has no effect, since this model cannot think")
 
     def for_owner(self, owner: str) -> Self:
         """The same model, for a client who shares no snapshot with those of another owner."""
@@ -37,17 +53,20 @@ class ServedModel:
         return view
 
     def complete(self, prompt: str | list[int], options: SamplingOptions) -> Stream:
-        return self._model.stream(prompt, **options, owner=self._owner)
+        return self._model.stream(prompt, **self._options(options))
 
     def chat(self, chat: ChatRequest, options: SamplingOptions) -> Stream:
-        return self._model.answer(self._feasible(chat), **options, owner=self._owner)
+        return self._model.answer(self._feasible(chat), **self._options(options))
 
     def count_tokens(self, chat: ChatRequest) -> int:
         return self._model.count_tokens(self._feasible(chat))
 
+    def _options(self, options: SamplingOptions) -> SamplingOptions:
+        return {**self.sampling, **options, "owner": self._owner}
+
     def _feasible(self, chat: ChatRequest) -> ChatRequest:
         """Clients ask for an effort whatever the model, so it is no error if it cannot think."""
-        return chat if self._thinks else replace(chat, think=None)
+        return replace(chat, think=(chat.think or self.think) if self._thinks else None)
 
     def _can_think(self) -> bool:
         try:
@@ -63,9 +82,9 @@ def sampling_options(body: Json, context: int, *, stop: object) -> SamplingOptio
     """The options that the request gives. The model checks them."""
     given = {**body, "max_tokens": _max_tokens(body, context), "stop": stop or None}
     options = sampling_fields(given)
-    for name in ("top_k", "seed"):
+    for name, none in (("top_k", 0), ("seed", None)):
         if options.get(name) == -1:  # how clients of other local servers say "none"
-            del options[name]
+            options[name] = none
     if isinstance(options.get("seed"), int) and options["seed"] < 0:
         options["seed"] %= 2**64
     return options

@@ -13,7 +13,7 @@ from colibri_py.server.fields import FewStopCharacters, only_supported
 from colibri_py.server.served_model import ServedModel, sampling_options
 from colibri_py.text.chat.content import refuse_media
 from colibri_py.text.chat.length import check_entries
-from colibri_py.text.chat.request import ChatRequest
+from colibri_py.text.chat.request import ChatRequest, Think
 from colibri_py.text.schema import Each, Schema
 
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {"mcp_servers": ([],), "container": ()}
@@ -23,7 +23,7 @@ def read_message(body: Json, model: ServedModel) -> MessageReply:
     lists = body.get("messages"), body.get("tools")
     check_entries(sum(len(each) for each in lists if isinstance(each, list)), model.context)
     request = _Message.read(body)
-    chat, last = request.chat(), body["messages"][-1]
+    chat, last = request.chat(model.think), body["messages"][-1]
     if last["role"] == "assistant":
         raise InputError("continuing a last message of the assistant's is not supported")
     if last["role"] == "user" and "tool" not in (m["role"] for m in chat.messages[-2:]):
@@ -39,7 +39,7 @@ def read_message(body: Json, model: ServedModel) -> MessageReply:
 
 
 def count_message_tokens(body: Json, model: ServedModel) -> int:
-    return model.count_tokens(_Prompt.read(body).chat())
+    return model.count_tokens(_Prompt.read(body).chat(model.think))
 
 
 class _Tool(Schema):
@@ -90,14 +90,14 @@ class _Prompt(Effort):
     def prepare(cls, fields: Mapping[str, Any]) -> Mapping[str, Any]:
         return only_supported(fields, _UNSUPPORTED)
 
-    def chat(self) -> ChatRequest:
+    def chat(self, default_think: Think | None) -> ChatRequest:
         if not self.messages:
             raise InputError("messages is empty: a chat needs at least one")
         output = self.output_config or _OutputConfig.read({})
         return ChatRequest(
             messages=[*system_messages(self.system), *chain.from_iterable(self.messages)],
             tools=[tool.tool() for tool in self.tools],
-            think=self.think_level(output.effort) or "off",
+            think=self.think_level(output.effort) or default_think or "off",
             tool_choice=self.tool_choice.choice() if self.tool_choice else "auto",
             response_format=_response_format(output.format or self.output_format),
             template_variables=self.template_variables(),
