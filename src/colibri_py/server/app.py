@@ -20,6 +20,7 @@ from colibri_py.server.openai.requests import read_chat, read_completion
 from colibri_py.server.options import ServerOptions
 from colibri_py.server.paths import PathHider
 from colibri_py.server.reply import Reply
+from colibri_py.server.responses.requests import read_response
 from colibri_py.server.served_model import ServedModel
 from colibri_py.server.worker import Worker
 
@@ -93,6 +94,10 @@ def _add_generating_routes(
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
         return await answer(request, read_completion)
+
+    @app.post("/v1/responses")
+    async def respond(request: Request) -> Response:
+        return await answer(request, read_response)
 
     @app.post("/v1/messages")
     async def message(request: Request) -> Response:
