@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from colibri_py.api import Model, load
     from colibri_py.generate.result import Result, Stats
     from colibri_py.generate.stream import Stream
-    from colibri_py.text import CallFragment, Piece, ToolCall
+    from colibri_py.text.replies.pieces import CallFragment, Logprob, Piece, ToolCall
 
 __all__ = [
     "CallFragment",
@@ -22,6 +22,7 @@ __all__ = [
     "ComputeError",
     "DeviceError",
     "InputError",
+    "Logprob",
     "Model",
     "Piece",
     "Result",
@@ -35,6 +36,7 @@ __all__ = [
 # Imported on first use, so that `colibri --help` does not wait for NumPy or the native module.
 _MODULE_OF = {
     "CallFragment": "text",
+    "Logprob": "text.replies.pieces",
     "Model": "api",
     "Piece": "text",
     "Result": "generate.result",

@@ -23,9 +23,16 @@ from colibri_py.generate.prefixes import Prefixes
 from colibri_py.generate.reply import Progress, Request
 from colibri_py.generate.result import Result
 from colibri_py.generate.scheduler import Scheduler
-from colibri_py.generate.stream import Stream
+from colibri_py.generate.stream import Stream, as_completed
 from colibri_py.models.families import family_named
-from colibri_py.options import RAW_MAX_TOKENS, Sampling, SamplingOptions, Settings, options_of
+from colibri_py.options import (
+    PARALLEL,
+    RAW_MAX_TOKENS,
+    Sampling,
+    SamplingOptions,
+    Settings,
+    options_of,
+)
 from colibri_py.runtime.hook import Hook
 from colibri_py.state.sequence import check_ids
 from colibri_py.text import (
@@ -223,6 +230,7 @@ class Model:
             known_ids=self._known_ids,
             parser=PlainParser(self._tokenizer) if self._tokenizer else None,
             progress=progress,
+            tokenizer=self._tokenizer,
         )
         return self._stream(request)
 
@@ -264,12 +272,34 @@ class Model:
             parser=parser,
             progress=progress,
             preamble=preamble_length(chat_format, chat, prompt_ids),
+            tokenizer=self._tokenizer,
         )
         return self._stream(request)
+
+    def generate_many(self, prompts: Iterable[str | Iterable[int]], **options: Any) -> list[Result]:
+        """`generate` for each prompt. They run together, and the results are in their order."""
+        return self._results([self.stream(each, **options) for each in _listed(prompts)])
+
+    def chat_many(self, chats: Iterable[Sequence[JsonObject]], **options: Any) -> list[Result]:
+        """`chat` for each list of messages, as in `generate_many`."""
+        return self._results([self.stream_chat(each, **options) for each in _listed(chats)])
+
+    def as_completed(self, streams: Iterable[Stream], parallel: int = PARALLEL) -> Iterator[Stream]:
+        """Run streams together, and give each when it is over. They are taken as places fall free.
+
+        One that fails does not stop the others: its `result` raises its error.
+        """
+        if isinstance(parallel, bool) or not isinstance(parallel, Integral) or parallel < 1:
+            raise InputError(f"parallel must be an integer of at least 1, got {parallel!r}")
+        return as_completed(map(_checked_stream, streams), parallel)
 
     def count_tokens(self, chat: ChatRequest) -> int:
         """The length of a chat's prompt, even one beyond the context."""
         return self._need_chat_format().count(chat)
+
+    def token_bytes(self, token: int) -> bytes:
+        """The bytes that a token spells, which may be only part of a character."""
+        return self._need_tokenizer("a token's text").token_bytes(token)
 
     def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
         """The logits after each of `ids`, as `[len(ids), vocab]`, from a fresh state."""
@@ -291,6 +321,10 @@ class Model:
         _check_progress(request.progress)
         self._lock.check_open()
         return Stream(self._lock, self._scheduler, request)
+
+    def _results(self, streams: list[Stream]) -> list[Result]:
+        results = {stream: stream.result for stream in self.as_completed(streams)}
+        return [results[stream] for stream in streams]
 
     def _need_tokenizer(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -332,6 +366,20 @@ class Model:
         if len(prompt_ids) == self.context:
             raise self._too_long(len(prompt_ids))
         return self.context - len(prompt_ids)
+
+
+def _listed(items: Iterable[Any]) -> Iterable[Any]:
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise InputError(
+            f"expected a list with an entry for each request, got {type(items).__name__}"
+        )
+    return items
+
+
+def _checked_stream(stream: object) -> Stream:
+    if not isinstance(stream, Stream):
+        raise InputError(f"expected streams, got {type(stream).__name__}")
+    return stream
 
 
 def _as_id(token: object) -> int:

@@ -22,11 +22,15 @@ BITS = (4, 8, 16, 32)
 MOST_THREADS = 1024  # as the CPU backend has it
 MOST_GIGABYTES = 1e9  # so that a count of bytes fits 64 bits
 DEFAULT_STATE_SIZE = 20  # GB
+PARALLEL = 32  # requests that decode together, by default
+MOST_LOGPROBS = 20
+MOST_BIAS = 100
 RAW_MAX_TOKENS = 128  # plain text may never reach a stop id, so unlike a chat it has a limit
 
 _log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Biases = Mapping[int, float]  # by token id
 SamplingOptions = dict[str, Any]  # some fields of `Sampling`, by name
 
 
@@ -36,6 +40,13 @@ class Rule(NamedTuple):
 
 
 NOT_EMPTY = Rule("non-empty text", lambda text: isinstance(text, str) and text != "")
+
+
+def _are_biases(biases: object) -> bool:
+    return isinstance(biases, Mapping) and all(
+        isinstance(token, Integral) and isinstance(bias, Real) and -MOST_BIAS <= bias <= MOST_BIAS  # type: ignore[operator]
+        for token, bias in biases.items()
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +59,7 @@ class Option:
         flags: Its spellings on the command line, by default `--its-name`.
         variable: The environment variable that gives the flag its default.
         from_model: A model's generation_config.json may give it another default.
-        python_only: It has no flag, and no HTTP request can set it.
+        python_only: It has no flag, and an HTTP request's field of its name does not set it.
         secret: Its value is never shown.
     """
 
@@ -72,7 +83,7 @@ class Option:
         """The type of one value."""
         return next(
             kind
-            for kind in (bool, int, float, str, Folder)
+            for kind in (bool, int, float, str, Folder, Biases)
             if self.annotation in (kind, kind | None, _many(kind), kind | _many(kind) | None)
         )
 
@@ -268,7 +279,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Sampling:
-    """How a reply's tokens are chosen. The temperature applies first, then top-k, top-p, min-p."""
+    """How a reply's tokens are chosen. Penalties apply first, then temperature, then filters."""
 
     max_tokens: int | None = option(
         None,
@@ -302,6 +313,35 @@ class Sampling:
         metavar="P",
         from_model=True,
         help="Drop tokens less than P times as likely as the likeliest.",
+    )
+    repetition_penalty: float = option(
+        1.0,
+        ge=0.01,
+        le=100,
+        metavar="R",
+        from_model=True,
+        help="Make the tokens of the prompt and the reply less likely; 1 is off.",
+    )
+    presence_penalty: float = option(
+        0.0, ge=-2, le=2, metavar="P", help="Take this off the logit of each token in the reply."
+    )
+    frequency_penalty: float = option(
+        0.0, ge=-2, le=2, metavar="P", help="The same, for each time that it is in the reply."
+    )
+    logit_bias: Biases | None = option(
+        None,
+        rule=Rule(f"token ids with numbers from -{MOST_BIAS} to {MOST_BIAS}", _are_biases),
+        python_only=True,
+        help="What to add to the logits of some tokens.",
+    )
+    logprobs: int | None = option(
+        None,
+        le=MOST_LOGPROBS,
+        python_only=True,
+        help="Give each token's logprob, and those of so many of the likeliest in its place.",
+    )
+    prompt_logprobs: bool = option(
+        False, python_only=True, help="Give them for the prompt too, which is then not reused."
     )
     seed: int | None = option(None, metavar="S", help="Make sampling repeatable.")
     stop: str | Sequence[str] | None = option(

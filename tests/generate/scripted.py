@@ -20,6 +20,7 @@ class ScriptedEngine:
     stop_ids = frozenset({ENGINE_STOP})
     summary = "scripted"
     backend = SimpleNamespace(is_gpu=False)
+    plan = SimpleNamespace(cache_slots=1)
     chunk = 10**6
     exact = False
     can_rewind = can_draw = False
@@ -28,6 +29,7 @@ class ScriptedEngine:
         self.context = context
         self.context_reason = ""
         self.batches = []
+        self.running = set()
         self.times_closed = 0
         self._rows = self._runs = 0
         self._script = script
@@ -45,9 +47,18 @@ class ScriptedEngine:
 
     def run(self, batch, progress=None):
         self.batches.append(batch)
-        (span,) = batch.spans
-        self._rows, self._runs = self._rows + len(span.ids), self._runs + 1
-        logits = np.zeros((min(batch.outputs, len(span.ids)), self.vocab_size), np.float32)
+        self._runs += 1
+        logits = [self._logits(span, batch.outputs, progress) for span in batch.spans]
+        if progress:
+            progress(1.0)
+        return logits
+
+    def with_state(self, work):
+        """It has no memory to run out of."""
+
+    def _logits(self, span, outputs, progress):
+        self._rows += len(span.ids)
+        logits = np.zeros((min(outputs, len(span.ids)), self.vocab_size), np.float32)
         if span.end == len(span.sequence.ids):
             if span.sequence not in self._remaining:
                 self._remaining[span.sequence] = iter(self.script_for(span.ids, progress))
@@ -55,9 +66,7 @@ class ScriptedEngine:
             if isinstance(token, BaseException):
                 raise token
             logits[-1, ord(" ")], logits[-1, token] = 50, 100  # a space, if the token is forbidden
-        if progress:
-            progress(1.0)
-        return [logits]
+        return logits
 
     def commit(self, span, kept):
         span.sequence.computed = span.start + kept

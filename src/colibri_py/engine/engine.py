@@ -49,6 +49,7 @@ class Engine:
     Attributes:
         can_rewind: The model has no recurrent state, so its pages serve any shorter sequence too.
         can_draw: It is worth giving a batch `draws`.
+        running: Sequences that keep their state, although a batch leaves them out.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class Engine:
         self.exact = loaded.backend.exact
         self.can_rewind = not model.manifest.recurrents
         self.snapshots = snapshots
+        self.running: set[Sequence] = set()
         self._hook: Hook | None = None
         self._name = name
         self._load_on_cpu = load_on_cpu
@@ -253,6 +255,7 @@ class Engine:
         plan, backend = loaded.placement.plan, loaded.backend
         self.backend_name = backend.name
         self._place = f"{self.model_type} on {backend.description}"
+        loaded.room.running = self.running
         self.snapshots.room = plan.snapshot_bytes
         self._remark = f"; {loaded.remark}" if loaded.remark else ""
         # In exact arithmetic a seed gives the same tokens on every backend, so all draw alike.

@@ -8,13 +8,14 @@ from colibri_py.engine.recordings import Recordings
 from colibri_py.engine.room import Room
 from colibri_py.errors import ContextError
 from colibri_py.memory.claims import Claim
-from colibri_py.memory.plan import Plan
+from colibri_py.memory.plan import FIRST_ROWS, Plan
 from colibri_py.models.families import Architecture
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.forward import ForwardPass, PlacedNetwork
 from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.shape import Shape
 from colibri_py.runtime.state_layout import PAGE_POSITIONS, StateLayout
+from colibri_py.runtime.tensor import ELEMENT_BYTES
 from colibri_py.state.sequence import Batch
 from colibri_py.state.snapshots import Snapshots
 from colibri_py.state.store import StateStore
@@ -54,6 +55,7 @@ class Loaded:
         self.recordings = Recordings(backend)
         self.placement = Placement(model.manifest, source, backend, plan, threads)
         self._forward = model.network.forward
+        self._logits_bytes = ELEMENT_BYTES * model.vocab_size  # of a row
         self._provided: object = None  # what the latest batch was given memory for
         manifest = model.manifest
         layout = StateLayout(manifest.caches, manifest.recurrents, bits=plan.cache_bits)
@@ -120,6 +122,10 @@ class Loaded:
         self.placement.share_with_cpu(self.backend.exact or not batch.repeatable)
         ends = {span.sequence: span.end for span in batch.spans}
         scratch = plan.scratch_for(shape.rows)
+        if batch.counts_logits:  # The plan has one row, and the host gets a copy of each.
+            scratch += 2 * self._logits_bytes * (sum(shape.output_counts) - 1)
+            if shape.phase is Phase.DECODE:  # It lies beside a prompt's.
+                scratch += plan.first_scratch_bytes * (shape.rows - 1) // FIRST_ROWS
         self.room.provide(ends, scratch)
         recorded = self._record(shape, scratch)
         if self.recordings.scratch_bytes > scratch:

@@ -17,6 +17,11 @@ _LEAST_NEW_PAGES = 8
 _LEAST_GROWTH = 0.25
 _SCRATCH_SLACK = 2  # times the estimate may stay, so that a near miss does not make it all again
 _IDLE_SHARE = 0.25  # of the expert cache, that sequences may take while they are not running
+_CROWD_SHARE = 0.5  # of what the trunk leaves, for the state of several sequences if experts stream
+
+
+class CrowdedError(Exception):
+    """The running sequences do not fit together. One alone never raises this."""
 
 
 class _Need(NamedTuple):
@@ -30,7 +35,10 @@ class Room:
 
     When memory is short, what is cheapest to get back goes first: what nothing uses, cached
     experts, the state of sequences that are not running, and snapshots. Last of all, resident
-    experts start to stream.
+    experts start to stream, but only for a sequence that runs alone.
+
+    Attributes:
+        running: As in `Engine`.
     """
 
     def __init__(
@@ -42,6 +50,7 @@ class Room:
         snapshots: Snapshots,
     ) -> None:
         self.store = store
+        self.running: set[Sequence] = set()
         self._backend = backend
         self._placement = placement
         self._recordings = recordings
@@ -69,6 +78,16 @@ class Room:
     def give_state(self, sequence: Sequence, tokens: int) -> None:
         """For a caller that fills it itself."""
         self.provide({sequence: tokens}, self._placement.plan.first_scratch_bytes)
+
+    def reserve(self, sequence: Sequence) -> None:
+        """For the whole prompt of one that joins others, so that no work on it is thrown away."""
+        plan, layout, tokens = self._placement.plan, self.store.layout, len(sequence.ids)
+        pages = len({page for each in self.running for page in each.pages})
+        pages += max(0, self.store.pages_for(tokens) - len(sequence.pages))
+        state = pages * layout.page_bytes + len(self.running) * layout.slot_bytes
+        if plan.cache_slots is not None and state > _CROWD_SHARE * plan.shared_bytes:
+            raise CrowdedError
+        self.give_state(sequence, tokens)
 
     def find_for_snapshot(self, running: Sequence, size: int) -> bool:
         """Whether the host has `size` bytes. A card's plan sets those aside."""
@@ -129,7 +148,7 @@ class Room:
     def _pages_ahead(self, missing: int, spare: int) -> int:
         held, context = self.store.pages.places, self._placement.plan.context
         usual = max(_LEAST_NEW_PAGES, int(held * _LEAST_GROWTH))
-        usual = min(usual, self.store.pages_for(context) - held)
+        usual = min(usual, max(1, len(self.running)) * self.store.pages_for(context) - held)
         return max(0, min(usual - missing, spare // self.store.layout.page_bytes))
 
     # Making room
@@ -140,6 +159,8 @@ class Room:
         if scratch >= self._latest_scratch and self._is_cache_shrunk():
             self._free_unused(need, _SCRATCH_SLACK)
         spare = self._make_room(need)
+        if spare < 0 and len(self.running) > 1:
+            raise CrowdedError
         if spare < 0:
             spare = self._spare(need, plan.least_expert_bytes)
         if spare < 0:
@@ -178,7 +199,7 @@ class Room:
 
     def _drop_idle(self, need: _Need, unless_within: int) -> None:
         """And behind a card, park the pages that only snapshots use."""
-        idle = [each for each in self._sequences if each not in need.lengths]
+        idle = set(self._sequences) - need.lengths.keys() - self.running
         layout = self.store.layout
         if sum(layout.bytes_for(s.computed) for s in idle if s.pages or s.slot) > unless_within:
             for sequence in idle:

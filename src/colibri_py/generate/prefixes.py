@@ -1,5 +1,6 @@
 """Starts a sequence from the most that is known of its ids, and keeps it for others."""
 
+from bisect import insort
 from contextlib import suppress
 from functools import partial
 
@@ -12,13 +13,14 @@ from colibri_py.runtime.backend import round_up
 from colibri_py.runtime.tensor import Floats
 from colibri_py.state.file import UnusableError
 from colibri_py.state.folder import SnapshotFolder
-from colibri_py.state.matching import Origin, Prompt
+from colibri_py.state.matching import Origin, Prompt, common_length
 from colibri_py.state.sequence import Sequence
 from colibri_py.state.snapshots import branch
 
 # The fewest tokens between the snapshots of a long prompt. They are taken between chunks, since
 # one more cut would read the experts once more.
 INTERVAL = 1024
+_LEAST_SHARED = 64  # tokens, for which one prompt waits for another
 
 
 class Prefixes:
@@ -26,10 +28,10 @@ class Prefixes:
         self._engine = engine
         self._folder = folder
 
-    def resume(self, reply: Reply, earlier: Reply | None) -> Floats | None:
+    def resume(self, reply: Reply, donors: list[Reply]) -> Floats | None:
         """Give a reply that has no state the longest known. Returns its logits, if it has them.
 
-        `earlier` ran last. It serves even if there was no room for its snapshots.
+        The `donors` have run lately. They serve even if there was no room for their snapshots.
         """
         engine, sequence, request = self._engine, reply.sequence, reply.request
         owner = request.sampling.owner
@@ -38,13 +40,30 @@ class Prefixes:
         reply.origin = steady if is_steady else Origin(owner)
         ids = np.array(request.prompt_ids if is_steady else sequence.ids, np.int32)
         prompt = Prompt(ids, frozenset({reply.origin, steady}), engine.can_rewind)
-        logits = engine.with_state(partial(self._restore, sequence, prompt, earlier))
+        donor = max(donors, key=partial(_spared_by, prompt=prompt), default=None)
+        logits = None
+        if not reply.is_scoring_prompt:
+            logits = engine.with_state(partial(self._restore, sequence, prompt, donor))
         reply.cuts = self._cuts(request, sequence.computed)
         return logits
 
     def keep(self, reply: Reply, logits: Floats | None) -> None:
         """Take a snapshot of the reply as far as it has come."""
         self._engine.with_state(partial(self._keep, reply.sequence, reply.origin, logits))
+
+    def is_worth_waiting(self, reply: Reply, leader: Reply) -> bool:
+        """Whether the leader is about to compute a start of the reply's prompt, and to share it."""
+        own, theirs = reply.request.sampling, leader.request.sampling
+        if leader.pieces or reply.is_scoring_prompt or own.owner != theirs.owner:
+            return False
+        if own.seed is not None and theirs.seed is None and not self._engine.exact:
+            return False
+        shared = common_length(reply.request.prompt, leader.request.prompt)
+        if shared <= leader.sequence.computed or shared - leader.cached_tokens < _LEAST_SHARED:
+            return False
+        if not self._engine.can_rewind and shared not in leader.cuts:
+            insort(leader.cuts, shared)
+        return True
 
     def _cuts(self, request: Request, cached: int) -> list[int]:
         length, preamble = len(request.prompt_ids), request.preamble

@@ -4,17 +4,23 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
 
 from colibri_py.errors import InputError
+from colibri_py.generate.logprobs import logprob_of
+from colibri_py.generate.penalties import Penalties
 from colibri_py.generate.result import FinishReason, Result, Stats
 from colibri_py.generate.sampler import Allowed, Sampler
 from colibri_py.options import Sampling
 from colibri_py.runtime.draws import MOST_FORBIDDEN, Drawn, DrawRequest
 from colibri_py.runtime.tensor import Floats
-from colibri_py.state.matching import Origin
+from colibri_py.state.matching import Ids, Origin
 from colibri_py.state.sequence import Sequence, Span
-from colibri_py.text import Piece, ReplyParser, StopStrings
-from colibri_py.text.replies.pieces import joined
+from colibri_py.text import Piece, ReplyParser, StopStrings, Tokenizer
+from colibri_py.text.replies.constraint import Constraint
+from colibri_py.text.replies.pieces import Logprob, joined
 from colibri_py.text.replies.turn_parser import TurnParser
 
 Progress = Callable[[float], None]
@@ -32,6 +38,18 @@ class Request:
     parser: ReplyParser | None  # None where there is no tokenizer
     progress: Progress | None
     preamble: int = 0  # ids that other prompts are likely to start with too
+    tokenizer: Tokenizer | None = None
+    constraint: Constraint | None = None
+
+    def __post_init__(self) -> None:
+        for token in self.sampling.logit_bias or ():
+            if not 0 <= token < self.known_ids:
+                last = self.known_ids - 1
+                raise InputError(f"logit_bias has the id {token}, but ids run from 0 to {last}")
+
+    @cached_property
+    def prompt(self) -> Ids:
+        return np.array(self.prompt_ids, np.int32)
 
 
 class Reply:
@@ -44,6 +62,8 @@ class Reply:
         origin: Whose its state is, and how it is computed.
         cuts: The lengths at which its prompt gets a snapshot.
         ends_at_first_call: The first complete tool call ends the turn.
+        error: What ended it, among requests that go on.
+        prompt_logprobs: As in `Result`, as far as they are known.
     """
 
     def __init__(self, request: Request) -> None:
@@ -57,6 +77,9 @@ class Reply:
         self.cuts = [len(request.prompt_ids)]
         self.is_cancelled = False
         self.ends_at_first_call = False
+        self.error: Exception | None = None
+        self.prompt_logprobs: list[Logprob] = []
+        self._penalties = Penalties(request.sampling, request.prompt_ids)
         self._turn_parser = request.parser if isinstance(request.parser, TurnParser) else None
         self._sampler = Sampler(request.sampling)
         self._ttft_s = self._decode_s = 0.0
@@ -68,7 +91,15 @@ class Reply:
 
     @property
     def is_over(self) -> bool:
-        return self.is_cancelled or self.finish_reason is not None
+        return self.is_cancelled or self.finish_reason is not None or self.error is not None
+
+    @property
+    def is_scoring_prompt(self) -> bool:
+        """It needs the logits after every token of its prompt."""
+        request = self.request
+        return request.sampling.prompt_logprobs and (
+            len(self.prompt_logprobs) + 1 < len(request.prompt_ids)
+        )
 
     def check_whole(self) -> None:
         """A parser that was stopped halfway through a token cannot go on."""
@@ -77,6 +108,9 @@ class Reply:
 
     def draw_request(self) -> DrawRequest | None:
         """For a GPU to draw the next token by, or None if that takes the logits themselves."""
+        request = self.request
+        if request.constraint or self._penalties.is_active or request.sampling.logprobs is not None:
+            return None
         allowed = self._allowed()
         if len(allowed.forbidden) > MOST_FORBIDDEN:
             return None
@@ -86,23 +120,45 @@ class Reply:
         """Draw the next token if the span reaches it. Returns how many of its ids to keep."""
         if isinstance(rows, Drawn):
             self._append(self._sampler.choose(rows, len(self.pieces), self._allowed()))
-        elif span.end == len(self.sequence.ids):
+            return len(span.ids)
+        if self.is_scoring_prompt:
+            self._score_prompt(span, rows)
+        if span.end == len(self.sequence.ids):
             self.draw(rows[-1])
         return len(span.ids)
 
     def draw(self, logits: Floats) -> None:
-        self._append(self._sampler.sample(self._allowed().of(logits), len(self.pieces)))
+        adjusted = self._allowed().of(self._penalties.applied_to(logits))
+        token = self._sampler.sample(adjusted, len(self.pieces))
+        is_scored = self.request.sampling.logprobs is not None
+        self._append(token, self._logprob(token, logits) if is_scored else None)
+
+    def _score_prompt(self, span: Span, rows: Floats) -> None:
+        """A row gives the next token's logprob. After a loss of state, some are known already."""
+        known = len(self.prompt_logprobs)
+        tokens = self.request.prompt_ids[known + 1 : span.end + 1]
+        self.prompt_logprobs += list(map(self._logprob, tokens, rows[known - span.start :]))
+
+    def _logprob(self, token: int, logits: Floats) -> Logprob:
+        request = self.request
+        return logprob_of(token, logits, request.sampling.logprobs or 0, request.tokenizer)
 
     def _allowed(self) -> Allowed:
-        parser = self._turn_parser
-        return Allowed(self.request.known_ids, [*parser.forbidden_ids()] if parser else ())
+        parser, constraint = self._turn_parser, self.request.constraint
+        forbidden = [*parser.forbidden_ids()] if parser else ()
+        return Allowed(self.request.known_ids, forbidden, constraint.mask() if constraint else None)
 
-    def _append(self, token: int) -> None:
+    def _append(self, token: int, logprob: Logprob | None = None) -> None:
         count = len(self.pieces)
         self.sequence.ids.append(token)
         at_stop_id = token in self.request.stop_ids
         at_end = at_stop_id or count + 1 == self.request.max_tokens
+        self._penalties.push(token)
+        if self.request.constraint and not at_stop_id:
+            self.request.constraint.push(token)
         piece = self._parse(token, at_stop_id, at_end)
+        if logprob:
+            piece = replace(piece, logprobs=(logprob,))
         at_only_call = self.ends_at_first_call and bool(piece.tool_calls)
         if at_only_call:
             piece = _up_to_first_call(piece)
@@ -156,6 +212,8 @@ class Reply:
             tool_calls=list(whole.tool_calls),
             finish_reason=reason,
             stats=stats,
+            logprobs=list(whole.logprobs),
+            prompt_logprobs=self.prompt_logprobs,
         )
 
     def _parse(self, token: int, at_stop_id: bool, at_end: bool) -> Piece:

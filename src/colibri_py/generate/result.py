@@ -1,9 +1,10 @@
 """What a finished request returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from colibri_py.text import ToolCall
+from colibri_py.text.replies.pieces import Logprob
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -11,6 +12,8 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 @dataclass(frozen=True)
 class Stats:
     """The cost of one request. Time that the caller spends between pieces is not counted.
+
+    Among requests that run together, each counts the whole time and a share of the experts.
 
     Attributes:
         prompt_tokens: Tokens in the prompt.
@@ -50,6 +53,8 @@ class Result:
         finish_reason: "length" at the limit of tokens, "tool_calls" if the model ended its turn
             after a call, and "stop" after any other stop id or a stop string.
         stats: Counts and timings.
+        logprobs: One for each of `ids`, if they were asked for.
+        prompt_logprobs: One for each of `prompt_ids` but the first, if they were asked for.
     """
 
     prompt_ids: list[int]
@@ -59,3 +64,5 @@ class Result:
     tool_calls: list[ToolCall]
     finish_reason: FinishReason
     stats: Stats
+    logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from colibri_py._native import draw_token
+from colibri_py.errors import InputError
 from colibri_py.options import Sampling
 from colibri_py.runtime.draws import TRIES, Drawn, DrawRequest, Try
 from colibri_py.runtime.tensor import Floats
@@ -18,6 +20,7 @@ class Allowed(NamedTuple):
 
     known: int  # A head may be padded beyond the tokenizer's ids.
     forbidden: Sequence[int] = ()
+    mask: NDArray[np.bool_] | None = None  # as a `Constraint` gives it
 
     def of(self, logits: Floats) -> Floats:
         """With minus infinity for the others. The given row stays as it is."""
@@ -25,6 +28,11 @@ class Allowed(NamedTuple):
         if forbidden := [token for token in self.forbidden if token < logits.size]:
             logits = logits.copy()
             logits[forbidden] = -np.inf
+        if self.mask is not None:
+            mask = self.mask[: logits.size]
+            logits = np.where(mask, logits[: mask.size], np.float32(-np.inf))
+            if logits.max() == -np.inf:
+                raise InputError("no token can continue the reply in the form that was asked for")
         return logits
 
 
@@ -58,7 +66,9 @@ class Sampler:
             random = np.random.Generator(np.random.PCG64(self._entropy).jumped())
             self._shares = random.random((2 * index + _FIRST_SEEDS, 2 * TRIES), np.float32)
         temperature = self._sampling.temperature or 1
-        return DrawRequest(temperature, self._shares[index].tolist(), *allowed)
+        return DrawRequest(
+            temperature, self._shares[index].tolist(), allowed.known, allowed.forbidden
+        )
 
     def choose(self, drawn: Drawn, index: int, allowed: Allowed) -> int:
         """The first try that passes the filters, which has just the distribution of `sample`."""

@@ -1,25 +1,41 @@
-"""The one loop from a request to its tokens, behind `Stream`, the commands and the server."""
+"""From a request to its tokens, behind `Stream`, the commands and the server."""
 
-from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
 
 from colibri_py.engine import Engine
 from colibri_py.errors import DeviceError
+from colibri_py.generate.batches import next_batch
 from colibri_py.generate.prefixes import Prefixes
 from colibri_py.generate.reply import Reply
 from colibri_py.runtime.draws import Drawn
-from colibri_py.runtime.phase import Phase
-from colibri_py.state.sequence import Batch, Span
+from colibri_py.state.sequence import Span
 
 
 class CancelledError(Exception):
     """Unwinds a pass from between two layers."""
 
 
+class Meter:
+    """Measures work from its making on, and charges it to the replies that it served."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._started = perf_counter()
+        self._before = engine.streaming_counters()
+
+    def charge(self, token_indices: dict[Reply, int]) -> None:
+        """Each was at that token when the work began. All took the time, and share the reads."""
+        seconds, after = perf_counter() - self._started, self._engine.streaming_counters()
+        spent = {name: n - self._before.get(name, 0) for name, n in after.items() if n}
+        for place, (reply, index) in enumerate(token_indices.items()):
+            shares = {name: (n + place) // len(token_indices) for name, n in spent.items()}
+            reply.add_cost(index, seconds, shares)
+
+
 class Scheduler:
-    """Serves one reply at a time. One that another overtakes keeps its state while there is room.
+    """A reply that others overtake keeps its state while there is room.
 
     Args:
         prefixes: Where prompts resume from, or None to compute each from its start.
@@ -29,93 +45,94 @@ class Scheduler:
     def __init__(
         self, engine: Engine, prefixes: Prefixes | None, check_open: Callable[[], None]
     ) -> None:
-        self._engine = engine
-        self._prefixes = prefixes
+        self.engine = engine
+        self.prefixes = prefixes
         self._check_open = check_open
         self._latest: Reply | None = None
 
     def advance(self, reply: Reply) -> None:
-        """Work until the reply has one more token."""
+        """Work for this reply alone, until it has one more token."""
         if reply.is_over:  # while this thread waited
             return
         reply.check_whole()
-        index, started = len(reply.pieces), perf_counter()
-        before = self._engine.streaming_counters()
+        index, meter = len(reply.pieces), Meter(self.engine)
         try:
             while len(reply.pieces) == index:
-                self._admit(reply)
+                self.admit(reply)
                 if len(reply.pieces) == index:  # A snapshot may have had the logits.
-                    self.step(reply)
+                    self.step([reply], self.engine.chunk)
         finally:
-            after = self._engine.streaming_counters()
-            spent = {name: n - before.get(name, 0) for name, n in after.items() if n}
-            reply.add_cost(index, perf_counter() - started, spent)
+            meter.charge({reply: index})
         if reply.is_over:
-            self._set_aside(reply)
+            self.retire(reply)
 
-    def step(self, reply: Reply) -> None:
-        batch = self.next_batch(reply)
-        logits = self._engine.run(batch, partial(self._report, reply, batch.spans[0]))
-        for span, rows in zip(batch.spans, logits, strict=False):  # none, if the state was lost
+    def step(self, replies: list[Reply], most_rows: int) -> None:
+        """One pass, for replies that have the same need."""
+        batch = next_batch(replies, self.engine, most_rows)
+        owners = {reply.sequence: reply for reply in replies}
+        served = [(owners[span.sequence], span) for span in batch.spans]
+        logits = self.engine.run(batch, partial(self._report, served))
+        at_cuts = []
+        for (reply, span), rows in zip(served, logits, strict=False):  # none, if state was lost
             try:
-                self._engine.commit(span, reply.accept(span, rows))
+                self.engine.commit(span, reply.accept(span, rows))
             except DeviceError as error:  # A draw may have to fetch the logits.
-                return self._engine.recover(error)
-            if self._prefixes and span.end in reply.cuts and not isinstance(rows, Drawn):
-                self._prefixes.keep(reply, rows)
+                return self.engine.recover(error)
+            if span.end in reply.cuts and not isinstance(rows, Drawn):
+                at_cuts.append((reply, rows[-1:].copy()))
+        if self.prefixes:  # only now, since a snapshot ends the batch
+            for reply, last_row in at_cuts:
+                self.prefixes.keep(reply, last_row)
 
-    def next_batch(self, reply: Reply) -> Batch:
-        """Decides, and does no work."""
-        sequence, is_seeded = reply.sequence, reply.request.sampling.seed is not None
-        start, end = sequence.computed, sequence.computed + self._engine.chunk
-        if start < len(reply.request.prompt_ids):
-            end = min(end, reply.cuts[bisect_right(reply.cuts, start)])
-        elif start + 1 == len(sequence.ids):
-            request = reply.draw_request() if self._engine.can_draw else None
-            draws = (request,) if request else ()
-            return Batch(Phase.DECODE, [sequence.span(end)], repeatable=is_seeded, draws=draws)
-        elif self._must_round_as_before(reply):
-            return Batch(Phase.DECODE, [sequence.span(start + 1)], repeatable=is_seeded)
-        return Batch(Phase.PREFILL, [sequence.span(end)], repeatable=is_seeded)
-
-    def _must_round_as_before(self, reply: Reply) -> bool:
-        """One that has lost its state takes its tokens in again: one by one, if it has a seed."""
-        return reply.request.sampling.seed is not None and not self._engine.exact
-
-    def _admit(self, reply: Reply) -> None:
-        """Give the reply the engine, and the most state that is known of its ids."""
+    def admit(self, reply: Reply, running: Sequence[Reply] = ()) -> None:
+        """Give the reply the most state that is known of its ids, beside others that go on."""
         sequence, earlier = reply.sequence, self._latest
+        if earlier is reply or earlier in running:
+            earlier = None
         if sequence.computed == len(sequence.ids):  # It was interrupted before it could draw.
             sequence.drop_state()
-        if earlier and earlier is not reply and (earlier.is_over or not reply.pieces):
+        if earlier and (earlier.is_over or not reply.pieces):
             self._set_aside(earlier)
         logits = None
         if not sequence.computed:
-            logits = self._prefixes.resume(reply, earlier) if self._prefixes else None
+            # A recurrent state would be taken over, so those that go on can lend only pages.
+            donors = [*filter(None, [earlier]), *(running if self.engine.can_rewind else ())]
+            logits = self.prefixes.resume(reply, donors) if self.prefixes else None
             if not reply.pieces:
                 reply.cached_tokens = sequence.computed
-        if earlier and earlier is not reply and earlier.is_over:
-            earlier.sequence.drop_state()
-        self._latest = reply
+        self._make_latest(reply)
         if logits is not None and sequence.computed == len(sequence.ids):
             reply.draw(logits[-1])
 
+    def retire(self, reply: Reply) -> None:
+        """For one that is over. Its state lasts until the next reply has had the use of it."""
+        self._set_aside(reply)
+        self._make_latest(reply)
+
+    def _make_latest(self, reply: Reply) -> None:
+        if self._latest and self._latest is not reply and self._latest.is_over:
+            self._latest.sequence.drop_state()
+        self._latest = reply
+
     def _set_aside(self, reply: Reply) -> None:
         """A reply's tokens went in one by one, so a steady prompt could not resume from them."""
-        if self._prefixes is None:
+        if self.prefixes is None:
             if reply.is_over:
                 reply.sequence.drop_state()
         elif reply.pieces and not reply.origin.steady_on:
-            self._prefixes.keep(reply, None)
+            self.prefixes.keep(reply, None)
 
-    def _report(self, reply: Reply, span: Span, fraction: float) -> None:
+    def _report(self, served: list[tuple[Reply, Span]], fraction: float) -> None:
         """Between the layers of a pass."""
-        request = reply.request
-        if not reply.pieces:
-            done = span.start + fraction * len(span.ids) - reply.cached_tokens
-            fraction = done / (len(request.prompt_ids) - reply.cached_tokens)
-            if request.progress:
-                request.progress(fraction)
+        is_wanted = False
+        for reply, span in served:
+            request, own = reply.request, fraction
+            if not reply.pieces:
+                done = span.start + fraction * len(span.ids) - reply.cached_tokens
+                own = done / (len(request.prompt_ids) - reply.cached_tokens)
+                if request.progress:
+                    request.progress(own)
+            is_wanted |= not reply.is_cancelled or own >= 1  # A complete pass is worth keeping.
         self._check_open()
-        if reply.is_cancelled and fraction < 1:  # a pass that is complete is worth keeping
+        if not is_wanted:
             raise CancelledError

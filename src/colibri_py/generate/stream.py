@@ -1,15 +1,18 @@
 """A reply as its caller sees it."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 
 from colibri_py.errors import InputError
+from colibri_py.generate.crowd import Crowd
 from colibri_py.generate.lock import ModelLock
 from colibri_py.generate.reply import Reply, Request
 from colibri_py.generate.result import Result, Stats
 from colibri_py.generate.scheduler import CancelledError, Scheduler
 from colibri_py.text import Piece
+from colibri_py.text.replies.pieces import Logprob
 
 
 class Stream(Iterator[Piece]):
@@ -46,6 +49,8 @@ class Stream(Iterator[Piece]):
     @property
     def result(self) -> Result:
         """The whole reply, once the last piece has been taken."""
+        if self._reply.finish_reason is None and self._reply.error:
+            raise self._reply.error
         if self._reply.finish_reason is None and self._reply.is_cancelled:
             raise InputError("this stream was cancelled, so it has no result")
         if self._reply.finish_reason is None:
@@ -60,6 +65,23 @@ class Stream(Iterator[Piece]):
         One that was cancelled inside its prompt counts no tokens, and has had no first token.
         """
         return self._reply.stats()
+
+    @property
+    def is_over(self) -> bool:
+        """Whether it has ended, failed or been cancelled. Pieces may still wait to be taken."""
+        return self._reply.is_over
+
+    @property
+    def prompt_logprobs(self) -> list[Logprob]:
+        """As in `Result`, once there is a first piece."""
+        return self._reply.prompt_logprobs
+
+    def ready_pieces(self) -> list[Piece]:
+        """Take those that are there already. This computes nothing."""
+        with self._taking:
+            pieces = self._reply.pieces[self._taken :]
+            self._taken += len(pieces)
+        return pieces
 
     def end_at_first_call(self) -> None:
         """Have the first complete tool call end the turn, for a caller who takes one at a time."""
@@ -84,10 +106,35 @@ class Stream(Iterator[Piece]):
                 self._lock.alone(self._scheduler.advance, reply)
         with self._taking:  # Several threads may share a stream.
             if self._taken == len(reply.pieces):
-                raise StopIteration
+                raise reply.error or StopIteration
             self._taken += 1
             return reply.pieces[self._taken - 1]
 
     def _advance_to_end(self) -> None:
         while not self._reply.is_over:
             self._scheduler.advance(self._reply)
+
+
+class Together:
+    """Runs streams of one model side by side, so that they share each pass over the weights."""
+
+    def __init__(self) -> None:
+        self._crowd: Crowd | None = None
+
+    def step(self, streams: Sequence[Stream]) -> None:
+        """Do a little work for these, which are in the order of their arrival."""
+        first = streams[0]
+        if any(stream._lock is not first._lock for stream in streams):
+            raise InputError("streams that run together must be of one model")
+        self._crowd = self._crowd or Crowd(first._scheduler)
+        first._lock.alone(self._crowd.step, [stream._reply for stream in streams])
+
+
+def as_completed(streams: Iterable[Stream], parallel: int) -> Iterator[Stream]:
+    waiting, together = iter(streams), Together()
+    taken = list(islice(waiting, parallel))
+    while taken:
+        together.step(taken)
+        over = [stream for stream in taken if stream.is_over]
+        yield from over
+        taken = [stream for stream in taken if stream not in over] + [*islice(waiting, len(over))]

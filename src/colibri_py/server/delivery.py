@@ -25,7 +25,7 @@ class Delivery(Response):
         self._reply = reply
         self._worker = worker
         self._keep_alive_s = keep_alive_s
-        self._job = Job(reply.stream, metrics, wants_pieces=reply.streamed)
+        self._job = Job([reply.stream], metrics, wants_pieces=reply.streamed)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -59,8 +59,9 @@ class Delivery(Response):
         ending = await self._job.events.get()
         if isinstance(ending, ApiError):
             return ending.response(request)
-        assert isinstance(ending, Result)
-        return JSONResponse(self._reply.whole(ending))
+        _, result = ending
+        assert isinstance(result, Result)
+        return JSONResponse(self._reply.whole(result))
 
     async def _events(self) -> AsyncIterator[str]:
         yield "".join(self._reply.opening())
@@ -68,9 +69,9 @@ class Delivery(Response):
             match await self._next_event():
                 case None:
                     yield self._reply.keep_alive()
-                case Piece() as piece:
+                case _, Piece() as piece:
                     yield "".join(self._reply.piece(piece))
-                case Result() as result:
+                case _, Result() as result:
                     yield "".join(self._reply.closing(result))
                     return
                 case ApiError() as error:

@@ -1,44 +1,59 @@
-"""The bounded queue, and the one thread that runs its streams in turn."""
+"""The bounded queue, and the one thread that runs its streams together."""
 
 import asyncio
 import threading
-from collections import deque
+from itertools import islice
 
-from colibri_py.generate.result import Result
-from colibri_py.generate.stream import Stream
+from colibri_py.generate.result import Result, Stats
+from colibri_py.generate.stream import Stream, Together
 from colibri_py.server.errors import ApiError, as_api_error
 from colibri_py.server.metrics import Metrics
 from colibri_py.server.paths import PathHider
 from colibri_py.text import Piece
 
-Event = Piece | Result | ApiError
+Event = tuple[int, Piece | Result] | ApiError  # with the index of the stream; an error ends all
 
 
 class Job:
-    """A stream, and its events for the event loop: pieces, and then a result or an error.
+    """A request's streams, and their events for the event loop: pieces, and then a result.
 
     The events are buffered, so a client that reads slowly holds up nobody.
+
+    Attributes:
+        unfinished: The streams by their index, until their result is posted.
+        counted: What the metrics have of each.
     """
 
-    def __init__(self, stream: Stream, metrics: Metrics, *, wants_pieces: bool) -> None:
-        self.stream = stream
+    def __init__(self, streams: list[Stream], metrics: Metrics, *, wants_pieces: bool) -> None:
+        self.streams = streams
         self.metrics = metrics
         self.wants_pieces = wants_pieces
         self.events: asyncio.Queue[Event] = asyncio.Queue()
-        self.is_cancelled = False
+        self.unfinished = dict(enumerate(streams))
+        self.counted: dict[int, Stats] = {}
+        self.is_started = self.is_cancelled = False
         self._loop = asyncio.get_running_loop()
 
     def post(self, event: Event) -> None:
         self._loop.call_soon_threadsafe(self.events.put_nowait, event)
 
+    def abandon(self, reason: ApiError, outcome: str) -> None:
+        """Nothing is posted after this, since its event loop may be gone."""
+        self.is_cancelled = True
+        for stream in self.streams:
+            stream.cancel()
+        self.metrics.generations.labels(outcome).inc()
+        self.post(reason)
+
 
 class Worker:
-    """Runs jobs in the order of arrival, with at most `max_queue` behind the one that runs."""
+    """Runs up to `parallel` streams, in the order of arrival. `max_queue` more jobs may wait."""
 
-    def __init__(self, max_queue: int, paths: PathHider) -> None:
+    def __init__(self, max_queue: int, paths: PathHider, parallel: int = 1) -> None:
         self._max_queue = max_queue
+        self._parallel = parallel
         self._paths = paths
-        self._jobs: deque[Job] = deque()  # the first has the model
+        self._jobs: list[Job] = []
         self._changed = threading.Condition()
         self._is_stopping = False
         self._thread = threading.Thread(target=self._work, name="colibri-worker", daemon=True)
@@ -46,12 +61,12 @@ class Worker:
     def report_to(self, metrics: Metrics) -> None:
         """Have `metrics` show how many of its own jobs run and wait."""
 
-        def count(places: slice) -> int:
+        def count(*, started: bool) -> int:
             with self._changed:
-                return sum(job.metrics is metrics for job in list(self._jobs)[places])
+                return sum(j.metrics is metrics and j.is_started == started for j in self._jobs)
 
-        metrics.running.set_function(lambda: count(slice(1)))
-        metrics.waiting.set_function(lambda: count(slice(1, None)))
+        metrics.running.set_function(lambda: count(started=True))
+        metrics.waiting.set_function(lambda: count(started=False))
 
     def start(self) -> None:
         self._thread.start()
@@ -59,7 +74,7 @@ class Worker:
     def check_room(self) -> None:
         if self._is_stopping:
             raise _shutting_down()
-        if len(self._jobs) > self._max_queue:
+        if len(self._jobs) >= self._parallel + self._max_queue:
             raise ApiError(429, f"the model is busy, and its queue of {self._max_queue} is full")
 
     def submit(self, job: Job) -> None:
@@ -73,12 +88,9 @@ class Worker:
         with self._changed:
             if job.is_cancelled or job not in self._jobs:
                 return
-            job.is_cancelled = True
-            job.stream.cancel()
-            if job is not self._jobs[0]:
+            if not job.is_started:
                 self._jobs.remove(job)
-            job.metrics.generations.labels("cancelled").inc()
-            job.post(reason)
+            job.abandon(reason, "cancelled")
 
     def stop(self) -> None:
         """Cancel every job, and wait for the model to be free. Stopping twice does no harm."""
@@ -90,32 +102,52 @@ class Worker:
         self._thread.join()
 
     def _work(self) -> None:
-        while job := self._next_job():
-            ending = self._run(job)
-            if stats := job.stream.stats_so_far:  # The work was done, however the reply ended.
-                job.metrics.add(stats)
-            with self._changed:
-                # The place is free before the client hears, so its next request finds room.
-                self._jobs.popleft()
-                if ending and not job.is_cancelled:
-                    outcome = ending.finish_reason if isinstance(ending, Result) else "error"
-                    job.metrics.generations.labels(outcome).inc()
-                    job.post(ending)
+        together = Together()
+        while self._step(together):
+            pass
 
-    def _next_job(self) -> Job | None:
+    def _step(self, together: Together) -> bool:
+        """False once the worker has stopped."""
         with self._changed:
             self._changed.wait_for(lambda: self._jobs or self._is_stopping)
-            return self._jobs[0] if self._jobs else None
-
-    def _run(self, job: Job) -> Result | ApiError | None:
+            every = ((job, *each) for job in self._jobs for each in job.unfinished.items())
+            chosen = list(islice(every, self._parallel))
+            for job, _, _ in chosen:
+                job.is_started = True
+        failure = None
         try:
-            for piece in job.stream:
-                with self._changed:  # Once a job is cancelled, its event loop may be gone.
-                    if job.wants_pieces and not job.is_cancelled and piece != Piece():
-                        job.post(piece)
-            return None if job.is_cancelled else job.stream.result
+            if chosen:
+                together.step([stream for _, _, stream in chosen])
         except Exception as error:
-            return as_api_error(error, self._paths)
+            failure = error
+        with self._changed:
+            for job, index, stream in chosen:
+                self._deliver(job, index, stream, failure)
+        return bool(chosen)
+
+    def _deliver(self, job: Job, index: int, stream: Stream, failure: Exception | None) -> None:
+        if job.wants_pieces and not job.is_cancelled:
+            for piece in stream.ready_pieces():
+                if piece != Piece():
+                    job.post((index, piece))
+        if stats := stream.stats_so_far:  # The work was done, however the reply ends.
+            job.metrics.add_progress(job.counted.get(index), stats)
+            job.counted[index] = stats
+        if not (stream.is_over or failure):
+            return
+        del job.unfinished[index]
+        if not job.unfinished:  # The place is free before the client hears of it.
+            self._jobs.remove(job)
+        if job.is_cancelled:
+            return
+        try:
+            if failure:
+                raise failure
+            result = stream.result
+        except Exception as error:
+            return job.abandon(as_api_error(error, self._paths), "error")
+        job.metrics.generations.labels(result.finish_reason).inc()
+        job.post((index, result))
 
 
 def _shutting_down() -> ApiError:

@@ -53,6 +53,7 @@ class Batch(NamedTuple):
         repeatable: No result may depend on timing, on what the caches hold, or on how a prompt is
             cut into batches. In exact arithmetic none ever does.
         draws: One for each span, if tokens are to be drawn from its one row of logits.
+        counts_logits: The budget must cover the logits, however many rows they have.
     """
 
     phase: Phase
@@ -60,6 +61,7 @@ class Batch(NamedTuple):
     outputs: int = 1
     repeatable: bool = False
     draws: tuple[DrawRequest, ...] = ()
+    counts_logits: bool = False
 
 
 def check_ids(ids: list[int], vocab_size: int) -> None:

@@ -33,6 +33,24 @@ class CallFragment:
 
 
 @dataclass(frozen=True)
+class Logprob:
+    """How likely the model found a token, before any temperature, penalty or constraint.
+
+    Attributes:
+        text: The token alone, with U+FFFD for a part of a character. Empty without a tokenizer.
+        bytes: Its UTF-8 bytes.
+        logprob: The natural logarithm of its probability.
+        top: The likeliest tokens at its place, the best first.
+    """
+
+    id: int
+    text: str
+    bytes: tuple[int, ...]
+    logprob: float
+    top: tuple["Logprob", ...] = ()
+
+
+@dataclass(frozen=True)
 class Piece:
     """What a token adds to a reply. Often that is nothing.
 
@@ -42,6 +60,7 @@ class Piece:
         tool_calls: The calls that this token completes.
         call_fragments: What this token adds to calls, complete or not.
         cut_call: Where the limit of tokens cuts a call off, the end of `text` that spells it.
+        logprobs: That of this token, if the request asked for them.
     """
 
     text: str = ""
@@ -49,6 +68,7 @@ class Piece:
     tool_calls: tuple[ToolCall, ...] = ()
     call_fragments: tuple[CallFragment, ...] = ()
     cut_call: str = ""
+    logprobs: tuple[Logprob, ...] = ()
 
 
 class ReplyParser(Protocol):
@@ -68,6 +88,7 @@ def joined(pieces: Sequence[Piece]) -> Piece:
         tool_calls=tuple(call for piece in pieces for call in piece.tool_calls),
         call_fragments=tuple(part for piece in pieces for part in piece.call_fragments),
         cut_call="".join(piece.cut_call for piece in pieces),
+        logprobs=tuple(each for piece in pieces for each in piece.logprobs),
     )
 
 
