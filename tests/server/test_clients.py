@@ -186,9 +186,7 @@ def test_max_tokens_is_clamped(generated):
 @pytest.mark.parametrize(
     ("path", "body", "cause"),
     [
-        (CHAT, ask("Hi", n=2), "n is not"),
-        (CHAT, ask("Hi", logprobs=True), "logprobs"),
-        (CHAT, ask("Hi", frequency_penalty=0.5), "frequency_penalty"),
+        (CHAT, ask("Hi", frequency_penalty="high"), "frequency_penalty"),
         (CHAT, ask("Hi", temperature="hot"), "temperature"),
         (CHAT, ask("Hi", temperature=10**400), "digits"),
         (CHAT, ask("Hi", tool_choice={"function": {"name": "f"}}), "not among"),
@@ -204,9 +202,6 @@ def test_max_tokens_is_clamped(generated):
         (MESSAGES, ask([{"type": "image", "source": {}}]), "images"),
         (MESSAGES, ask("Hi", tools=[{"type": "web_search_20250305"}]), "web_search"),
         (MESSAGES, ask("x y" * CONTEXT), "too long"),
-        (MESSAGES, {"messages": [{"role": "assistant", "content": "I"}]}, "continuing"),
-        ("/v1/completions", {"prompt": ["a", "b"]}, "several"),
-        ("/v1/completions", {"prompt": "a", "logprobs": 0}, "logprobs"),
     ],
 )
 def test_bad_requests_are_refused_in_the_apis_shape(generated, path, body, cause):

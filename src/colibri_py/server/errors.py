@@ -38,6 +38,11 @@ class ApiError(Exception):
         self.status = status
         self._type = _TYPE_OF_STATUS.get(status, "invalid_request_error")
 
+    @property
+    def is_cancellation(self) -> bool:
+        """Whether the client left or the server is stopping, so that nothing went wrong."""
+        return self.status in (_CLIENT_LEFT, 503)
+
     def for_openai(self) -> dict[str, Any]:
         return {"error": {"message": str(self), "type": self._type, "param": None, "code": None}}
 

@@ -12,36 +12,34 @@ from colibri_py.server.errors import ApiError
 from colibri_py.text import CallFragment, Piece
 
 
-class Reply(ABC):
-    """Writes one stream's reply: `whole`, or as server-sent events by the other methods."""
+class Replies(ABC):
+    """Writes the response for a request's streams: `body`, or events by the other methods."""
 
-    def __init__(
-        self, stream: Stream, model_name: str, *, streamed: bool, single_call: bool = False
-    ) -> None:
-        self.stream = stream
+    def __init__(self, streams: list[Stream], *, streamed: bool) -> None:
+        self.streams = streams
         self.streamed = streamed
-        self._model_name = model_name
-        self._open_call: int | None = None  # the index of the call that is being streamed
-        if single_call:
-            stream.end_at_first_call()
 
     @abstractmethod
-    def whole(self, result: Result) -> Json: ...
+    def body(self, results: list[Result]) -> Json: ...
 
     @abstractmethod
     def opening(self) -> Iterator[str]: ...
 
     @abstractmethod
-    def piece(self, piece: Piece) -> Iterator[str]: ...
-
-    @abstractmethod
-    def closing(self, result: Result) -> Iterator[str]: ...
+    def events(self, index: int, news: Piece | Result) -> Iterator[str]:
+        """For the stream at `index`. The last result to come ends the response."""
 
     @abstractmethod
     def keep_alive(self) -> str: ...
 
     @abstractmethod
     def failure(self, error: ApiError) -> str: ...
+
+
+class CallOrder:
+    """For a writer of one stream's pieces."""
+
+    _open_call: int | None = None  # the index of the call that is being streamed
 
     def _in_order(self, piece: Piece) -> Iterator[str | CallFragment]:
         """The answer and the calls of a piece. Text never falls inside a call."""
@@ -60,6 +58,34 @@ class Reply(ABC):
 
     def _begins_call(self, fragment: CallFragment) -> bool:
         return fragment.index != self._open_call
+
+
+class Reply(Replies, CallOrder):
+    """For an API whose requests have one stream."""
+
+    def __init__(
+        self, stream: Stream, model_name: str, *, streamed: bool, single_call: bool = False
+    ) -> None:
+        super().__init__([stream], streamed=streamed)
+        self.stream = stream
+        self._model_name = model_name
+        if single_call:
+            stream.end_at_first_call()
+
+    @abstractmethod
+    def whole(self, result: Result) -> Json: ...
+
+    @abstractmethod
+    def piece(self, piece: Piece) -> Iterator[str]: ...
+
+    @abstractmethod
+    def closing(self, result: Result) -> Iterator[str]: ...
+
+    def body(self, results: list[Result]) -> Json:
+        return self.whole(results[0])
+
+    def events(self, index: int, news: Piece | Result) -> Iterator[str]:
+        return self.piece(news) if isinstance(news, Piece) else self.closing(news)
 
 
 def new_id(prefix: str) -> str:

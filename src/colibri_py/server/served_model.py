@@ -2,7 +2,9 @@
 
 import copy
 import logging
+import random
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Self
 
@@ -11,13 +13,17 @@ from colibri_py.errors import ContextError, InputError
 from colibri_py.generate.stream import Stream
 from colibri_py.options import SamplingOptions, sampling_fields
 from colibri_py.server.body import Json
+from colibri_py.server.fields import OTHER_SERVERS, only_supported
 from colibri_py.text.chat.request import ChatRequest, Think
+from colibri_py.text.json_text import described
 
 _log = logging.getLogger(__name__)
 
 # OpenAI's names, and then those of llama.cpp, Ollama and SGLang.
 _LIMITS = ("max_completion_tokens", "max_tokens", "n_predict", "num_predict", "max_new_tokens")
 _UNLIMITED = (-1, -2)
+_NO_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
+_MOST_ID_DIGITS = 10
 
 
 class ServedModel:
@@ -52,7 +58,11 @@ class ServedModel:
         view._owner = owner
         return view
 
-    def complete(self, prompt: str | list[int], options: SamplingOptions) -> Stream:
+    def complete(
+        self, prompt: str | list[int], options: SamplingOptions, response_format: Json | None = None
+    ) -> Stream:
+        if response_format:
+            options = options | {"response_format": response_format}
         return self._model.stream(prompt, **self._options(options))
 
     def chat(self, chat: ChatRequest, options: SamplingOptions) -> Stream:
@@ -60,6 +70,17 @@ class ServedModel:
 
     def count_tokens(self, chat: ChatRequest) -> int:
         return self._model.count_tokens(self._feasible(chat))
+
+    def token_bytes(self, token: int) -> bytes:
+        return self._model._need_tokenizer("an echo").token_bytes(token)
+
+    def for_choices(self, options: SamplingOptions, count: int) -> Iterator[SamplingOptions]:
+        """The options of each choice. Those after the first get seeds that follow from its seed."""
+        yield options  # Making its stream checks the seed.
+        seed = self._options(options).get("seed")
+        seeds = random.Random(seed)
+        for _ in range(1, count):
+            yield options if seed is None else options | {"seed": seeds.getrandbits(64)}
 
     def _options(self, options: SamplingOptions) -> SamplingOptions:
         return {**self.sampling, **options, "owner": self._owner}
@@ -79,15 +100,50 @@ class ServedModel:
 
 
 def sampling_options(body: Json, context: int, *, stop: object) -> SamplingOptions:
-    """The options that the request gives. The model checks them."""
-    given = {**body, "max_tokens": _max_tokens(body, context), "stop": stop or None}
-    options = sampling_fields(given)
+    """The options that the request gives. The model checks them.
+
+    Each API asks for logprobs in its own way, so they are left to the caller.
+    """
+    only_supported(body, OTHER_SERVERS)
+    options = sampling_fields(
+        body
+        | {
+            "max_tokens": _max_tokens(body, context),
+            "stop": stop or None,
+            "repetition_penalty": _repetition_penalty(body),
+        }
+    )
+    if body.get("logit_bias") is not None:
+        options["logit_bias"] = _logit_bias(body["logit_bias"])
+    if any(options.get(name, none) != none for name, none in _NO_PENALTIES.items()):
+        only_supported(body, {"repeat_last_n": (-1,)})  # Penalties have no window.
     for name, none in (("top_k", 0), ("seed", None)):
         if options.get(name) == -1:  # how clients of other local servers say "none"
             options[name] = none
     if isinstance(options.get("seed"), int) and options["seed"] < 0:
         options["seed"] %= 2**64
     return options
+
+
+def _repetition_penalty(body: Json) -> object:
+    """Some front ends send vLLM's name and llama.cpp's, with only one of them set."""
+    ours, other = body.get("repetition_penalty"), body.get("repeat_penalty")
+    if ours in (None, 1):
+        return ours if other is None else other
+    if other not in (None, 1, ours):
+        raise InputError("repetition_penalty and repeat_penalty differ: give only one")
+    return ours
+
+
+def _logit_bias(biases: object) -> dict[int, object]:
+    if biases == []:  # llama.cpp's clients
+        return {}
+    if not isinstance(biases, dict):
+        raise InputError(f"logit_bias must be an object, got {described(biases)}")
+    for key in biases:
+        if not key.isdecimal() or len(key) > _MOST_ID_DIGITS:
+            raise InputError(f"the keys of logit_bias must be token ids, got {described(key)}")
+    return {int(key): bias for key, bias in biases.items()}
 
 
 def _max_tokens(body: Json, context: int) -> object:

@@ -1,131 +1,89 @@
-"""Writing the replies of OpenAI's API."""
+"""The envelope that OpenAI's chats and completions put around their choices."""
 
 import time
-from collections.abc import Iterator
-from typing import ClassVar
+from collections.abc import Iterator, Sequence
 
-from colibri_py.generate.result import Result, Stats
-from colibri_py.generate.stream import Stream
+from colibri_py.generate.result import Result
 from colibri_py.server.body import Json
 from colibri_py.server.errors import ApiError
-from colibri_py.server.reply import Reply, data_event, new_id
-from colibri_py.text import Piece, ToolCall
+from colibri_py.server.openai.choices import Choice
+from colibri_py.server.reply import Replies, data_event, new_id
+from colibri_py.text import Piece
 
 
-class _OpenAiReply(Reply):
-    """What chats and completions share: the envelope around one choice."""
-
-    _id_prefix: str
-    _whole_object: str
-    _chunk_object: str
-    _empty_choice: ClassVar[Json]
+class Choices(Replies):
+    """The choices are of one kind, and each prompt has `per_prompt` of them in a row."""
 
     def __init__(
         self,
-        stream: Stream,
+        choices: Sequence[Choice],
         model_name: str,
         *,
+        per_prompt: int,
         streamed: bool,
         with_usage: bool,
-        single_call: bool = False,
     ) -> None:
-        super().__init__(stream, model_name, streamed=streamed, single_call=single_call)
+        super().__init__([choice.stream for choice in choices], streamed=streamed)
+        self._choices = choices
+        self._per_prompt = per_prompt
         self._with_usage = with_usage
+        self._ended: dict[int, Result] = {}
+        kind = choices[0]
         self._head = {
-            "id": new_id(self._id_prefix),
+            "id": new_id(kind.id_prefix),
+            "object": kind.chunk_object if streamed else kind.whole_object,
             "created": int(time.time()),
             "model": model_name,
         }
 
-    def closing(self, result: Result) -> Iterator[str]:
-        yield self._chunk(self._empty_choice, result.finish_reason)
+    def body(self, results: list[Result]) -> Json:
+        choices = [
+            _entry(index, choice.whole(result))
+            for index, (choice, result) in enumerate(zip(self._choices, results, strict=True))
+        ]
+        return self._head | {"choices": choices, "usage": self._usage(results)}
+
+    def opening(self) -> Iterator[str]:
+        for index, choice in enumerate(self._choices):
+            yield from (self._chunk(index, fields) for fields in choice.opening())
+
+    def events(self, index: int, news: Piece | Result) -> Iterator[str]:
+        choice = self._choices[index]
+        if isinstance(news, Piece):
+            yield from (self._chunk(index, fields) for fields in choice.piece(news))
+            return
+        yield self._chunk(index, choice.closing(news))
+        self._ended[index] = news
+        if len(self._ended) < len(self._choices):
+            return
         if self._with_usage:
-            fields = {"object": self._chunk_object, "choices": [], "usage": _usage(result.stats)}
-            yield data_event(self._head | fields)
+            usage = self._usage([self._ended[each] for each in sorted(self._ended)])
+            yield data_event(self._head | {"choices": [], "usage": usage})
         yield "data: [DONE]\n\n"
 
     def keep_alive(self) -> str:
         # Not a comment, which clients' parsers drop before their idle timers see it.
-        return self._chunk(self._empty_choice)
+        index = next(each for each in range(len(self._choices)) if each not in self._ended)
+        return self._chunk(index, self._choices[index].nothing)
 
     def failure(self, error: ApiError) -> str:
         return data_event(error.for_openai())
 
-    def _chunk(self, content: Json, finish_reason: str | None = None) -> str:
-        choices = [_choice(content, finish_reason)]
-        return data_event({**self._head, "object": self._chunk_object, "choices": choices})
+    def _chunk(self, index: int, fields: Json) -> str:
+        return data_event(self._head | {"choices": [_entry(index, fields)]})
 
-    def _envelope(self, content: Json, result: Result) -> Json:
+    def _usage(self, results: list[Result]) -> Json:
+        prompts = [result.stats for result in results[:: self._per_prompt]]
+        prompt_tokens = sum(stats.prompt_tokens for stats in prompts)
+        pairs = zip(self._choices, results, strict=True)
+        generated = sum(choice.generated_tokens(result) for choice, result in pairs)
         return {
-            **self._head,
-            "object": self._whole_object,
-            "choices": [_choice(content, result.finish_reason)],
-            "usage": _usage(result.stats),
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": generated,
+            "total_tokens": prompt_tokens + generated,
+            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts)},
         }
 
 
-class ChatReply(_OpenAiReply):
-    _id_prefix = "chatcmpl-"
-    _whole_object = "chat.completion"
-    _chunk_object = "chat.completion.chunk"
-    _empty_choice: ClassVar[Json] = {"delta": {}}
-
-    def whole(self, result: Result) -> Json:
-        message: Json = {"role": "assistant", "content": result.text}
-        if result.reasoning:
-            message["reasoning_content"] = result.reasoning
-        if result.tool_calls:
-            message["content"] = result.text or None
-            message["tool_calls"] = [_call(call) for call in result.tool_calls]
-        return self._envelope({"message": message}, result)
-
-    def opening(self) -> Iterator[str]:
-        yield self._chunk({"delta": {"role": "assistant", "content": ""}})
-
-    def piece(self, piece: Piece) -> Iterator[str]:
-        if piece.reasoning:
-            yield self._chunk({"delta": {"reasoning_content": piece.reasoning}})
-        for part in self._in_order(piece):
-            if isinstance(part, str):
-                yield self._chunk({"delta": {"content": part}})
-                continue
-            if self._begins_call(part):
-                yield self._call_chunk(part.index, _call(ToolCall(part.name, "")))
-            if part.arguments:
-                yield self._call_chunk(part.index, {"function": {"arguments": part.arguments}})
-
-    def _call_chunk(self, index: int, fields: Json) -> str:
-        return self._chunk({"delta": {"tool_calls": [{"index": index, **fields}]}})
-
-
-class CompletionReply(_OpenAiReply):
-    _id_prefix = "cmpl-"
-    _whole_object = _chunk_object = "text_completion"
-    _empty_choice: ClassVar[Json] = {"text": ""}
-
-    def whole(self, result: Result) -> Json:
-        return self._envelope({"text": result.text}, result)
-
-    def opening(self) -> Iterator[str]:
-        return iter(())
-
-    def piece(self, piece: Piece) -> Iterator[str]:
-        yield self._chunk({"text": piece.text})
-
-
-def _choice(content: Json, finish_reason: str | None) -> Json:
-    return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
-
-
-def _call(call: ToolCall) -> Json:
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": new_id("call_"), "type": "function", "function": function}
-
-
-def _usage(stats: Stats) -> Json:
-    return {
-        "prompt_tokens": stats.prompt_tokens,
-        "completion_tokens": stats.generated_tokens,
-        "total_tokens": stats.prompt_tokens + stats.generated_tokens,
-        "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
-    }
+def _entry(index: int, fields: Json) -> Json:
+    return {"index": index, "logprobs": None, "finish_reason": None, **fields}

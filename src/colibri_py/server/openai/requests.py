@@ -1,61 +1,121 @@
 """The requests of OpenAI's API."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, PlainValidator
 
 from colibri_py.errors import InputError
+from colibri_py.generate.stream import Stream
+from colibri_py.options import MOST_LOGPROBS
 from colibri_py.server.body import Json
 from colibri_py.server.effort import Effort
 from colibri_py.server.fields import FewStopCharacters, only_supported
-from colibri_py.server.openai.replies import ChatReply, CompletionReply
+from colibri_py.server.formats import wanted_format
+from colibri_py.server.openai.choices import ChatChoice, Choice, TextChoice
+from colibri_py.server.openai.replies import Choices
 from colibri_py.server.served_model import ServedModel, sampling_options
 from colibri_py.text.chat.request import ChatRequest
 from colibri_py.text.json_text import described
 from colibri_py.text.schema import Each, Schema, needed
 
+_MOST_CHOICES = 128  # of a request: `n` times its prompts
+_MOST_HELD_TOKENS = 250_000  # beside twice the context, for all the prompts of a request
+
 # Fields that would change the answer, with the values at which they do not.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "logit_bias": ({},),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "repeat_penalty": (1,),
-    "echo": (False,),
     "suffix": ("",),
     "modalities": (["text"],),
-    "audio": (),
     "functions": ([],),
-    "web_search_options": (),
+    "function_call": ("none", "auto"),
+    "verbosity": ("medium",),
+    **dict.fromkeys(("audio", "web_search_options", "moderation"), ()),
+}
+_NOT_IN_CHATS = _UNSUPPORTED | {
+    "echo": (False,),
+    "add_special_tokens": (False,),
+    "skip_special_tokens": (True,),
+}
+_NOT_IN_COMPLETIONS = _UNSUPPORTED | {
+    "top_logprobs": (0,),
+    "tools": ([],),
+    "add_special_tokens": (True,),
+    "skip_special_tokens": (False,),
 }
 
 
-def read_chat(body: Json, model: ServedModel) -> ChatReply:
+def read_chat(body: Json, model: ServedModel) -> Choices:
     request = _Chat.read(body)
     options = sampling_options(body, model.context, stop=request.stop)
-    return ChatReply(
-        model.chat(request.chat(), options),
-        model.name,
-        streamed=request.stream,
-        single_call=not request.parallel_tool_calls,
-        with_usage=request.wants_usage,
-    )
+    if request.logprobs:
+        options["logprobs"] = request.top_logprobs
+    elif request.top_logprobs:
+        raise InputError("top_logprobs needs logprobs to be true")
+    chat = request.chat(wanted_format(body, request.response_format, "response_format"))
+    made = (model.chat(chat, each) for each in model.for_choices(options, request.n))
+    streams = _within_limit(made, model.context)
+    if not request.parallel_tool_calls:
+        for stream in streams:
+            stream.end_at_first_call()
+    choices = [ChatChoice(stream, with_logprobs=request.logprobs) for stream in streams]
+    return request.reply(choices, model)
 
 
-def read_completion(body: Json, model: ServedModel) -> CompletionReply:
+def read_completion(body: Json, model: ServedModel) -> Choices:
     request = _Completion.read(body)
+    if (count := request.n * len(request.prompt)) > _MOST_CHOICES:
+        raise InputError(f"n times the prompts must be at most {_MOST_CHOICES}, got {count}")
     options = sampling_options(body, model.context, stop=request.stop)
-    return CompletionReply(
-        model.complete(request.prompt, options),
-        model.name,
-        streamed=request.stream,
-        with_usage=request.wants_usage,
+    wanted = wanted_format(body, request.response_format, "response_format")
+    is_only_echo = request.echo and options.get("max_tokens") == 0
+    if is_only_echo:
+        options["max_tokens"] = 1  # The prompt's pass yields it at no cost, and it is left out.
+    weight = 1
+    if request.logprobs is not None:
+        options |= {"logprobs": request.logprobs, "prompt_logprobs": request.echo}
+        weight += request.logprobs if request.echo else 0
+    made = (
+        model.complete(prompt, each, wanted)
+        for prompt in request.prompt
+        for each in model.for_choices(options, request.n)
     )
+    choices = [
+        TextChoice(
+            stream,
+            model.token_bytes,
+            echo=request.prompt[index // request.n] if request.echo else None,
+            with_logprobs=request.logprobs is not None,
+            is_only_echo=is_only_echo,
+        )
+        for index, stream in enumerate(_within_limit(made, model.context, weight))
+    ]
+    return request.reply(choices, model)
+
+
+def _within_limit(made: Iterable[Stream], context: int, weight: int = 1) -> list[Stream]:
+    """Each stream holds its own prompt, and `weight` entries for each token of it."""
+    most, held, streams = _MOST_HELD_TOKENS + 2 * context, 0, []
+    for stream in made:
+        held += weight * len(stream.prompt_ids)
+        if held > most:
+            raise InputError(
+                f"the prompts of all the choices, with their logprobs, come to more than {most} "
+                "tokens: ask for a lower n, fewer prompts or fewer logprobs"
+            )
+        streams.append(stream)
+    return streams
+
+
+def _count(least: int, most: int) -> PlainValidator:
+    def check(value: object) -> int:
+        if type(value) is not int or not least <= value <= most:
+            raise needed(f"an integer from {least} to {most}")
+        return value
+
+    return PlainValidator(check)
+
+
+_TopCount = Annotated[int, _count(0, MOST_LOGPROBS)]
 
 
 class _StreamOptions(Schema):
@@ -66,10 +126,14 @@ class _Request(Schema):
     stop: Annotated[Any, FewStopCharacters] = None
     stream: bool = False
     stream_options: _StreamOptions | None = None
+    n: Annotated[int, _count(1, _MOST_CHOICES)] = 1
+    response_format: Json | None = None
 
-    @property
-    def wants_usage(self) -> bool:
-        return self.stream_options is not None and self.stream_options.include_usage
+    def reply(self, choices: Sequence[Choice], model: ServedModel) -> Choices:
+        with_usage = self.stream_options is not None and self.stream_options.include_usage
+        return Choices(
+            choices, model.name, per_prompt=self.n, streamed=self.stream, with_usage=with_usage
+        )
 
 
 def _function_tool(tool: Json) -> Json:
@@ -85,36 +149,48 @@ class _Chat(_Request, Effort):
     tools: Each[Annotated[Json, AfterValidator(_function_tool)]] = []
     tool_choice: Any = None
     parallel_tool_calls: bool = True
-    response_format: Json | None = None
+    continue_final_message: bool = False
+    logprobs: bool = False
+    top_logprobs: _TopCount = 0
 
     @classmethod
     def prepare(cls, fields: Mapping[str, Any]) -> Mapping[str, Any]:
-        return only_supported(fields, _UNSUPPORTED)
+        implied = {
+            "best_of": (fields.get("n") or 1,),
+            "add_generation_prompt": (not fields.get("continue_final_message"),),
+        }
+        return only_supported(fields, _NOT_IN_CHATS | implied)
 
-    def chat(self) -> ChatRequest:
+    def chat(self, response_format: Json | None) -> ChatRequest:
         return ChatRequest(
             messages=self.messages,
             tools=self.tools,
             think=self.think_level(),
             tool_choice=self.tool_choice,
-            response_format=self.response_format,
+            response_format=response_format,
+            continue_final_message=self.continue_final_message,
+            parallel_tool_calls=self.parallel_tool_calls,
             template_variables=self.template_variables(),
         )
 
 
-def _one_prompt(value: object) -> str | list[int]:
+def _prompts(value: object) -> list[str | list[int]]:
+    """The model checks the ids."""
     match value:
-        case [str() | list(), _, *_]:
-            raise InputError("several prompts in one request are not supported")
-        case [str() | list() as prompt] | (str() | list() as prompt):
-            return prompt
-    raise needed("a string or a list of token ids")
+        case [str() | list(), *_]:
+            if all(isinstance(prompt, str | list) for prompt in value):
+                return list(value)
+        case str() | list():
+            return [value]
+    raise needed("a string, a list of token ids, or a list of either")
 
 
 class _Completion(_Request):
-    prompt: Annotated[str | list[int], PlainValidator(_one_prompt)]
+    prompt: Annotated[list[str | list[int]], PlainValidator(_prompts)]
+    echo: bool = False
+    logprobs: _TopCount | None = None  # 0 still asks for those of the chosen tokens
 
     @classmethod
     def prepare(cls, fields: Mapping[str, Any]) -> Mapping[str, Any]:
-        # Here logprobs is a count, and 0 still asks for those of the chosen tokens.
-        return only_supported(fields, _UNSUPPORTED | {"logprobs": ()})
+        only_supported(fields, _NOT_IN_COMPLETIONS | {"best_of": (fields.get("n") or 1,)})
+        return {**fields, "logprobs": None} if fields.get("logprobs") is False else fields
