@@ -33,25 +33,25 @@ class Snapshot:
     def current(cls, hub_id: str) -> Self | None:
         """The commit that the cache takes for the model's latest, however little it has of it."""
         with suppress(CheckpointError):
-            commit = read_file(_root(hub_id) / "refs" / "main").decode(errors="replace").strip()
+            commit = read_file(model_root(hub_id) / "refs" / "main").decode(errors="replace").strip()
             if GIT_HASH.fullmatch(commit):
                 return cls(hub_id, commit)
         return None
 
     @property
     def folder(self) -> Path:
-        return _root(self.hub_id) / "snapshots" / self.commit
+        return model_root(self.hub_id) / "snapshots" / self.commit
 
     @property
     def blobs(self) -> Path:
-        return _root(self.hub_id) / "blobs"
+        return model_root(self.hub_id) / "blobs"
 
     def make_current(self, listing: Listing) -> None:
         """Keep the listing too, since only it can show offline that an optional file is lost."""
         for folder in self.folder, self.blobs:
             folder.mkdir(parents=True, exist_ok=True)
         _write(self._listing_path, json.dumps(listing))
-        _write(_root(self.hub_id) / "refs" / "main", self.commit)
+        _write(model_root(self.hub_id) / "refs" / "main", self.commit)
 
     def listing(self) -> Listing | None:
         """As we kept it, or else as huggingface_hub did."""
@@ -77,7 +77,7 @@ class Snapshot:
 
     @property
     def _listing_path(self) -> Path:
-        return _root(self.hub_id) / "colibri" / f"{self.commit}.json"
+        return model_root(self.hub_id) / "colibri" / f"{self.commit}.json"
 
 
 def is_intact(path: Path, size: int | None, checksum: str) -> bool:
@@ -105,9 +105,12 @@ def has_checksum(path: Path, checksum: str) -> bool:
         return hashlib.file_digest(file, lambda: start).hexdigest() == checksum
 
 
-def _root(hub_id: str) -> Path:
-    cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
-    return cache / f"models--{hub_id.replace('/', '--')}"
+def hub_cache() -> Path:
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve()
+
+
+def model_root(hub_id: str) -> Path:
+    return hub_cache() / f"models--{hub_id.replace('/', '--')}"
 
 
 def _write(path: Path, text: str) -> None:

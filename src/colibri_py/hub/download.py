@@ -4,6 +4,7 @@ huggingface_hub throws a partial file away, which for Kimi K3 is up to 17 GB a c
 fill the cache's blobs ourselves.
 """
 
+import fcntl
 import shutil
 import sys
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from huggingface_hub.utils import httpx, tqdm
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.hub.cache import Snapshot, has_checksum, is_intact
 from colibri_py.hub.client import Hub
+from colibri_py.weights.cache import flocked
 
 ASK_ABOVE_BYTES = 20e9
 _CONNECTIONS = 8
@@ -51,6 +53,11 @@ class _File:
 
 def download(hub: Hub, snapshot: Snapshot, names: Sequence[str], yes: bool) -> None:
     """Fetch the files `names` in place of what `snapshot` has, if there is room and consent."""
+    with flocked(snapshot.blobs, fcntl.LOCK_SH):  # which keeps `colibri rm` away
+        _download(hub, snapshot, names, yes)
+
+
+def _download(hub: Hub, snapshot: Snapshot, names: Sequence[str], yes: bool) -> None:
     pool = ThreadPoolExecutor(_CONNECTIONS)
     try:
         asked = [pool.submit(_describe, hub, snapshot, name) for name in names]

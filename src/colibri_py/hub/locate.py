@@ -12,7 +12,7 @@ from colibri_py.errors import CheckpointError
 from colibri_py.files import Folder, expand_folder, read_file
 from colibri_py.weights.sources import foreign
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def locate(
@@ -77,7 +77,7 @@ def _as_folder(model: Folder) -> Path | None:
             raise CheckpointError(f"{path} is a file: give the folder that holds config.json")
     except (OSError, RuntimeError) as error:  # RuntimeError: "~nobody" has no home
         raise CheckpointError(f"{name} cannot be opened: {error}") from None
-    if not _HUB_ID.fullmatch(name):
+    if not HUB_ID.fullmatch(name):
         raise CheckpointError(f"{name} is neither a folder nor a Hugging Face id (owner/name)")
     return None
 

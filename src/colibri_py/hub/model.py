@@ -37,7 +37,7 @@ def whole_model(
 ) -> Path:
     """The model's folder in the cache, after fetching whatever is missing or damaged there."""
     cached = Snapshot.current(hub_id)
-    if cached and cached.listing() is not None and not _lacking(cached, dirs):
+    if cached and cached.listing() is not None and not lacking_files(cached, dirs):
         return cached.folder
     try:
         with talking_to_hub(hub_id):
@@ -45,7 +45,7 @@ def whole_model(
     except CheckpointError as error:
         if cached is None:
             raise
-        needed = [name for name in _lacking(cached, dirs) if not _is_spared(cached, name)]
+        needed = [name for name in lacking_files(cached, dirs) if not _is_spared(cached, name)]
         if not needed:  # a cache that has no listing may be whole
             return cached.folder
         if not _has_weights(cached):
@@ -120,7 +120,7 @@ def _fetch_small_files(
     download(hub, snapshot, names, yes=True)
 
 
-def _lacking(snapshot: Snapshot, dirs: Sequence[Path]) -> list[str]:
+def lacking_files(snapshot: Snapshot, dirs: Sequence[Path]) -> list[str]:
     """The files to fetch, as far as the cache can tell. The shards follow from the small files."""
     if (listing := snapshot.listing()) is not None:
         small = _unsound(snapshot, listing, _small_files(listing))

@@ -8,9 +8,10 @@ import fcntl
 import json
 import math
 import os
+import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ import platformdirs
 from colibri_py._native import File
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.files import PARTIAL_SUFFIX, Folder, expand_folder, read_json
-from colibri_py.weights.sources.open_files import opened_stamp
+from colibri_py.weights.sources.open_files import digest, opened_stamp
 
 CACHE_VARIABLE = "COLIBRI_CACHE_DIR"
 SIZE_VARIABLE = "COLIBRI_CACHE_GB"
@@ -37,6 +38,61 @@ class _Entry(NamedTuple):
 def cache_folder(chosen: Folder | None) -> Path:
     folder = chosen or os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("colibri")
     return expand_folder(folder).absolute()
+
+
+def prepared_folder(model: Path, cache_dir: Folder | None) -> Path:
+    """For the model whose resolved folder is `model`."""
+    return cache_folder(cache_dir) / "prepared" / f"{model.name[:64]}-{digest(str(model))}"
+
+
+class Prepared(NamedTuple):
+    """One file of weights, whole or not."""
+
+    path: Path
+    bits: int
+    size: int
+    model: Path | None  # None if the file has no note, so that no run would use it
+
+
+def prepared_files(cache_dir: Folder | None) -> Iterator[Prepared]:
+    """Links are not ours, so they are passed over."""
+    for entry in _entries(cache_folder(cache_dir) / "prepared"):
+        path, model = entry.path, None
+        bits = re.search(r"-(\d+)bit-", path.name)
+        if bits and not path.is_symlink() and not path.parent.is_symlink():
+            with suppress(CheckpointError, KeyError, TypeError):
+                model = Path(read_json(_note_of(path))["model"])
+            yield Prepared(path, int(bits[1]), entry.size, model)
+
+
+@contextmanager
+def removing(files: Sequence[Prepared]) -> Iterator[None]:
+    """Remove the files after the block. Raises BlockingIOError before it, if any is in use."""
+    folders = {file.path.parent for file in files}
+    with ExitStack() as held:
+        for path in (*(folder / _LOCK for folder in folders), *(file.path for file in files)):
+            held.enter_context(flocked(path, fcntl.LOCK_EX | fcntl.LOCK_NB))
+        yield
+        for file in files:
+            _remove(file.path)
+        for folder in folders:
+            with suppress(OSError):  # it holds something else too
+                _remove_leftovers(folder)
+
+
+@contextmanager
+def flocked(path: Path, operation: int) -> Iterator[None]:
+    """Hold a lock on a file or folder, if it is there and its file system has locks."""
+    with ExitStack() as held:
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            held.callback(os.close, descriptor)
+            fcntl.flock(descriptor, operation)
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass
+        yield
 
 
 @contextmanager

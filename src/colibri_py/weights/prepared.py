@@ -9,7 +9,6 @@ from colibri_py._native import File
 from colibri_py.errors import CheckpointError
 from colibri_py.files import Folder
 from colibri_py.weights import cache
-from colibri_py.weights.cache import cache_folder
 from colibri_py.weights.checksums import verify_blocks
 from colibri_py.weights.contents import HeldMatrix, all_experts, expert_contents, trunk_contents
 from colibri_py.weights.loading import Progress, split_progress
@@ -36,8 +35,7 @@ class PreparedWeights:
         stamps = [opened_stamp(file) for file, *_ in source.checkpoint.files]
         self._origin = digest([file_stamp(source.config.path), *stamps])
         self._model = source.checkpoint.folder.resolve()
-        name = f"{self._model.name[:64]}-{digest(str(self._model))}"
-        self._folder = cache_folder(cache_dir) / "prepared" / name
+        self._folder = cache.prepared_folder(self._model, cache_dir)
         self._opened: dict[int, tuple[File, dict[str, StoredTensor]]] = {}  # by bits
         self._damaged: set[Path] = set()  # in case the cache cannot be told
         self._given_up = False
