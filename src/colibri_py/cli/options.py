@@ -19,7 +19,7 @@ Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
 
 
-class _Path(click.Path):
+class ExpandedPath(click.Path):
     """Expands ~, which a shell leaves alone in --dir=~/k3, and refuses an empty path."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
@@ -46,13 +46,13 @@ _OF_KIND: dict[object, dict[str, Any]] = {
     int: {"type": int, "metavar": "N"},
     float: {"type": float},
     str: {"type": _Text()},
-    Folder: {"type": _Path(), "metavar": "PATH"},
+    Folder: {"type": ExpandedPath(), "metavar": "PATH"},
 }
 _OF_NAME: dict[str, dict[str, Any]] = {
     "backend": {"type": click.Choice(BACKENDS), "callback": _backend_or_metal},
-    "dirs": {"type": _Path(exists=True, file_okay=False)},
+    "dirs": {"type": ExpandedPath(exists=True, file_okay=False)},
     "reuse": {"default": True},
-    "state_dir": {"type": _Path(file_okay=False)},
+    "state_dir": {"type": ExpandedPath(file_okay=False)},
 }
 
 

@@ -1,4 +1,4 @@
-"""`colibri plan`: what a model would need here, and how fast it would run."""
+"""`colibri plan`: what a model would need on a machine, and how fast it would run."""
 
 import json
 from itertools import chain
@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from colibri_py.cli.options import json_option, load_options, model_argument
+from colibri_py.cli.options import Decorator, json_option, load_options, model_argument
 from colibri_py.cli.terminal import show
-from colibri_py.cli.usage import warn_unused
-from colibri_py.options import Settings
+from colibri_py.cli.usage import as_usage_error, warn_unused
+from colibri_py.options import MOST_GIGABYTES, Settings
 from colibri_py.tools.columns import columns
 
 _Row = tuple[str, str, str]  # a label, a figure and a remark
@@ -19,29 +19,78 @@ _CONTEXT_BOUNDS = {
     "model": "the model's limit",
     "budget": "the most that the budget holds",
 }
+_PARTS = {"ram": "RAM", "vram": "VRAM", "bus": "bus", "drive": "drive"}
+_BOTTLENECKS = {
+    "ram": "reading weights from RAM",
+    "vram": "reading weights from the card's memory",
+    "bus": "sending weights to the card",
+    "drive": "reading weights that do not fit in memory",
+}
+_KINDS = {"cpu": "a CPU", "card": "a PC with a card", "mac": "a Mac"}
+_LEAST_FIGURE = 0.001
+
+
+def _check_figures(ctx: click.Context, option: click.Parameter, value: Any) -> Any:
+    for figure in value if isinstance(value, tuple) else [value]:
+        if figure is not None and not _LEAST_FIGURE <= figure <= MOST_GIGABYTES:
+            raise click.BadParameter(
+                f"it must be from {_LEAST_FIGURE} to {MOST_GIGABYTES:,.0f}, got {figure:g}"
+            )
+    return value
+
+
+def _figure(*names: str, unit: str, **attributes: Any) -> Decorator:
+    return click.option(*names, type=float, metavar=unit, callback=_check_figures, **attributes)
 
 
 @click.command()
 @model_argument()
+@_figure("--total-ram", unit="GB", help="Plan for another machine, with this much RAM.")
+@_figure("--total-vram", unit="GB", help="That machine has a card with this much memory.")
+@click.option("--mac", is_flag=True, help="That machine is a Mac, whose GPU shares its RAM.")
+@_figure("--ram-speed", unit="GB/S", help="The bandwidth of the RAM.")
+@_figure("--vram-speed", unit="GB/S", help="The bandwidth of the card's memory.")
+@_figure("--bus-speed", unit="GB/S", help="The bandwidth from RAM to the card.")
+@_figure(
+    "--drive-speed",
+    "drive_speeds",
+    unit="GB/S",
+    multiple=True,
+    help="How fast a drive reads. Repeat it for each drive that holds a copy of the model.",
+)
 @load_options
 @json_option
-def plan(source: str, settings: Settings, as_json: bool) -> None:
+def plan(source: str, settings: Settings, as_json: bool, **figures: Any) -> None:
     """Show what goes where, and estimate the speed.
 
     MODEL is a folder, which needs only config.json, or a Hugging Face id, of which only the config
-    is fetched. --ram and --vram may be more than this machine has.
+    is fetched. With --total-ram, or with --ram and a speed, the plan is for another machine, and
+    nothing is measured.
     """
     from colibri_py.hub.locate import locate_config
+    from colibri_py.tools.forecast.machine import Given, other_machine
     from colibri_py.tools.forecast.report import forecast
 
+    given = Given(**figures)
+    with as_usage_error():
+        other_machine(given, settings)
     warn_unused(["cache_dir"], "on a plan, which prepares no weights")
-    report = forecast(locate_config(source), settings)
-    show(json.dumps(report) if as_json else _as_text(source, report))
+    report = forecast(locate_config(source), settings, given)
+    if "vram" not in report["origins"]:
+        warn_unused(["vram_speed", "bus_speed"], "without a card")
+    drives = len(given.drive_speeds)
+    show(json.dumps(report) if as_json else _as_text(source, report, drives))
 
 
-def _as_text(source: str, report: dict[str, Any]) -> str:
-    place = "a card that is not here" if report["assumed_card"] else report["backend"]
-    title = f"{source} at {report['plan']['bits']} bits on {place}"
+def _place(report: dict[str, Any]) -> str:
+    if machine := report["machine"]:
+        budgets = (f"--{name} {machine[name]:.4g}" for name in ("ram", "vram") if machine[name])
+        return f"{_KINDS[machine['kind']]} that is not here, as with {' '.join(budgets)}"
+    return "a card that is not here" if report["assumed_card"] else str(report["backend"])
+
+
+def _as_text(source: str, report: dict[str, Any], drives: int) -> str:
+    title = f"{source} at {report['plan']['bits']} bits on {_place(report)}"
     lines = [title + (f" ({report['remark']})" if report["remark"] else "")]
     if report["from_config_alone"]:
         lines.append("The weights are absent or incomplete, so sizes follow from the config.")
@@ -49,13 +98,16 @@ def _as_text(source: str, report: dict[str, Any]) -> str:
         "Memory": _memory_rows(report["plan"]),
         "RAM behind the card": _host_rows(report["host"]),
         "Disk": _disk_rows(report["disk"]),
-        "Measured here": _measured_rows(report["measured"], report["assumed_card"]),
-        "Estimate for decoding": _estimate_rows(report["estimate"]),
+        "Speeds": _speed_rows(report["measured"], report["origins"], drives),
+        "Estimate for decoding": _estimate_rows(report["estimate"], report["bottleneck"]),
+        "What would help most": _upgrade_rows(report["upgrades"], report["estimate"]["tok_s"]),
     }
     aligned = iter(columns(chain(*sections.values()), "<><"))  # as one table, so that all line up
     for heading, rows in sections.items():
         if rows:
             lines += ["", heading, *(f"  {next(aligned)}" for _ in rows)]
+    if drives > 1 and "drive" in report["origins"] and report["disk"]["prepared_bytes"]:
+        lines += ["", "Prepared weights lie on one drive. `colibri convert` gives a model to copy."]
     if wired := report["wired_limit"]:
         lines += [
             "",
@@ -118,28 +170,51 @@ def _disk_rows(disk: dict[str, Any]) -> list[_Row]:
     ]
 
 
-def _measured_rows(measured: dict[str, Any], assumed_card: bool) -> list[_Row]:
-    product, assumed = "weights times one row", "assumed, not measured"
-    speeds = [
-        ("memory", measured["memory_bytes_s"], assumed if assumed_card else product),
-        ("bus", measured["bus_bytes_s"], assumed if assumed_card else "to the card"),
-        ("RAM", measured["host_memory_bytes_s"], f"{product}, on the CPU"),
-    ]
-    rows = [(label, f"{_size(speed)}/s", remark) for label, speed, remark in speeds if speed]
-    if drive := measured["drive"]:
-        how = "unbuffered" if drive["unbuffered"] else "buffered, so perhaps too high"
-        rows.append(("drive", f"{_size(drive['bytes_s'])}/s", f"{how}, on {drive['measured_on']}"))
+def _speed_rows(measured: dict[str, Any], origins: dict[str, str], drives: int) -> list[_Row]:
+    drive = measured["drive"] or {}
+    speeds = {
+        "vram": measured["memory_bytes_s"],
+        "ram": measured["host_memory_bytes_s" if "vram" in origins else "memory_bytes_s"],
+        "bus": measured["bus_bytes_s"],
+        "drive": drive.get("bytes_s"),
+    }
+    how = "unbuffered" if drive.get("unbuffered") else "buffered, so perhaps too high"
+    methods = {"bus": "to the card", "drive": f"{how}, on {drive.get('measured_on')}"}
+    rows = []
+    for part, origin in origins.items():
+        remark = origin
+        if origin == "measured":
+            remark += f": {methods.get(part, 'weights times one row')}"
+        elif origin == "assumed":
+            remark += f": --{part}-speed sets it"
+        elif part == "drive" and drives > 1:
+            remark += f": {drives} drives, each with a copy of the model"
+        rows.append((_PARTS[part], f"{_size(speeds[part])}/s", remark))
     return rows
 
 
-def _estimate_rows(estimate: dict[str, Any]) -> list[_Row]:
+def _upgrade_rows(upgrades: list[dict[str, Any]], tok_s: float) -> list[_Row]:
+    rows = []
+    for upgrade in upgrades:
+        part, _, speed = upgrade["twice"].partition("_")
+        gain = f"{upgrade['tok_s'] / tok_s - 1:.0%} faster"
+        rows.append((f"twice the {_PARTS[part]} {speed}".strip(), _rate(upgrade["tok_s"]), gain))
+    return rows
+
+
+def _rate(tok_s: float) -> str:
+    return f"{tok_s:,.2f} tok/s" if tok_s >= 0.1 else f"{tok_s:.2g} tok/s"
+
+
+def _estimate_rows(estimate: dict[str, Any], bottleneck: str) -> list[_Row]:
     from_host = estimate["host_bytes_per_token"]
     return [
         ("expert hits", f"{estimate['expert_hit_rate']:.0%}", ""),
         ("from disk", _size(estimate["disk_bytes_per_token"]), "a token"),
         *([("from RAM", _size(from_host), "a token")] if from_host else []),
         ("from memory", _size(estimate["memory_bytes_per_token"]), "a token"),
-        ("speed", f"{estimate['tok_s']:,.2f} tok/s", f"bound by {estimate['bound']}"),
+        ("speed", _rate(estimate["tok_s"]), f"bound by {estimate['bound']}"),
+        ("bottleneck", _PARTS[bottleneck], _BOTTLENECKS[bottleneck]),
     ]
 
 

@@ -20,12 +20,7 @@ class Prompt:
 
 def read_prompt(text: str | None, ids: str | None, raw: bool) -> Prompt:
     """Take the prompt from PROMPT, stdin or `--ids`, refusing options that do not go with it."""
-    chat_options = [name for name in _CHAT_OPTIONS if is_given(name)]
-    if chat_options and (raw or ids is not None):
-        plain_option = "--raw" if raw else "--ids"
-        raise click.UsageError(
-            f"--{chat_options[0]} is for a chat, so it cannot be used with {plain_option}"
-        )
+    is_chat = is_chat_asked(raw, ids)
     if ids is not None:
         if text is not None:
             raise click.UsageError("give either PROMPT or --ids, not both")
@@ -40,8 +35,18 @@ def read_prompt(text: str | None, ids: str | None, raw: bool) -> Prompt:
         content = "\n\n".join(filter(None, (text, piped)))
     if not content:
         raise click.UsageError("the prompt is empty")
-    is_chat = False if raw else True if chat_options else None
     return Prompt(content, is_chat, stdin_is_open)
+
+
+def is_chat_asked(raw: bool, ids: str | None = None) -> bool | None:
+    """None if no option says whether a prompt is a chat turn."""
+    chat_options = [name for name in _CHAT_OPTIONS if is_given(name)]
+    if chat_options and (raw or ids is not None):
+        plain_option = "--raw" if raw else "--ids"
+        raise click.UsageError(
+            f"--{chat_options[0]} is for a chat, so it cannot be used with {plain_option}"
+        )
+    return False if raw else True if chat_options else None
 
 
 def check_text(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:

@@ -61,7 +61,7 @@ def stdin_lines() -> Iterator[str]:
     """Without their ends, as they arrive. Bytes that are not UTF-8 come as lone surrogates."""
     stdin = open_stdin()
     # A buffer on top of another would hold back each line until it was full.
-    for line in _as_text(getattr(stdin, "raw", stdin), errors="surrogateescape"):
+    for line in as_text(getattr(stdin, "raw", stdin), errors="surrogateescape"):
         yield line.rstrip("\r\n")
 
 
@@ -73,14 +73,14 @@ def _read(patience_s: float | None) -> Piped:
     if len(content) > _MOST_BYTES:
         raise click.UsageError(f"stdin holds more than {_MOST_BYTES // 10**6} MB")
     try:
-        text = _as_text(io.BytesIO(content), errors="strict").read()
+        text = as_text(io.BytesIO(content), errors="strict").read()
     except UnicodeDecodeError as error:
         name = error.encoding.upper()
         raise click.UsageError(f"stdin is not valid {name} at byte {error.start}") from error
     return Piped(text.removesuffix("\r\n" if text.endswith("\r\n") else "\n"), is_open=False)
 
 
-def _as_text(unbuffered: Any, errors: str) -> io.TextIOWrapper:
+def as_text(unbuffered: Any, errors: str) -> io.TextIOWrapper:
     buffered = io.BufferedReader(unbuffered)
     codec = "utf-16" if buffered.peek(2).startswith(_UTF16_MARKS) else "utf-8-sig"
     return io.TextIOWrapper(buffered, codec, errors, newline="\n")

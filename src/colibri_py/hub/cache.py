@@ -33,7 +33,9 @@ class Snapshot:
     def current(cls, hub_id: str) -> Self | None:
         """The commit that the cache takes for the model's latest, however little it has of it."""
         with suppress(CheckpointError):
-            commit = read_file(model_root(hub_id) / "refs" / "main").decode(errors="replace").strip()
+            commit = (
+                read_file(model_root(hub_id) / "refs" / "main").decode(errors="replace").strip()
+            )
             if GIT_HASH.fullmatch(commit):
                 return cls(hub_id, commit)
         return None

@@ -1,21 +1,41 @@
-"""Plan a model on this machine, measure the machine, and put the two together."""
+"""Plan a model on a machine, find the speeds of that machine, and put the two together."""
 
+import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from colibri_py.engine.selection import Vet, refuse_small_card, start_on_best_backend
-from colibri_py.errors import CheckpointError
-from colibri_py.memory.budget import GB, card_budget, plannable_memory, wired_limit_advice
+from colibri_py.errors import CheckpointError, ComputeError
+from colibri_py.memory.budget import (
+    GB,
+    Budget,
+    card_budget,
+    plannable_memory,
+    size_text,
+    wired_limit_advice,
+)
 from colibri_py.memory.plan import Plan
 from colibri_py.memory.planner import make_plan
-from colibri_py.models.families import build, family_of
+from colibri_py.models.families import Architecture, build, family_of
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import Backend, cpu_backend
 from colibri_py.tools.forecast.bandwidth import bus_bandwidth, drive_speed, memory_bandwidth
 from colibri_py.tools.forecast.estimate import Bandwidths, estimate
+from colibri_py.tools.forecast.machine import (
+    ASSUMED_MAC_SPEED,
+    ASSUMED_SPEEDS,
+    Given,
+    Kind,
+    Machine,
+    other_machine,
+)
 from colibri_py.tools.forecast.sizes import prepared_bytes, token_work
+from colibri_py.tools.forecast.upgrades import bottleneck, speed_fields, upgrades
 from colibri_py.weights.config import Config
+from colibri_py.weights.source import Source
 from colibri_py.weights.sources.config_only import ConfigSource
 from colibri_py.weights.sources.folder import FolderSource
 from colibri_py.weights.sources.safetensors import read_header
@@ -41,52 +61,57 @@ _PLAN_FIELDS = (
     "first_scratch_bytes",
 )
 
-# For `vram` on a machine without a GPU: a common card, on 16 lanes of PCIe 4.
-_ASSUMED_CARD = Bandwidths(memory=800 * GB, bus=25 * GB)
+_PROCESS_BYTES = 450_000_000  # what a process with 16 threads takes beside the model
 
 
 @dataclass
 class _Choice:
-    backend: Backend
+    kind: Kind
+    budget: Budget
     plan: Plan
+    backend: Backend | None  # None on a machine that is not here
     remark: str = ""
 
 
-def forecast(folder: Path, settings: Settings) -> dict[str, Any]:
+def forecast(folder: Path, settings: Settings, given: Given | None = None) -> dict[str, Any]:
     """What `colibri plan --json` prints. `folder` needs to hold only config.json."""
+    given = given or Given()
+    machine = other_machine(given, settings)
     config = Config.read(folder)
     family_of(config)
-    dirs = settings.shard_folders
-    shards, files = _open(config, folder, dirs)
+    shards, files = _open(config, folder, settings.shard_folders)
     source = files or ConfigSource(config)
     model = build(source)
 
-    def plan_on(backend: Backend, vet: Vet) -> _Choice:
-        budget = plannable_memory(backend, settings)
-        if _assumes_card(backend, settings):
-            budget = card_budget(settings, free_on_card=0)
-        plan = make_plan(model, source, settings, budget)
-        refuse_small_card(plan, backend, settings)
-        vet(plan)
-        return _Choice(backend, plan)
-
-    choice = start_on_best_backend(settings, plan_on)
+    if machine:
+        settings = machine.settings
+        choice = _plan_elsewhere(model, source, machine)
+    else:
+        choice = start_on_best_backend(settings, partial(_plan_here, model, source, settings))
     backend, plan = choice.backend, choice.plan
     is_short = plan.cache_slots is not None or plan.streamed_layers
-    wired = wired_limit_advice(backend, settings) if is_short else None
+    wired = wired_limit_advice(backend, settings) if backend and is_short else None
     work = token_work(model, source, plan)
-    speeds = _memory_speeds(backend, plan, settings)
-    drive = None
-    if plan.disk_trunk_bytes or None not in (plan.cache_slots, plan.host.cache_slots):
-        drive = drive_speed(folder, shards, files.open_reader if files else None)
-        speeds = replace(speeds, drive=drive.bytes_s)
+
+    drive: dict[str, Any] = {"unbuffered": None, "measured_on": None}
+
+    def measure_drive() -> float:
+        measured = drive_speed(folder, shards, files.open_reader if files else None)
+        drive.update(measured._asdict())
+        return measured.bytes_s
+
+    speeds, origins = _speeds(choice, settings, given, measure_drive)
+    if "drive" in origins:
+        drive["bytes_s"] = speeds.drive
+    plan_within = partial(make_plan, model, source, replace(settings, bits=plan.bits))
 
     present = sum(shard.stat().st_size for shard in shards)
     whole = source.release_bytes(model.manifest) if isinstance(source, ConfigSource) else present
     return {
-        "backend": backend.name,
+        "backend": machine.backend if machine else backend and backend.name,
         "remark": choice.remark,
-        "assumed_card": _assumes_card(backend, settings),
+        "machine": machine and {"kind": machine.kind, "ram": settings.ram, "vram": settings.vram},
+        "assumed_card": choice.kind == "card" and not (backend and backend.is_gpu),
         "from_config_alone": files is None,
         "plan": {name: getattr(plan, name) for name in _PLAN_FIELDS},
         "host": {
@@ -97,32 +122,91 @@ def forecast(folder: Path, settings: Settings) -> dict[str, Any]:
         },
         "disk": {
             "model_bytes": whole,
-            "download_bytes": max(0, whole - present),
+            "download_bytes": whole if machine else max(0, whole - present),
             "prepared_bytes": prepared_bytes(model.manifest, source, plan.bits),
         },
         "measured": {
             "memory_bytes_s": speeds.memory,
             "bus_bytes_s": speeds.bus if plan.host.held_bytes else None,
             "host_memory_bytes_s": speeds.host_memory if plan.host.held_bytes else None,
-            "drive": drive._asdict() if drive else None,
+            "drive": drive if "drive" in origins else None,
         },
+        "origins": origins,
         "wired_limit": wired and {"mb": wired[0], "gain_bytes": wired[1]},
         "estimate": asdict(estimate(plan, work, speeds)),
+        "bottleneck": bottleneck(choice.kind, plan, work, speeds),
+        "upgrades": upgrades(choice.kind, plan, work, speeds, choice.budget, plan_within),
     }
 
 
-def _assumes_card(backend: Backend, settings: Settings) -> bool:
-    return settings.vram is not None and not backend.is_gpu
+def _plan_here(
+    model: Architecture, source: Source, settings: Settings, backend: Backend, vet: Vet
+) -> _Choice:
+    kind: Kind = "card" if not backend.uses_host_memory else "mac" if backend.is_gpu else "cpu"
+    budget = plannable_memory(backend, settings)
+    if settings.vram is not None and not backend.is_gpu:
+        kind, budget = "card", card_budget(settings, free_on_card=0)
+    plan = make_plan(model, source, settings, budget)
+    refuse_small_card(plan, backend, settings)
+    vet(plan)
+    return _Choice(kind, budget, plan, backend)
 
 
-def _memory_speeds(backend: Backend, plan: Plan, settings: Settings) -> Bandwidths:
-    measured = memory_bandwidth(backend, plan.bits)
-    if _assumes_card(backend, settings):
-        return replace(_ASSUMED_CARD, host_memory=measured)
-    if not plan.host.held_bytes:
-        return Bandwidths(measured)
-    host = memory_bandwidth(cpu_backend(exact=settings.exact, threads=settings.threads), plan.bits)
-    return Bandwidths(measured, bus=bus_bandwidth(backend), host_memory=host)
+def _plan_elsewhere(model: Architecture, source: Source, machine: Machine) -> _Choice:
+    settings = machine.settings
+    room = max(0, int((settings.ram or 0) * GB) - _PROCESS_BYTES)
+    budget = Budget(room)
+    if machine.kind != "cpu":
+        on_gpu = math.inf if settings.vram is None else settings.vram
+        if machine.kind == "mac":
+            on_gpu = min(on_gpu, room / GB)
+        own = card_budget(replace(settings, vram=on_gpu), free_on_card=0).own
+        budget = Budget(own, room if machine.kind == "card" else 0, on_gpu=True)
+    try:
+        return _Choice(machine.kind, budget, make_plan(model, source, settings, budget), None)
+    except ComputeError as error:
+        need = str(error).partition(", but only")[0]  # the rest is advice for this machine
+        where = "card" if machine.kind == "card" else "machine"
+        raise ComputeError(f"{need}, but that {where} leaves it {size_text(budget.own)}") from None
+
+
+def _speeds(
+    choice: _Choice, settings: Settings, given: Given, measure_drive: Callable[[], float]
+) -> tuple[Bandwidths, dict[str, str]]:
+    """Of the parts that the plan uses, and whether each was given, measured or assumed."""
+    plan, backend, fields = choice.plan, choice.backend, speed_fields(choice.kind)
+    is_used = {
+        "memory": True,
+        "host_memory": plan.host.held_bytes,
+        "bus": plan.host.held_bytes,
+        "drive": plan.disk_trunk_bytes or None not in (plan.cache_slots, plan.host.cache_slots),
+    }
+    meters = _meters(backend, plan, settings) | {"drive": measure_drive} if backend else {}
+    assumed = ASSUMED_SPEEDS | ({"ram": ASSUMED_MAC_SPEED} if choice.kind == "mac" else {})
+    speeds, origins = {}, {}
+    for part, field in fields.items():
+        if not is_used[field]:
+            continue
+        if part in given.speeds:
+            speeds[field], origins[part] = given.speeds[part] * GB, "given"
+        elif part in meters:
+            speeds[field], origins[part] = meters[part](), "measured"
+        else:
+            speeds[field], origins[part] = assumed[part] * GB, "assumed"
+    return Bandwidths(**speeds), origins
+
+
+def _meters(backend: Backend, plan: Plan, settings: Settings) -> dict[str, Callable[[], float]]:
+    """For each part that this machine has, what measures it."""
+    own = partial(memory_bandwidth, backend, plan.bits)
+    if backend.uses_host_memory:
+        return {"ram": own}
+
+    def host() -> float:
+        cpu = cpu_backend(exact=settings.exact, threads=settings.threads)
+        return memory_bandwidth(cpu, plan.bits)
+
+    return {"vram": own, "ram": host, "bus": partial(bus_bandwidth, backend)}
 
 
 def _open(config: Config, folder: Path, dirs: list[Path]) -> tuple[list[Path], FolderSource | None]:
