@@ -1,17 +1,16 @@
 """`pull`, `list` and `rm`, on a hub and caches that each test has for itself."""
 
 import json
-import os
-import pty
+import re
 import shutil
-import subprocess
+from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
 
 import colibri_py
 from colibri_py.hub import download
-from tests.cli.command import TIMEOUT_S, as_json, assert_fails, colibri, command_line, succeed
+from tests.cli.command import as_json, assert_fails, colibri, succeed
 from tests.support.mock_hub import HUB_ID, mock_hub
 
 SHARD = "model.safetensors"
@@ -91,20 +90,18 @@ def test_a_cut_download_is_marked_and_counted(hub):
     assert listed()[HUB_ID]["state"] == "ready"
 
 
-def test_rm_needs_a_yes(hub):
+def test_rm_needs_a_yes(hub, monkeypatch):
     succeed("pull", HUB_ID)
     assert_fails(colibri("rm", HUB_ID, stdin="y\n"), "--yes")
-    for reply, status in (b"\n", 1), (b"y\n", 0):
-        assert SHARD in hub.cached()
-        ours, theirs = pty.openpty()
-        os.write(ours, reply)
-        done = subprocess.run(
-            command_line("rm", HUB_ID), stdin=theirs, stderr=theirs, timeout=TIMEOUT_S
-        )
-        assert done.returncode == status
-        assert b"This removes" in os.read(ours, 4096)
-        os.close(ours)
-        os.close(theirs)
+    terminal = SimpleNamespace(isatty=lambda: True)
+    monkeypatch.setattr(
+        "colibri_py.cli.models.sys", SimpleNamespace(stdin=terminal, stderr=terminal)
+    )
+    declined = colibri("rm", HUB_ID, stdin="\n")
+    assert declined.returncode == 1
+    assert re.search(r"This removes:.*Remove [\d.]+ MB\?", declined.stderr, re.DOTALL)
+    assert SHARD in hub.cached()
+    succeed("rm", HUB_ID, stdin="y\n")
     assert not hub.root.exists()
 
 

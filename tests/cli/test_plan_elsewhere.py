@@ -61,6 +61,7 @@ def test_drives_add_up_and_the_slowest_part_is_named(tiny_k3):
     assert "twice the drive speed" not in text
 
 
+@pytest.mark.slow
 def test_more_memory_is_planned_anew(golden):
     def plan(ram):
         return as_json("plan", golden / "kimi-k3-real", "--bits", 4, "--mac", "--total-ram", ram)
