@@ -1,24 +1,32 @@
 """`colibri serve`: OpenAI's and Anthropic's APIs over HTTP."""
 
+from __future__ import annotations
+
 import signal
 import sys
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from colibri_py.cli.options import (
     load_and_reuse_options,
     model_argument,
+    sampling_options,
     server_options,
+    think_option,
     yes_option,
 )
 from colibri_py.cli.terminal import note, progress_bar
 from colibri_py.cli.usage import as_usage_error, is_given
 from colibri_py.files import expand_folder
-from colibri_py.options import Settings
+from colibri_py.options import SamplingOptions, Settings
 from colibri_py.server.options import ServerOptions
+
+if TYPE_CHECKING:
+    from colibri_py.text.chat.request import Think
 
 _EXTRA_MODULES = ("fastapi", "uvicorn", "prometheus_client")
 
@@ -26,12 +34,22 @@ _EXTRA_MODULES = ("fastapi", "uvicorn", "prometheus_client")
 @click.command()
 @model_argument()
 @server_options
+@sampling_options
+@think_option
 @load_and_reuse_options
 @yes_option
-def serve(source: str, options: ServerOptions, settings: Settings, yes: bool) -> None:
-    """Serve OpenAI's and Anthropic's APIs.
+def serve(
+    source: str,
+    options: ServerOptions,
+    sampling: SamplingOptions,
+    think: Think | None,
+    settings: Settings,
+    yes: bool,
+) -> None:
+    """Serve OpenAI's and Anthropic's APIs, and a page to chat in.
 
     MODEL is a folder or a Hugging Face id. It stays loaded until SIGTERM or Ctrl-C.
+    The sampling options and --think are defaults, which a request overrides.
     """
     from colibri_py.server import listening
 
@@ -53,11 +71,15 @@ def serve(source: str, options: ServerOptions, settings: Settings, yes: bool) ->
         with progress_bar("Loading") as progress:
             model = load_model(source, settings, yes=yes, progress=progress)
         with model:
-            served = ServedModel(model, options.model_id or _model_name(source))
+            served = ServedModel(model, options.model_id or _model_name(source), sampling, think)
             listener.listen()
             note(model.summary)
-            note(f"Serving {served.name} at {listening.url_of(listener)}")
-            run_server(served, listener, options, PathHider(model.folder, _folders(settings)))
+            url = listening.url_of(listener)
+            note(f"Serving {served.name} at {url}")
+            if model.can_chat:
+                note(f"Chat in a browser: {url}/ui")
+            paths = PathHider(model.folder, _folders(settings))
+            run_server(served, listener, options, paths, log=note)
 
 
 def _require_extra() -> None:

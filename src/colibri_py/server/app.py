@@ -13,11 +13,12 @@ from colibri_py.server.anthropic.requests import count_message_tokens, read_mess
 from colibri_py.server.body import Json, parse_body
 from colibri_py.server.delivery import Delivery
 from colibri_py.server.errors import ApiError, as_api_error
-from colibri_py.server.guards import Guards, owner_of, owners_of_keys
+from colibri_py.server.guards import Guards, allow_browsers, owner_of, owners_of_keys
 from colibri_py.server.intake import Intake
 from colibri_py.server.metrics import CountResponses, Metrics
 from colibri_py.server.openai.requests import read_chat, read_completion
 from colibri_py.server.options import ServerOptions
+from colibri_py.server.page import add_page_routes
 from colibri_py.server.paths import PathHider
 from colibri_py.server.reply import Reply
 from colibri_py.server.responses.requests import read_response
@@ -38,7 +39,9 @@ def create_app(
     app = FastAPI(openapi_url=None)
     _add_generating_routes(app, model, worker, metrics, options, paths)
     _add_describing_routes(app, model, metrics)
+    add_page_routes(app)
     app.add_middleware(Guards, options)
+    app.add_middleware(allow_browsers, options)
     app.add_middleware(CountResponses, metrics)
 
     @app.exception_handler(ApiError)

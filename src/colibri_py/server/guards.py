@@ -2,16 +2,19 @@
 
 import hashlib
 import hmac
+import re
 from collections.abc import Mapping, Sequence
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from colibri_py.server.errors import ApiError
 from colibri_py.server.listening import is_loopback, parse_address
 from colibri_py.server.options import ServerOptions
+from colibri_py.server.page import is_page
 
 _PATHS_WITHOUT_KEY = ("/", "/health")
 _OWNER = "colibri.owner"  # in a request's scope
@@ -28,6 +31,18 @@ def owner_of(scope: Scope) -> str:
     return str(scope.get(_OWNER, ""))
 
 
+def allow_browsers(app: ASGIApp, options: ServerOptions) -> ASGIApp:
+    """ASGI middleware around the guards, since a preflight has no key and a 401 must be read."""
+    return CORSMiddleware(
+        app,
+        allow_origins=_allowed_origins(options),
+        allow_methods=("GET", "HEAD", "POST"),
+        allow_headers=("*",),  # Each SDK sends some of its own.
+        allow_private_network=True,
+        expose_headers=("Retry-After",),
+    )
+
+
 class Guards:
     """ASGI middleware."""
 
@@ -36,6 +51,7 @@ class Guards:
         self._is_exposed = not is_loopback(options.host)
         names = (options.host, *options.allowed_hosts)
         self._names = {_host_name(f"//{name}") for name in names} - {""}
+        self._origins = _allowed_origins(options)
         self._owners = owners_of_keys(options.api_keys)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -43,8 +59,8 @@ class Guards:
         try:
             self._check_host(request.headers.get("host", ""))
             if not self._owners:
-                self._check_origin(request.headers.get("origin"))
-            elif scope["path"] not in _PATHS_WITHOUT_KEY:
+                self._check_origin(request.headers.get("origin"), request.headers.get("host"))
+            elif scope["path"] not in _PATHS_WITHOUT_KEY and not is_page(scope["path"]):
                 scope[_OWNER] = _authenticate(request.headers, self._owners)
         except ApiError as error:
             await error.response(request)(scope, receive, send)
@@ -57,13 +73,21 @@ class Guards:
         if not self._is_known(name) and not (self._is_exposed and parse_address(name)):
             raise ApiError(403, f"the Host {host!r} is not allowed: see --allowed-host")
 
-    def _check_origin(self, origin: str | None) -> None:
+    def _check_origin(self, origin: str | None, host: str | None) -> None:
         """Any web page can post to a server that has no key, and so keep the model busy."""
-        if origin is not None and not self._is_known(_host_name(origin)):
-            raise ApiError(403, f"the Origin {origin!r} needs --api-key or --allowed-host")
+        if origin is None or origin == f"http://{host}":  # The latter is the page at /ui.
+            return
+        if self._origins.isdisjoint((origin, "*")) and not self._is_known(_host_name(origin)):
+            raise ApiError(403, f"the Origin {origin!r} is not allowed: see --allow-origin")
 
     def _is_known(self, name: str) -> bool:
         return is_loopback(name) or name in self._names
+
+
+def _allowed_origins(options: ServerOptions) -> set[str]:
+    """As browsers spell them: in lower case, with no last slash and no default port."""
+    origins = (origin.lower().removesuffix("/") for origin in options.allowed_origins)
+    return {re.sub(r"^(http:.*):80$|^(https:.*):443$", r"\1\2", origin) for origin in origins}
 
 
 def _authenticate(headers: Headers, owners: Mapping[bytes, str]) -> str:

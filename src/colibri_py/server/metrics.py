@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import psutil
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -30,7 +31,9 @@ class Metrics:
     def __init__(self, *, is_only_owner: bool) -> None:
         self.registry = registry = CollectorRegistry()
         if is_only_owner:
-            ProcessCollector(registry=registry)
+            ProcessCollector(registry=registry)  # which gives nothing but on Linux
+            memory = Gauge("colibri_memory_bytes", "RAM that the server holds", registry=registry)
+            memory.set_function(lambda: psutil.Process().memory_info().rss)
         self.responses = Counter(
             "colibri_responses", "HTTP responses", ["status"], registry=registry
         )

@@ -1,5 +1,6 @@
 """The server's settings. This imports nothing heavy, since `--help` shows the defaults."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,10 @@ MEGABYTE = 10**6
 _KEY = Rule(
     "printable ASCII, not empty, with no outer spaces",
     lambda key: NOT_EMPTY.holds(key) and key.isascii() and key.isprintable() and key == key.strip(),
+)
+_ORIGIN = Rule(
+    "a scheme and a host with no path, such as http://localhost:3000, or *",
+    lambda text: bool(re.fullmatch(r"\*|[A-Za-z][\w+.-]*://[\w.:\[\]-]+/?", text, re.ASCII)),
 )
 
 
@@ -36,10 +41,17 @@ class ServerOptions:
         metavar="NAME",
         help="Another name that clients reach this server by.",
     )
+    allowed_origins: Sequence[str] = option(
+        (),
+        rule=_ORIGIN,
+        flags="--allow-origin",
+        metavar="ORIGIN",
+        help="A site or an extension that may call this server from a browser.",
+    )
     model_id: str | None = option(
         None, rule=NOT_EMPTY, metavar="NAME", help="The model's name in replies."
     )
-    max_queue: int = option(8, help="The most requests that may wait.")
+    max_queue: int = option(32, help="The most requests that may wait.")
     max_body: int = option(16, ge=1, metavar="MB", help="The largest request.")
     keep_alive: float = option(
         10.0, ge=0.01, metavar="SECONDS", help="The longest silence in a stream."

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections.abc import Callable
 from typing import Any
 
 import uvicorn
@@ -11,6 +12,7 @@ from colibri_py.server.app import create_app
 from colibri_py.server.connections import Connections, TrackRequests
 from colibri_py.server.options import ServerOptions
 from colibri_py.server.paths import PathHider
+from colibri_py.server.request_log import LogRequests
 from colibri_py.server.served_model import ServedModel
 from colibri_py.server.worker import Worker
 
@@ -47,12 +49,16 @@ class _Server(uvicorn.Server):
 
 
 def run_server(
-    model: ServedModel, listener: socket.socket, options: ServerOptions, paths: PathHider
+    model: ServedModel,
+    listener: socket.socket,
+    options: ServerOptions,
+    paths: PathHider,
+    log: Callable[[str], None],
 ) -> None:
     """Serve until SIGTERM or SIGINT, which is raised again once every request has ended."""
     worker = Worker(options.max_queue, paths)
     config = uvicorn.Config(
-        TrackRequests(create_app(model, worker, options, paths)),
+        TrackRequests(LogRequests(create_app(model, worker, options, paths), log)),
         loop="asyncio",
         lifespan="off",
         ws="none",
