@@ -8,6 +8,7 @@ import pytest
 from tests.server.process import CHAT, ask, serving, wait_until
 from tests.server.talker import THOUGHT
 
+pytestmark = pytest.mark.slow  # Chromium takes seconds to start.
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 expect.set_options(timeout=20_000)  # ms

@@ -22,7 +22,7 @@ from colibri_py.server.options import ServerOptions
 # Makes the protocol of one connection, whose requests get this as their scope's "state".
 ProtocolFactory = Callable[[dict[str, Any]], asyncio.Protocol]
 
-_MOST_CONNECTIONS = 256  # beside those in the queue
+_MOST_CONNECTIONS = 256  # beside those that run and those in the queue
 _MOST_BLOCKED = 8  # each holds a reply that its client does not read
 _RESERVED_DESCRIPTORS = 32  # for the model's files and the state's
 _BACKLOG = 2048
@@ -39,7 +39,7 @@ class Connections:
         self.read_buffer = memoryview(bytearray(_READ_BYTES))
         self.open: set[Connection] = set()
         self.blocked: dict[Connection, asyncio.TimerHandle] = {}  # the longest blocked first
-        self._most = _MOST_CONNECTIONS + options.max_queue
+        self._most = _MOST_CONNECTIONS + options.parallel + options.max_queue
 
     async def accept_from(self, listener: socket.socket) -> None:
         """Runs until it is cancelled."""

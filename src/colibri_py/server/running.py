@@ -56,7 +56,7 @@ def run_server(
     log: Callable[[str], None],
 ) -> None:
     """Serve until SIGTERM or SIGINT, which is raised again once every request has ended."""
-    worker = Worker(options.max_queue, paths)
+    worker = Worker(options.max_queue, paths, options.parallel)
     config = uvicorn.Config(
         TrackRequests(LogRequests(create_app(model, worker, options, paths), log)),
         loop="asyncio",
