@@ -15,7 +15,7 @@ both_apis = pytest.mark.parametrize("path", [CHAT, MESSAGES])
 
 @pytest.fixture(scope="module")
 def server():
-    with serving_puppet("--max-queue", 1, "--keep-alive", 0.02) as server:
+    with serving_puppet("--parallel", 1, "--max-queue", 1, "--keep-alive", 0.02) as server:
         yield server
 
 

@@ -30,7 +30,7 @@ def server():
 
 @pytest.fixture(scope="module")
 def impatient():
-    with serving_puppet("--client-timeout", 1) as server:
+    with serving_puppet("--parallel", 1, "--client-timeout", 1) as server:
         yield server
 
 
@@ -132,7 +132,7 @@ def test_the_limit_on_values_counts_no_mark_in_a_string(value):
 
 
 def test_a_full_queue_is_told_before_the_body_is_sent():
-    with serving_puppet("--max-queue", 0) as server, Clients(server) as clients:
+    with serving_puppet("--parallel", 1, "--max-queue", 0) as server, Clients(server) as clients:
         clients.send(whole_request(CHAT, ask("hang")))
         server.wait_for(running=1, waiting=0)
         assert clients.send(head(CHAT, MB)).recv(12) == b"HTTP/1.1 429"
@@ -186,7 +186,7 @@ def test_idle_connections_leave_descriptors_for_the_model_and_lock_nobody_out(ti
 
 def test_when_every_connection_is_being_answered_a_new_one_is_refused():
     with (
-        serving_puppet("--max-queue", 100, **with_descriptors(48)) as server,
+        serving_puppet("--parallel", 1, "--max-queue", 100, **with_descriptors(48)) as server,
         Clients(server) as clients,
     ):
         starts = []

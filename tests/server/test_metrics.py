@@ -107,7 +107,7 @@ def test_a_reply_that_its_client_leaves_is_counted(server):
 
 
 def test_failed_and_unstarted_requests_count_what_was_done():
-    with serving_puppet() as server:
+    with serving_puppet("--parallel", 1) as server:
         assert server.http.post(CHAT, json=ask("fail")).status_code == 500
         with Clients(server) as clients:
             clients.send(whole_request(CHAT, ask("hang")))

@@ -54,9 +54,6 @@ class Metrics:
             for field, (name, description) in totals.items()
         }
 
-    def add(self, stats: Stats) -> None:
-        self.add_progress(None, stats)
-
     def add_progress(self, before: Stats | None, after: Stats) -> None:
         """Count what one reply has cost since `before`, which is None at its start."""
         if after.generated_tokens and not (before and before.generated_tokens):
