@@ -1,5 +1,6 @@
 """The Responses API, as the official client and Codex get it from a real server."""
 
+import asyncio
 import json
 
 import openai
@@ -160,6 +161,36 @@ def test_the_official_helpers_read_it(responses):
     assert json.loads(snapshots[-1]) == LONG
     expected = [("reasoning", "Hm"), ("message", "So"), call(LONG)]
     assert outline(streamed) == outline(responses.create(**request)) == expected
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_the_agents_sdk_runs_a_tool_to_a_final_answer(server, streamed, monkeypatch):
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    agents = pytest.importorskip("agents")
+    agents.set_tracing_disabled(True)
+    written = []
+
+    @agents.function_tool
+    def write(path: str) -> str:
+        """Write a file."""
+        written.append(path)
+        return f"glm:Fine.</think>Wrote {path}"  # which the model plays back
+
+    async def run():
+        async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="unused") as client:
+            model = agents.OpenAIResponsesModel("any", client)
+            agent = agents.Agent(name="Clerk", instructions="Be brief.", model=model, tools=[write])
+            question = asking(GLM, "Hm</think>" + GLM.calls(SHORT))
+            if not streamed:
+                return await agents.Runner.run(agent, question)
+            result = agents.Runner.run_streamed(agent, question)
+            assert [event async for event in result.stream_events()]
+            return result
+
+    result = asyncio.run(run())
+    assert (written, result.final_output) == (["b"], "Wrote b")
+    kinds = [item.type.removesuffix("_item") for item in result.new_items]
+    assert kinds == ["reasoning", "tool_call", "tool_call_output", "reasoning", "message_output"]
 
 
 def test_a_refusal_has_openais_shape(responses):
