@@ -148,6 +148,7 @@ def test_reasoning_is_an_item(ask):
     assert outline(response) == [("reasoning", "Hmm"), ("message", "Yes")]
     usage = response.usage
     assert (usage.input_tokens, usage.output_tokens, usage.total_tokens) == (8, 8, 16)
+    assert usage.output_tokens_details.reasoning_tokens == len("Hmm")
 
 
 def test_the_official_helpers_read_it(responses):

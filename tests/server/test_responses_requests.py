@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+from colibri_py import CallFragment, Piece
 from colibri_py.errors import InputError
+from colibri_py.server.responses import replies
 from colibri_py.server.responses.requests import read_response
 from colibri_py.server.served_model import ServedModel
 from tests.generate.playback import PARAMETERS, playback_model
@@ -164,6 +166,7 @@ def test_items_may_bring_tools_and_the_use_of_built_in_ones(read):
         ({"tools": TOOLS[3:], "tool_choice": "required"}, "no function or custom tool"),
         ({"text": {"format": {"type": "yaml"}}}, "text.format.type must be one of"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema must be an object"),
+        ({"top_logprobs": 21}, "top_logprobs must be a whole number from 0 to 20"),
         ({"reasoning": {"effort": "some"}}, "the effort must be one of"),
     ],
 )
@@ -177,3 +180,20 @@ def test_a_hint_that_has_no_effect_is_logged(read, caplog):
     read(text={"verbosity": "low"}, reasoning={"context": "all_turns"}, truncation="auto")
     for name in ("text.verbosity", "reasoning.context", "truncation"):
         assert f"{name} has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("body", "count"),
+    [({}, None), ({"include": ["message.output_text.logprobs"]}, 0), ({"top_logprobs": 3}, 3)],
+)
+def test_either_field_asks_for_logprobs(read, body, count):
+    assert read(**body).options.get("logprobs") == count
+
+
+def test_a_custom_call_that_is_held_back_leaves_no_long_silence(monkeypatch):
+    reply = read_response({"input": "Hi", "tools": TOOLS}, Recorder(playback_model(), "any"))
+    piece = Piece(call_fragments=(CallFragment(0, "apply_patch", '{"input": "'),))
+    assert list(reply.piece(piece)) == []
+    monkeypatch.setattr(replies, "_LONGEST_SILENCE_S", -1)
+    (event,) = reply.piece(piece)
+    assert event.startswith("event: response.in_progress\n")

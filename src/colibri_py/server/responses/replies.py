@@ -18,6 +18,7 @@ from colibri_py.server.responses.items import (
     Message,
     Reasoning,
 )
+from colibri_py.server.responses.logprobs import TextLogprobs
 from colibri_py.server.responses.tools import Callee, custom_input
 from colibri_py.text import CallFragment, Piece
 
@@ -46,15 +47,18 @@ class ResponseReply(Reply):
         self._head = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time())}
         self._items: list[Item] = []
         self._held: dict[int, list[str]] = {}  # the arguments of custom calls, by their index
+        self._logprobs = TextLogprobs()
         self._reasoning_tokens = 0
         self._sent_events = 0
         self._last_sent_s = time.monotonic()
 
     def whole(self, result: Result) -> Json:
+        logprobs = [entry for piece in self.stream.ready_pieces() for entry in self._tally(piece)]
+        # The result, unlike the pieces, holds no call that broke off.
         calls = enumerate(result.tool_calls)
         fragments = tuple(CallFragment(i, call.name, call.arguments, True) for i, call in calls)
         piece = Piece(text=result.text, reasoning=result.reasoning, call_fragments=fragments)
-        for _ in (*self._take(piece), *self._leave(_status(result))):
+        for _ in (*self._take(piece, logprobs), *self._leave(_status(result))):
             pass
         return self._finished(result)
 
@@ -63,7 +67,7 @@ class ResponseReply(Reply):
         yield self.keep_alive()
 
     def piece(self, piece: Piece) -> Iterator[str]:
-        yield from map(self._sent, self._take(piece))
+        yield from map(self._sent, self._take(piece, self._tally(piece)))
         if time.monotonic() - self._last_sent_s > _LONGEST_SILENCE_S:
             yield self.keep_alive()
 
@@ -86,7 +90,12 @@ class ResponseReply(Reply):
             map(self._sent, [*ending, {"type": "response.failed", "response": response}])
         )
 
-    def _take(self, piece: Piece) -> Iterator[Json]:
+    def _tally(self, piece: Piece) -> list[Json]:
+        """Counts one token's piece, and returns the logprobs of its text."""
+        self._reasoning_tokens += bool(piece.reasoning)
+        return self._logprobs.of(piece)
+
+    def _take(self, piece: Piece, logprobs: list[Json]) -> Iterator[Json]:
         """Adds the piece to the output, and yields the events that say so."""
         if piece.reasoning:
             if not isinstance(self._open_item, Reasoning):
@@ -94,7 +103,7 @@ class ResponseReply(Reply):
             yield self._items[-1].add(piece.reasoning)
         fragments = tuple(self._with_custom_calls_whole(piece.call_fragments))
         for part in self._in_order(replace(piece, call_fragments=fragments)):
-            yield from self._text(part) if isinstance(part, str) else self._call(part)
+            yield from self._text(part, logprobs) if isinstance(part, str) else self._call(part)
 
     def _with_custom_calls_whole(self, fragments: Iterable[CallFragment]) -> Iterator[CallFragment]:
         """Half of a free text looks like a whole one, and a client would run it."""
@@ -107,10 +116,10 @@ class ResponseReply(Reply):
                 arguments = "".join(self._held.pop(fragment.index))
                 yield replace(fragment, arguments=custom_input(arguments))
 
-    def _text(self, text: str) -> Iterator[Json]:
+    def _text(self, text: str, logprobs: list[Json]) -> Iterator[Json]:
         if not isinstance(message := self._open_item, Message):
             yield from self._enter(message := Message(len(self._items)))
-        yield message.add(text)
+        yield message.add(text, logprobs)
 
     def _call(self, fragment: CallFragment) -> Iterator[Json]:
         if self._begins_call(fragment):

@@ -5,7 +5,10 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Annotated, Any, Literal
 
+from pydantic import AfterValidator
+
 from colibri_py.errors import InputError
+from colibri_py.options import MOST_LOGPROBS
 from colibri_py.server.body import Json
 from colibri_py.server.effort import Effort
 from colibri_py.server.fields import FewStopCharacters, only_supported
@@ -16,7 +19,7 @@ from colibri_py.server.served_model import ServedModel, sampling_options
 from colibri_py.text.chat.content import refuse_media, strict_json
 from colibri_py.text.chat.length import check_entries
 from colibri_py.text.chat.request import ChatRequest
-from colibri_py.text.schema import Each, Schema
+from colibri_py.text.schema import Each, Schema, needed
 
 _log = logging.getLogger(__name__)
 
@@ -56,6 +59,8 @@ def read_response(body: Json, model: ServedModel) -> ResponseReply:
     _check_question(body["input"], chat)
     limit = {"max_tokens": body["max_output_tokens"]} if "max_output_tokens" in body else {}
     options = sampling_options(body | limit, model.context, stop=request.stop)
+    if request.top_logprobs or "message.output_text.logprobs" in request.include:
+        options["logprobs"] = request.top_logprobs
     stream = model.chat(chat, options)
     for warning in request.warnings(toolbox):
         _warn_once(warning)
@@ -86,6 +91,12 @@ class _Text(Schema):
         return {"type": kind, kind: {k: v for k, v in self.format.items() if k != "type"}}
 
 
+def _check_count(count: object) -> object:
+    if type(count) is not int or not 0 <= count <= MOST_LOGPROBS:
+        raise needed(f"a whole number from 0 to {MOST_LOGPROBS}")
+    return count
+
+
 class _Request(Effort):
     input: Input
     instructions: str = ""
@@ -95,6 +106,7 @@ class _Request(Effort):
     reasoning: Json = {}
     text: _Text | None = None
     include: Each[str] = []
+    top_logprobs: Annotated[Any, AfterValidator(_check_count)] = 0
     truncation: Literal["auto", "disabled"] = "disabled"
     stop: Annotated[Any, FewStopCharacters] = None
     stream: bool = False
