@@ -10,7 +10,7 @@ from typing import Any
 
 from colibri_py.cli.text_files import numbered_lines, parse_object
 from colibri_py.errors import InputError
-from colibri_py.options import Sampling, SamplingOptions, options_of, sampling_fields
+from colibri_py.options import Sampling, SamplingOptions, options_of
 from colibri_py.text.chat.request import ChatRequest, Think
 from colibri_py.text.json_text import described, is_writable
 
@@ -23,7 +23,7 @@ _FOR_A_CHAT = (
     *("tools", "tool_choice", "parallel_tool_calls", "think"),
     *("chat_template_kwargs", "continue_final_message"),
 )
-_SAMPLING = [name for name, option in options_of(Sampling).items() if not option.python_only]
+_SAMPLING = [name for name in options_of(Sampling) if name != "owner"]
 _FIELDS = ("prompt", "messages", "response_format", *_FOR_A_CHAT, *_SAMPLING, *_LABELS)
 # OpenAI's fields that cannot change an answer
 _IDLE = ("model", "user", "store", "stream", "stream_options", "service_tier", "prompt_cache_key")
@@ -81,7 +81,7 @@ def _request(number: int, line: Json, defaults: Defaults) -> BatchRequest:
     labels = {name: fields[name] for name in _LABELS if name in fields}
     if not is_writable(labels):
         raise InputError(f"{' or '.join(labels)} cannot be written as JSON again")
-    sampling = defaults.sampling | sampling_fields(fields)
+    sampling = defaults.sampling | {name: fields[name] for name in _SAMPLING if name in fields}
     Sampling.of(sampling)
     response_format = fields.get("response_format", defaults.response_format)
     if not isinstance(response_format, dict | None):
