@@ -12,6 +12,7 @@ from functools import partial
 import pytest
 
 from colibri_py.engine.placement import Placement
+from colibri_py.engine.selection import trust
 from colibri_py.errors import CheckpointError, ComputeError, DeviceError, InputError
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import Backend
@@ -121,7 +122,7 @@ def test_ctrl_c_while_the_cpu_takes_over_from_a_gpu(folder, monkeypatch):
     expected = right_answer(folder)
     gpu = PretendGpu()
     monkeypatch.setattr(
-        "colibri_py.engine.loader.start_on_best_backend", lambda settings, start: start(gpu)
+        "colibri_py.engine.loader.start_on_best_backend", lambda settings, start: start(gpu, trust)
     )
     with load(folder, reuse=True) as model:
         stream = model.stream(PROMPT)

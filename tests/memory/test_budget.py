@@ -49,9 +49,10 @@ def test_no_control_groups(tmp_path):
     assert cgroup_room(tmp_path) is None
 
 
-def test_a_gpu_keeps_room_for_its_own_scratch():
-    assert plannable_memory(PretendGpu(free=80 * 10**9), Settings()).own == 71 * 10**9
-    assert plannable_memory(PretendGpu(free=400), Settings()).own == 270
+@pytest.mark.parametrize(("free", "own"), [(80 * 10**9, 71 * 10**9), (400, 270)])
+def test_a_gpu_keeps_room_for_its_own_scratch(monkeypatch, free, own):
+    monkeypatch.setattr("colibri_py.memory.budget.available_memory", lambda: free)
+    assert plannable_memory(PretendGpu(), Settings()).own == own
 
 
 @pytest.fixture(scope="module")

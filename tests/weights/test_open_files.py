@@ -15,6 +15,7 @@ import pytest
 import colibri_py
 from colibri_py import CheckpointError
 from colibri_py._native import File
+from colibri_py.engine.selection import trust
 from colibri_py.options import Settings
 from colibri_py.tools.convert import Conversion
 from colibri_py.weights.sources.open_files import read_bytes
@@ -169,7 +170,7 @@ def test_the_cpu_takes_over_from_the_same_files(
 ):
     gpu = PretendGpu(exact=False)
     monkeypatch.setattr(
-        "colibri_py.engine.loader.start_on_best_backend", lambda settings, start: start(gpu)
+        "colibri_py.engine.loader.start_on_best_backend", lambda settings, start: start(gpu, trust)
     )
     with colibri_py.load(folder, cache_dir=tmp_path / "cache") as model:
         gpu.runs_left = 0

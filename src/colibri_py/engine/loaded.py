@@ -24,6 +24,7 @@ from colibri_py.weights.source import Source
 
 # With more, a token takes so long on a CPU that a cancel should not have to wait for its end.
 _SLOW_TRUNK_BYTES = 10**9
+_DECODE_ROW_COST = 3  # in a prompt's rows, since a short pass reuses less of its scratch
 
 
 class Loaded:
@@ -125,7 +126,8 @@ class Loaded:
         if batch.counts_logits:  # The plan has one row, and the host gets a copy of each.
             scratch += 2 * self._logits_bytes * (sum(shape.output_counts) - 1)
             if shape.phase is Phase.DECODE:  # It lies beside a prompt's.
-                scratch += plan.first_scratch_bytes * (shape.rows - 1) // FIRST_ROWS
+                row_bytes = plan.first_scratch_bytes // min(plan.chunk, FIRST_ROWS)
+                scratch += _DECODE_ROW_COST * row_bytes * (shape.rows - 1)
         self.room.provide(ends, scratch)
         recorded = self._record(shape, scratch)
         if self.recordings.scratch_bytes > scratch:

@@ -104,6 +104,9 @@ class Room:
         need = _Need({}, self._recordings.scratch_bytes)
         self._set_limit(need)
         self._shrink_cache_for(need)
+        if len(self.running) > 1 and self._spare(need, self._placement.expert_bytes) < 0:
+            self._recordings.shrink_to(0)
+            raise CrowdedError
 
     def drop_recurrent_states(self) -> None:
         for sequence in list(self._sequences):

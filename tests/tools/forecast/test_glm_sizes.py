@@ -75,7 +75,7 @@ def test_the_config_gives_the_parameters_and_the_download(real):
 
 
 def test_the_cache_of_a_token(real):
-    pages = (Footprint(*real, 8, 4096, exact=exact).state.page_bytes for exact in (True, False))
+    pages = (Footprint(*real, 8, 4096, page_bits=bits).state.page_bytes for bits in (32, 16))
     assert [round(page / 128 / 1e3) for page in pages] == [190, 95]
 
 

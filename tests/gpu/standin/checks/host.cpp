@@ -206,8 +206,10 @@ void groups_of_256_run(Gpu& gpu) {
 }
 
 bool is_wired(const Buffer& buffer) {
-  return static_cast<StandinBuffer*>(metal::SharedBuffer::from(buffer).handle())
-      ->memory->is_wired();
+  @autoreleasepool {
+    return static_cast<StandinBuffer*>(metal::SharedBuffer::from(buffer).handle())
+        ->memory->is_wired();
+  }
 }
 
 template <typename Condition>
