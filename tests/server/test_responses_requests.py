@@ -102,6 +102,7 @@ def test_a_request_of_codex(read):
     assert patch["description"].endswith(GRAMMAR["definition"])
     assert find["description"] == "Manuals."
     assert (chat.think, model.options) == ("high", {})
+    assert not chat.parallel_tool_calls
 
 
 def test_sampling_and_what_is_enforced_are_passed_on(read):
@@ -166,7 +167,10 @@ def test_items_may_bring_tools_and_the_use_of_built_in_ones(read):
         ({"tools": TOOLS[3:], "tool_choice": "required"}, "no function or custom tool"),
         ({"text": {"format": {"type": "yaml"}}}, "text.format.type must be one of"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema must be an object"),
-        ({"top_logprobs": 21}, "top_logprobs must be a whole number from 0 to 20"),
+        ({"top_logprobs": 21}, "top_logprobs: Input should be less than or equal to 20"),
+        ({"max_output_tokens": 0}, "max_output_tokens: Input should be greater"),
+        ({"min_tokens": 5}, "min_tokens is not supported"),
+        ({"regex": "a", "text": {"format": {"type": "json_object"}}}, "regex and text.format"),
         ({"reasoning": {"effort": "some"}}, "the effort must be one of"),
     ],
 )

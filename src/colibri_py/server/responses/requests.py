@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator
+from pydantic import Field
 
 from colibri_py.errors import InputError
 from colibri_py.options import MOST_LOGPROBS
 from colibri_py.server.body import Json
 from colibri_py.server.effort import Effort
 from colibri_py.server.fields import FewStopCharacters, only_supported
+from colibri_py.server.formats import wanted_format
 from colibri_py.server.responses.history import Input, messages_of
 from colibri_py.server.responses.replies import ResponseReply
 from colibri_py.server.responses.tools import Tool, Toolbox
@@ -19,7 +20,7 @@ from colibri_py.server.served_model import ServedModel, sampling_options
 from colibri_py.text.chat.content import refuse_media, strict_json
 from colibri_py.text.chat.length import check_entries
 from colibri_py.text.chat.request import ChatRequest
-from colibri_py.text.schema import Each, Schema, needed
+from colibri_py.text.schema import Each, Schema
 
 _log = logging.getLogger(__name__)
 
@@ -35,9 +36,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "n": (1,),
     "logprobs": (False,),
     "response_format": (),
-    "json_schema": (),
-    "grammar": (),
-    "structured_outputs": (),
+    "continue_final_message": (False,),
 }
 # The fields that a response repeats, with what it says where the request has none.
 _REPEATED: Json = {
@@ -55,9 +54,10 @@ def read_response(body: Json, model: ServedModel) -> ResponseReply:
     check_entries(sum(len(each) for each in lists if isinstance(each, list)), model.context)
     request = _Request.read(body)
     toolbox = Toolbox([*request.tools, *(tool for entry in request.input for tool in entry.tools)])
-    chat = request.chat(toolbox)
+    text_format = request.text.response_format() if request.text else None
+    chat = request.chat(toolbox, wanted_format(body, text_format, "text.format"))
     _check_question(body["input"], chat)
-    limit = {"max_tokens": body["max_output_tokens"]} if "max_output_tokens" in body else {}
+    limit = {"max_tokens": request.max_output_tokens} if request.max_output_tokens else {}
     options = sampling_options(body | limit, model.context, stop=request.stop)
     if request.top_logprobs or "message.output_text.logprobs" in request.include:
         options["logprobs"] = request.top_logprobs
@@ -91,12 +91,6 @@ class _Text(Schema):
         return {"type": kind, kind: {k: v for k, v in self.format.items() if k != "type"}}
 
 
-def _check_count(count: object) -> object:
-    if type(count) is not int or not 0 <= count <= MOST_LOGPROBS:
-        raise needed(f"a whole number from 0 to {MOST_LOGPROBS}")
-    return count
-
-
 class _Request(Effort):
     input: Input
     instructions: str = ""
@@ -106,7 +100,8 @@ class _Request(Effort):
     reasoning: Json = {}
     text: _Text | None = None
     include: Each[str] = []
-    top_logprobs: Annotated[Any, AfterValidator(_check_count)] = 0
+    top_logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] = 0
+    max_output_tokens: Annotated[int, Field(ge=1)] | None = None
     truncation: Literal["auto", "disabled"] = "disabled"
     stop: Annotated[Any, FewStopCharacters] = None
     stream: bool = False
@@ -121,7 +116,7 @@ class _Request(Effort):
                 )
         return only_supported(fields, _UNSUPPORTED)
 
-    def chat(self, toolbox: Toolbox) -> ChatRequest:
+    def chat(self, toolbox: Toolbox, response_format: Json | None) -> ChatRequest:
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         if not (messages := [*system, *messages_of(self.input)]):
             raise InputError("input is empty: it needs at least one message")
@@ -131,7 +126,8 @@ class _Request(Effort):
             tools=tools,
             think=self.think_level(),
             tool_choice=tool_choice,
-            response_format=self.text.response_format() if self.text else None,
+            response_format=response_format,
+            parallel_tool_calls=self.parallel_tool_calls,
             template_variables=self.template_variables(),
         )
 
