@@ -44,7 +44,9 @@ from colibri_py.text import (
     load_tokenizer,
 )
 from colibri_py.text.chat.length import check_raw_length
+from colibri_py.text.chat.reading import read_response_format
 from colibri_py.text.chat.request import Think, preamble_length
+from colibri_py.text.enforce.enforcer import Enforcer
 from colibri_py.text.generation_config import model_sampling
 
 JsonObject = Mapping[str, Any]
@@ -165,15 +167,22 @@ class Model:
         self._chat_format = chat_format
         self._stop_ids = engine.stop_ids.union(tokenizer.stop_ids if tokenizer else ())
         self._known_ids = min(engine.vocab_size, (tokenizer or engine).vocab_size)
+        self._enforcer = Enforcer(tokenizer, self._known_ids, self._stop_ids) if tokenizer else None
 
     @property
     def summary(self) -> str:
         """One line on what runs where. It changes if the GPU fails, or experts start to stream."""
         return self._engine.summary
 
-    def generate(self, prompt: str | Iterable[int], **options: Any) -> Result:
-        """Continue plain text, or token ids taken exactly as given."""
-        return self.stream(prompt, **options).run_to_end()
+    def generate(
+        self,
+        prompt: str | Iterable[int],
+        *,
+        response_format: JsonObject | None = None,
+        **options: Any,
+    ) -> Result:
+        """Continue plain text, or token ids taken exactly as given. The format is as in `chat`."""
+        return self.stream(prompt, response_format=response_format, **options).run_to_end()
 
     def chat(
         self,
@@ -183,6 +192,8 @@ class Model:
         think: Think | None = None,
         tool_choice: str | JsonObject | None = None,
         response_format: JsonObject | None = None,
+        parallel_tool_calls: bool = True,
+        continue_final_message: bool = False,
         **options: Any,
     ) -> Result:
         """Write the assistant's next turn.
@@ -193,7 +204,14 @@ class Model:
             think: "off", "low", "high" or "max", or the nearest of them that the model has. By
                 default, what the model's format chooses.
             tool_choice: "auto", "none", "required", or a function's name in OpenAI's shape.
-            response_format: In OpenAI's shape. The model is asked, not forced.
+            response_format: What the answer is held to: OpenAI's "json_object" or "json_schema",
+                `{"type": "regex", "pattern": ...}` or `{"type": "grammar", "grammar": ...}`.
+            parallel_tool_calls: Whether the turn may hold more than one call.
+            continue_final_message: Go on with the last message, which is the assistant's. The
+                result holds only what is new.
+
+        Raises:
+            InputError: The request is not valid, or has a schema that cannot be enforced.
         """
         stream = self.stream_chat(
             messages,
@@ -201,6 +219,8 @@ class Model:
             think=think,
             tool_choice=tool_choice,
             response_format=response_format,
+            parallel_tool_calls=parallel_tool_calls,
+            continue_final_message=continue_final_message,
             **options,
         )
         return stream.run_to_end()
@@ -209,6 +229,7 @@ class Model:
         self,
         prompt: str | Iterable[int],
         *,
+        response_format: JsonObject | None = None,
         progress: Progress | None = None,
         **options: Any,
     ) -> Stream:
@@ -221,6 +242,8 @@ class Model:
             prompt = tokenizer.encode_prompt(prompt)
         if sampling.stop_strings:
             self._need_tokenizer("a stop string")
+        if read_response_format(response_format):
+            self._need_tokenizer("response_format")
         prompt_ids = self._checked_ids(prompt)
         request = Request(
             prompt_ids=prompt_ids,
@@ -231,6 +254,7 @@ class Model:
             parser=PlainParser(self._tokenizer) if self._tokenizer else None,
             progress=progress,
             tokenizer=self._tokenizer,
+            constraint=self._enforcer.for_text(response_format) if self._enforcer else None,
         )
         return self._stream(request)
 
@@ -242,11 +266,21 @@ class Model:
         think: Think | None = None,
         tool_choice: str | JsonObject | None = None,
         response_format: JsonObject | None = None,
+        parallel_tool_calls: bool = True,
+        continue_final_message: bool = False,
         progress: Progress | None = None,
         **options: Any,
     ) -> Stream:
         """`chat`, piece by piece. `progress` gets the fraction of the prompt processed."""
-        chat = ChatRequest(messages, tools, think, tool_choice, response_format)
+        chat = ChatRequest(
+            messages,
+            tools,
+            think,
+            tool_choice,
+            response_format,
+            continue_final_message=continue_final_message,
+            parallel_tool_calls=parallel_tool_calls,
+        )
         return self.answer(chat, progress=progress, **options)
 
     def answer(
@@ -273,8 +307,14 @@ class Model:
             progress=progress,
             preamble=preamble_length(chat_format, chat, prompt_ids),
             tokenizer=self._tokenizer,
+            constraint=self._enforcer.for_chat(chat_format, chat, prompt_ids)
+            if self._enforcer
+            else None,
         )
-        return self._stream(request)
+        stream = self._stream(request)
+        if not chat.parallel_tool_calls:
+            stream.end_at_first_call()
+        return stream
 
     def generate_many(self, prompts: Iterable[str | Iterable[int]], **options: Any) -> list[Result]:
         """`generate` for each prompt. They run together, and the results are in their order."""

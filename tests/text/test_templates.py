@@ -102,7 +102,6 @@ def test_where_the_template_comes_from(templated, tmp_path):
         ({"think": "low"}, "no thinking mode"),
         ({"tools": [WEATHER]}, "does not support tools"),
         ({"tool_choice": "required"}, "there are no tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
     ],
 )
 def test_what_a_template_cannot_express_is_refused(templated, fields, cause):

@@ -41,6 +41,19 @@ class Message:
 
 
 @dataclass(frozen=True)
+class ResponseFormat:
+    """What an answer must look like."""
+
+    type: str  # json_object, json_schema, regex or grammar
+    schema: dict[str, Any] | None = None
+    source: str = ""  # of the pattern or the grammar
+
+    @property
+    def is_json(self) -> bool:
+        return self.type in ("json_object", "json_schema")
+
+
+@dataclass(frozen=True)
 class Conversation:
     """A request that is known to be well formed."""
 
@@ -49,6 +62,7 @@ class Conversation:
     think: Think | None
     tool_choice: str
     required_tool: str  # the one that `tool_choice` names, if it names one
-    response_type: str
-    response_schema: dict[str, Any] | None
+    response_format: ResponseFormat | None
     template_variables: dict[str, Any] = field(default_factory=dict)
+    unfinished: Message | None = None  # what the reply goes on from, which is not among `messages`
+    parallel_tool_calls: bool = True

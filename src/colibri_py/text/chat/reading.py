@@ -18,7 +18,7 @@ from colibri_py.text.chat.content import (
     strict_json,
     without_billing_line,
 )
-from colibri_py.text.chat.conversation import Conversation, Message, PastCall
+from colibri_py.text.chat.conversation import Conversation, Message, PastCall, ResponseFormat
 from colibri_py.text.chat.length import Gauge
 from colibri_py.text.chat.request import ChatRequest, Think
 from colibri_py.text.chat.tools import read_tools
@@ -40,6 +40,9 @@ def read_conversation(request: ChatRequest, tokenizer: Tokenizer, *, thinks: boo
         raise InputError("messages is empty: a chat needs at least one")
     if request.think is not None:
         _one_of(request.think, get_args(Think), "think")
+    for name in ("continue_final_message", "parallel_tool_calls"):
+        if not isinstance(switch := getattr(request, name), bool):
+            raise InputError(f"{name} must be true or false, got {described(switch)}")
     gauge = Gauge(tokenizer, request.context)
     gauge.add_entries(len(entries))
     tools = read_tools(request.tools, "tools", gauge)
@@ -52,7 +55,7 @@ def read_conversation(request: ChatRequest, tokenizer: Tokenizer, *, thinks: boo
         _check_question(entries[-1]["content"], f"messages[{len(entries) - 1}]")
 
     tool_choice, required_tool = _read_tool_choice(request.tool_choice, tools)
-    response_type, response_schema = _read_response_format(request.response_format)
+    unfinished = _take_unfinished(messages) if request.continue_final_message else None
     variables = strict_json(request.template_variables, "chat_template_kwargs")
     return Conversation(
         messages=_with_results_in_order([message for message in messages if message.role]),
@@ -60,9 +63,10 @@ def read_conversation(request: ChatRequest, tokenizer: Tokenizer, *, thinks: boo
         think=request.think,
         tool_choice=tool_choice,
         required_tool=required_tool,
-        response_type=response_type,
-        response_schema=response_schema,
+        response_format=read_response_format(request.response_format),
         template_variables=json.loads(variables),
+        unfinished=unfinished,
+        parallel_tool_calls=request.parallel_tool_calls,
     )
 
 
@@ -139,19 +143,39 @@ def _read_tool_choice(choice: object, tools: list[dict[str, Any]]) -> tuple[str,
     return _one_of(choice, _TOOL_CHOICES, "tool_choice"), ""
 
 
-def _read_response_format(value: object) -> tuple[str, dict[str, Any] | None]:
+def read_response_format(value: object) -> ResponseFormat | None:
+    """None for free text."""
     match json.loads(strict_json(value, "response_format")):
-        case None:
-            return "text", None
-        case {"type": "text" | "json_object" as kind}:
-            return kind, None
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return ResponseFormat("json_object")
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return "json_schema", schema
+            return ResponseFormat("json_schema", schema)
         case {"type": "json_schema"}:
             raise InputError("response_format.json_schema must be an object that holds a schema")
-        case {"type": "regex", "pattern": str()} | {"type": "grammar", "grammar": str()}:
-            return "text", None
-    raise InputError("response_format must be an object of type text, json_object or json_schema")
+        case {"type": "regex" as kind, "pattern": str(source)}:
+            return ResponseFormat(kind, source=source)
+        case {"type": "grammar" as kind, "grammar": str(source)}:
+            return ResponseFormat(kind, source=source)
+        case {"type": "regex" | "grammar" as kind}:
+            key = "pattern" if kind == "regex" else kind
+            raise InputError(f"response_format.{key} must be a string")
+    raise InputError(
+        "response_format must be an object of type text, json_object, json_schema, regex or grammar"
+    )
+
+
+def _take_unfinished(messages: list[Message]) -> Message | None:
+    """Removes the message to continue. An empty one leaves the whole turn to the model."""
+    last = messages.pop()
+    if last.role != "assistant":
+        raise InputError("continue_final_message needs a last message that is the assistant's")
+    if last.calls:
+        raise InputError("a message with tool calls cannot be continued: add their results")
+    if not messages:
+        raise InputError("the message to continue needs another message before it")
+    return last if last.text or last.reasoning else None
 
 
 def _one_of(value: object, choices: tuple[str, ...], where: str) -> str:

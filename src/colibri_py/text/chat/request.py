@@ -58,8 +58,11 @@ def preamble_length(
     system = list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, request.messages))
     if not system and not request.tools:
         return 0
+    messages = [*system, _UNLIKELY_QUESTION]
     try:
-        other = chat_format.render(replace(request, messages=[*system, _UNLIKELY_QUESTION]))
+        other = chat_format.render(
+            replace(request, messages=messages, continue_final_message=False)
+        )
     except InputError:  # a template may refuse any conversation that it likes
         return 0
     return sum(1 for _ in takewhile(bool, map(operator.eq, prompt_ids, other)))

@@ -30,8 +30,7 @@ class XtmlWriter:
         self._control(OPEN)
         self.text(tag)
         for key, value in attributes.items():
-            escaped = value.replace("&", "&amp;").replace('"', "&quot;")
-            self.text(f" {key}", '="', escaped, '"')
+            self.text(f" {key}", '="', escaped_attribute(value), '"')
         self._control(SEP)
 
     @contextmanager
@@ -50,6 +49,10 @@ class XtmlWriter:
 
     def _control(self, spelling: str) -> None:
         self.segments.append(self._tokenizer.control_ids[spelling])
+
+
+def escaped_attribute(value: str) -> str:
+    return value.replace("&", "&amp;").replace('"', "&quot;")
 
 
 def parse_tag(header: str) -> tuple[str, dict[str, str]]:

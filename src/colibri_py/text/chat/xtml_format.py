@@ -10,6 +10,7 @@ from colibri_py.text.chat.length import check_length, count_tokens
 from colibri_py.text.chat.reading import read_conversation
 from colibri_py.text.chat.request import ChatRequest
 from colibri_py.text.chat.xtml import CLOSE, END_OF_MESSAGE, OPEN, SEP, XtmlWriter
+from colibri_py.text.enforce.enforcer import Turn
 from colibri_py.text.json_text import scan_members
 from colibri_py.text.replies.pieces import ReplyParser
 from colibri_py.text.replies.xtml_parser import XtmlParser
@@ -86,16 +87,42 @@ class XtmlFormat:
         _write_messages(writer, conversation.messages, thinking)
         _write_constraints(writer, conversation)
         writer.open("message", role="assistant")
-        writer.open(_first_channel(request))
+        _write_opening(writer, conversation.unfinished, thinking)
         return writer
 
     def parser(self, request: ChatRequest, prompt_ids: Sequence[int]) -> ReplyParser:
         may_call = request.tool_choice != "none"
-        return XtmlParser(self._tokenizer, _first_channel(request), may_call=may_call)
+        return XtmlParser(self._tokenizer, self._first_channel(request), may_call=may_call)
+
+    def turn(self, request: ChatRequest, prompt_ids: Sequence[int]) -> Turn:
+        from colibri_py.text.enforce.demands import Demands
+        from colibri_py.text.enforce.xtml_turn import XtmlTurn
+
+        chat = read_conversation(request, self._tokenizer, thinks=True)
+        tools = [*chat.tools, *(tool for message in chat.messages for tool in message.tools)]
+        return XtmlTurn(self._tokenizer, Demands.of(chat, tools), self._first_channel(request))
+
+    def _first_channel(self, request: ChatRequest) -> str:
+        if request.continue_final_message:
+            unfinished = read_conversation(request, self._tokenizer, thinks=True).unfinished
+            if unfinished and unfinished.text:
+                return "response"
+        return "response" if request.think == "off" else "think"
 
 
-def _first_channel(request: ChatRequest) -> str:
-    return "response" if request.think == "off" else "think"
+def _write_opening(writer: XtmlWriter, unfinished: Message | None, thinking: bool) -> None:
+    """As much of the reply as is given. One that has no answer yet is still thinking."""
+    given = unfinished or Message("assistant", [])
+    thought = [given.reasoning] if given.reasoning else []
+    if thinking and not given.text:
+        writer.open("think")
+        writer.text(*thought)
+        return
+    if thinking:
+        with writer.element("think"):
+            writer.text(*thought)
+    writer.open("response")
+    writer.text(*given.parts)
 
 
 def _json_block(value: object) -> str:
@@ -114,10 +141,10 @@ def _write_constraints(writer: XtmlWriter, conversation: Conversation) -> None:
         if conversation.required_tool:  # The format has no words of its own for this.
             text += f"\nYou MUST call `{conversation.required_tool}`, and no other tool."
         _write_instruction(writer, "tool-choice", text)
-    if conversation.response_type != "text":
-        text = _RESPONSE_FORMAT.format(conversation.response_type)
-        if conversation.response_schema is not None:
-            text += _SCHEMA + _json_block(conversation.response_schema)
+    if (wanted := conversation.response_format) and wanted.is_json:
+        text = _RESPONSE_FORMAT.format(wanted.type)
+        if wanted.schema is not None:
+            text += _SCHEMA + _json_block(wanted.schema)
         _write_instruction(writer, "response-format", text)
 
 

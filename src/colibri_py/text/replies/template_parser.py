@@ -14,7 +14,7 @@ from colibri_py.text.replies.tool_calls import (
 from colibri_py.text.replies.turn_parser import TurnParser
 from colibri_py.text.tokenizers.base import Tokenizer, decode
 
-__all__ = ["END_THINK", "THINK", "TOOL_CALL", "TemplateParser"]
+__all__ = ["END_THINK", "THINK", "TOOL_CALL", "TemplateParser", "final_tag"]
 
 THINK = "<think>"
 END_THINK = "</think>"
@@ -22,7 +22,12 @@ _LAYOUT = ("\n",)  # after a tag, where the template puts it back
 
 
 class TemplateParser(TurnParser):
-    """The parser of template formats. Markup that it cannot read is spelled out."""
+    """The parser of template formats. Markup that it cannot read is spelled out.
+
+    Args:
+        is_answering: The prompt ends in the middle of the answer.
+        calls_need_tags: JSON with no tag before it is an answer, whatever it holds.
+    """
 
     def __init__(
         self,
@@ -31,10 +36,14 @@ class TemplateParser(TurnParser):
         tools: Sequence[Mapping[str, Any]],
         *,
         may_call: bool = True,
+        is_answering: bool = False,
+        calls_need_tags: bool = False,
     ) -> None:
         super().__init__(tokenizer)
         self._may_call = may_call
-        self._prompt_end = _final_tag(prompt_ids, tokenizer)
+        self._is_answering = is_answering
+        self._calls_need_tags = calls_need_tags or is_answering
+        self._prompt_end = final_tag(prompt_ids, tokenizer)
         functions = [tool.get("function", tool) for tool in tools]
         self._parameters = {function["name"]: function.get("parameters") for function in functions}
         known = tokenizer.control_ids
@@ -46,6 +55,11 @@ class TemplateParser(TurnParser):
         return () if self._may_call else self._opening_ids
 
     def _read_turn(self) -> Reading[None]:
+        if not self._is_answering:
+            yield from self._read_opening()
+        yield from self._read_answer()
+
+    def _read_opening(self) -> Reading[None]:
         symbols = self._symbols
         if self._prompt_end == THINK:
             yield from symbols.accept([THINK])
@@ -59,7 +73,6 @@ class TemplateParser(TurnParser):
                 symbols.position = 0  # With thinking off, a lone tag is a word of the answer.
         else:
             symbols.position = 0
-        yield from self._read_answer()
 
     def _read_reasoning(self) -> Reading[None]:
         symbols = self._symbols
@@ -74,7 +87,7 @@ class TemplateParser(TurnParser):
             symbols.position = start
 
     def _read_answer(self) -> Reading[None]:
-        if self._may_call and self._spells_tags:
+        if self._may_call and self._spells_tags and not self._calls_need_tags:
             # Once its history holds a call, Granite opens a turn of calls with no tag at all.
             start = self._symbols.position
             if (yield from self._symbols.peek_past_space()) in ("[", "{"):
@@ -146,7 +159,8 @@ class TemplateParser(TurnParser):
             yield from self._symbols.take_while(_LAYOUT)
 
 
-def _final_tag(prompt_ids: Sequence[int], tokenizer: Tokenizer) -> str | None:
+def final_tag(prompt_ids: Sequence[int], tokenizer: Tokenizer) -> str | None:
+    """The control token that a prompt ends with, if only space follows it."""
     for token in reversed(prompt_ids):
         if spelling := decode(tokenizer, [token]).strip():
             return spelling if tokenizer.is_control(token) else None

@@ -1,5 +1,7 @@
 """GLM writes strings bare and all else as JSON, so only a tool's schema tells 12 from "12"."""
 
+from urllib.parse import unquote
+
 _SCHEMA_TYPES: dict[type, set[str]] = {
     str: {"string"},
     int: {"integer", "number"},
@@ -35,16 +37,16 @@ def argument_types(parameters: object, key: str) -> set[str]:
         reference = schema.get("$ref")
         if isinstance(reference, str) and reference not in followed:
             followed.add(reference)
-            pending.append(_resolve(reference, parameters))
+            pending.append(resolve(reference, parameters))
     return types
 
 
-def _resolve(reference: str, root: object) -> object:
+def resolve(reference: str, root: object) -> object:
     """Follow a reference inside the schema, such as `#/$defs/Unit`. Others lead to None."""
     document, *steps = reference.split("/")
     target = root if document == "#" else None
     for step in steps:
-        target = _member(target, step)
+        target = _member(target, unquote(step).replace("~1", "/").replace("~0", "~"))
     return target
 
 

@@ -3,14 +3,16 @@
 from collections.abc import Mapping, Sequence
 
 from colibri_py.text.chat.control_marks import ControlMarks
+from colibri_py.text.chat.conversation import Conversation, Message
 from colibri_py.text.chat.length import SHORT_PROMPT, check_length, count_tokens
-from colibri_py.text.chat.reading import read_conversation
+from colibri_py.text.chat.reading import read_conversation, read_response_format
 from colibri_py.text.chat.request import ChatRequest
 from colibri_py.text.chat.templates.files import DEFAULT, TOOL_USE, TemplateSource
 from colibri_py.text.chat.templates.layout import TemplateLayout
 from colibri_py.text.chat.tools import read_tools
+from colibri_py.text.enforce.enforcer import Turn
 from colibri_py.text.replies.pieces import ReplyParser
-from colibri_py.text.replies.template_parser import TemplateParser
+from colibri_py.text.replies.template_parser import END_THINK, THINK, TemplateParser, final_tag
 from colibri_py.text.tokenizers.base import Tokenizer
 from colibri_py.text.tokenizers.config import TokenizerConfig
 
@@ -52,8 +54,46 @@ class TemplateFormat:
     def parser(self, request: ChatRequest, prompt_ids: Sequence[int]) -> ReplyParser:
         tools = read_tools(request.tools, "tools")
         may_call = request.tool_choice != "none"
-        return TemplateParser(self._tokenizer, prompt_ids, tools, may_call=may_call)
+        unfinished = self._read(request).unfinished if request.continue_final_message else None
+        is_free = request.tool_choice not in (None, "auto") or not read_response_format(
+            request.response_format
+        )
+        return TemplateParser(
+            self._tokenizer,
+            self._opening(prompt_ids, unfinished),
+            tools,
+            may_call=may_call,
+            is_answering=bool(unfinished and unfinished.text),
+            calls_need_tags=not is_free,
+        )
+
+    def turn(self, request: ChatRequest, prompt_ids: Sequence[int]) -> Turn:
+        from colibri_py.text.enforce.demands import Demands
+        from colibri_py.text.enforce.template_turn import TemplateTurn
+
+        chat = self._read(request)
+        tag = final_tag(self._opening(prompt_ids, chat.unfinished), self._tokenizer)
+        is_answering = tag == END_THINK or bool(chat.unfinished and chat.unfinished.text)
+        return TemplateTurn(
+            self._tokenizer,
+            Demands.of(chat, chat.tools),
+            is_thinking=tag == THINK,
+            may_think=self._layout(request).thinks and not is_answering,
+        )
+
+    def _opening(self, prompt_ids: Sequence[int], unfinished: Message | None) -> Sequence[int]:
+        """The prompt without the reasoning that is to be continued, so that it ends in its tag."""
+        end = len(prompt_ids)
+        if unfinished and not unfinished.text:
+            while end and not self._tokenizer.is_control(prompt_ids[end - 1]):
+                end -= 1
+        return prompt_ids[:end]
+
+    def _layout(self, request: ChatRequest) -> TemplateLayout:
+        return self._with_tools if request.tools else self._plain
+
+    def _read(self, request: ChatRequest) -> Conversation:
+        return read_conversation(request, self._tokenizer, thinks=self._layout(request).thinks)
 
     def _write(self, request: ChatRequest) -> str:
-        layout = self._with_tools if request.tools else self._plain
-        return layout.write(read_conversation(request, self._tokenizer, thinks=layout.thinks))
+        return self._layout(request).write(self._read(request))

@@ -10,7 +10,7 @@ from typing import Any
 
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.text.chat.control_marks import ControlMarks
-from colibri_py.text.chat.conversation import Conversation, Message, PastCall
+from colibri_py.text.chat.conversation import Conversation, Message, PastCall, ResponseFormat
 from colibri_py.text.chat.request import Think
 from colibri_py.text.chat.reshaping import shapes, with_tools_as_text
 from colibri_py.text.chat.templates.effort import (
@@ -23,7 +23,7 @@ from colibri_py.text.chat.templates.effort import (
 from colibri_py.text.chat.templates.files import TemplateSource
 from colibri_py.text.chat.templates.template import GLOBALS, Template, TemplateOverrun
 from colibri_py.text.json_text import to_json
-from colibri_py.text.replies.template_parser import THINK, TOOL_CALL
+from colibri_py.text.replies.template_parser import END_THINK, THINK, TOOL_CALL
 from colibri_py.text.tokenizers.base import Tokenizer
 from colibri_py.text.tokenizers.config import TokenizerConfig
 
@@ -70,8 +70,6 @@ class TemplateLayout:
 
     def write(self, conversation: Conversation) -> str:
         """The prompt, with the template's own control tokens marked."""
-        if conversation.response_type != "text":
-            raise InputError(f"{self._name} does not support response_format")
         tools = self._offered_tools(conversation)
         messages = [_with_declared_tools(message) for message in conversation.messages]
         if self._no_tools:
@@ -80,6 +78,10 @@ class TemplateLayout:
             messages.append(_demand_for_call(conversation))
         elif conversation.tool_choice == "none" and tools:
             messages.append(Message("system", [_NO_CALLS]))
+        wanted = conversation.response_format
+        if wanted and wanted.is_json and conversation.tool_choice != "required":
+            may_call = bool(tools) and conversation.tool_choice == "auto"
+            messages.append(_demand_for_json(wanted, may_call))
         wishes = {
             key: value
             for key, value in conversation.template_variables.items()
@@ -87,11 +89,21 @@ class TemplateLayout:
         }
         variables = {"tools": tools or None, **self._think_variables(conversation.think)}
         try:
-            return self._write_whole(messages, wishes | variables)
+            prompt = self._write_whole(messages, wishes | variables)
         except CheckpointError as error:
             if wishes:
                 raise InputError(f"with these chat_template_kwargs, {error}") from None
             raise
+        return self._continued(prompt, conversation.unfinished)
+
+    def _continued(self, prompt: str, unfinished: Message | None) -> str:
+        """The template would trim that message and close it, so it is added here."""
+        if unfinished is None:
+            return prompt
+        if not prompt.rstrip().endswith(self._marks.mark(THINK)):
+            return prompt + unfinished.text
+        closing = self._marks.mark(END_THINK) if unfinished.text else ""
+        return prompt + unfinished.reasoning + closing + unfinished.text
 
     def _write_whole(self, messages: list[Message], variables: Variables) -> str:
         failure: Exception | None = None
@@ -222,6 +234,14 @@ def _with_declared_tools(message: Message) -> Message:
         return message
     texts = [message.text, f"These tools are available too: {to_json(message.tools)}"]
     return replace(message, parts=["\n\n".join(filter(None, texts))], tools=())
+
+
+def _demand_for_json(wanted: ResponseFormat, may_call: bool) -> Message:
+    """The grammar keeps the shape, but only a model that has read the schema can fill it well."""
+    text = "Unless you call a tool, answer" if may_call else "Answer"
+    if wanted.schema is None:
+        return Message("system", [f"{text} with a JSON object and nothing else."])
+    return Message("system", [f"{text} with JSON that fits this schema: {to_json(wanted.schema)}"])
 
 
 def _demand_for_call(conversation: Conversation) -> Message:
