@@ -154,7 +154,7 @@ def test_an_error_does_not_repeat_a_large_value(server):
 def test_clients_that_never_read_are_limited_in_time_and_in_number(count, timeout_s):
     # Each event repeats the name, so a few fill the kernel's buffers.
     options = "--client-timeout", timeout_s, "--model-id", "m" * 100_000, "--keep-alive", 0.01
-    with serving_puppet(*options) as server, Clients(server) as clients:
+    with serving_puppet("--parallel", 1, *options) as server, Clients(server) as clients:
         for _ in range(count):
             clients.send(whole_request(CHAT, ask("hang", stream=True)))
         wait_until(lambda: server.metric("generations_total", outcome="cancelled") == 1)
