@@ -1,8 +1,10 @@
 """The Responses API over a model that computes: the tiny Kimi K3, with its reference's chats."""
 
 import json
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 
 from tests.cli.command import EXACT
@@ -61,3 +63,24 @@ def test_logprobs_are_those_of_the_text_without_reasoning_or_markup(client, chat
     deltas = [event for event in events if event.type == "response.output_text.delta"]
     streamed = [(token.token, token.logprob) for event in deltas for token in event.logprobs]
     assert streamed == [(token.token, token.logprob) for token in part.logprobs]
+
+
+class Order(pydantic.BaseModel):
+    size: Literal["small", "large"]
+    to_go: bool
+
+
+def test_parse_gets_an_instance_of_its_format(client):
+    request = {"input": "Coffee?", "reasoning": {"effort": "none"}, "text_format": Order, **GREEDY}
+    whole = client.responses.parse(**request).output_parsed
+    with client.responses.stream(**request) as stream:
+        assert stream.get_final_response().output_parsed == whole
+    assert isinstance(whole, Order)
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "name": "Order"}])
+def test_a_strict_tool_that_is_chosen_is_called(client, choice):
+    request = {"input": "Coffee?", "reasoning": {"effort": "none"}, "tool_choice": choice, **GREEDY}
+    tools = [openai.pydantic_function_tool(Order)]
+    response = client.responses.parse(**request, tools=tools, parallel_tool_calls=False)
+    assert isinstance(response.output[-1].parsed_arguments, Order)
