@@ -22,12 +22,12 @@ def tool(name, parameters, **fields):
 
 
 class Family:
-    def __init__(self, name, folder):
+    def __init__(self, name, folder, glm_template=TEMPLATE):
         self.name = name
         if name == "k3":
             write_tiktoken_files(folder)
         elif name == "glm":
-            write_tokenizer_json_files(folder, TEMPLATE, TOKENS)
+            write_tokenizer_json_files(folder, glm_template, TOKENS)
         else:
             tags = ["<tool_call>", "</tool_call>"] if name == "hermes" else []
             write_tokenizer_json_files(folder, added_tokens=tags)

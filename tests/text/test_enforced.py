@@ -219,3 +219,14 @@ def test_a_bad_pattern_or_grammar_is_refused(families, wanted, cause):
 def test_a_request_that_demands_nothing_has_no_constraint(family):
     assert family.start(tools=[tool("f", record())], response_format={"type": "text"})[0] is None
     assert family.start(tools=ADD, tool_choice="none")[0] is None
+
+
+def test_a_model_may_open_its_own_reasoning(tmp_path):
+    template = (
+        "{% for m in messages %}{{ m.content }}{% endfor %}{% if not messages %}<think>{% endif %}"
+    )
+    family = Family("glm", tmp_path, template)
+    answer = '{"name": "x"}'
+    assert family.allows(answer, response_format=NAME)
+    assert family.allows(f"<think>Hm, no JSON</think>\n\n{answer}", response_format=NAME)
+    assert not family.allows(f"<think>{answer}", response_format=NAME)
