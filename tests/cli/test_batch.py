@@ -203,6 +203,7 @@ def test_a_schema_is_enforced(batch, tmp_path, encoding, mode):
         (None, "cannot be read"),
         (b'{\n"type": }', "line 2, column 9"),
         (b"[]", "a JSON object"),
+        (b'{"type": "array", "uniqueItems": true}', "uniqueItems"),
         (b'{"title": "\xe9"}', "not UTF-8"),
         ("{}".encode("utf-16-le"), "byte order mark"),
     ],

@@ -47,10 +47,10 @@ def speed_line(stats: Stats) -> str:
     if stats.cached_tokens:
         prompt += f" ({stats.cached_tokens} cached)"
     if stats.cached_tokens < stats.prompt_tokens:
-        prompt += f" at {_rate(stats.prefill_tok_s)}"
+        prompt += f" at {rate_text(stats.prefill_tok_s)}"
     reply = f"reply: {_tokens(stats.generated_tokens)}"
     if stats.decode_tok_s is not None:
-        reply += f" at {_rate(stats.decode_tok_s)}"
+        reply += f" at {rate_text(stats.decode_tok_s)}"
     return f"{prompt}; {reply}"
 
 
@@ -58,5 +58,5 @@ def _tokens(count: int) -> str:
     return "1 token" if count == 1 else f"{count} tokens"
 
 
-def _rate(tok_s: float) -> str:
+def rate_text(tok_s: float) -> str:
     return f"{tok_s:.1f} tok/s" if tok_s >= 1 else f"{tok_s:.2g} tok/s"

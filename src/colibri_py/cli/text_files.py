@@ -21,9 +21,16 @@ def read_schema(ctx: click.Context, option: click.Parameter, name: str | None) -
     """The `response_format` for the JSON Schema in the file `name`."""
     if name is None:
         return None
+    from colibri_py.text.enforce.grammar import schema_problem
+    from colibri_py.text.json_text import is_writable
+
     try:
         with expand_folder(name).open("rb", buffering=0) as file:
             schema = parse_object(as_text(file, "surrogateescape").read(MOST_CHARACTERS + 1))
+        if not is_writable(schema):
+            raise InputError("it holds a number too large or a character that is not Unicode")
+        if cause := schema_problem(schema):
+            raise InputError(f"it cannot be enforced: {cause}")
     except OSError as error:
         raise click.BadParameter(f"{name} cannot be read: {error.strerror}") from None
     except UnicodeError:

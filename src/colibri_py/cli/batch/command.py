@@ -13,6 +13,7 @@ from colibri_py.api import Model
 from colibri_py.cli.batch.answers import Answers, open_answers
 from colibri_py.cli.batch.requests import BatchRequest, Defaults, Json, blaming_line, read_requests
 from colibri_py.cli.environment import is_from_environment
+from colibri_py.cli.reply import rate_text
 from colibri_py.cli.terminal import note, progress_bar
 from colibri_py.engine.preflight import locate_for
 from colibri_py.errors import ComputeError, DeviceError, InputError
@@ -20,7 +21,7 @@ from colibri_py.files import expand_folder
 from colibri_py.generate.stream import Stream
 from colibri_py.options import Settings
 from colibri_py.text import load_tokenizer
-from colibri_py.text.chat.reading import read_conversation
+from colibri_py.text.chat.reading import read_conversation, read_response_format
 
 
 def run_batch(
@@ -74,6 +75,7 @@ def _expect_all(path: Path, defaults: Defaults, folder: Path, answers: Answers) 
     tokenizer = load_tokenizer(folder)
     for request in read_requests(path, defaults):
         with blaming_line(path, request.line):
+            read_response_format(request.response_format)
             if tokenizer is None and not isinstance(request.prompt, list):
                 raise InputError(f"{folder} has no tokenizer: it takes only token ids")
             if tokenizer and request.chat:
@@ -105,7 +107,7 @@ def _answer(model: Model, requests: Iterator[BatchRequest], answers: Answers) ->
             outcome = _outcome(stream)
             finish(running.pop(stream), outcome)
             tokens += len(outcome.get("ids", ()))
-    note(f"generated {tokens:,} tokens at {tokens / (monotonic() - started):.3g} tok/s")
+    note(f"generated {tokens:,} tokens at {rate_text(tokens / (monotonic() - started))}")
 
 
 def _start(model: Model, request: BatchRequest) -> Stream:
