@@ -30,7 +30,16 @@ def test_json_holds_what_the_python_api_returns(request, family):
     printed = as_json("run", folder, "Hi", "--system", "Be brief.", "-n", 6, "--seed", 5)
 
     assert printed.pop("stats")["generated_tokens"] == len(expected.ids)
-    keys = ("prompt_ids", "ids", "text", "reasoning", "tool_calls", "finish_reason")
+    keys = [
+        "prompt_ids",
+        "ids",
+        "text",
+        "reasoning",
+        "tool_calls",
+        "finish_reason",
+        "logprobs",
+        "prompt_logprobs",
+    ]
     assert printed == {key: getattr(expected, key) for key in keys}
 
 
