@@ -20,7 +20,7 @@ from colibri_py.server.openai.requests import read_chat, read_completion
 from colibri_py.server.options import ServerOptions
 from colibri_py.server.page import add_page_routes
 from colibri_py.server.paths import PathHider
-from colibri_py.server.reply import Reply
+from colibri_py.server.reply import Replies
 from colibri_py.server.responses.requests import read_response
 from colibri_py.server.served_model import ServedModel
 from colibri_py.server.worker import Worker
@@ -84,7 +84,7 @@ def _add_generating_routes(
             worker.check_room()  # Spares holding what would be turned away.
         return await intake.take(request, prepare)
 
-    async def answer(request: Request, reader: Reader[Reply]) -> Response:
+    async def answer(request: Request, reader: Reader[Replies]) -> Response:
         reply = await read(request, reader, for_queue=True)
         if isinstance(reply, ApiError):
             return reply.response(request)
