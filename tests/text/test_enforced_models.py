@@ -66,7 +66,7 @@ def test_a_chat_that_demands_nothing_never_loads_llguidance(tiny_granite):
 def test_the_real_granite(granite):
     question = "Name a city and its country."
     weather = record(city={"type": "string"})
-    with colibri_py.load(granite, bits=4) as model:
+    with colibri_py.load(granite) as model:
         options = {"temperature": 0, "max_tokens": 60}
         answer = model.chat(
             [user(question)], response_format=as_format(SCHEMAS[question]), **options
