@@ -314,6 +314,10 @@ class Sampling:
         from_model=True,
         help="Drop tokens less than P times as likely as the likeliest.",
     )
+    seed: int | None = option(None, metavar="S", help="Make sampling repeatable.")
+    stop: str | Sequence[str] | None = option(
+        None, rule=NOT_EMPTY, help="End the answer before this text."
+    )
     repetition_penalty: float = option(
         1.0,
         ge=0.01,
@@ -342,10 +346,6 @@ class Sampling:
     )
     prompt_logprobs: bool = option(
         False, python_only=True, help="Give them for the prompt too, which is then not reused."
-    )
-    seed: int | None = option(None, metavar="S", help="Make sampling repeatable.")
-    stop: str | Sequence[str] | None = option(
-        None, rule=NOT_EMPTY, help="End the answer before this text."
     )
     owner: str = option(
         "",

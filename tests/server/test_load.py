@@ -1,7 +1,6 @@
 """Many clients at once."""
 
 import json
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -22,9 +21,6 @@ def body(number):
 
 def outcome_of(server, number, solo_answers):
     with server.http.stream("POST", CHAT, json=body(number) | {"stream": True}) as response:
-        if response.status_code == 429:
-            time.sleep(0.2)  # Or refusals, being quick, would use up all the requests.
-            return "refused"
         assert response.status_code == 200
         lines = (line.removeprefix("data: ") for line in response.iter_lines() if line)
         if number % 3 == 0:  # while it waits, or after its first token
@@ -40,7 +36,7 @@ def outcome_of(server, number, solo_answers):
 @pytest.mark.slow
 def test_a_crowd_gets_the_solo_answers_in_flat_memory(tiny_k3):
     # The context bounds the snapshots, which have then filled their share by the first reading.
-    with serving(tiny_k3, *EXACT, "--ctx", 128, "--max-queue", 24) as server:
+    with serving(tiny_k3, *EXACT, "--ctx", 128) as server:
         replies = [server.http.post(CHAT, json=body(number)).json() for number in range(PROMPTS)]
         solo_answers = [reply["choices"][0]["message"]["content"] for reply in replies]
         assert len(set(solo_answers)) > PROMPTS // 2
@@ -51,7 +47,7 @@ def test_a_crowd_gets_the_solo_answers_in_flat_memory(tiny_k3):
                 server.wait_for(running=0, waiting=0)
                 resident.append(psutil.Process(server.process.pid).memory_info().rss)
         print(outcomes, resident)
-        assert outcomes.keys() == {"answered", "left", "refused"}
+        assert outcomes.keys() == {"answered", "left"}
         assert server.metric("generations_total", outcome="cancelled") > 0
         assert server.metric("generations_total", outcome="error") == 0
         # Room for a few of the allocator's 1 MB arenas, and less than 6 kB a request.

@@ -49,7 +49,7 @@ class Job:
 class Worker:
     """Runs up to `parallel` streams, in the order of arrival. `max_queue` more jobs may wait."""
 
-    def __init__(self, max_queue: int, paths: PathHider, parallel: int = 1) -> None:
+    def __init__(self, max_queue: int, paths: PathHider, parallel: int) -> None:
         self._max_queue = max_queue
         self._parallel = parallel
         self._paths = paths
