@@ -128,17 +128,73 @@ def test_owners_share_nothing(tiny_granite):
     assert [each.result.stats.cached_tokens for each in model.as_completed(streams)] == [0, 0]
 
 
+@pytest.fixture
+def tight(monkeypatch):
+    """Loads with room for the state of so many tokens, in each of so many sequences."""
+
+    def load(folder, sequences, tokens, **settings):
+        needs = Footprint(*from_files(folder), 16, tokens, page_bits=32)
+        room = sequences * needs.state.bytes_for(tokens) + needs.scratch_bytes(64) + 200_000
+        budget = Budget(needs.trunk_bytes + needs.expert_bytes + room)
+        monkeypatch.setattr("colibri_py.engine.loader.plannable_memory", lambda *_: budget)
+        return colibri_py.load(folder, ctx=tokens, chunk=64, **EXACT, **settings), budget
+
+    return load
+
+
+def test_one_that_never_started_holds_up_nobody_once_it_has_left(tiny_granite, tight):
+    (model, _), together = tight(tiny_granite, 1, 2000), Together()
+    first, large = model.stream(prompt(500), max_tokens=100), model.stream(prompt(1990))
+    for _ in range(10):
+        together.step([first, large])
+    assert large.stats_so_far is None and len(model._engine.snapshots)
+    small = model.stream(prompt(3), max_tokens=1)
+    for _ in range(50):
+        together.step([first, small])
+    assert small.is_over and not first.is_over
+
+
+def test_two_callers_who_take_each_others_memory_both_get_on(tiny_granite, tight):
+    model, _ = tight(tiny_granite, 1, 512, reuse=False)
+    callers = [(Together(), model.stream(prompt(n), max_tokens=1)) for n in (500, 501)]
+    for _ in range(12):
+        for together, stream in callers:
+            together.step([stream])
+    assert all(stream.is_over for _, stream in callers)
+
+
+def test_an_error_late_in_a_prompt_is_found(tiny_k3):
+    def fail_late(fraction):
+        if fraction > 0.7:
+            raise ComputeError("late")
+
+    model, together = colibri_py.load(tiny_k3, chunk=32, **EXACT), Together()
+    streams = [
+        model.stream(prompt(200), max_tokens=1),
+        model.stream(prompt(90), progress=fail_late),
+    ]
+    for _ in range(20):
+        together.step(streams)
+    assert streams[0].result.ids and str(streams[1]._reply.error) == "late"
+
+
+def test_an_error_in_one_replys_token_keeps_its_cause(tiny_k3, batches):
+    model = colibri_py.load(tiny_k3, **EXACT)
+    bad, good = (model.stream(prompt(n), temperature=0, max_tokens=2) for n in (3, 4))
+    bad._reply._parse = lambda *_: 1 / 0
+    list(model.as_completed([bad, good]))
+    with pytest.raises(ZeroDivisionError):
+        _ = bad.result
+    assert batches == [(Phase.PREFILL, [3, 4]), (Phase.DECODE, [1])]
+
+
 @both_kinds
 @pytest.mark.parametrize("reuse", [False, True])
-def test_when_pages_run_out_requests_wait_and_resume(folder, monkeypatch, batches, reuse):
+def test_when_pages_run_out_requests_wait_and_resume(folder, tight, batches, reuse):
     """Each starts in one page and grows into a second, and fewer than all fit."""
     prompts, options = [prompt(120 + n) for n in range(7)], {"temperature": 0, "max_tokens": 14}
     expected = alone(folder, prompts, **options)
-    needs = Footprint(*from_files(folder), 16, 256, page_bits=32)
-    room = 3 * needs.state.bytes_for(256) + needs.scratch_bytes(64) + 200_000
-    budget = Budget(needs.trunk_bytes + needs.expert_bytes + room)
-    monkeypatch.setattr("colibri_py.engine.loader.plannable_memory", lambda *_: budget)
-    model = colibri_py.load(folder, ctx=256, chunk=64, reuse=reuse, **EXACT)
+    model, budget = tight(folder, 3, 256, reuse=reuse)
     batches.clear()
     streams, together = [model.stream(ids, **options) for ids in prompts], Together()
     while going := [stream for stream in streams if not stream.is_over]:

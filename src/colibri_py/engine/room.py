@@ -85,7 +85,10 @@ class Room:
         pages = len({page for each in self.running for page in each.pages})
         pages += max(0, self.store.pages_for(tokens) - len(sequence.pages))
         state = pages * layout.page_bytes + len(self.running) * layout.slot_bytes
-        if plan.cache_slots is not None and state > _CROWD_SHARE * plan.shared_bytes:
+        most = _CROWD_SHARE * plan.shared_bytes
+        if plan.cache_slots is None:
+            most = plan.shared_bytes - plan.expert_bytes - plan.first_scratch_bytes
+        if state > min(most, plan.most_state_bytes):  # before any snapshot is dropped in vain
             raise CrowdedError
         self.give_state(sequence, tokens)
 

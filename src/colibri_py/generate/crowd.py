@@ -1,6 +1,6 @@
 """Replies that run together: who gets memory, and whose turn it is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from time import perf_counter
 
@@ -22,8 +22,9 @@ class Crowd:
         self._scheduler = scheduler
         self._engine = scheduler.engine
         self._running: list[Reply] = []  # the oldest first
-        self._is_full = False  # Memory has run out, and no reply has left since.
-        self._suspects: set[Reply] = set()  # They were in a pass that failed.
+        self._computed: dict[Reply, int] = {}  # how far those had come, after the last step
+        self._turned_away: Reply | None = None  # for want of memory; no reply has left since
+        self._suspects: dict[Reply, int] = {}  # They run alone until they pass this many tokens.
         self._owed_s = 0.0  # to decoding
 
     def step(self, replies: list[Reply]) -> None:
@@ -33,24 +34,36 @@ class Crowd:
         """
         meter, indices = Meter(self._engine), {reply: len(reply.pieces) for reply in replies}
         try:
-            self._set_running([reply for reply in self._running if reply in indices])
-            self._retire()
-            for reply in replies:
-                if not reply.is_over and (reply not in self._running or _has_lost_state(reply)):
-                    self._guarded([reply], partial(self._admit, reply))
-            served = {reply: indices[reply] for reply in self._running}
-            self._take_turn()
+            self._set_running(self._running)
+            self._retire(indices)
+            # Were each step to lose what the one before it did, these would never get a token.
+            robbed = [r for r in self._running if r.sequence.computed < self._computed.get(r, 0)]
+            while True:
+                self._admit_all(replies)
+                served = {reply: indices[reply] for reply in self._running}
+                self._take_turn()
+                robbed = [r for r in robbed if r in self._running and not r.is_over]
+                if all(len(reply.pieces) > indices[reply] for reply in robbed):
+                    break
             meter.charge(served)
-            self._retire()
+            self._retire(indices)
+            self._computed = {reply: reply.sequence.computed for reply in self._running}
         finally:  # Until the next step, a request from elsewhere may take their memory.
             self._engine.running.clear()
+
+    def _admit_all(self, replies: list[Reply]) -> None:
+        if self._turned_away and (self._turned_away.is_over or self._turned_away not in replies):
+            self._turned_away = None
+        for reply in replies:
+            if not reply.is_over and (reply not in self._running or _has_lost_state(reply)):
+                self._guarded([reply], partial(self._admit, reply))
 
     def _admit(self, reply: Reply) -> None:
         others = [each for each in self._running if each is not reply]
         if reply in self._running:
             return self._scheduler.admit(reply, others)
         prefixes = self._scheduler.prefixes
-        if others and self._is_full:
+        if others and self._turned_away:
             return
         if prefixes and any(prefixes.is_worth_waiting(reply, leader) for leader in others):
             return
@@ -75,7 +88,7 @@ class Crowd:
         self._owed_s = self._owed_s - seconds if decodes else _DECODE_SHARE * seconds
 
     def _passes(self, sharing: list[Reply], apart: list[Reply]) -> list[list[Reply]]:
-        shared = [reply for reply in sharing if reply not in self._suspects]
+        shared = [reply for reply in sharing if len(reply.pieces) > self._suspects.get(reply, -1)]
         alone = [[reply] for reply in sharing + apart if reply not in shared]
         return [shared, *alone] if shared else alone
 
@@ -84,9 +97,6 @@ class Crowd:
         # Streamed weights are read again for each pass, so a prompt then keeps its long chunks.
         if engine.plan.cache_slots is None and not engine.plan.streamed_layers:
             rows = min(rows, _GPU_ROWS if engine.backend.is_gpu else _CPU_ROWS)
-        if self._suspects:
-            replies[0].check_whole()
-            self._suspects.difference_update(replies)
         self._scheduler.step(replies, rows)
 
     def _guarded(self, replies: list[Reply], work: Callable[[], None]) -> None:
@@ -95,22 +105,22 @@ class Crowd:
         except CancelledError:
             pass
         except CrowdedError:
-            self._running[-1].sequence.drop_state()
-            self._set_running(self._running[:-1])
-            self._is_full = True
+            *staying, self._turned_away = self._running
+            self._turned_away.sequence.drop_state()
+            self._set_running(staying)
         except Exception as error:
             if len(replies) == 1:
                 replies[0].error = error
             else:
-                self._suspects.update(replies)
+                self._suspects |= {reply: len(reply.pieces) for reply in replies}
 
-    def _retire(self) -> None:
-        if over := [reply for reply in self._running if reply.is_over]:
-            for reply in over:
+    def _retire(self, wanted: Container[Reply]) -> None:
+        for reply in [each for each in self._running if each.is_over or each not in wanted]:
+            if reply.is_over:
                 self._guarded([reply], partial(self._scheduler.retire, reply))
-            self._set_running([reply for reply in self._running if not reply.is_over])
-            self._suspects.difference_update(over)
-            self._is_full = False
+            self._set_running([each for each in self._running if each is not reply])
+            self._suspects.pop(reply, None)
+            self._turned_away = None
 
     def _set_running(self, replies: list[Reply]) -> None:
         self._running = replies

@@ -75,9 +75,14 @@ class Scheduler:
         at_cuts = []
         for (reply, span), rows in zip(served, logits, strict=False):  # none, if state was lost
             try:
-                self.engine.commit(span, reply.accept(span, rows))
+                kept = reply.accept(span, rows)
             except DeviceError as error:  # A draw may have to fetch the logits.
                 return self.engine.recover(error)
+            except Exception as error:
+                if len(served) == 1:
+                    raise
+                reply.error, kept = error, len(span.ids)  # The others' rows are good.
+            self.engine.commit(span, kept)
             if span.end in reply.cuts and not isinstance(rows, Drawn):
                 at_cuts.append((reply, rows[-1:].copy()))
         if self.prefixes:  # only now, since a snapshot ends the batch

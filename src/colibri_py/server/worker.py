@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from itertools import islice
 
 from colibri_py.generate.result import Result, Stats
 from colibri_py.generate.stream import Stream, Together
@@ -22,6 +21,7 @@ class Job:
     Attributes:
         unfinished: The streams by their index, until their result is posted.
         counted: What the metrics have of each.
+        started: How many of the streams have had a place.
     """
 
     def __init__(self, streams: list[Stream], metrics: Metrics, *, wants_pieces: bool) -> None:
@@ -31,7 +31,8 @@ class Job:
         self.events: asyncio.Queue[Event] = asyncio.Queue()
         self.unfinished = dict(enumerate(streams))
         self.counted: dict[int, Stats] = {}
-        self.is_started = self.is_cancelled = False
+        self.started = 0
+        self.is_cancelled = False
         self._loop = asyncio.get_running_loop()
 
     def post(self, event: Event) -> None:
@@ -54,6 +55,7 @@ class Worker:
         self._parallel = parallel
         self._paths = paths
         self._jobs: list[Job] = []
+        self._placed: list[tuple[Job, int, Stream]] = []  # each with its index in the job
         self._changed = threading.Condition()
         self._is_stopping = False
         self._thread = threading.Thread(target=self._work, name="colibri-worker", daemon=True)
@@ -63,7 +65,7 @@ class Worker:
 
         def count(*, started: bool) -> int:
             with self._changed:
-                return sum(j.metrics is metrics and j.is_started == started for j in self._jobs)
+                return sum(j.metrics is metrics and bool(j.started) == started for j in self._jobs)
 
         metrics.running.set_function(lambda: count(started=True))
         metrics.waiting.set_function(lambda: count(started=False))
@@ -88,7 +90,7 @@ class Worker:
         with self._changed:
             if job.is_cancelled or job not in self._jobs:
                 return
-            if not job.is_started:
+            if not job.started:
                 self._jobs.remove(job)
             job.abandon(reason, "cancelled")
 
@@ -110,10 +112,7 @@ class Worker:
         """False once the worker has stopped."""
         with self._changed:
             self._changed.wait_for(lambda: self._jobs or self._is_stopping)
-            every = ((job, *each) for job in self._jobs for each in job.unfinished.items())
-            chosen = list(islice(every, self._parallel))
-            for job, _, _ in chosen:
-                job.is_started = True
+            chosen = self._fill_places()
         failure = None
         try:
             if chosen:
@@ -123,7 +122,19 @@ class Worker:
         with self._changed:
             for job, index, stream in chosen:
                 self._deliver(job, index, stream, failure)
+            self._placed = [each for each in chosen if each[1] in each[0].unfinished]
         return bool(chosen)
+
+    def _fill_places(self) -> list[tuple[Job, int, Stream]]:
+        """A free place goes to the job with the fewest, so many choices hold up no other client."""
+        while len(self._placed) < self._parallel:
+            waiting = [job for job in self._jobs if job.started < len(job.streams)]
+            if not waiting:
+                break
+            job = min(waiting, key=lambda job: job.started + len(job.unfinished) - len(job.streams))
+            self._placed.append((job, job.started, job.streams[job.started]))
+            job.started += 1
+        return self._placed
 
     def _deliver(self, job: Job, index: int, stream: Stream, failure: Exception | None) -> None:
         if job.wants_pieces and not job.is_cancelled:
