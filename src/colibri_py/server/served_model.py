@@ -61,9 +61,7 @@ class ServedModel:
     def complete(
         self, prompt: str | list[int], options: SamplingOptions, response_format: Json | None = None
     ) -> Stream:
-        if response_format:
-            options = options | {"response_format": response_format}
-        return self._model.stream(prompt, **self._options(options))
+        return self._model.stream(prompt, response_format=response_format, **self._options(options))
 
     def chat(self, chat: ChatRequest, options: SamplingOptions) -> Stream:
         return self._model.answer(self._feasible(chat), **self._options(options))

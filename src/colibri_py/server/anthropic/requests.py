@@ -37,12 +37,7 @@ def read_message(body: Json, model: ServedModel) -> MessageReply:
     if last["role"] == "user" and "tool" not in (m["role"] for m in chat.messages[-2:]):
         refuse_media(blocks_of(last["content"]))
     options = sampling_options(body, model.context, stop=request.stop_sequences)
-    return MessageReply(
-        model.chat(chat, options),
-        model.name,
-        streamed=request.stream,
-        single_call=not chat.parallel_tool_calls,
-    )
+    return MessageReply(model.chat(chat, options), model.name, streamed=request.stream)
 
 
 def count_message_tokens(body: Json, model: ServedModel) -> int:

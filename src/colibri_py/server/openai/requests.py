@@ -54,9 +54,6 @@ def read_chat(body: Json, model: ServedModel) -> Choices:
     chat = request.chat(wanted_format(body, request.response_format, "response_format"))
     made = (model.chat(chat, each) for each in model.for_choices(options, request.n))
     streams = _within_limit(made, model.context)
-    if not request.parallel_tool_calls:
-        for stream in streams:
-            stream.end_at_first_call()
     choices = [ChatChoice(stream, with_logprobs=request.logprobs) for stream in streams]
     return request.reply(choices, model)
 
@@ -174,15 +171,13 @@ class _Chat(_Request, Effort):
         )
 
 
-def _prompts(value: object) -> list[str | list[int]]:
+def _prompts(value: Any) -> list[str | list[int]]:
     """The model checks the ids."""
-    match value:
-        case [str() | list(), *_]:
-            if all(isinstance(prompt, str | list) for prompt in value):
-                return list(value)
-        case str() | list():
-            return [value]
-    raise needed("a string, a list of token ids, or a list of either")
+    are_several = isinstance(value, list) and value and isinstance(value[0], str | list)
+    prompts = list(value) if are_several else [value]
+    if not all(isinstance(prompt, str | list) for prompt in prompts):
+        raise needed("a string, a list of token ids, or a list of either")
+    return prompts
 
 
 class _Completion(_Request):
