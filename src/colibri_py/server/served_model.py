@@ -70,7 +70,7 @@ class ServedModel:
         return self._model.count_tokens(self._feasible(chat))
 
     def token_bytes(self, token: int) -> bytes:
-        return self._model._need_tokenizer("an echo").token_bytes(token)
+        return self._model.token_bytes(token)
 
     def for_choices(self, options: SamplingOptions, count: int) -> Iterator[SamplingOptions]:
         """The options of each choice. Those after the first get seeds that follow from its seed."""
