@@ -144,12 +144,12 @@ def tight(monkeypatch):
 
 def test_one_that_never_started_holds_up_nobody_once_it_has_left(tiny_granite, tight):
     (model, _), together = tight(tiny_granite, 1, 2000), Together()
-    first, large = model.stream(prompt(500), max_tokens=100), model.stream(prompt(1990))
-    for _ in range(10):
+    first, large = model.stream(prompt(1000), temperature=0), model.stream(prompt(1990))
+    for _ in range(20):
         together.step([first, large])
     assert large.stats_so_far is None and len(model._engine.snapshots)
     small = model.stream(prompt(3), max_tokens=1)
-    for _ in range(50):
+    for _ in range(20):
         together.step([first, small])
     assert small.is_over and not first.is_over
 

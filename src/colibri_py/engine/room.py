@@ -79,18 +79,19 @@ class Room:
         """For a caller that fills it itself."""
         self.provide({sequence: tokens}, self._placement.plan.first_scratch_bytes)
 
-    def reserve(self, sequence: Sequence) -> None:
-        """For the whole prompt of one that joins others, so that no work on it is thrown away."""
-        plan, layout, tokens = self._placement.plan, self.store.layout, len(sequence.ids)
-        pages = len({page for each in self.running for page in each.pages})
-        pages += max(0, self.store.pages_for(tokens) - len(sequence.pages))
+    def reserve(self) -> None:
+        """For all the ids of the running sequences, so that no work on a prompt is thrown away."""
+        plan, layout = self._placement.plan, self.store.layout
+        lengths = {each: len(each.ids) for each in self.running}
+        pages = len({page for each in lengths for page in each.pages})
+        pages += sum(self.store.pages_for(n) - len(each.pages) for each, n in lengths.items())
         state = pages * layout.page_bytes + len(self.running) * layout.slot_bytes
         most = _CROWD_SHARE * plan.shared_bytes
         if plan.cache_slots is None:
             most = plan.shared_bytes - plan.expert_bytes - plan.first_scratch_bytes
         if state > min(most, plan.most_state_bytes):  # before any snapshot is dropped in vain
             raise CrowdedError
-        self.give_state(sequence, tokens)
+        self.provide(lengths, plan.first_scratch_bytes)
 
     def find_for_snapshot(self, running: Sequence, size: int) -> bool:
         """Whether the host has `size` bytes. A card's plan sets those aside."""

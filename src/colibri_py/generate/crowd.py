@@ -71,7 +71,7 @@ class Crowd:
         self._set_running([*others, reply])
         self._scheduler.admit(reply, others)
         if others and not reply.is_over:
-            self._engine.with_state(partial(Room.reserve, sequence=reply.sequence))
+            self._engine.with_state(Room.reserve)
 
     def _take_turn(self) -> None:
         needs: dict[Need, list[Reply]] = {need: [] for need in Need}
