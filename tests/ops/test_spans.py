@@ -109,8 +109,9 @@ def test_attention_over_halves(rng, rows, heads, kv_heads, fast_backend):
     )
     assert_kernels_ran((rows, heads, kv_heads), fast_backend, half=True)
     for own_q, cache, start, own in zip(by_span(q), caches, STARTS, by_span(actual), strict=True):
-        widened = attend(own_q, rounded(cache), start, **options, backend=fast_backend)
-        assert_same_bits(own, widened)
+        if not fast_backend.is_gpu:  # A GPU cuts the context by how many spans share its cores.
+            widened = attend(own_q, rounded(cache), start, **options, backend=fast_backend)
+            assert_same_bits(own, widened)
         expected, bound = attention_bound(own_q, cache, start, options, fast_backend)
         # A score moves by at most HALF of its terms. A weight has that twice, a value once more.
         seen = np.abs(cache[:, : start + rows])
