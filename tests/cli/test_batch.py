@@ -212,3 +212,28 @@ def test_a_bad_schema_file_is_refused_first(tmp_path, content, cause):
     if content:
         (tmp_path / "schema.json").write_bytes(content)
     assert_fails(colibri("run", "./no-model", "Hi", "--schema", tmp_path / "schema.json"), cause)
+
+
+@pytest.mark.parametrize("is_whole_format", [False, True])
+def test_a_schema_file_may_have_openais_wrapper(tiny_granite, tmp_path, is_whole_format):
+    content = {"name": "answer", "strict": True, "schema": SCHEMA}
+    if is_whole_format:
+        content = {"type": "json_schema", "json_schema": content}
+    (path := tmp_path / "schema.json").write_text(json.dumps(content))
+    result = as_json("run", tiny_granite, "Hi", *EXACT, "-n", 20, "--schema", path)
+    assert json.loads(result["text"]) in SCHEMA["enum"]
+
+
+def test_a_format_is_compiled_before_loading(batch, monkeypatch):
+    forbid_loading(monkeypatch)
+    batch.write(
+        [*QUESTIONS, {"prompt": "Hi", "response_format": {"type": "regex", "pattern": "("}}]
+    )
+    assert_fails(batch.run(), "line 5: response_format cannot be enforced")
+
+
+def test_a_removed_request_costs_no_answer(batch):
+    batch.run()
+    batch.write(QUESTIONS[1:])
+    assert_fails(failure := batch.run(), "any line that was removed")
+    assert "delete" not in failure.stderr

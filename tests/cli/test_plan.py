@@ -10,7 +10,8 @@ def test_a_hub_id_costs_only_the_config(tiny_k3, tmp_path, brief_measuring):
         text = succeed("plan", HUB_ID, *CPU).stdout
     assert hub.sent == [("config.json", 0)]
     assert "sizes follow from the config" in text
-    assert "tok/s  bound by memory" in text
+    assert "RAM  reading weights from RAM" in text
+    assert "bound by" not in text  # which could name another part than the bottleneck
 
 
 def test_the_estimate_follows_from_the_measurements(tiny_k3):

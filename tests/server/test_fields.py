@@ -294,3 +294,43 @@ def test_bad_fields_are_named(server, path, fields, cause):
     response = server.http.post(path, json=body_for(path, fields))
     assert response.status_code == 400
     assert cause in response.json()["error"]["message"]
+
+
+ONE_VALUE = {"const": {"answer": 42}}
+
+
+def test_a_schema_is_enforced(server):
+    def post(path, **fields):
+        return server.http.post(path, json={"max_tokens": 200, **fields}).json()
+
+    for kind in "json_schema", "json_object":
+        wanted = {"type": kind, "json_schema": {"name": "it", "schema": ONE_VALUE}}
+        (choice,) = post(CHAT, messages=HI, response_format=wanted)["choices"]
+        wanted = {"format": {"type": kind, "schema": ONE_VALUE}}
+        (message,) = post("/v1/responses", input=HI, text=wanted)["output"]
+        (block,) = post(MESSAGES, messages=HI, output_config=wanted)["content"]
+        for text in choice["message"]["content"], message["content"][0]["text"], block["text"]:
+            assert json.loads(text) == ONE_VALUE["const"]
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "value"),
+    [
+        (CHAT, "stop_sequences", ["a"]),
+        (CHAT, "max_output_tokens", 2),
+        (CHAT, "text", {"format": {"type": "json_object"}}),
+        (CHAT, "output_config", {"format": {"type": "json_schema", "schema": ONE_VALUE}}),
+        (CHAT, "format", "json"),
+        (MESSAGES, "stop", ["a"]),
+    ],
+)
+def test_a_field_of_another_api_is_refused_by_name(server, path, name, value):
+    response = server.http.post(path, json={"messages": HI, "max_tokens": 1, name: value})
+    assert response.status_code == 400
+    assert response.json()["error"]["message"].startswith(name)
+
+
+def test_a_null_limit_takes_the_servers(tiny_granite):
+    with serving(tiny_granite, *EXACT, "-n", 3) as server:
+        body = {"messages": HI, "max_tokens": None, "regex": "[ab]{300}"}
+        assert server.http.post(CHAT, json=body).json()["usage"]["completion_tokens"] == 3

@@ -60,7 +60,12 @@ def test_health_needs_no_key(server):
 
 def test_without_a_key_other_origins_are_refused():
     with serving_puppet() as server:
-        for origin, status in [("http://localhost:3000", 200), ("https://other.test", 403)]:
+        for origin, status in [
+            (server.url, 200),
+            ("http://localhost:3000", 403),
+            ("http://127.0.0.1:3000", 403),
+            ("https://other.test", 403),
+        ]:
             response = server.http.post(CHAT, json=ask("Hi"), headers={"origin": origin})
             assert response.status_code == status
 

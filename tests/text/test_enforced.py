@@ -127,7 +127,7 @@ def test_a_tool_that_is_not_strict_is_called_whatever_its_schema(family):
     for each in tools:
         reply = family.answering("", [(each["function"]["name"], {})])
         fields = {"tools": [each], "tool_choice": "required", "think": "off"}
-        assert family.allows(reply, **fields) == (each is not tools[0])
+        assert family.allows(reply, **fields) == (each is tools[1])
     (call,) = family.random_reply(0, tools=tools, tool_choice=tools[0]).tool_calls
     assert isinstance(json.loads(call.arguments)["a"], list)
 
@@ -230,3 +230,29 @@ def test_a_model_may_open_its_own_reasoning(tmp_path):
     assert family.allows(answer, response_format=NAME)
     assert family.allows(f"<think>Hm, no JSON</think>\n\n{answer}", response_format=NAME)
     assert not family.allows(f"<think>{answer}", response_format=NAME)
+
+
+def test_a_call_after_a_continued_message_needs_its_tag(families):
+    granite, call = families["granite"], '[{"name": "add", "arguments": {"a": 1}}]'
+    fields = {"tools": ADD, "tool_choice": "required"}
+    assert granite.allows(call, **fields)
+    messages = [user("Hi"), {"role": "assistant", "content": "Sure:"}]
+    fields |= {"messages": messages, "continue_final_message": True}
+    assert granite.allows(f"<tool_call>{call}", **fields)
+    assert not granite.allows(call, **fields)
+
+
+@pytest.mark.parametrize("large", [{"const": {"id": 2**53 + 1}}, {"enum": [1, -(2**60)]}])
+def test_an_integer_that_would_be_rounded_is_refused(families, large):
+    with pytest.raises(InputError, match=f"{next(iter(large))} holds an integer"):
+        families["granite"].start(response_format=as_format(record(id=large)))
+    harmless = record(const={"type": "integer", "default": 2**60}, id={"const": 2**53})
+    families["granite"].start(response_format=as_format(harmless))
+
+
+@pytest.mark.parametrize("beyond", [{"pattern": "^(?!x).*$"}, {"enum": [2**60]}])
+def test_a_lax_tool_loses_only_the_keyword_that_cannot_be_enforced(family, beyond):
+    parameters = record(pattern=DIGIT, b={"type": ["string", "integer"], **beyond})
+    fields = {"tools": [tool("f", parameters)], "tool_choice": "required", "think": "off"}
+    assert family.allows(family.answering("", [("f", {"pattern": 1, "b": "y"})]), **fields)
+    assert not family.allows(family.answering("", [("f", {"pattern": 10, "b": "y"})]), **fields)

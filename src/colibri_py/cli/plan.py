@@ -213,7 +213,7 @@ def _estimate_rows(estimate: dict[str, Any], bottleneck: str) -> list[_Row]:
         ("from disk", _size(estimate["disk_bytes_per_token"]), "a token"),
         *([("from RAM", _size(from_host), "a token")] if from_host else []),
         ("from memory", _size(estimate["memory_bytes_per_token"]), "a token"),
-        ("speed", _rate(estimate["tok_s"]), f"bound by {estimate['bound']}"),
+        ("speed", _rate(estimate["tok_s"]), ""),
         ("bottleneck", _PARTS[bottleneck], _BOTTLENECKS[bottleneck]),
     ]
 

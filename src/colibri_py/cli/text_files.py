@@ -29,6 +29,7 @@ def read_schema(ctx: click.Context, option: click.Parameter, name: str | None) -
             schema = parse_object(as_text(file, "surrogateescape").read(MOST_CHARACTERS + 1))
         if not is_writable(schema):
             raise InputError("it holds a number too large or a character that is not Unicode")
+        schema = _unwrapped(schema)
         if cause := schema_problem(schema):
             raise InputError(f"it cannot be enforced: {cause}")
     except OSError as error:
@@ -38,6 +39,18 @@ def read_schema(ctx: click.Context, option: click.Parameter, name: str | None) -
     except InputError as error:
         raise click.BadParameter(f"{name}: {error}") from None
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def _unwrapped(content: dict[str, Any]) -> dict[str, Any]:
+    """The schema in OpenAI's wrappers. Read as a schema itself, a wrapper would allow anything."""
+    for key in "json_schema", "schema":  # Neither is a keyword of JSON Schema.
+        if key in content:
+            if not isinstance(content[key], dict):
+                raise InputError(f"its {key} must be an object")
+            content = content[key]
+            if key == "json_schema" and "schema" not in content:
+                raise InputError("its json_schema must hold a schema")
+    return content
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:

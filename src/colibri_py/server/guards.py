@@ -51,6 +51,8 @@ class Guards:
         self._is_exposed = not is_loopback(options.host)
         names = (options.host, *options.allowed_hosts)
         self._names = {_host_name(f"//{name}") for name in names} - {""}
+        # A page on another port of this machine is another site, unless its name was given.
+        self._sites = {_host_name(f"//{name}") for name in options.allowed_hosts} - {""}
         self._origins = _allowed_origins(options)
         self._owners = owners_of_keys(options.api_keys)
 
@@ -77,7 +79,7 @@ class Guards:
         """Any web page can post to a server that has no key, and so keep the model busy."""
         if origin is None or origin == f"http://{host}":  # The latter is the page at /ui.
             return
-        if self._origins.isdisjoint((origin, "*")) and not self._is_known(_host_name(origin)):
+        if self._origins.isdisjoint((origin, "*")) and _host_name(origin) not in self._sites:
             raise ApiError(403, f"the Origin {origin!r} is not allowed: see --allow-origin")
 
     def _is_known(self, name: str) -> bool:

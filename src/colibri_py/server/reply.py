@@ -63,14 +63,10 @@ class CallOrder:
 class Reply(Replies, CallOrder):
     """For an API whose requests have one stream."""
 
-    def __init__(
-        self, stream: Stream, model_name: str, *, streamed: bool, single_call: bool = False
-    ) -> None:
+    def __init__(self, stream: Stream, model_name: str, *, streamed: bool) -> None:
         super().__init__([stream], streamed=streamed)
         self.stream = stream
         self._model_name = model_name
-        if single_call:
-            stream.end_at_first_call()
 
     @abstractmethod
     def whole(self, result: Result) -> Json: ...

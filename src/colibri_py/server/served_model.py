@@ -97,7 +97,7 @@ class ServedModel:
         return True
 
 
-def sampling_options(body: Json, context: int, *, stop: object) -> SamplingOptions:
+def sampling_options(body: Json, model: ServedModel, *, stop: object) -> SamplingOptions:
     """The options that the request gives. The model checks them.
 
     Each API asks for logprobs in its own way, so they are left to the caller.
@@ -106,7 +106,7 @@ def sampling_options(body: Json, context: int, *, stop: object) -> SamplingOptio
     options = sampling_fields(
         body
         | {
-            "max_tokens": _max_tokens(body, context),
+            "max_tokens": _max_tokens(body, model),
             "stop": stop or None,
             "repetition_penalty": _repetition_penalty(body),
         }
@@ -144,10 +144,13 @@ def _logit_bias(biases: object) -> dict[int, object]:
     return {int(key): bias for key, bias in biases.items()}
 
 
-def _max_tokens(body: Json, context: int) -> object:
-    """A limit that is null, -1 or -2 asks for all the room that is left."""
+def _max_tokens(body: Json, model: ServedModel) -> object:
+    """-1 or -2 asks for all the room that is left. So does null, unless the server has a limit."""
     limits = [body[name] for name in _LIMITS if name in body]
     for limit in limits:
         if limit is not None and limit not in _UNLIMITED:
             return int(limit) if isinstance(limit, float) and limit.is_integer() else limit
-    return context if limits else None
+    is_null = all(limit is None for limit in limits)
+    if not limits or (is_null and model.sampling.get("max_tokens") is not None):
+        return None
+    return model.context

@@ -103,7 +103,8 @@ class Answers:
             raise InputError(
                 f"line {number} of {path} answers something else than line {asked_at} of "
                 f"{self._requests}: the requests, the model or the options have changed. "
-                "Put them back, delete that answer, or give another --output"
+                "Answers go by line number: put everything back as it was, with any line "
+                "that was removed, or give another --output"
             )
         if entry.startswith(_WAITING):
             self._enter(asked_at, _ANSWERED)

@@ -21,6 +21,7 @@ from colibri_py.files import expand_folder
 from colibri_py.generate.stream import Stream
 from colibri_py.options import Settings
 from colibri_py.text import load_tokenizer
+from colibri_py.text.chat.conversation import ResponseFormat
 from colibri_py.text.chat.reading import read_conversation, read_response_format
 
 
@@ -73,14 +74,23 @@ def _target(path: Path, output: str | None, model_folders: list[Path]) -> Path |
 
 def _expect_all(path: Path, defaults: Defaults, folder: Path, answers: Answers) -> None:
     tokenizer = load_tokenizer(folder)
+    checked = None
     for request in read_requests(path, defaults):
         with blaming_line(path, request.line):
-            read_response_format(request.response_format)
+            wanted = read_response_format(request.response_format)
+            if wanted and wanted != checked:  # Most batches have one format for all.
+                _check_enforceable(checked := wanted)
             if tokenizer is None and not isinstance(request.prompt, list):
                 raise InputError(f"{folder} has no tokenizer: it takes only token ids")
             if tokenizer and request.chat:
                 read_conversation(request.chat, tokenizer, thinks=False)
         answers.expect(request)
+
+
+def _check_enforceable(wanted: ResponseFormat) -> None:
+    from colibri_py.text.enforce.grammar import Grammar
+
+    Grammar().answer(wanted)
 
 
 def _answer(model: Model, requests: Iterator[BatchRequest], answers: Answers) -> None:

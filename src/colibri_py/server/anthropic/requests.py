@@ -23,6 +23,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "mcp_servers": ([],),
     **dict.fromkeys(("container", "compaction", "thread", "resumption"), ()),
     "n": (1,),
+    "stop": ([], ""),
     "logprobs": (False,),
     "top_logprobs": (0,),
     "response_format": ({"type": "text"},),
@@ -36,7 +37,7 @@ def read_message(body: Json, model: ServedModel) -> MessageReply:
     chat, last = request.chat(model.think), body["messages"][-1]
     if last["role"] == "user" and "tool" not in (m["role"] for m in chat.messages[-2:]):
         refuse_media(blocks_of(last["content"]))
-    options = sampling_options(body, model.context, stop=request.stop_sequences)
+    options = sampling_options(body, model, stop=request.stop_sequences)
     return MessageReply(model.chat(chat, options), model.name, streamed=request.stream)
 
 

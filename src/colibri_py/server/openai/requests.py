@@ -30,6 +30,11 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "function_call": ("none", "auto"),
     "verbosity": ("medium",),
     **dict.fromkeys(("audio", "web_search_options", "moderation"), ()),
+    # These belong to Anthropic's API, the Responses API and Ollama's.
+    "stop_sequences": ([],),
+    "output_config": ({},),
+    "max_output_tokens": (),
+    "format": ("",),
 }
 _NOT_IN_CHATS = _UNSUPPORTED | {
     "echo": (False,),
@@ -46,7 +51,7 @@ _NOT_IN_COMPLETIONS = _UNSUPPORTED | {
 
 def read_chat(body: Json, model: ServedModel) -> Choices:
     request = _Chat.read(body)
-    options = sampling_options(body, model.context, stop=request.stop)
+    options = sampling_options(body, model, stop=request.stop)
     if request.logprobs:
         options["logprobs"] = request.top_logprobs
     elif request.top_logprobs:
@@ -62,7 +67,7 @@ def read_completion(body: Json, model: ServedModel) -> Choices:
     request = _Completion.read(body)
     if (count := request.n * len(request.prompt)) > _MOST_CHOICES:
         raise InputError(f"n times the prompts must be at most {_MOST_CHOICES}, got {count}")
-    options = sampling_options(body, model.context, stop=request.stop)
+    options = sampling_options(body, model, stop=request.stop)
     wanted = wanted_format(body, request.response_format, "response_format")
     is_only_echo = request.echo and options.get("max_tokens") == 0
     if is_only_echo:
@@ -156,6 +161,8 @@ class _Chat(_Request, Effort):
             "best_of": (fields.get("n") or 1,),
             "add_generation_prompt": (not fields.get("continue_final_message"),),
         }
+        if isinstance(text := fields.get("text"), dict):
+            only_supported(text, {"format": ({"type": "text"},)}, "text.")
         return only_supported(fields, _NOT_IN_CHATS | implied)
 
     def chat(self, response_format: Json | None) -> ChatRequest:

@@ -37,11 +37,10 @@ class ResponseReply(Reply):
         model_name: str,
         *,
         streamed: bool,
-        single_call: bool,
         callees: Mapping[str, Callee],
         settings: str,
     ) -> None:
-        super().__init__(stream, model_name, streamed=streamed, single_call=single_call)
+        super().__init__(stream, model_name, streamed=streamed)
         self._callees = callees
         self._settings = settings
         self._head = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time())}

@@ -58,7 +58,7 @@ def read_response(body: Json, model: ServedModel) -> ResponseReply:
     chat = request.chat(toolbox, wanted_format(body, text_format, "text.format"))
     _check_question(body["input"], chat)
     limit = {"max_tokens": request.max_output_tokens} if request.max_output_tokens else {}
-    options = sampling_options(body | limit, model.context, stop=request.stop)
+    options = sampling_options(body | limit, model, stop=request.stop)
     if request.top_logprobs or "message.output_text.logprobs" in request.include:
         options["logprobs"] = request.top_logprobs
     stream = model.chat(chat, options)
@@ -68,7 +68,6 @@ def read_response(body: Json, model: ServedModel) -> ResponseReply:
         stream,
         model.name,
         streamed=request.stream,
-        single_call=not request.parallel_tool_calls,
         callees=toolbox.callees,
         settings=_settings(body),
     )
@@ -84,11 +83,12 @@ class _Text(Schema):
 
     def response_format(self) -> Json:
         kind = _Format.read(self.format, "text.format").type
-        if kind != "json_schema":
+        if kind == "text" or (kind == "json_object" and self.format.get("schema") is None):
             return {"type": kind}
         if not isinstance(self.format.get("schema"), dict):
             raise InputError("text.format.schema must be an object")
-        return {"type": kind, kind: {k: v for k, v in self.format.items() if k != "type"}}
+        described = {k: v for k, v in self.format.items() if k != "type"}
+        return {"type": "json_schema", "json_schema": described}
 
 
 class _Request(Effort):

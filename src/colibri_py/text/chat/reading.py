@@ -148,10 +148,15 @@ def read_response_format(value: object) -> ResponseFormat | None:
     match json.loads(strict_json(value, "response_format")):
         case None | {"type": "text"}:
             return None
-        case {"type": "json_object"}:
-            return ResponseFormat("json_object")
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+        case {"type": "json_schema" | "json_object", "json_schema": {"schema": dict(schema)}}:
             return ResponseFormat("json_schema", schema)
+        case {"type": "json_object", "schema": dict(schema)}:
+            return ResponseFormat("json_schema", schema)
+        case {"type": "json_object", **beside}:
+            for name in "json_schema", "schema":
+                if beside.get(name):
+                    raise InputError(f"response_format.{name} holds no schema")
+            return ResponseFormat("json_object")
         case {"type": "json_schema"}:
             raise InputError("response_format.json_schema must be an object that holds a schema")
         case {"type": "regex" as kind, "pattern": str(source)}:

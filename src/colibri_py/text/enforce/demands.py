@@ -6,7 +6,7 @@ from typing import Any
 
 from colibri_py.errors import InputError
 from colibri_py.text.chat.conversation import Conversation, ResponseFormat
-from colibri_py.text.enforce.grammar import schema_problem
+from colibri_py.text.enforce.grammar import schema_problem, without_unenforceable
 from colibri_py.text.json_text import described
 
 
@@ -29,6 +29,7 @@ class Demands:
     Attributes:
         answer: The answer's format, or None if it is free.
         written: The start of an answer in that format, which the prompt ends with.
+        is_continued: The reply goes on with a message that the prompt has begun.
     """
 
     answer: ResponseFormat | None
@@ -36,6 +37,7 @@ class Demands:
     functions: list[Function]
     must_call: bool
     may_call_several: bool
+    is_continued: bool
 
     @classmethod
     def of(cls, chat: Conversation, tools: Sequence[Mapping[str, Any]]) -> "Demands":
@@ -50,7 +52,8 @@ class Demands:
         if must_call and not named:
             raise InputError("tool_choice requires a call, but there are no tools")
         several = chat.parallel_tool_calls and not chat.required_tool
-        return cls(answer, written, [*map(_read_function, named.values())], must_call, several)
+        functions = [*map(_read_function, named.values())]
+        return cls(answer, written, functions, must_call, several, chat.unfinished is not None)
 
 
 def _read_function(tool: Mapping[str, Any]) -> Function:
@@ -63,6 +66,9 @@ def _read_function(tool: Mapping[str, Any]) -> Function:
         is_listed = is_listed and "$ref" not in schema and _lists_all_required(schema)
         schema = {"additionalProperties": not is_listed, **schema, "type": "object"}
         cause = schema_problem(schema, is_strict=is_strict)
+        if cause and not is_strict:
+            schema = without_unenforceable(schema)
+            cause = schema_problem(schema, is_strict=False)
     else:
         cause = "its parameters must be an object"
     function = Function(fields["name"], {"type": "object"} if cause else schema, is_strict)

@@ -10,6 +10,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from colibri_py.errors import InputError
 from colibri_py.text.chat.conversation import ResponseFormat
+from colibri_py.text.enforce.keywords import rounding_problem, subschemas
 from colibri_py.text.enforce.limits import (
     MOST_CHARACTERS,
     grammar_excess,
@@ -25,6 +26,11 @@ _LONGEST_CAUSE = 300  # characters of llguidance's error that ours repeats
 # A small model can write whitespace for ever. A gap is a space, or a line break and its indent.
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
+# Keywords with values that llguidance refuses even when it is lenient.
+_FALLIBLE = (
+    *("const", "enum", "pattern", "multipleOf"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+)
 
 
 class Grammar:
@@ -112,6 +118,20 @@ def schema_problem(schema: Mapping[str, Any], *, is_strict: bool = True) -> str:
     return _problem(_json_part(schema, is_strict))
 
 
+def without_unenforceable(schema: dict[str, Any]) -> dict[str, Any]:
+    """The schema less each keyword whose value cannot be enforced, such as a look-ahead."""
+    text = json.dumps(schema, ensure_ascii=False)
+    if len(text) > MOST_CHARACTERS:  # Trying each keyword would take too long.
+        return schema
+    kept: dict[str, Any] = json.loads(text)
+    for part in subschemas(kept):
+        kind = {"type": part["type"]} if "type" in part else {}
+        for keyword in part.keys() & _FALLIBLE:
+            if schema_problem(kind | {keyword: part[keyword]}, is_strict=False):
+                del part[keyword]
+    return kept
+
+
 def brief(error: str) -> str:
     """llguidance's error on one line, without the source that it quotes."""
     lines = (line for line in error.splitlines() if not re.match(r"\s*\d*\s*\||<non-verb", line))
@@ -133,7 +153,8 @@ def _problem(part: Mapping[str, Any]) -> str:
     text = json.dumps({"grammars": [part]}, ensure_ascii=False)
     if len(text) > MOST_CHARACTERS:
         return f"it has more than {MOST_CHARACTERS:,} characters"
-    if cause := schema_excess(part.get("json_schema")):
+    schema = part.get("json_schema")
+    if cause := schema_excess(schema) or rounding_problem(schema):
         return cause
     try:
         return brief(LLMatcher.validate_grammar(text, limits=LIMITS))

@@ -62,7 +62,8 @@ class TemplateTurn:
         calls = grammar.rule(rf"{first} {more} /{_GAP}\]/")
         tags = [literal(OPEN_CALL), *([self._tag(TOOL_CALL)] if TOOL_CALL in self._ids else [])]
         if demands.must_call:
-            return f"{either(tags)}? {calls}"
+            # The parser takes a list with no tag for calls only at the start of a message.
+            return f"{either(tags)}{'' if demands.is_continued else '?'} {calls}"
         if answer:
             return either([answer, f"{either(tags)} {calls}"])
         # A free answer is all that the parser would not take for a call.
