@@ -8,7 +8,7 @@ import pytest
 from colibri_py.errors import CheckpointError
 from colibri_py.weights.sources.safetensors import read_header
 from tests.inputs.using import edit_json, invoke, refusal
-from tests.support.tiny_families import WRITERS
+from tests.support.tiny_families import ALL_WRITERS
 from tests.weights.test_safetensors import ENTRY, content
 
 INDEX = "model.safetensors.index.json"
@@ -129,16 +129,16 @@ def test_a_tokenizer_that_explodes_or_fails(folder, changes, cause):
     assert cause in message
 
 
-@pytest.mark.parametrize("family", WRITERS)
+@pytest.mark.parametrize("family", ALL_WRITERS)
 def test_absurd_sizes_in_a_config_alone(tmp_path, family):
-    config = json.loads((WRITERS[family](tmp_path / "model") / "config.json").read_text())
+    config = json.loads((ALL_WRITERS[family](tmp_path / "model") / "config.json").read_text())
     level = config.get("text_config", config)
-    experts = next(
-        k for k in ("num_experts", "num_local_experts", "n_routed_experts") if k in level
-    )
+    counts = [
+        key for key in ("num_experts", "num_local_experts", "n_routed_experts") if key in level
+    ]
     cases = [
         {"num_hidden_layers": 513},
-        {experts: 8193},
+        *({key: 8193} for key in counts[:1]),
         {"vocab_size": 2**64},
         {"hidden_size": 2**31},
         {"max_position_embeddings": 2**64},

@@ -4,7 +4,7 @@ import json
 import math
 from typing import NamedTuple
 
-from tests.support.tiny_families import WRITERS
+from tests.support.tiny_families import ALL_WRITERS
 
 ABSENT = object()
 OLMOE, GRANITE, GLM, KIMI = "olmoe", "granitemoe", "glm_moe_dsa", "kimi_linear"
@@ -86,7 +86,7 @@ CASES = [
 
 
 def write_changed(family, folder, changes):
-    path = WRITERS[family](folder) / "config.json"
+    path = ALL_WRITERS[family](folder) / "config.json"
     config = json.loads(path.read_text())
     level = config.get("text_config", config)
     for key, value in changes.items():

@@ -18,7 +18,7 @@ from tests.inputs.using import invoke
 from tests.models.config_cases import ABSENT, CASES, GLM, GRANITE, KIMI, OLMOE, Case, write_changed
 
 IDS = prompt(20)
-IN_TRANSFORMERS = GLM, GRANITE, KIMI, OLMOE
+IN_TRANSFORMERS = GLM, GRANITE, KIMI, OLMOE, "granite", "llama", "qwen3", "qwen3_moe"
 LINEAR = {"factor": 4.0, "rope_theta": 1e4}
 
 
@@ -87,8 +87,12 @@ def test_a_config_with_nothing_but_its_type_can_be_planned(tmp_path, family, bri
 @pytest.mark.parametrize(
     ("family", "changes", "named"),
     [
-        (OLMOE, {"rope_parameters": {"type": "linear", **LINEAR}}, r"rope_parameters\.type"),
-        (OLMOE, {"rope_scaling": {"type": "linear", **LINEAR}}, r"rope_scaling\.type"),
+        (OLMOE, {"rope_parameters": {"type": "dynamic", **LINEAR}}, r"rope_parameters\.type"),
+        (OLMOE, {"rope_scaling": {"type": "longrope", **LINEAR}}, r"rope_scaling\.type"),
+        ("llama", {"rope_scaling": {"type": "llama3", **LINEAR}}, r"rope_scaling\.low_freq_factor"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"mlp_bias": True}, "mlp_bias"),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 8}, "sliding_window"),
         (OLMOE, {"rope_parameters": {"full_attention": LINEAR}}, "rope_parameters"),
         (OLMOE, {"sliding_window": 4095}, "sliding_window"),
         (OLMOE, {"attention_bias": True}, "attention_bias"),

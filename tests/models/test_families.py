@@ -20,7 +20,7 @@ from tests.engine.running import (
     prompt,
 )
 from tests.support.backends import GPU_NAMES, needs_gpu
-from tests.support.tiny_families import INDEX_TOP_K, WRITERS, write_glm, write_k31
+from tests.support.tiny_families import ALL_WRITERS, INDEX_TOP_K, write_glm, write_k31
 
 BACKENDS = ["cpu", *(pytest.param(name, marks=needs_gpu(name)) for name in GPU_NAMES)]
 IDS, DECODED = prompt(140), 24  # decoding crosses into attention's second block
@@ -32,7 +32,7 @@ SCHEDULES = {
 
 @pytest.fixture(scope="module", params=sorted(FAMILIES))
 def folder(request, tmp_path_factory):
-    return WRITERS[request.param](tmp_path_factory.mktemp(request.param))
+    return ALL_WRITERS[request.param](tmp_path_factory.mktemp(request.param))
 
 
 @functools.cache
@@ -49,7 +49,8 @@ def test_exact_has_the_same_bits(folder, backend, schedule):
     assert_same_bits(prefill_then_decode(engine, IDS, DECODED), one_at_a_time(folder))
     counters = engine.counters()
     assert bool(counters.get("cpu_operations")) == (backend == "cpu")
-    assert bool(counters["expert_misses"]) == (schedule != "whole")
+    has_experts = engine.plan.expert_bytes > 0
+    assert bool(counters["expert_misses"]) == (has_experts and schedule != "whole")
 
 
 def test_a_prompt_of_several_tiles_has_the_bits_of_its_chunks(folder):

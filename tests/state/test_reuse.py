@@ -22,7 +22,7 @@ from tests.support.backends import GPU_NAMES, needs_gpu
 from tests.support.tiny_families import WRITERS
 
 BACKENDS = ["cpu", *(pytest.param(name, marks=needs_gpu(name)) for name in GPU_NAMES)]
-REWINDING = {"glm_moe_dsa", "granitemoe", "olmoe"}
+REWINDING = {"glm_moe_dsa", "granitemoe", "llama", "olmoe"}
 FIRST, TAIL, REPLY = prompt(30), prompt(5), 6
 
 

@@ -113,6 +113,52 @@ def write_olmoe(folder, **overrides):
     return _write_decoder(folder, OLMOE | overrides, lambda _: layer)
 
 
+def _write_gqa(folder, config, mlp, *, head_norms=False):
+    """Its heads are not the hidden size over their number, and two share each key."""
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    attention = {"q_proj.weight": matrix(64, HIDDEN), "o_proj.weight": matrix(HIDDEN, 64)}
+    attention |= {f"{part}_proj.weight": matrix(32, HIDDEN) for part in "kv"}
+    if head_norms:
+        attention |= {f"{part}_norm.weight": norm_weight(16) for part in "qk"}
+    config = COMMON | heads | {"intermediate_size": 128, "max_position_embeddings": 4096} | config
+    return _write_decoder(
+        folder, config, lambda i: prefixed("self_attn", attention) | prefixed("mlp", mlp(i))
+    )
+
+
+def write_llama(folder, **overrides):
+    scaling = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
+    scaling |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    config = {"model_type": "llama", "rope_theta": 1000.0, "rope_scaling": scaling}
+    return _write_gqa(folder, config | overrides, lambda _: _mlp(128))
+
+
+def write_dense_granite(folder, **overrides):
+    factors = {"embedding": 3.0, "attention": 0.4, "residual": 0.6}
+    config = {f"{name}_multiplier": factor for name, factor in factors.items()}
+    config |= {"model_type": "granite", "logits_scaling": 2.0}
+    return _write_gqa(folder, config | overrides, lambda _: _mlp(128))
+
+
+def write_qwen3(folder, **overrides):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+    config = {"model_type": "qwen3", "rope_scaling": scaling}
+    return _write_gqa(folder, config | overrides, lambda _: _mlp(128), head_norms=True)
+
+
+def write_qwen3_moe(folder, **overrides):
+    config = {"model_type": "qwen3_moe", "num_experts": EXPERTS, "num_experts_per_tok": 3}
+    config |= {
+        "moe_intermediate_size": EXPERT_WIDTH,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [1],
+    }
+    moe = {"gate.weight": matrix(EXPERTS, HIDDEN, gain=2), **_experts()}
+    return _write_gqa(
+        folder, config | overrides, lambda i: _mlp(128) if i == 1 else moe, head_norms=True
+    )
+
+
 def write_kimi_linear(folder, **overrides):
     def layer(index):
         is_kda = index + 1 in KIMI_LINEAR["linear_attn_config"]["kda_layers"]
@@ -143,13 +189,20 @@ def write_k31(folder, *, indexer=True):
     return folder
 
 
+# One of each kind of state and of streaming, for the tests that are slow.
 WRITERS = {
     "glm_moe_dsa": write_glm,
     "granitemoe": write_granite,
     "kimi_k3": write_k3,
     "kimi_k31": write_k31,
     "kimi_linear": write_kimi_linear,
+    "llama": write_llama,
     "olmoe": write_olmoe,
+}
+ALL_WRITERS = WRITERS | {
+    "granite": write_dense_granite,
+    "qwen3": write_qwen3,
+    "qwen3_moe": write_qwen3_moe,
 }
 
 

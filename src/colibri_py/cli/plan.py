@@ -130,7 +130,7 @@ def _memory_rows(plan: dict[str, Any]) -> list[_Row]:
                 f"{streamed} fetched for each token",
             ),
         ]
-    experts = "all of them"
+    experts = "all of them" if plan["expert_bytes"] else "the model has none"
     if plan["cache_slots"] is not None:
         experts = f"of {_size(plan['expert_bytes'])}, in {plan['cache_slots']:,} slots"
     context = f"for a context of {plan['context']:,}, {_CONTEXT_BOUNDS[plan['context_bound']]}"

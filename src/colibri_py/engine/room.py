@@ -134,7 +134,7 @@ class Room:
 
     def _is_cache_shrunk(self) -> bool:
         plan = self._placement.plan
-        return self._placement.expert_bytes + plan.slot_bytes <= plan.most_expert_bytes
+        return 0 < self._placement.expert_bytes + plan.slot_bytes <= plan.most_expert_bytes
 
     def _state_bytes(self, need: _Need) -> int:
         pages, slots = self.store.shortfall(need.lengths)

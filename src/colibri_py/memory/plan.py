@@ -125,6 +125,8 @@ class Plan:
         return f"{trunk} with {' and '.join(parts)}" if parts else trunk
 
     def _experts_text(self) -> str:
+        if not self.expert_bytes:
+            return "no experts"
         experts = f"experts ({size_text(self.expert_bytes)})"
         cache = f"a cache of {size_text(self.held_expert_bytes)}"
         if self.cache_slots is None:

@@ -77,7 +77,7 @@ def make_plan(model: Architecture, source: Source, asked: Asked, budget: Budget)
     chunk = min(asked.chunk or _choose_chunk(needs, limit, spare, experts, budget), limit)
     first_scratch = needs.scratch_bytes(min(chunk, FIRST_ROWS))
     for_experts = shared - first_state - first_scratch
-    is_resident = min(experts.most, for_experts) >= needs.expert_bytes
+    is_resident = min(experts.most, max(for_experts, 0)) >= needs.expert_bytes
     if is_resident and asked.chunk is None and chunk > FIRST_ROWS:
         # A larger chunk saves reads, so it is not worth making the experts stream.
         beside = int((shared - first_state - needs.expert_bytes) * _CHUNK_SHARE)
@@ -101,7 +101,7 @@ def make_plan(model: Architecture, source: Source, asked: Asked, budget: Budget)
         longest = assured if budget.host else context  # Behind a card, all of it is set aside.
         snapshot_bytes = _snapshot_bytes(needs, longest, room, experts.asked)
     for_host = max(0, budget.host - snapshot_bytes)
-    most_slots = max(1, min(experts.most, for_experts) // needs.slot_bytes)
+    most_slots = max(1, min(experts.most, for_experts) // max(1, needs.slot_bytes))
     cache_slots = None if is_resident else most_slots
     host_with = partial(plan_host_tier, needs, trunk.streamed, experts.asked_of_host, for_host)
     return Plan(

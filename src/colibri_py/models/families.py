@@ -13,11 +13,15 @@ from colibri_py.weights.source import Source
 # Each type's file in this package. Only the one that is used gets imported.
 FAMILIES = {
     "glm_moe_dsa": "glm",
+    "granite": "granite_dense",
     "granitemoe": "granite",
     "kimi_k3": "kimi_k3",
     "kimi_k31": "kimi_k31",
     "kimi_linear": "kimi_linear",
+    "llama": "llama",
     "olmoe": "olmoe",
+    "qwen3": "qwen3",
+    "qwen3_moe": "qwen3_moe",
 }
 
 
@@ -47,7 +51,7 @@ def build(source: Source) -> Architecture:
     config = family.schema.of(source.config)
     network = family.network(config, weights)
     return Architecture(
-        model_type, network, weights.manifest, config.vocab_size, config.max_position_embeddings
+        model_type, network, weights.manifest, config.vocab_size, config.context_limit
     )
 
 

@@ -22,7 +22,7 @@ from colibri_py.nn.indexer import (
     has_indexers,
     indexer_name,
 )
-from colibri_py.nn.layers import GatedMlp, Rope, RopeConfig
+from colibri_py.nn.layers import GatedMlp
 from colibri_py.nn.mla import Mla, MlaConfig
 from colibri_py.nn.moe import (
     Moe,
@@ -32,6 +32,7 @@ from colibri_py.nn.moe import (
     shared_experts,
     sigmoid_router,
 )
+from colibri_py.nn.rope import Rope, RopeConfig
 from colibri_py.runtime.graph import SILU
 from colibri_py.weights.builder import Weights
 from colibri_py.weights.config_schema import (

@@ -43,7 +43,7 @@ class OlmoeConfig(GqaConfig, MoeConfig, DecoderConfig):
 
 def _sublayers(config: OlmoeConfig, weights: Weights, index: int) -> Sublayers:
     name = layer_name(index)
-    attention = Gqa(config, weights, f"{name}.self_attn", normed=True, limit=config.clip_qkv)
+    attention = Gqa(config, weights, f"{name}.self_attn", normed="together", limit=config.clip_qkv)
     width, hidden = config.hidden_size, config.intermediate_size
     count = config.num_experts
     router = softmax_router(config, weights, f"{name}.mlp.gate", count)

@@ -33,6 +33,10 @@ class ModelConfig(ConfigSchema):
     ] = None
 
     @property
+    def context_limit(self) -> int | None:
+        return self.max_position_embeddings
+
+    @property
     def layer_indices(self) -> range:
         return range(self.num_hidden_layers)
 

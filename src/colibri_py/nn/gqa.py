@@ -1,10 +1,11 @@
 """Grouped-query attention with rotary positions."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Literal
 
 from colibri_py.nn.config import NoBias
-from colibri_py.nn.layers import Norm, Rope, RopeConfig
+from colibri_py.nn.layers import Norm
+from colibri_py.nn.rope import Rope, ScaledRopeConfig
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.handles import Cache
 from colibri_py.runtime.tensor import Tensor
@@ -16,7 +17,7 @@ from colibri_py.weights.config_schema import (
 from colibri_py.weights.matrices import Part, Precision
 
 
-class GqaConfig(RopeConfig):
+class GqaConfig(ScaledRopeConfig):
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
@@ -41,7 +42,7 @@ class Gqa:
     """The scores' `scale` is one over the root of a head's width, unless it is given.
 
     Args:
-        normed: Queries and keys pass through an RMSNorm over all their heads together.
+        normed: Queries and keys pass through an RMSNorm, over all their heads or over each.
         limit: Queries, keys and values are then clamped to this magnitude.
     """
 
@@ -52,7 +53,7 @@ class Gqa:
         name: str,
         scale: float | None = None,
         *,
-        normed: bool = False,
+        normed: Literal["together", "each"] | None = None,
         limit: float = math.inf,
     ) -> None:
         width = config.hidden_size
@@ -63,7 +64,7 @@ class Gqa:
             raise config.refuse("num_key_value_heads", f"it must divide the {heads} query heads")
         if dim == 0:
             raise config.refuse("num_attention_heads", f"hidden_size is only {width}")
-        self._scale = dim**-0.5 if scale is None else scale
+        self._scale = (dim**-0.5 if scale is None else scale) * config.score_factor
         self._limit = limit
         self._query = weights.matrix(Part(f"{name}.q_proj", heads * dim, width))
         # These are small, and every query head of a group and every later token reads their errors.
@@ -78,9 +79,9 @@ class Gqa:
         weights.state(self._cache)
         self._query_norm = self._key_norm = None
         if normed:
-            epsilon = config.rms_norm_eps
-            self._query_norm = Norm(weights, f"{name}.q_norm", heads * dim, epsilon)
-            self._key_norm = Norm(weights, f"{name}.k_norm", kv_heads * dim, epsilon)
+            widths = (dim, dim) if normed == "each" else (heads * dim, kv_heads * dim)
+            self._query_norm = Norm(weights, f"{name}.q_norm", widths[0], config.rms_norm_eps)
+            self._key_norm = Norm(weights, f"{name}.k_norm", widths[1], config.rms_norm_eps)
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         heads, kv_heads, dim = self._heads, self._kv_heads, self._dim

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from colibri_py.nn.config import ModelConfig
 from colibri_py.nn.decoder import layer_name
-from colibri_py.nn.layers import Rope
+from colibri_py.nn.rope import Rope
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.handles import Cache, Weight
 from colibri_py.runtime.tensor import Tensor

@@ -6,7 +6,8 @@ cache holds one latent and one shared key for a token, whatever the number of he
 
 from colibri_py.nn.config import ModelConfig, NoBias
 from colibri_py.nn.indexer import Selection
-from colibri_py.nn.layers import Norm, Rope
+from colibri_py.nn.layers import Norm
+from colibri_py.nn.rope import Rope
 from colibri_py.runtime.graph import SIGMOID, Graph
 from colibri_py.runtime.handles import Cache, Weight
 from colibri_py.runtime.tensor import Floats, Tensor

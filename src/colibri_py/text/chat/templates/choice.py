@@ -13,6 +13,8 @@ from colibri_py.text.chat.templates.format import TemplateFormat
 from colibri_py.text.tokenizers.base import Tokenizer
 from colibri_py.text.tokenizers.config import TokenizerConfig
 
+_XML_CALL = "<function="  # as Qwen3-Coder writes one
+
 
 def load_template_format(
     family: ChatFacts, folder: Path, config: TokenizerConfig, tokenizer: Tokenizer
@@ -35,6 +37,8 @@ def load_template_format(
         )
     if not family.has_tools:
         no_tools = f"colibri does not support tools for {family.name}"
+    elif any(_XML_CALL in source.text for source in sources.values()):
+        no_tools = f"colibri cannot read this model's tool calls, which begin with {_XML_CALL}"
 
     stop_tokens = family.stop_tokens if has_usual_end else ()
     stop_ids = frozenset(known[spelling] for spelling in stop_tokens if spelling in known)
