@@ -7,7 +7,6 @@ import pytest
 
 import colibri_py
 from colibri_py.engine import Cursor, load_engine
-from colibri_py.errors import InputError
 from colibri_py.memory.budget import Budget
 from colibri_py.memory.footprint import Footprint
 from colibri_py.options import Settings
@@ -73,15 +72,6 @@ def test_a_dense_model_streams_its_layers_with_the_same_bits(tmp_path, monkeypat
 
 def test_yarn_extends_the_context_as_qwens_owners_turn_it_on(tmp_path):
     assert colibri_py.load(write_qwen3(tmp_path, max_position_embeddings=1200)).context == 4096
-
-
-def test_calls_that_cannot_be_read_are_refused(tmp_path):
-    folder = write_qwen3(tmp_path)
-    template = "{{ tools }}<function=name>{% for m in messages %}{{ m.content }}{% endfor %}"
-    (folder / "chat_template.jinja").write_text(template)
-    tools = [{"type": "function", "function": {"name": "f"}}]
-    with pytest.raises(InputError, match="cannot read this model's tool calls"):
-        colibri_py.load(folder).chat([{"role": "user", "content": "Hi"}], tools)
 
 
 # The published sizes of Llama 3.1 8B, Qwen3-32B and Qwen3-30B-A3B, and their billions of weights.

@@ -14,7 +14,26 @@ from tests.text.test_glm import TEMPLATE, TOKENS
 from tests.text.test_glm import argument as glm_argument
 from tests.text.vocabularies import write_tiktoken_files, write_tokenizer_json_files
 
-FAMILIES = ("k3", "glm", "granite", "hermes")
+FAMILIES = ("k3", "glm", "granite", "hermes", "xml")
+XML_TOKENS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+XML_TEMPLATE = """\
+{{ tools | tojson if tools }}
+{% for m in messages %}
+<|start_of_role|>{{ m.role }}<|end_of_role|>{{ m.content }}
+{% for call in m.tool_calls %}
+<tool_call>
+<function={{ call.function.name }}>
+{% for key, value in call.function.arguments | items %}
+<parameter={{ key }}>
+{{ value if value is string else value | tojson }}
+</parameter>
+{% endfor %}
+</function>
+</tool_call>
+{% endfor %}
+{% endfor %}
+<|start_of_role|>assistant<|end_of_role|>
+{{- '<think>\\n' if enable_thinking else '<think></think>' }}"""
 
 
 def tool(name, parameters, **fields):
@@ -28,6 +47,8 @@ class Family:
             write_tiktoken_files(folder)
         elif name == "glm":
             write_tokenizer_json_files(folder, glm_template, TOKENS)
+        elif name == "xml":
+            write_tokenizer_json_files(folder, XML_TEMPLATE, XML_TOKENS)
         else:
             tags = ["<tool_call>", "</tool_call>"] if name == "hermes" else []
             write_tokenizer_json_files(folder, added_tokens=tags)
@@ -52,9 +73,16 @@ class Family:
     def random_reply(self, seed, **fields):
         constraint, parser = self.start(**fields)
         generator, pieces = np.random.default_rng(seed), []
+        planned = []
         for _ in range(5000):
-            bounds = np.cumsum(self._weights * constraint.mask())
-            token = int(np.searchsorted(bounds, generator.integers(bounds[-1]), side="right"))
+            mask = constraint.mask()
+            if self.name == "xml" and not planned and generator.random() < 0.2:
+                planned = self.tokenizer.encode_prompt("\n</parameter>")  # Chance never spells it.
+            if planned and mask[planned[0]]:
+                token = planned.pop(0)
+            else:
+                planned, bounds = [], np.cumsum(self._weights * mask)
+                token = int(np.searchsorted(bounds, generator.integers(bounds[-1]), side="right"))
             if token in self.format.stop_ids:
                 return joined([*pieces, parser.end_turn()])
             constraint.push(token)
@@ -109,4 +137,13 @@ def _hermes(text, calls):
     return text + "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in _in_json(calls))
 
 
-_SPELLINGS = {"k3": _k3, "glm": _glm, "granite": _granite, "hermes": _hermes}
+def xml_call(name, arguments):
+    inside = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{inside}</function>\n</tool_call>"
+
+
+def _xml(text, calls):
+    return text + "\n".join(xml_call(*call) for call in calls)
+
+
+_SPELLINGS = {"k3": _k3, "glm": _glm, "granite": _granite, "hermes": _hermes, "xml": _xml}

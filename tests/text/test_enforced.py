@@ -95,7 +95,7 @@ def test_a_strict_tool_leaves_the_answer_free_and_holds_the_calls(family, text):
     assert not allows(("sub", {"a": 1}))
 
 
-@pytest.mark.parametrize("name", ["k3", "glm"])
+@pytest.mark.parametrize("name", ["k3", "glm", "xml"])
 def test_tagged_arguments_come_in_any_order(families, name):
     reply = families[name].answering("", [("add", {"note": "x", "b": 2, "a": 1})])
     assert families[name].allows(reply, tools=ADD, think="off")

@@ -1,7 +1,8 @@
 """The grammar of arguments that stand between tags, with strings bare and all else as JSON."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
@@ -64,10 +65,38 @@ _FORMATS = {
 }
 
 
-class BareValues:
-    """The arguments of one function. With `names_types`, the syntax says each value's type."""
+@dataclass(frozen=True)
+class TextEnding:
+    """For a syntax in which ordinary text ends a value, and no control token.
 
-    def __init__(self, grammar: Grammar, function: Function, *, names_types: bool) -> None:
+    Attributes:
+        tag: Stands on a line of its own after each value. No string may hold it.
+        words: More spellings of JSON's constants.
+    """
+
+    tag: str
+    words: Mapping[str, bool | None]
+
+    @property
+    def lines(self) -> str:
+        return literal(f"\n{self.tag}\n")
+
+
+class BareValues:
+    """The arguments of one function. With `names_types`, the syntax says each value's type.
+
+    Given an `ending`, the value that a layout gets includes that.
+    """
+
+    def __init__(
+        self,
+        grammar: Grammar,
+        function: Function,
+        *,
+        names_types: bool,
+        ending: TextEnding | None = None,
+    ) -> None:
+        self._ending = ending
         self._grammar = grammar
         self._function = function
         self._root = function.parameters
@@ -102,18 +131,45 @@ class BareValues:
         others = sorted(types - {"string"})
         choices = []
         if "string" in types and (text := self._string(schema)):
-            if others and not self._names_types:
-                text += f" & ~/\\s*({'|'.join(_LOOKS[name] for name in others)})/"
-            choices.append(layout(spelled_key, self._grammar.terminal(text), ["string"]))
+            choices.append(layout(spelled_key, self._bare_string(text, others), ["string"]))
         value = self._value(key, schema, others)
-        is_strict = self._function.is_strict
         # A schema may name a type and then rule it out, as an enum without null does.
         if others and not (choices and "Unsatisfiable" in schema_problem(value, is_strict=False)):
-            written = self._grammar.json(value, is_strict=is_strict)
-            choices.append(layout(spelled_key, written, others))
+            choices.append(layout(spelled_key, self._json(value, others), others))
         if not choices:
             raise self._function.refusal(f"no value fits its argument {key!r}")
         return self._grammar.rule(either(choices))
+
+    def _bare_string(self, text: str, other_types: list[str]) -> str:
+        looks = [] if self._names_types else [_LOOKS[name] for name in other_types]
+        looks += self._words(other_types)
+        if looks:
+            # The lexer never goes back, so it must know by the end of the line which type it has.
+            more_lines = r"(\n(?s:.*))?" if self._ending else ""
+            text += f" & ~/\\s*({'|'.join(looks)}){more_lines}/"
+        if self._ending:  # in the same terminal, or the string would run on through it
+            holds_tag = f"{ANY_TEXT} {literal(self._ending.tag)} {ANY_TEXT}"
+            text = f"({text} & ~({holds_tag})) {self._ending.lines}"
+        return self._grammar.terminal(text)
+
+    def _json(self, schema: dict[str, Any], types: list[str]) -> str:
+        written = self._grammar.json(schema, is_strict=self._function.is_strict)
+        if not self._ending:
+            return written
+        words = [
+            literal(word)
+            for word, value in self._words(types).items()
+            if not schema_problem(schema | {"const": value}, is_strict=False)
+        ]
+        return f"{either([written, *words])} {self._ending.lines}"
+
+    def _words(self, types: list[str]) -> dict[str, bool | None]:
+        words = self._ending.words if self._ending else {}
+        return {
+            word: value
+            for word, value in words.items()
+            if ("null" if value is None else "boolean") in types
+        }
 
     def _value(self, key: str, schema: object, types: list[str]) -> dict[str, Any]:
         """An argument's schema for these types, with the function's if it refers to that."""

@@ -1,14 +1,21 @@
-"""The grammar of a reply in a template's format, with its calls in JSON or in GLM's tags."""
+"""The grammar of a reply in a template's format, with its calls in JSON, GLM's tags or XML."""
 
 import json
 from functools import cached_property
 
-from colibri_py.text.enforce.bare_values import BareValues
+from colibri_py.text.enforce.bare_values import BareValues, TextEnding
 from colibri_py.text.enforce.demands import Demands, Function
 from colibri_py.text.enforce.grammar import ANY_TEXT, Grammar, either, literal, token
 from colibri_py.text.enforce.matcher import Reasoning
 from colibri_py.text.replies.template_parser import END_THINK, THINK
 from colibri_py.text.replies.tool_calls import ARGUMENT_TAGS, CLOSE_CALL, OPEN_CALL, TOOL_CALL
+from colibri_py.text.replies.xml_calls import (
+    CLOSE_FUNCTION,
+    CLOSE_PARAMETER,
+    OPEN_FUNCTION,
+    OPEN_PARAMETER,
+    PYTHON_WORDS,
+)
 from colibri_py.text.tokenizers.base import Tokenizer
 
 _GAP = r"[ \n]{0,12}"
@@ -21,11 +28,19 @@ class TemplateTurn:
     Args:
         is_thinking: The prompt has opened the reasoning.
         may_think: The reply may open it.
+        has_xml_calls: The template writes calls as Qwen3-Coder does.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, demands: Demands, *, is_thinking: bool, may_think: bool
+        self,
+        tokenizer: Tokenizer,
+        demands: Demands,
+        *,
+        is_thinking: bool,
+        may_think: bool,
+        has_xml_calls: bool,
     ) -> None:
+        self._has_xml_calls = has_xml_calls
         self._ids = tokenizer.control_ids
         self._demands = demands
         self._grammar = Grammar()
@@ -44,6 +59,8 @@ class TemplateTurn:
         answer = self._grammar.answer(demands.answer) if demands.answer else None
         if not demands.functions:
             return answer or ANY_TEXT
+        if self._has_xml_calls:
+            return self._with_xml_calls(answer)
         if OPEN_CALL not in self._ids:
             return self._with_listed_calls(answer)
         is_tagged = self._ids.keys() >= set(ARGUMENT_TAGS)
@@ -53,6 +70,31 @@ class TemplateTurn:
         if demands.must_call:
             return calls
         return either([answer, calls]) if answer else f"{ANY_TEXT} ({calls})?"
+
+    def _with_xml_calls(self, answer: str | None) -> str:
+        grammar, demands = self._grammar, self._demands
+        functions = either([*map(self._xml_function, demands.functions)])
+        closing = literal(CLOSE_FUNCTION + "\n")
+        rest = grammar.rule(f"{functions} {closing} {self._tag(CLOSE_CALL)}")
+        opening = literal(OPEN_FUNCTION)
+        call = grammar.rule(f'{self._tag(OPEN_CALL)} "\\n" {opening} {rest}')
+        more = f'("\\n"? {call})*' if demands.may_call_several else ""
+        if demands.must_call:
+            return f"{call} {more}"
+        if answer:
+            return either([answer, f"{call} {more}"])
+        # The parser takes a function with no tag before it for a call, so that is held too.
+        text = grammar.terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {opening} {ANY_TEXT})")
+        untagged = grammar.rule(grammar.terminal(f"{text} {opening}"), "[lazy]")
+        return either([text, f"({text} {call} | {untagged} {rest}) {more}"])
+
+    def _xml_function(self, function: Function) -> str:
+        def layout(key: str, value: str, types: list[str]) -> str:
+            return f'{literal(OPEN_PARAMETER)} {key} ">\\n" {value}'
+
+        ending = TextEnding(CLOSE_PARAMETER, PYTHON_WORDS)
+        values = BareValues(self._grammar, function, names_types=False, ending=ending)
+        return f'{literal(function.name)} ">\\n" {values.arguments(layout)}'
 
     def _with_listed_calls(self, answer: str | None) -> str:
         """Granite writes a list after a token, after a tag in plain letters, or after nothing."""

@@ -12,6 +12,7 @@ from colibri_py.text.replies.tool_calls import (
     TaggedCalls,
 )
 from colibri_py.text.replies.turn_parser import TurnParser
+from colibri_py.text.replies.xml_calls import OPEN_FUNCTION, XmlCall
 from colibri_py.text.tokenizers.base import Tokenizer, decode
 
 __all__ = ["END_THINK", "THINK", "TOOL_CALL", "TemplateParser", "final_tag"]
@@ -26,7 +27,8 @@ class TemplateParser(TurnParser):
 
     Args:
         is_answering: The prompt ends in the middle of the answer.
-        calls_need_tags: JSON with no tag before it is an answer, whatever it holds.
+        calls_need_tags: Text with no tag before it is an answer, whatever it holds.
+        has_xml_calls: The template writes calls as Qwen3-Coder does.
     """
 
     def __init__(
@@ -38,11 +40,13 @@ class TemplateParser(TurnParser):
         may_call: bool = True,
         is_answering: bool = False,
         calls_need_tags: bool = False,
+        has_xml_calls: bool = False,
     ) -> None:
         super().__init__(tokenizer)
         self._may_call = may_call
         self._is_answering = is_answering
         self._calls_need_tags = calls_need_tags or is_answering
+        self._has_xml_calls = has_xml_calls
         self._prompt_end = final_tag(prompt_ids, tokenizer)
         functions = [tool.get("function", tool) for tool in tools]
         self._parameters = {function["name"]: function.get("parameters") for function in functions}
@@ -98,8 +102,21 @@ class TemplateParser(TurnParser):
             start = self._symbols.position
             if self._may_call and (yield from self._accept_tag(TOOL_CALL, OPEN_CALL)):
                 yield from self._read_calls(start, self._symbols.since(start))
+            elif (yield from self._is_at_untagged_function()):
+                yield from self._read_calls(start, tag="")
             else:
                 self._draft.add_text(self._symbols.take())
+
+    def _is_at_untagged_function(self) -> Reading[bool]:
+        """Qwen3-Coder often leaves the opening tag out. A tool's name tells that from prose."""
+        if not (self._has_xml_calls and self._may_call) or self._calls_need_tags:
+            return False
+        start = self._symbols.position
+        for name in self._parameters if (yield from self._symbols.peek()) == "<" else ():
+            if (yield from self._symbols.accept(f"{OPEN_FUNCTION}{name}>")):
+                self._symbols.position = start
+                return True
+        return False
 
     def _accept_tag(self, *tags: str) -> Reading[bool]:
         symbol = yield from self._symbols.peek()
@@ -118,7 +135,9 @@ class TemplateParser(TurnParser):
         untagged_names = None if tag else self._parameters
         try:
             first = yield from symbols.peek_past_space()
-            if first not in ("[", "{") and may_be_tagged:
+            if first not in ("[", "{") and self._has_xml_calls:
+                yield from XmlCall(symbols, self._draft, self._parameters).read()
+            elif first not in ("[", "{") and may_be_tagged:
                 yield from TaggedCalls(symbols, self._draft, self._parameters).read()
             else:
                 yield from symbols.accept("[")

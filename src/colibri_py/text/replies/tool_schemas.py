@@ -1,4 +1,4 @@
-"""GLM writes strings bare and all else as JSON, so only a tool's schema tells 12 from "12"."""
+"""Where strings are written bare and all else as JSON, only a tool's schema tells 12 from "12"."""
 
 from urllib.parse import unquote
 
@@ -16,6 +16,11 @@ _SCHEMA_TYPES: dict[type, set[str]] = {
 def admits(types: set[str], kind: type) -> bool:
     """Whether text that spells a JSON value of this kind means that value, and not a string."""
     return "string" not in types or bool(types & _SCHEMA_TYPES[kind])
+
+
+def argument_names(parameters: object) -> list[str]:
+    properties = _member(parameters, "properties")
+    return list(properties) if isinstance(properties, dict) else []
 
 
 def argument_types(parameters: object, key: str) -> set[str]:

@@ -10,10 +10,10 @@ from colibri_py.text.chat.templates.files import (
     find_templates,
 )
 from colibri_py.text.chat.templates.format import TemplateFormat
+from colibri_py.text.replies.tool_calls import OPEN_CALL
+from colibri_py.text.replies.xml_calls import OPEN_FUNCTION, OPEN_PARAMETER
 from colibri_py.text.tokenizers.base import Tokenizer
 from colibri_py.text.tokenizers.config import TokenizerConfig
-
-_XML_CALL = "<function="  # as Qwen3-Coder writes one
 
 
 def load_template_format(
@@ -35,13 +35,23 @@ def load_template_format(
             f"tools need {family.name}'s own chat template: download {TEMPLATE_FILE} from "
             f"{family.tools_template_from} on Hugging Face and put it in the model's folder"
         )
+    text = "".join(source.text for source in sources.values())
+    has_xml_calls = OPEN_CALL in known and all(
+        tag in text for tag in (OPEN_CALL, OPEN_FUNCTION, OPEN_PARAMETER)
+    )
     if not family.has_tools:
         no_tools = f"colibri does not support tools for {family.name}"
-    elif any(_XML_CALL in source.text for source in sources.values()):
-        no_tools = f"colibri cannot read this model's tool calls, which begin with {_XML_CALL}"
+    elif OPEN_FUNCTION in text and not has_xml_calls:  # as Functionary writes JSON after it
+        no_tools = f"colibri cannot read this model's tool calls, which begin with {OPEN_FUNCTION}"
 
     stop_tokens = family.stop_tokens if has_usual_end else ()
     stop_ids = frozenset(known[spelling] for spelling in stop_tokens if spelling in known)
     return TemplateFormat(
-        sources, config, tokenizer, name=name, no_tools=no_tools, more_stop_ids=stop_ids
+        sources,
+        config,
+        tokenizer,
+        name=name,
+        no_tools=no_tools,
+        more_stop_ids=stop_ids,
+        has_xml_calls=has_xml_calls,
     )

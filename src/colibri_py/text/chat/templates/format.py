@@ -29,7 +29,9 @@ class TemplateFormat:
         name: str = "",
         no_tools: str = "",
         more_stop_ids: frozenset[int] = frozenset(),
+        has_xml_calls: bool = False,
     ) -> None:
+        self._has_xml_calls = has_xml_calls
         self._tokenizer = tokenizer
         self._marks = ControlMarks(tokenizer)
         layouts = {
@@ -65,6 +67,7 @@ class TemplateFormat:
             may_call=may_call,
             is_answering=bool(unfinished and unfinished.text),
             calls_need_tags=not is_free,
+            has_xml_calls=self._has_xml_calls,
         )
 
     def turn(self, request: ChatRequest, prompt_ids: Sequence[int]) -> Turn:
@@ -79,6 +82,7 @@ class TemplateFormat:
             Demands.of(chat, chat.tools),
             is_thinking=tag == THINK,
             may_think=self._layout(request).thinks and not is_answering,
+            has_xml_calls=self._has_xml_calls,
         )
 
     def _opening(self, prompt_ids: Sequence[int], unfinished: Message | None) -> Sequence[int]:
