@@ -20,7 +20,8 @@ class Served:
         self.tokenizer = load_tokenizer(folder)
 
     def stream(self, reader, **body):
-        return reader(json.loads(json.dumps(body)), self.served).stream
+        (stream,) = reader(json.loads(json.dumps(body)), self.served).streams
+        return stream
 
     def openai(self, messages, **body):
         return spell(self.tokenizer, self.stream(read_chat, messages=messages, **body).prompt_ids)

@@ -246,7 +246,11 @@ def test_a_client_can_ask_for_all_the_room(models, limit):
             {"messages": [*HELLO, {"role": "assistant", "tool_calls": [{"id": 7}]}]},
             "messages[1].tool_calls[0].id must be a string, got int",
         ),
-        (read_completion, {"prompt": 7}, "prompt must be a string or a list of token ids, got int"),
+        (
+            read_completion,
+            {"prompt": 7},
+            "prompt must be a string, a list of token ids, or a list of either, got int",
+        ),
         (
             read_message,
             {"messages": [*HELLO, user([{"type": "tool_result", "is_error": "yes"}])]},
