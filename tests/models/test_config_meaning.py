@@ -19,6 +19,7 @@ from tests.models.config_cases import ABSENT, CASES, GLM, GRANITE, KIMI, OLMOE, 
 
 IDS = prompt(20)
 IN_TRANSFORMERS = GLM, GRANITE, KIMI, OLMOE, "granite", "llama", "qwen3", "qwen3_moe"
+IN_TRANSFORMERS += "qwen3_5_text", "qwen3_5_moe_text"
 LINEAR = {"factor": 4.0, "rope_theta": 1e4}
 
 

@@ -30,7 +30,7 @@ SCHEDULES = {
 }
 
 
-@pytest.fixture(scope="module", params=sorted(FAMILIES))
+@pytest.fixture(scope="module", params=[name for name in FAMILIES if not name.endswith("_text")])
 def folder(request, tmp_path_factory):
     return ALL_WRITERS[request.param](tmp_path_factory.mktemp(request.param))
 

@@ -11,6 +11,7 @@ from tests.support.random_tensors import (
     write_safetensors,
 )
 from tests.support.tiny_models import K3_SETTINGS, write_granite, write_k3
+from tests.support.tiny_qwen3_5 import write_qwen3_5, write_qwen3_5_moe
 from tests.text.vocabularies import write_tokenizer_json_files
 
 VOCABULARY, HIDDEN, EXPERT_WIDTH, EXPERTS = 323, 96, 32, 8
@@ -202,6 +203,8 @@ WRITERS = {
 ALL_WRITERS = WRITERS | {
     "granite": write_dense_granite,
     "qwen3": write_qwen3,
+    "qwen3_5": write_qwen3_5,
+    "qwen3_5_moe": write_qwen3_5_moe,
     "qwen3_moe": write_qwen3_moe,
 }
 

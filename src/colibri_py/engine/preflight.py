@@ -22,7 +22,7 @@ from colibri_py.weights.manifest import Manifest
 from colibri_py.weights.matrices import Part
 from colibri_py.weights.sources.config_only import ConfigSource
 from colibri_py.weights.sources.folder import converted_bits
-from colibri_py.weights.sources.shards import INDEX_FILE
+from colibri_py.weights.sources.shards import INDEX_FILE, text_name
 
 Use = Literal["weights", "text", "chat"]  # each needs what the one before it does, and more
 
@@ -66,7 +66,7 @@ def _listed_tensors(folder: Path) -> set[str] | None:
     if not (folder / INDEX_FILE).exists():
         return None
     names = read_json_table(folder / INDEX_FILE)["weight_map"]
-    return {name.removeprefix("language_model.") for name in names}
+    return set(map(text_name, names))
 
 
 def _matrices(manifest: Manifest) -> Iterator[Part]:

@@ -21,6 +21,10 @@ FAMILIES = {
     "llama": "llama",
     "olmoe": "olmoe",
     "qwen3": "qwen3",
+    "qwen3_5": "qwen3_5",
+    "qwen3_5_moe": "qwen3_5_moe",
+    "qwen3_5_moe_text": "qwen3_5_moe",
+    "qwen3_5_text": "qwen3_5",
     "qwen3_moe": "qwen3_moe",
 }
 

@@ -8,7 +8,7 @@ from colibri_py.models.chat_facts import ChatFacts
 from colibri_py.models.family import Family
 from colibri_py.nn.decoder import Decoder, DecoderConfig, Mlp, Sublayers, layer_name
 from colibri_py.nn.gqa import Gqa, GqaConfig, refuse_local_attention
-from colibri_py.nn.moe import Moe, MoeConfig, RoutedExperts, softmax_router
+from colibri_py.nn.moe import Moe, MoeConfig, RoutedExperts, softmax_router, stacked_experts
 from colibri_py.runtime.graph import SILU, Graph
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
@@ -20,8 +20,6 @@ from colibri_py.weights.config_schema import (
     Size,
     spelled,
 )
-from colibri_py.weights.experts import ExpertParts
-from colibri_py.weights.matrices import Part
 
 
 class GraniteBaseConfig(GqaConfig, DecoderConfig):
@@ -48,18 +46,7 @@ def _moe(config: GraniteConfig, weights: Weights, index: int) -> Moe:
     width, hidden = config.hidden_size, config.intermediate_size
     count = config.num_experts
     router = softmax_router(config, weights, f"{name}.router.layer", count)
-
-    # Two tensors hold all experts. In the first, each has its gate rows and then its up rows.
-    inputs = partial(Part, f"{name}.input_linear", hidden, width, (count, 2 * hidden, width))
-    outputs = partial(Part, f"{name}.output_linear", width, hidden, (count, width, hidden))
-
-    def parts(expert: int) -> ExpertParts:
-        return ExpertParts(
-            gate=inputs(first_row=2 * expert * hidden),
-            up=inputs(first_row=(2 * expert + 1) * hidden),
-            down=outputs(first_row=expert * width),
-        )
-
+    parts = stacked_experts(f"{name}.input_linear", f"{name}.output_linear", count, width, hidden)
     return Moe(RoutedExperts(router, weights.experts(count, router.top_k, parts), SILU))
 
 

@@ -10,7 +10,7 @@ from colibri_py.models.qwen3 import CHAT, Qwen3Config, qwen3_attention
 from colibri_py.nn.decoder import Decoder, Sublayers, layer_name
 from colibri_py.nn.dense import dense_mlp
 from colibri_py.nn.gqa import refuse_local_attention
-from colibri_py.nn.moe import Moe, MoeConfig, RoutedExperts, separate_experts, softmax_router
+from colibri_py.nn.moe import Moe, MoeConfig, RoutedExperts, qwen_experts, softmax_router
 from colibri_py.runtime.graph import SILU
 from colibri_py.weights.builder import Weights
 from colibri_py.weights.config_schema import (
@@ -43,7 +43,7 @@ def _sublayers(config: Qwen3MoeConfig, weights: Weights, index: int) -> Sublayer
         return attention, dense_mlp(config, weights, index)
     name, count = f"{layer_name(index)}.mlp", config.num_experts
     router = softmax_router(config, weights, f"{name}.gate", count)
-    parts = separate_experts(name, config.hidden_size, config.moe_intermediate_size)
+    parts = qwen_experts(weights, name, count, config.hidden_size, config.moe_intermediate_size)
     experts = weights.experts(count, router.top_k, parts)
     return attention, Moe(RoutedExperts(router, experts, SILU, config.norm_topk_prob))
 

@@ -1,7 +1,7 @@
 """The keys of config.json that every family has. Each layer's own stand beside that layer."""
 
 from collections.abc import Collection
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from colibri_py.weights.config_schema import (
     EMPTY_IS_ABSENT,
@@ -18,6 +18,8 @@ NoBias = Annotated[bool, only(False, reason="biases are not supported")]
 
 class ModelConfig(ConfigSchema):
     """A family inherits the schemas of its layers, and repeats each key that has a default."""
+
+    norm_offset: ClassVar[float] = 0  # what the family adds to the weights of its norms
 
     vocab_size: Size
     hidden_size: Size

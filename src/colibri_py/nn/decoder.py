@@ -54,7 +54,7 @@ class Decoder:
         residual_factor: float = 1.0,
     ) -> None:
         width, epsilon = config.hidden_size, config.rms_norm_eps
-        norm = partial(Norm, weights, width=width, epsilon=epsilon)
+        norm = partial(Norm, weights, width=width, epsilon=epsilon, offset=config.norm_offset)
         self.vocabulary = Vocabulary(config, weights)
         self._layers = []
         for index in config.layer_indices:

@@ -1,12 +1,13 @@
 """Grouped-query attention with rotary positions."""
 
 import math
+from functools import partial
 from typing import Annotated, Literal
 
 from colibri_py.nn.config import NoBias
 from colibri_py.nn.layers import Norm
 from colibri_py.nn.rope import Rope, ScaledRopeConfig
-from colibri_py.runtime.graph import Graph
+from colibri_py.runtime.graph import SIGMOID, Graph
 from colibri_py.runtime.handles import Cache
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
@@ -44,6 +45,7 @@ class Gqa:
     Args:
         normed: Queries and keys pass through an RMSNorm, over all their heads or over each.
         limit: Queries, keys and values are then clamped to this magnitude.
+        gated: Each head's query is followed by a gate, whose sigmoid scales the head's output.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class Gqa:
         *,
         normed: Literal["together", "each"] | None = None,
         limit: float = math.inf,
+        gated: bool = False,
     ) -> None:
         width = config.hidden_size
         self._heads = heads = config.num_attention_heads
@@ -64,9 +67,13 @@ class Gqa:
             raise config.refuse("num_key_value_heads", f"it must divide the {heads} query heads")
         if dim == 0:
             raise config.refuse("num_attention_heads", f"hidden_size is only {width}")
-        self._scale = (dim**-0.5 if scale is None else scale) * config.score_factor
+        self._scale = dim**-0.5 if scale is None else scale
+        self._lengthening = config.lengthening
+        if (rotary_dim := config.rotary_dim(dim)) == dim:
+            self._scale *= self._lengthening**2
+        self._gated = gated
         self._limit = limit
-        self._query = weights.matrix(Part(f"{name}.q_proj", heads * dim, width))
+        self._query = weights.matrix(Part(f"{name}.q_proj", heads * dim * (1 + gated), width))
         # These are small, and every query head of a group and every later token reads their errors.
         self._key_value = weights.matrix(
             Part(f"{name}.k_proj", kv_heads * dim, width),
@@ -74,18 +81,22 @@ class Gqa:
             precision=Precision.SENSITIVE,
         )
         self._output = weights.matrix(Part(f"{name}.o_proj", width, heads * dim))
-        self._rope = Rope(config, weights, dim)
+        self._rope = Rope(config, weights, rotary_dim)
         self._cache = Cache(kv_heads, 2 * dim)
         weights.state(self._cache)
         self._query_norm = self._key_norm = None
         if normed:
             widths = (dim, dim) if normed == "each" else (heads * dim, kv_heads * dim)
-            self._query_norm = Norm(weights, f"{name}.q_norm", widths[0], config.rms_norm_eps)
-            self._key_norm = Norm(weights, f"{name}.k_norm", widths[1], config.rms_norm_eps)
+            norm = partial(Norm, weights, epsilon=config.rms_norm_eps, offset=config.norm_offset)
+            self._query_norm = norm(f"{name}.q_norm", widths[0])
+            self._key_norm = norm(f"{name}.k_norm", widths[1])
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         heads, kv_heads, dim = self._heads, self._kv_heads, self._dim
         q = g.matmul(x, self._query)
+        if self._gated:
+            q, gate = q.with_cols(2 * dim).split(dim, dim)
+            q = g.contiguous(q).with_cols(heads * dim)
         k, v = g.matmul(x, self._key_value).split(kv_heads * dim, kv_heads * dim)
         q, v = self._turned(g, q, self._query_norm), self._clamped(g, v)
         g.kv_write(self._turned(g, k, self._key_norm), v, self._cache, kv_heads=kv_heads)
@@ -97,10 +108,18 @@ class Gqa:
             values=range(dim, 2 * dim),
             scale=self._scale,
         )
+        if self._gated:
+            attended = g.gate(gate, attended.with_cols(dim), SIGMOID).with_cols(heads * dim)
         return g.matmul(attended, self._output)
 
     def _turned(self, g: Graph, x: Tensor, norm: Norm | None) -> Tensor:
-        return self._rope(g, self._clamped(g, norm(g, x) if norm else x))
+        x = self._clamped(g, norm(g, x) if norm else x)
+        if self._rope.dim == self._dim:
+            return self._rope(g, x)
+        heads = g.contiguous(x).with_cols(self._dim)
+        part = heads.columns(0, self._rope.dim)
+        self._rope(g, g.scale(part, self._lengthening), x.cols // self._dim, out=part)
+        return heads.with_cols(x.cols)
 
     def _clamped(self, g: Graph, x: Tensor) -> Tensor:
         return g.clamp(x, self._limit) if self._limit < math.inf else x

@@ -1,27 +1,47 @@
 """Small layers that several families share."""
 
+from functools import partial
+
+import numpy as np
+
 from colibri_py._native import Activation
 from colibri_py.nn.config import ModelConfig
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
+from colibri_py.weights.manifest import Array, Formula
 from colibri_py.weights.matrices import Part, Precision
 
 
 class Norm:
     """A wider row is normed in parts of `width`, such as its heads."""
 
-    def __init__(self, weights: Weights, name: str, width: int, epsilon: float) -> None:
-        self._weight = weights.vector(f"{name}.weight", width)
+    def __init__(
+        self, weights: Weights, name: str, width: int, epsilon: float, offset: float = 0
+    ) -> None:
+        stored = Array(f"{name}.weight", (width,))
+        self._weight = weights.tensor(
+            1, width, partial(np.add, offset) if offset else np.asarray, stored
+        )
         self._width = width
         self._epsilon = epsilon
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         if x.cols == self._width:
             return g.rms_norm(x, self._weight, self._epsilon)
-        if not x.contiguous:
-            g.copy(x, x := g.like(x))
-        return g.rms_norm(x.with_cols(self._width), self._weight, self._epsilon).with_cols(x.cols)
+        parts = g.contiguous(x).with_cols(self._width)
+        return g.rms_norm(parts, self._weight, self._epsilon).with_cols(x.cols)
+
+
+class Spread:
+    """Repeats each of a few columns, for an operation that wants a value for every channel."""
+
+    def __init__(self, weights: Weights, name: str, cols: int, times: int) -> None:
+        ones = Formula((), lambda: np.eye(cols, dtype=np.float32).repeat(times, axis=0))
+        self._ones = weights.derived_matrix(Part(name, cols * times, cols), ones, Precision.FULL)
+
+    def __call__(self, g: Graph, x: Tensor) -> Tensor:
+        return g.matmul(x, self._ones)
 
 
 class GatedMlp:

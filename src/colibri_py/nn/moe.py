@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 from colibri_py._native import Activation, Scoring
@@ -95,6 +96,30 @@ def separate_experts(
     return parts
 
 
+def stacked_experts(
+    inputs: str, outputs: str, count: int, width: int, hidden: int
+) -> Callable[[int], ExpertParts]:
+    """Two tensors hold all experts. In the first, each has its gate rows and then its up rows."""
+    gate_or_up = partial(Part, inputs, hidden, width, (count, 2 * hidden, width))
+    down = partial(Part, outputs, width, hidden, (count, width, hidden))
+    return lambda expert: ExpertParts(
+        gate=gate_or_up(first_row=2 * expert * hidden),
+        up=gate_or_up(first_row=(2 * expert + 1) * hidden),
+        down=down(first_row=expert * width),
+    )
+
+
+def qwen_experts(
+    weights: Weights, name: str, count: int, width: int, hidden: int
+) -> Callable[[int], ExpertParts]:
+    """Qwen's releases have come in both layouts."""
+    if weights.has(f"{name}.experts.0.gate_proj.weight"):
+        return separate_experts(name, width, hidden)
+    return stacked_experts(
+        f"{name}.experts.gate_up_proj", f"{name}.experts.down_proj", count, width, hidden
+    )
+
+
 @dataclass
 class RoutedExperts:
     router: Router
@@ -121,7 +146,7 @@ class RoutedExperts:
 @dataclass
 class Moe:
     routed: RoutedExperts
-    shared: GatedMlp | None = None
+    shared: Callable[[Graph, Tensor], Tensor] | None = None
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         block = self.routed.begin(g, x, x)

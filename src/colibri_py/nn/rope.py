@@ -1,7 +1,7 @@
 """Rotary positions, and the ways of stretching them over a longer context."""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,6 +78,8 @@ class RopeConfig(ModelConfig):
 class ScaledRopeConfig(RopeConfig):
     """A scaling slows the pairs down by its factor: all of them, or only the slow ones."""
 
+    turns_part: ClassVar[bool] = False  # of each head, as partial_rotary_factor says
+
     rope_parameters: Annotated[_Scalable | None, EMPTY_IS_ABSENT] = None
     rope_scaling: Annotated[_Scalable | None, EMPTY_IS_ABSENT] = None
     partial_rotary_factor: float = 1.0
@@ -93,8 +95,8 @@ class ScaledRopeConfig(RopeConfig):
         return stated
 
     @property
-    def score_factor(self) -> float:
-        """YaRN lengthens the queries and the keys alike."""
+    def lengthening(self) -> float:
+        """By how much YaRN scales what it turns, of queries and keys alike."""
         section = self._section
         if section.rope_type != "yarn":
             return 1.0
@@ -102,7 +104,20 @@ class ScaledRopeConfig(RopeConfig):
         length = 1 + growth
         if section.mscale and section.mscale_all_dim:
             length = (1 + growth * section.mscale) / (1 + growth * section.mscale_all_dim)
-        return min(section.attention_factor or length, 1e18) ** 2
+        return min(section.attention_factor or length, 1e18)
+
+    def rotary_dim(self, head_dim: int) -> int:
+        """The first so many columns of a head are turned."""
+        key, share = "partial_rotary_factor", self.partial_rotary_factor
+        if self._section.partial_rotary_factor is not None:
+            key, share = f"{self._section_name}.{key}", self._section.partial_rotary_factor
+        if self.turns_part:
+            if not 0 < share <= 1 or int(head_dim * share) not in range(2, head_dim + 1, 2):
+                raise self.refuse(key, f"it must leave whole pairs of a head of {head_dim}")
+            return int(head_dim * share)
+        if share != 1 and self._section.rope_type != "default":
+            raise self.refuse(key, "scaled RoPE must turn the whole head")
+        return head_dim
 
     def radians(self, dim: int) -> NDArray[np.float64]:
         section, plain = self._section, super().radians(dim)
@@ -128,6 +143,10 @@ class ScaledRopeConfig(RopeConfig):
         return self.rope_scaling or self.rope_parameters or _Scalable.model_construct()
 
     @property
+    def _section_name(self) -> str:
+        return "rope_scaling" if self.rope_scaling else "rope_parameters"
+
+    @property
     def _trained_length(self) -> int:
         own = self._section.original_max_position_embeddings
         return self.original_max_position_embeddings or own or self.max_position_embeddings or 1
@@ -142,7 +161,7 @@ class ScaledRopeConfig(RopeConfig):
         return dim / 2 * slowness / math.log(self.theta)
 
     def _check_scaling(self) -> None:
-        section, name = self._section, "rope_scaling" if self.rope_scaling else "rope_parameters"
+        section, name = self._section, self._section_name
         for key in _NEEDED.get(section.rope_type, ()):
             if getattr(section, key) is None:
                 raise self.refuse(f"{name}.{key}", f"{section.rope_type} scaling needs it")
@@ -152,10 +171,6 @@ class ScaledRopeConfig(RopeConfig):
             raise self.refuse(f"{name}.high_freq_factor", "it must be above low_freq_factor")
         if self.theta <= 1:
             raise self.refuse("rope_theta", "scaled RoPE needs more than 1")
-        is_own = section.partial_rotary_factor is not None
-        if (section.partial_rotary_factor if is_own else self.partial_rotary_factor) != 1:
-            key = f"{name}.partial_rotary_factor" if is_own else "partial_rotary_factor"
-            raise self.refuse(key, "scaled RoPE must turn the whole head")
 
 
 class Rope:

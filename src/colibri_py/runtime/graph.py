@@ -278,6 +278,12 @@ class Graph:
     def copy(self, x: Tensor, out: Tensor) -> None:
         self._record("copy", x, out)
 
+    def contiguous(self, x: Tensor) -> Tensor:
+        """`x`, or a copy if there are gaps between its rows."""
+        if not x.contiguous:
+            self.copy(x, x := self.like(x))
+        return x
+
     def scale(self, x: Tensor, factor: float) -> Tensor:
         out = self.like(x)
         self._record("scale", x, factor, out)

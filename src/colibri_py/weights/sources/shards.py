@@ -26,8 +26,9 @@ SINGLE_FILE = "model.safetensors"
 
 _MOST_SHARDS = 10_000
 _TEXT_PREFIX = "language_model."
-_VISION_PREFIXES = ("vision_tower.", "mm_projector.")
-_VISION_SHARDS = 2  # a release with a vision tower ends with a shard for each of those prefixes
+_VISION_PREFIXES = ("vision_tower.", "mm_projector.", "model.visual.")
+_VISION_SHARDS = 2  # Kimi K3 ends with a shard for each of the first two
+_STACKED_EXPERTS = (".experts.gate_up_proj", ".experts.down_proj")
 # macOS leaves a hidden "._" twin beside each file on a drive of another file system.
 _SHARD_PATTERN = "[!.]*.safetensors"
 _NUMBERED_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d{1,6})\.safetensors")
@@ -37,8 +38,14 @@ _UNUSED_PREFIXES = ("out-mtp-", "adapter_model", "consolidated")
 _FLOAT_STORAGE = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 
 
+def text_name(stored: str) -> str:
+    """A tensor's name as in a model of text alone. That of a matrix always ends in ".weight"."""
+    name = stored.removeprefix(_TEXT_PREFIX).replace(f"model.{_TEXT_PREFIX}", "model.", 1)
+    return f"{name}.weight" if name.endswith(_STACKED_EXPERTS) else name
+
+
 class Checkpoint:
-    """A folder's text-model tensors. Names match with or without "language_model." on disk.
+    """A folder's text-model tensors, each under its `text_name`.
 
     Construction reads every header, and names all missing or damaged shards in one error.
     The files stay open until nothing refers to them, to their tensors or to this.
@@ -124,12 +131,12 @@ class Checkpoint:
             if name.startswith(_VISION_PREFIXES):
                 continue
             self._multimodal |= name.startswith(_TEXT_PREFIX)
-            self._table.add(name.removeprefix(_TEXT_PREFIX), tensor, choose)
+            self._table.add(text_name(name), tensor, choose)
 
     def _file_for_repeated(self, tensor: StoredTensor, earlier: File) -> File:
         listed = self._weight_map.get(tensor.name) if self._is_indexed else None
         if listed is None or earlier is tensor.file:
-            name = tensor.name.removeprefix(_TEXT_PREFIX)
+            name = text_name(tensor.name)
             raise CheckpointError(f"{tensor.path} repeats tensor {name} of {earlier.path.name}")
         return tensor.file if listed == tensor.path.name else earlier
 
@@ -138,8 +145,8 @@ class Checkpoint:
             where = self.copies[0][0] if len(self.copies) == 1 else self.folder
             absent = "".join(f"; {path.name} is missing" for path in self._gaps(0))
             return CheckpointError(f"{where} has no tensor {name}{absent}")
-        weight_map = self._weight_map
-        file = weight_map.get(name) or weight_map.get(_TEXT_PREFIX + name) or INDEX_FILE
+        listed = (file for stored, file in self._weight_map.items() if text_name(stored) == name)
+        file = next(listed, INDEX_FILE)
         found = (path for path, *_ in self.copies if path.name == file)
         return CheckpointError(f"{next(found, self.folder / file)} has no tensor {name}")
 
