@@ -20,6 +20,7 @@ from tests.models.config_cases import ABSENT, CASES, GLM, GRANITE, KIMI, OLMOE, 
 IDS = prompt(20)
 IN_TRANSFORMERS = GLM, GRANITE, KIMI, OLMOE, "granite", "llama", "qwen3", "qwen3_moe"
 IN_TRANSFORMERS += "qwen3_5_text", "qwen3_5_moe_text"
+WINDOW = {"use_sliding_window": True, "sliding_window": 8}
 LINEAR = {"factor": 4.0, "rope_theta": 1e4}
 
 
@@ -93,7 +94,9 @@ def test_a_config_with_nothing_but_its_type_can_be_planned(tmp_path, family, bri
         ("llama", {"rope_scaling": {"type": "llama3", **LINEAR}}, r"rope_scaling\.low_freq_factor"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"mlp_bias": True}, "mlp_bias"),
-        ("qwen3", {"use_sliding_window": True, "sliding_window": 8}, "sliding_window"),
+        ("qwen3", WINDOW | {"max_window_layers": 2}, "sliding_window"),
+        ("qwen3_moe", WINDOW | {"layer_types": ["full_attention"] * 4}, "sliding_window"),
+        ("qwen3_5", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         (OLMOE, {"rope_parameters": {"full_attention": LINEAR}}, "rope_parameters"),
         (OLMOE, {"sliding_window": 4095}, "sliding_window"),
         (OLMOE, {"attention_bias": True}, "attention_bias"),

@@ -4,12 +4,14 @@ import json
 
 import numpy as np
 import pytest
+import tokenizers
 
 import colibri_py
 from colibri_py.engine import Cursor, load_engine
 from colibri_py.memory.budget import Budget
 from colibri_py.memory.footprint import Footprint
 from colibri_py.options import Settings
+from colibri_py.text import load_tokenizer
 from tests.cli.command import as_json
 from tests.engine.running import assert_same_bits, load, prefill_then_decode, prompt
 from tests.support.building import from_files
@@ -95,3 +97,12 @@ def test_plan_agrees_with_the_published_count(tmp_path, family, sizes, others, b
     (tmp_path / "config.json").write_text(json.dumps(config))
     plan = as_json("plan", tmp_path, "--bits", 32, "--total-ram", 256)["plan"]
     assert (plan["trunk_bytes"] + plan["expert_bytes"]) / 4e9 == pytest.approx(billions, rel=0.003)
+
+
+def test_a_letter_that_a_vocabulary_adds_stays_text(tmp_path):
+    path = write_llama(tmp_path) / "tokenizer.json"
+    theirs = tokenizers.Tokenizer.from_file(str(path))
+    theirs.add_tokens(["ü"])
+    theirs.save(str(path))
+    expected = theirs.encode("für", add_special_tokens=False).ids
+    assert load_tokenizer(tmp_path).encode("für", allow_control=False) == expected

@@ -99,7 +99,9 @@ def _as_text(source: str, report: dict[str, Any], drives: int) -> str:
         "RAM behind the card": _host_rows(report["host"]),
         "Disk": _disk_rows(report["disk"]),
         "Speeds": _speed_rows(report["measured"], report["origins"], drives),
-        "Estimate for decoding": _estimate_rows(report["estimate"], report["bottleneck"]),
+        "Estimate for decoding": _estimate_rows(
+            report["estimate"], report["bottleneck"], report["plan"]["expert_bytes"] > 0
+        ),
         "What would help most": _upgrade_rows(report["upgrades"], report["estimate"]["tok_s"]),
     }
     aligned = iter(columns(chain(*sections.values()), "<><"))  # as one table, so that all line up
@@ -206,10 +208,10 @@ def _rate(tok_s: float) -> str:
     return f"{tok_s:,.2f} tok/s" if tok_s >= 0.1 else f"{tok_s:.2g} tok/s"
 
 
-def _estimate_rows(estimate: dict[str, Any], bottleneck: str) -> list[_Row]:
+def _estimate_rows(estimate: dict[str, Any], bottleneck: str, has_experts: bool) -> list[_Row]:
     from_host = estimate["host_bytes_per_token"]
     return [
-        ("expert hits", f"{estimate['expert_hit_rate']:.0%}", ""),
+        *([("expert hits", f"{estimate['expert_hit_rate']:.0%}", "")] if has_experts else []),
         ("from disk", _size(estimate["disk_bytes_per_token"]), "a token"),
         *([("from RAM", _size(from_host), "a token")] if from_host else []),
         ("from memory", _size(estimate["memory_bytes_per_token"]), "a token"),

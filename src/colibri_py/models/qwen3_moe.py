@@ -50,7 +50,8 @@ def _sublayers(config: Qwen3MoeConfig, weights: Weights, index: int) -> Sublayer
 
 class Qwen3Moe(Decoder):
     def __init__(self, config: Qwen3MoeConfig, weights: Weights) -> None:
-        refuse_local_attention(config)
+        # Here a window applies to every layer, whatever layer_types says.
+        refuse_local_attention(config.model_copy(update={"layer_types": None}))
         super().__init__(config, weights, partial(_sublayers, config, weights))
 
 

@@ -102,13 +102,19 @@ class JsonTokenizer:
 
 def _build(description: dict[str, Any]) -> tokenizers.Tokenizer:
     check_stages(description)
-    # Markers such as <think> are often not flagged as special, yet they are structure. The runs
-    # of whitespace that some vocabularies add are only text.
     description["added_tokens"] = description.get("added_tokens") or []
     for added in description["added_tokens"]:
-        added["special"] = added["special"] or not added["content"].isspace()
+        added["special"] = added["special"] or _is_marker(added["content"])
     whole_texts = description | {"truncation": None, "padding": None}
     return tokenizers.Tokenizer.from_str(json.dumps(whole_texts))
+
+
+def _is_marker(spelling: str) -> bool:
+    """Such as <think>, which is structure even if it is not flagged as special.
+
+    The letters, words and runs of whitespace that some vocabularies add are only text.
+    """
+    return not all(letter.isalnum() or letter.isspace() for letter in spelling)
 
 
 def _add_configured_tokens(tokenizer: tokenizers.Tokenizer, config: TokenizerConfig) -> None:
@@ -125,9 +131,12 @@ def _add_configured_tokens(tokenizer: tokenizers.Tokenizer, config: TokenizerCon
         for spelling in config.special_spellings():
             if spelling not in present and tokenizer.token_to_id(spelling) is not None:
                 wanted.setdefault(spelling, {})
+        named = {spelling for spelling in config.special_spellings() if not spelling.isspace()}
         tokenizer.add_tokens(
             [
-                tokenizers.AddedToken(spelling, special=not spelling.isspace(), **flags)
+                tokenizers.AddedToken(
+                    spelling, special=spelling in named or _is_marker(spelling), **flags
+                )
                 for spelling, flags in wanted.items()
             ]
         )

@@ -44,7 +44,9 @@ class _Storage(ConfigSchema):
         if "mxfp4" in record.format:
             return Format.MXFP4
         if record.quant_method != "fp8":
-            raise self.refuse("quantization_config", "only MXFP4 and FP8 are supported")
+            raise self.refuse(
+                "quantization_config", "only MXFP4 and FP8 in blocks of 128 by 128 are supported"
+            )
         if record.weight_block_size != _FP8_BLOCK_SHAPE:
             reason = f"only {_FP8_BLOCK_SHAPE} is supported"
             raise self.refuse("quantization_config.weight_block_size", reason)

@@ -26,7 +26,7 @@ SINGLE_FILE = "model.safetensors"
 
 _MOST_SHARDS = 10_000
 _TEXT_PREFIX = "language_model."
-_VISION_PREFIXES = ("vision_tower.", "mm_projector.", "model.visual.")
+_UNUSED_TENSORS = ("vision_tower.", "mm_projector.", "model.visual.", "mtp.")
 _VISION_SHARDS = 2  # Kimi K3 ends with a shard for each of the first two
 _STACKED_EXPERTS = (".experts.gate_up_proj", ".experts.down_proj")
 # macOS leaves a hidden "._" twin beside each file on a drive of another file system.
@@ -128,7 +128,7 @@ class Checkpoint:
     def _add_shard(self, file: File) -> None:
         choose = self._file_for_repeated
         for name, tensor in read_tensors(file, self._stamps).items():
-            if name.startswith(_VISION_PREFIXES):
+            if name.startswith(_UNUSED_TENSORS):
                 continue
             self._multimodal |= name.startswith(_TEXT_PREFIX)
             self._table.add(text_name(name), tensor, choose)
@@ -181,7 +181,7 @@ def shard_files(folder: Path) -> list[Path]:
         present = (path.name for path in folder.glob(_SHARD_PATTERN))
         return [folder / name for name in listed_shards(folder) or needed_shards(present)]
     weight_map = _read_index(folder)
-    files = {file for name, file in weight_map.items() if not name.startswith(_VISION_PREFIXES)}
+    files = {file for name, file in weight_map.items() if not name.startswith(_UNUSED_TENSORS)}
     if len(files) > _MOST_SHARDS:
         raise CheckpointError(f"{folder / INDEX_FILE} lists more than {_MOST_SHARDS:,} shards")
     for file in files:
