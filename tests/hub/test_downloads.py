@@ -100,7 +100,7 @@ def assert_refused_early(hub, cause, *arguments):
     [
         ({"model_type": "made_up"}, "unknown model type 'made_up'"),
         ({"attention_bias": True}, "attention_bias is true"),
-        ({"rope_scaling": {"type": "yarn"}}, "rope_scaling.type"),
+        ({"rope_scaling": {"type": "dynamic"}}, "rope_scaling.type"),
         ({"num_experts_per_tok": 9}, "has only 8 experts"),
         ({"num_hidden_layers": 5}, "has no tensor model.layers.4."),
         ({"eos_token_id": "</s>"}, "eos_token_id"),

@@ -20,8 +20,8 @@ K3_CHANGES = [
 GRANITE_CHANGES = [
     ("hidden_act", "gelu"),
     ("attention_bias", True),
-    ("rope_scaling", {"rope_type": "yarn", "factor": 4.0}),
-    ("rope_parameters", {"rope_type": "yarn", "rope_theta": 1e4}),
+    ("rope_scaling", {"rope_type": "dynamic", "factor": 4.0}),
+    ("rope_parameters", {"rope_type": "dynamic", "rope_theta": 1e4}),
     ("rope_theta", 0),
     ("logits_scaling", 0),
     ("num_experts_per_tok", 9),
@@ -55,7 +55,7 @@ def test_granite_feature(tiny_granite, tmp_path, key, value):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("model_type", "llama", "unknown model type 'llama'"),
+        ("model_type", "mamba", "unknown model type 'mamba'"),
         ("intermediate_size", 64, r"model\.safetensors.*input_linear.*shape"),
         ("num_hidden_layers", 4, r"model\.safetensors has no tensor model\.layers\.3"),
     ],
