@@ -34,13 +34,12 @@ class Recording(_native.Recording):
     """Also keeps each call, with its arguments as the native signature types them."""
 
     def __init__(self, steady=False, temporaries=None):
-        assert not steady, "the driver compiles no steady program"
         super().__init__(steady, temporaries)
-        self.calls = []
+        self.calls, self.is_steady = [], steady
 
     def __getattribute__(self, name):
         attribute = super().__getattribute__(name)
-        if name == "calls" or name.startswith("_"):
+        if name in ("calls", "is_steady") or name.startswith("_"):
             return attribute
         parameters = attribute.__doc__.partition("(self, ")[2].partition(") ->")[0]
         types = [parameter.partition(": ")[2] for parameter in parameters.split(", ")]
@@ -97,11 +96,11 @@ class RemoteBackend:
         return self._counters
 
     def compile(self, recording):
-        return SimpleNamespace(run=partial(self.run, recording.calls))
+        return SimpleNamespace(run=partial(self.run, recording.calls, recording.is_steady))
 
-    def run(self, calls):
+    def run(self, calls, steady=False):
         buffers = {}
-        self._process.stdin.write(b"".join(self._encode((len(calls), *calls), buffers)))
+        self._process.stdin.write(b"".join(self._encode((steady, len(calls), *calls), buffers)))
         self._process.stdin.flush()
         for _, buffer in sorted(buffers.items()):
             content = self._process.stdout.read(buffer.size)
