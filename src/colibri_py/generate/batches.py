@@ -23,7 +23,7 @@ def need_of(reply: Reply, engine: Engine) -> Need:
     sequence, request = reply.sequence, reply.request
     if sequence.computed < len(request.prompt_ids):
         return Need.SCORES if reply.is_scoring_prompt else Need.PROMPT
-    if request.sampling.seed is not None and not engine.exact:
+    if request.is_steady(exact=engine.exact):
         return Need.OWN_TOKEN
     return Need.TOKEN if sequence.computed + 1 == len(sequence.ids) else Need.PROMPT
 

@@ -36,9 +36,9 @@ class Prefixes:
         engine, sequence, request = self._engine, reply.sequence, reply.request
         owner = request.sampling.owner
         steady = Origin(owner, engine.backend.description)
-        is_steady = request.sampling.seed is not None and not engine.exact
+        is_steady = request.is_steady(exact=engine.exact)
         reply.origin = steady if is_steady else Origin(owner)
-        ids = np.array(request.prompt_ids if is_steady else sequence.ids, np.int32)
+        ids = request.prompt if is_steady else np.array(sequence.ids, np.int32)
         prompt = Prompt(ids, frozenset({reply.origin, steady}), engine.can_rewind)
         donor = max(donors, key=partial(_spared_by, prompt=prompt), default=None)
         logits = None
@@ -56,7 +56,7 @@ class Prefixes:
         own, theirs = reply.request.sampling, leader.request.sampling
         if leader.pieces or reply.is_scoring_prompt or own.owner != theirs.owner:
             return False
-        if own.seed is not None and theirs.seed is None and not self._engine.exact:
+        if reply.request.is_steady(exact=self._engine.exact) and theirs.seed is None:
             return False
         shared = common_length(reply.request.prompt, leader.request.prompt)
         if shared <= leader.sequence.computed or shared - leader.cached_tokens < _LEAST_SHARED:

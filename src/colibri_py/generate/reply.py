@@ -47,6 +47,10 @@ class Request:
                 last = self.known_ids - 1
                 raise InputError(f"logit_bias has the id {token}, but ids run from 0 to {last}")
 
+    def is_steady(self, *, exact: bool) -> bool:
+        """Whether it must avoid the rounding that other rows and earlier requests would bring."""
+        return self.sampling.seed is not None and not exact
+
     @cached_property
     def prompt(self) -> Ids:
         return np.array(self.prompt_ids, np.int32)

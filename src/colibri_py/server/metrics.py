@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-import psutil
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from colibri_py.generate.result import Stats
+from colibri_py.runtime.machine import resident_memory
 from colibri_py.server.guards import owner_of
 
 # The fields of `Stats` that add up, each with its metric's name and help.
@@ -33,7 +33,7 @@ class Metrics:
         if is_only_owner:
             ProcessCollector(registry=registry)  # which gives nothing but on Linux
             memory = Gauge("colibri_memory_bytes", "RAM that the server holds", registry=registry)
-            memory.set_function(lambda: psutil.Process().memory_info().rss)
+            memory.set_function(resident_memory)
         self.responses = Counter(
             "colibri_responses", "HTTP responses", ["status"], registry=registry
         )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from colibri_py.options import NOT_EMPTY, Rule, check_options, option
+from colibri_py.options import NOT_EMPTY, PARALLEL, Rule, check_options, option
 
 MEGABYTE = 10**6
 
@@ -51,7 +51,7 @@ class ServerOptions:
     model_id: str | None = option(
         None, rule=NOT_EMPTY, metavar="NAME", help="The model's name in replies."
     )
-    parallel: int = option(32, ge=1, help="The most requests that decode together.")
+    parallel: int = option(PARALLEL, ge=1, help="The most requests that decode together.")
     max_queue: int = option(32, help="The most requests that may wait.")
     max_body: int = option(16, ge=1, metavar="MB", help="The largest request.")
     keep_alive: float = option(
