@@ -10,7 +10,8 @@ import numpy as np
 
 from colibri_py._native import Format
 from colibri_py.runtime.backend import Backend, cpu_backend
-from colibri_py.runtime.graph import Graph, rope_frequencies
+from colibri_py.runtime.graph import Graph
+from colibri_py.runtime.rotary import rope_frequencies
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.runtime.timing import random_matrix
 from colibri_py.weights.matrices import Precision, format_for_floats

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_py.nn.config import ModelConfig
-from colibri_py.runtime.graph import Graph, as_turns, rope_radians
+from colibri_py.runtime.graph import Graph
+from colibri_py.runtime.rotary import as_turns, rope_radians
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
 from colibri_py.weights.config_schema import (

@@ -8,7 +8,7 @@ from colibri_py.ops.guards import operation
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.checks import check_integer
 from colibri_py.runtime.flat import flat_pages
-from colibri_py.runtime.graph import rope_frequencies
+from colibri_py.runtime.rotary import rope_frequencies
 from colibri_py.runtime.tensor import Tensor
 
 

@@ -7,7 +7,6 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from colibri_py import _native
 from colibri_py._native import Activation, ActivationKind, Lot, Matrix, Scoring
@@ -42,20 +41,6 @@ _ONE_SPAN = Shape(Phase.DECODE, lengths=(1,), outputs=1, longest=0)
 
 def situ(gate_cap: float, up_cap: float) -> Activation:
     return Activation(ActivationKind.SITU, gate_cap, up_cap)
-
-
-def rope_radians(head_dim: int, theta: float) -> NDArray[np.float64]:
-    """How far each pair turns from one position to the next."""
-    return np.asarray(theta ** (-np.arange(0, head_dim, 2) / head_dim))
-
-
-def as_turns(radians: NDArray[np.float64]) -> NDArray[np.uint64]:
-    """In 2^-64 of a turn, as `Graph.rope` takes its frequencies."""
-    return np.asarray(np.ldexp(radians / (2 * np.pi) % 1, 64), np.uint64)
-
-
-def rope_frequencies(head_dim: int, theta: float) -> NDArray[np.uint64]:
-    return as_turns(rope_radians(head_dim, theta))
 
 
 class KdaWeights(NamedTuple):

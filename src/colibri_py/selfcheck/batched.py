@@ -14,7 +14,7 @@ from colibri_py.ops.call import Call, Floats
 from colibri_py.ops.pages import decode_heads, encode_heads
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.flat import address_table
-from colibri_py.runtime.graph import rope_frequencies
+from colibri_py.runtime.rotary import rope_frequencies
 from colibri_py.runtime.state_layout import PAGE_POSITIONS
 
 _SLABS = 2

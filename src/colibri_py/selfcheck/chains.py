@@ -12,9 +12,10 @@ from colibri_py.ops.matrices import upload_matrix
 from colibri_py.ops.moe import pack_expert
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.draws import REQUEST_WORDS, DrawRequest
-from colibri_py.runtime.graph import SILU, Graph, rope_frequencies
+from colibri_py.runtime.graph import SILU, Graph
 from colibri_py.runtime.moe_block import EarlyRouter, Experts, LateExperts, Routing
 from colibri_py.runtime.phase import Phase
+from colibri_py.runtime.rotary import rope_frequencies
 from colibri_py.runtime.shape import Shape
 from colibri_py.runtime.slots import Slot
 from colibri_py.runtime.tensor import Tensor
