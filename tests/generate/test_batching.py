@@ -232,6 +232,14 @@ def test_all_go_on_when_the_gpu_fails(folder, monkeypatch, runs):
     assert "on CPU" in model.summary
 
 
+def test_chats_together_get_their_solo_answers_in_order(tiny_k3):
+    model, options = colibri_py.load(tiny_k3, **EXACT), SAMPLED | {"seed": 1}
+    chats = [[{"role": "user", "content": text}] for text in ("A longer question", "Hi")]
+    together = ids_of(model.chat_many(chats, **options))
+    assert together == [model.chat(chat, **options).ids for chat in chats]
+    assert together[0] != together[1]
+
+
 def test_streams_are_taken_only_as_places_fall_free(tiny_granite):
     model, made = colibri_py.load(tiny_granite, **EXACT), []
     streams = (made.append(n) or model.stream(prompt(n), max_tokens=n) for n in range(1, 9))

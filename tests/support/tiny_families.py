@@ -10,9 +10,8 @@ from tests.support.random_tensors import (
     write_json,
     write_safetensors,
 )
-from tests.support.tiny_models import K3_SETTINGS, write_granite, write_k3
+from tests.support.tiny_models import K3_SETTINGS, write_granite, write_k3, write_single_file
 from tests.support.tiny_qwen3_5 import write_qwen3_5, write_qwen3_5_moe
-from tests.text.vocabularies import write_tokenizer_json_files
 
 VOCABULARY, HIDDEN, EXPERT_WIDTH, EXPERTS = 323, 96, 32, 8
 INDEX_TOP_K = 12
@@ -220,11 +219,7 @@ def _write_decoder(folder, config, layer):
     }
     for index in range(config["num_hidden_layers"]):
         recipes |= prefixed(f"model.layers.{index}", norms | layer(index))
-    folder.mkdir(parents=True, exist_ok=True)
-    write_tokenizer_json_files(folder)
-    write_json(folder / "config.json", config)
-    write_safetensors(folder / "model.safetensors", recipes, seed=0)
-    return folder
+    return write_single_file(folder, config, recipes)
 
 
 def _latent_attention(config):

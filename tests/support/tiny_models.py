@@ -169,3 +169,11 @@ def _granite_layer(config):
         "block_sparse_moe.input_linear.weight": matrix(experts, 2 * width, hidden),
         "block_sparse_moe.output_linear.weight": matrix(experts, hidden, width, gain=8),
     }
+
+
+def write_single_file(folder, config, recipes):
+    folder.mkdir(parents=True, exist_ok=True)
+    write_tokenizer_json_files(folder)
+    write_json(folder / "config.json", config)
+    write_safetensors(folder / "model.safetensors", recipes, seed=0)
+    return folder

@@ -5,10 +5,8 @@ from tests.support.random_tensors import (
     norm_weight,
     normal,
     prefixed,
-    write_json,
-    write_safetensors,
 )
-from tests.text.vocabularies import write_tokenizer_json_files
+from tests.support.tiny_models import write_single_file
 
 VOCABULARY, HIDDEN, WIDTH, EXPERTS = 323, 96, 32, 8
 KEY_HEADS, LINEAR_DIM, HEAD_DIM = 2, 32, 32
@@ -63,11 +61,7 @@ def _write(folder, model_type, text, mlp, text_only):
     if not text_only:
         config = {"model_type": model_type, "text_config": config}
         recipes["model.visual.pos_embed.weight"] = normal(4, 8)
-    folder.mkdir(parents=True, exist_ok=True)
-    write_tokenizer_json_files(folder)
-    write_json(folder / "config.json", config)
-    write_safetensors(folder / "model.safetensors", recipes, seed=0)
-    return folder
+    return write_single_file(folder, config, recipes)
 
 
 def _offset(size):
