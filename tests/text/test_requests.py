@@ -288,7 +288,7 @@ def test_a_plain_chat_does_not_import_pydantic(models):
 import sys, colibri_py.cli, colibri_py.text as text, pathlib
 from colibri_py.models.chat_facts import ChatFacts
 folder = pathlib.Path(sys.argv[1])
-facts = ChatFacts("Kimi K3", is_xtml=True)
+facts = ChatFacts("Kimi K3", syntax="xtml")
 chat = text.load_chat_format(folder, facts, text.load_tokenizer(folder))
 for content in "Hi", [{"text": "Hi"}]:
     chat.render(text.ChatRequest([{"role": "user", "content": content}]))

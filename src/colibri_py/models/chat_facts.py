@@ -9,7 +9,7 @@ class ChatFacts:
 
     Attributes:
         name: What messages call the family.
-        is_xtml: Chats are written in XTML, whatever template the folder has.
+        syntax: The module of `text/syntaxes/` for turns in a markup of the family's own.
         built_in_template: Stands in if the folder has no template.
         stop_tokens: They end a turn, beside those that the folder names.
         other_tokens: The other control tokens that the built-in template writes.
@@ -19,7 +19,7 @@ class ChatFacts:
     """
 
     name: str
-    is_xtml: bool = False
+    syntax: str | None = None
     built_in_template: str | None = None
     stop_tokens: tuple[str, ...] = ()
     other_tokens: tuple[str, ...] = ()

@@ -171,4 +171,4 @@ class KimiK3:
         return g.matmul(x, self.vocabulary.head)
 
 
-FAMILY = Family(KimiK3Config, KimiK3, ChatFacts("Kimi K3", is_xtml=True))
+FAMILY = Family(KimiK3Config, KimiK3, ChatFacts("Kimi K3", syntax="xtml"))

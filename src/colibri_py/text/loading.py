@@ -1,11 +1,11 @@
 """Finds a folder's tokenizer and chat format. Each library is imported only if it is needed."""
 
+from importlib import import_module
 from pathlib import Path
 
 from colibri_py.files import is_present
 from colibri_py.models.chat_facts import ChatFacts
 from colibri_py.text.chat.request import ChatFormat
-from colibri_py.text.chat.xtml_format import XtmlFormat
 from colibri_py.text.tokenizers.base import Tokenizer
 from colibri_py.text.tokenizers.config import TokenizerConfig
 
@@ -24,10 +24,12 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
 
 
 def load_chat_format(folder: Path, family: ChatFacts, tokenizer: Tokenizer) -> ChatFormat | None:
-    """XTML, the folder's Jinja template or a built-in one; None if there is none."""
+    """The family's own syntax, the folder's template or a built-in one; None if there is none."""
     config = TokenizerConfig(folder)
-    if family.is_xtml:
-        return XtmlFormat(tokenizer, config.path, family.name)
+    if family.syntax:
+        syntax = import_module(f"colibri_py.text.syntaxes.{family.syntax}")
+        own: ChatFormat | None = syntax.load_format(family, folder, config, tokenizer)
+        return own
 
     from colibri_py.text.chat.templates.choice import load_template_format
 

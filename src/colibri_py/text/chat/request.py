@@ -1,13 +1,15 @@
 """A chat request, and what every chat format offers."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
+from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from colibri_py.errors import InputError
+from colibri_py.errors import CheckpointError, InputError
 from colibri_py.text.replies.pieces import ReplyParser
+from colibri_py.text.tokenizers.base import Tokenizer
 
 Think = Literal["off", "low", "high", "max"]
 
@@ -49,6 +51,13 @@ class ChatFormat(Protocol):
 
     def parser(self, request: ChatRequest, prompt_ids: Sequence[int]) -> ReplyParser:
         """A parser for the reply to `request`, which was rendered as `prompt_ids`."""
+
+
+def require_tokens(spellings: Iterable[str], tokenizer: Tokenizer, path: Path, family: str) -> None:
+    """Refuses a vocabulary that lacks a control token of the family's syntax."""
+    for spelling in spellings:
+        if spelling not in tokenizer.control_ids:
+            raise CheckpointError(f"{path}: {family} chats need the token {spelling}")
 
 
 def preamble_length(

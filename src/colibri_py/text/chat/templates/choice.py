@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from colibri_py.models.chat_facts import ChatFacts
+from colibri_py.text.chat.request import require_tokens
 from colibri_py.text.chat.templates.files import (
     DEFAULT,
     TEMPLATE_FILE,
@@ -17,7 +18,11 @@ from colibri_py.text.tokenizers.config import TokenizerConfig
 
 
 def load_template_format(
-    family: ChatFacts, folder: Path, config: TokenizerConfig, tokenizer: Tokenizer
+    family: ChatFacts,
+    folder: Path,
+    config: TokenizerConfig,
+    tokenizer: Tokenizer,
+    format_type: type[TemplateFormat] = TemplateFormat,
 ) -> TemplateFormat | None:
     """The folder's template, or else the built-in one; None if that does not fit the tokenizer."""
     known = tokenizer.control_ids
@@ -35,6 +40,7 @@ def load_template_format(
             f"tools need {family.name}'s own chat template: download {TEMPLATE_FILE} from "
             f"{family.tools_template_from} on Hugging Face and put it in the model's folder"
         )
+    require_tokens(format_type.needed_tokens, tokenizer, config.path, family.name)
     text = "".join(source.text for source in sources.values())
     has_xml_calls = OPEN_CALL in known and all(
         tag in text for tag in (OPEN_CALL, OPEN_FUNCTION, OPEN_PARAMETER)
@@ -46,7 +52,7 @@ def load_template_format(
 
     stop_tokens = family.stop_tokens if has_usual_end else ()
     stop_ids = frozenset(known[spelling] for spelling in stop_tokens if spelling in known)
-    return TemplateFormat(
+    return format_type(
         sources,
         config,
         tokenizer,

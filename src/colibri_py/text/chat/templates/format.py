@@ -18,7 +18,17 @@ from colibri_py.text.tokenizers.config import TokenizerConfig
 
 
 class TemplateFormat:
-    """The `ChatFormat` of a folder's templates. Given a `no_tools` reason, it takes none."""
+    """The `ChatFormat` of a folder's templates. Given a `no_tools` reason, it takes none.
+
+    A family's own syntax overrides `parser` and `turn`, and these attributes.
+
+    Attributes:
+        layout_type: What writes the prompt.
+        needed_tokens: A vocabulary that lacks one of these control tokens is refused.
+    """
+
+    layout_type: type[TemplateLayout] = TemplateLayout
+    needed_tokens: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -35,7 +45,7 @@ class TemplateFormat:
         self._tokenizer = tokenizer
         self._marks = ControlMarks(tokenizer)
         layouts = {
-            use: TemplateLayout(source, config, tokenizer, self._marks, name, no_tools)
+            use: self.layout_type(source, config, tokenizer, self._marks, name, no_tools)
             for use, source in sources.items()
         }
         self._plain = layouts.get(DEFAULT) or layouts[TOOL_USE]

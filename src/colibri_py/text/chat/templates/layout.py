@@ -45,6 +45,7 @@ class TemplateLayout:
     """A template, and what trying it shows that it can do.
 
     Given a `no_tools` reason, it refuses tools, and shows the calls of a history as text.
+    A family's own syntax may override `_think_variables`, `_described` and `_continued`.
     """
 
     def __init__(

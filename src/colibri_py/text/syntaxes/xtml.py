@@ -4,17 +4,18 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from colibri_py.errors import CheckpointError
+from colibri_py.models.chat_facts import ChatFacts
 from colibri_py.text.chat.conversation import UNKNOWN_TOOL, Conversation, Message, PastCall
 from colibri_py.text.chat.length import check_length, count_tokens
 from colibri_py.text.chat.reading import read_conversation
-from colibri_py.text.chat.request import ChatRequest
+from colibri_py.text.chat.request import ChatFormat, ChatRequest, require_tokens
 from colibri_py.text.chat.xtml import CLOSE, END_OF_MESSAGE, OPEN, SEP, XtmlWriter
 from colibri_py.text.enforce.enforcer import Turn
 from colibri_py.text.json_text import scan_members
 from colibri_py.text.replies.pieces import ReplyParser
 from colibri_py.text.replies.xtml_parser import XtmlParser
 from colibri_py.text.tokenizers.base import Tokenizer
+from colibri_py.text.tokenizers.config import TokenizerConfig
 
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n"
 _MORE_TOOLS = (
@@ -56,13 +57,18 @@ _ARGUMENT_TYPES = {
 }
 
 
+def load_format(
+    family: ChatFacts, folder: Path, config: TokenizerConfig, tokenizer: Tokenizer
+) -> ChatFormat:
+    """Chats are written in XTML, whatever template the folder has."""
+    require_tokens((OPEN, CLOSE, SEP, END_OF_MESSAGE), tokenizer, config.path, family.name)
+    return XtmlFormat(tokenizer)
+
+
 class XtmlFormat:
     """The `ChatFormat` of Kimi K3. It thinks at `max` by default."""
 
-    def __init__(self, tokenizer: Tokenizer, config_path: Path, family: str) -> None:
-        for spelling in (OPEN, CLOSE, SEP, END_OF_MESSAGE):
-            if spelling not in tokenizer.control_ids:
-                raise CheckpointError(f"{config_path}: {family} chats need the token {spelling}")
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.stop_ids = tokenizer.stop_ids | {tokenizer.control_ids[END_OF_MESSAGE]}
 
