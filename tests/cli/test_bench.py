@@ -11,6 +11,7 @@ from colibri_py.tools.profiling.limits import Limits
 from colibri_py.tools.routing_trace import RoutingTrace
 from colibri_py.tools.synthetic_k3 import kimi_k3_miniature
 from tests.cli.command import as_json, assert_fails, colibri, succeed
+from tests.support.tiny_qwen3_5 import write_qwen3_5
 
 SMALL = ("--backend", "cpu", "-p", 8, "-n", 4, "--threads", 1)
 
@@ -33,9 +34,19 @@ def test_the_table_has_a_row_for_each_figure(tiny_granite):
     assert header.split() == ["median", "min", "max"]
     table = {row.split("(")[0].strip(): row.split(")")[1].split() for row in rows}
     assert table.keys() >= {"load", "first token", "prefill", "decode", "peak memory"}
+    assert table.keys() >= {"expert hits", "prefetches", "prefetch hits"}
     assert "GPU busy" not in table
     median, lowest, highest = table["decode"]
     assert median == lowest == highest  # The warm-up is not among the runs.
+
+
+def test_a_dense_model_has_no_figures_of_experts(tmp_path):
+    options = [str(write_qwen3_5(tmp_path)), *map(str, SMALL), "-r", "1"]
+    table = CliRunner().invoke(bench, options).stdout
+    assert "decode (tok/s)" in table
+    assert "expert" not in table and "prefetch" not in table
+    report = json.loads(CliRunner().invoke(bench, [*options, "--json"]).stdout)
+    assert report["expert_hit_rate"] is None and report["prefetches_per_token"] is None
 
 
 def test_a_synthetic_model_streams_by_the_trace(tmp_path, monkeypatch):

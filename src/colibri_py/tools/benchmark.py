@@ -20,15 +20,16 @@ _SEED = 0
 class Measurement:
     """One prefill and the decode steps after it.
 
-    The figures from `decode_tok_s` on cover only those steps. Those of a GPU are None on the CPU.
+    The figures from `decode_tok_s` on cover only those steps. Those of a GPU are None on the CPU,
+    and those of experts are None for a dense model.
     """
 
     ttft_s: float
     prefill_tok_s: float
     decode_tok_s: float
-    expert_hit_rate: float
-    prefetches_per_token: float
-    prefetch_hits_per_token: float
+    expert_hit_rate: float | None
+    prefetches_per_token: float | None
+    prefetch_hits_per_token: float | None
     disk_bytes_per_token: float
     command_buffers_per_token: float | None
     waits_per_token: float | None
@@ -104,14 +105,17 @@ def _measure(
     def gpu_rate(counter: str, per: float = len(continuation)) -> float | None:
         return spent.get(counter, 0) / per if engine.backend.is_gpu else None
 
+    def of_experts(figure: float) -> float | None:
+        return figure if engine.plan.expert_bytes else None
+
     misses = spent["expert_misses"]
     return Measurement(
         ttft_s=ttft_s,
         prefill_tok_s=len(prompt) / ttft_s,
         decode_tok_s=len(continuation) / decode_s,
-        expert_hit_rate=1 - misses / (spent["expert_hits"] + misses) if misses else 1.0,
-        prefetches_per_token=spent.get("prefetches", 0) / len(continuation),
-        prefetch_hits_per_token=spent.get("prefetch_hits", 0) / len(continuation),
+        expert_hit_rate=of_experts(1 - misses / (spent["expert_hits"] + misses) if misses else 1.0),
+        prefetches_per_token=of_experts(spent.get("prefetches", 0) / len(continuation)),
+        prefetch_hits_per_token=of_experts(spent.get("prefetch_hits", 0) / len(continuation)),
         disk_bytes_per_token=spent["disk_bytes"] / len(continuation),
         command_buffers_per_token=gpu_rate("command_buffers"),
         waits_per_token=gpu_rate("waits"),
