@@ -30,12 +30,13 @@ REQUESTS = [
 ]
 
 
-def in_two_shards(folder):
-    """The files of a model that was written in one."""
+def in_two_shards(folder, is_in_second=None):
+    """The files of a model that was written in one. By default its tensors take turns."""
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     whole, weight_map = files.pop("model.safetensors"), {}
     tensors = list(read_header(folder / "model.safetensors").values())
-    for shard, own in (FIRST, tensors[::2]), (SECOND, tensors[1::2]):
+    second = [t for t in tensors if is_in_second(t.name)] if is_in_second else tensors[1::2]
+    for shard, own in (FIRST, [t for t in tensors if t not in second]), (SECOND, second):
         header, body = {}, bytearray()
         for tensor in own:
             offsets = [len(body), len(body) + tensor.nbytes]
