@@ -14,6 +14,16 @@ def calling(name, arguments):
     return {"role": "assistant", "content": None, "tool_calls": [call]}
 
 
+def two_calls(**fields):
+    """An assistant's message that calls `f` and `g`, and their results."""
+    calls = [
+        {"id": name, "type": "function", "function": {"name": name, "arguments": "{}"}}
+        for name in "fg"
+    ]
+    results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "fg"]
+    return [{"role": "assistant", "content": None, "tool_calls": calls, **fields}, *results]
+
+
 def conversation_full_of(text):
     """A request's fields, with `text` in every place that takes free text."""
     return {

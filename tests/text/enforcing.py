@@ -9,7 +9,7 @@ from colibri_py.text import ChatRequest, load_chat_format, load_tokenizer
 from colibri_py.text.enforce.enforcer import Enforcer
 from colibri_py.text.replies.pieces import joined
 from tests.generate.playback import k3_element
-from tests.text.chats import user
+from tests.text.chats import spell, user
 from tests.text.test_glm import TEMPLATE, TOKENS
 from tests.text.test_glm import argument as glm_argument
 from tests.text.vocabularies import write_tiktoken_files, write_tokenizer_json_files
@@ -40,8 +40,14 @@ def tool(name, parameters, **fields):
     return {"type": "function", "function": {"name": name, "parameters": parameters, **fields}}
 
 
+def with_template(folder, template, tokens, facts):
+    write_tokenizer_json_files(folder, template, tokens)
+    return Family(facts.name, folder, facts=facts)
+
+
 class Family:
-    def __init__(self, name, folder, glm_template=TEMPLATE):
+    def __init__(self, name, folder, glm_template=TEMPLATE, facts=None):
+        """Given `facts`, the folder has its files already."""
         self.name = name
         if name == "k3":
             write_tiktoken_files(folder)
@@ -49,11 +55,11 @@ class Family:
             write_tokenizer_json_files(folder, glm_template, TOKENS)
         elif name == "xml":
             write_tokenizer_json_files(folder, XML_TEMPLATE, XML_TOKENS)
-        else:
+        elif not facts:
             tags = ["<tool_call>", "</tool_call>"] if name == "hermes" else []
             write_tokenizer_json_files(folder, added_tokens=tags)
         self.tokenizer = tokenizer = load_tokenizer(folder)
-        facts = family_named("kimi_k3" if name == "k3" else "granitemoe").chat
+        facts = facts or family_named("kimi_k3" if name == "k3" else "granitemoe").chat
         self.format = load_chat_format(folder, facts, tokenizer)
         self.enforcer = Enforcer(tokenizer, tokenizer.vocab_size, self.format.stop_ids)
         # What closes something is made likelier, so that replies end.
@@ -97,6 +103,22 @@ class Family:
                 return False
             constraint.push(token)
         return bool(constraint.mask()[min(self.format.stop_ids)])
+
+    def prompt(self, messages=None, **fields):
+        ids = self.format.render(ChatRequest(messages or [user("Hi")], **fields))
+        return spell(self.tokenizer, ids)
+
+    def pieces(self, reply, *, is_cut=False, **fields):
+        request = ChatRequest(**{"messages": [user("Hi")], **fields})
+        parser = self.format.parser(request, self.format.render(request))
+        pushed = [*map(parser.push, self.tokenizer.encode(reply, allow_control=True))]
+        return [*pushed, parser.finish() if is_cut else parser.end_turn()]
+
+    def read(self, reply, **fields):
+        """The reasoning, the text and the calls."""
+        whole = joined(self.pieces(reply, **fields))
+        calls = [(call.name, json.loads(call.arguments)) for call in whole.tool_calls]
+        return whole.reasoning, whole.text, calls
 
     def answering(self, text, calls=()):
         """A reply with no reasoning, in the family's own syntax. A call is a name and arguments."""

@@ -110,7 +110,7 @@ def test_jumbled_tags_give_only_well_formed_calls(xtml):
         ({"messages": [user("\ud800")]}, r"messages\[0\] is not valid Unicode"),
         ({"messages": [calling("f", {}) | {"role": "user"}]}, "only the assistant"),
         ({"tools": [{"type": "function"}]}, r"tools\[0\] has no function name"),
-        ({"think": "medium"}, "think must be one of"),
+        ({"think": "some"}, "think must be one of"),
         ({"tool_choice": {"function": {"name": "f"}}}, "not among the tools"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice must be one of"),
         ({"response_format": {"type": "json_schema"}}, "json_schema must be an object"),

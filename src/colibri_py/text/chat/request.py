@@ -11,7 +11,7 @@ from colibri_py.errors import CheckpointError, InputError
 from colibri_py.text.replies.pieces import ReplyParser
 from colibri_py.text.tokenizers.base import Tokenizer
 
-Think = Literal["off", "low", "high", "max"]
+Think = Literal["off", "low", "medium", "high", "max"]
 
 _SYSTEM_ROLES = ("system", "developer")
 _UNLIKELY_QUESTION = {"role": "user", "content": "\N{PILCROW SIGN}"}

@@ -1,5 +1,6 @@
 """Ever plainer ways to write one history, for a template that refuses or drops a part of it."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby, takewhile
@@ -15,6 +16,9 @@ def shapes(messages: list[Message], *, keep_system: bool = False) -> Iterator[li
     tidy = _alternating(messages)
     yield tidy
     yield [piece for message in tidy for piece in _text_before_calls(message)]
+    if (single := one_call_at_a_time(tidy)) != tidy:
+        yield single
+        yield [piece for message in single for piece in _text_before_calls(message)]
     plain = _alternating(with_tools_as_text(messages))
     yield plain
     if not keep_system:
@@ -25,6 +29,26 @@ def shapes(messages: list[Message], *, keep_system: bool = False) -> Iterator[li
 def with_tools_as_text(messages: list[Message]) -> list[Message]:
     """Calls become part of the assistant's text, and results messages of the user's."""
     return [_as_user(m) if m.role == "tool" else _calls_as_text(m) for m in messages]
+
+
+def one_call_at_a_time(messages: list[Message]) -> list[Message]:
+    """Each call gets a message of its own, which its result follows."""
+    split: list[Message] = []
+    waiting: deque[Message] = deque()
+    for message in messages:
+        if message.role != "tool":
+            split += waiting
+            waiting = deque(Message("assistant", [], calls=[call]) for call in message.calls[1:])
+            split.append(replace(message, calls=message.calls[:1]) if waiting else message)
+            continue
+        # A result that names a later call shows that the calls before it have none.
+        is_awaited = any(later.calls[0].id == message.tool_call_id != "" for later in waiting)
+        if waiting and split[-1].role == "tool":
+            split.append(waiting.popleft())
+        while is_awaited and waiting and split[-1].calls[0].id != message.tool_call_id:
+            split.append(waiting.popleft())
+        split.append(message)
+    return [*split, *waiting]
 
 
 def _alternating(messages: list[Message]) -> list[Message]:

@@ -28,6 +28,7 @@ class TemplateTurn:
     Args:
         is_thinking: The prompt has opened the reasoning.
         may_think: The reply may open it.
+        spells_thinking: The tags around it are plain letters.
         has_xml_calls: The template writes calls as Qwen3-Coder does.
     """
 
@@ -38,6 +39,7 @@ class TemplateTurn:
         *,
         is_thinking: bool,
         may_think: bool,
+        spells_thinking: bool,
         has_xml_calls: bool,
     ) -> None:
         self._has_xml_calls = has_xml_calls
@@ -52,6 +54,10 @@ class TemplateTurn:
             self.reasoning = Reasoning(self._ids[END_THINK], opening)
             start = rf"{self._tag(END_THINK)} /\n\n?/?"
             start = start if is_thinking else f"({self._tag(THINK)} {start})?"
+        elif (is_thinking or may_think) and spells_thinking:
+            thought = f"{'' if is_thinking else literal(THINK)} {ANY_TEXT} {literal(END_THINK)}"
+            start = rf"{self._grammar.rule(self._grammar.terminal(thought), '[lazy]')} /\n\n?/?"
+            start = start if is_thinking else f"({start})?"
         self.grammar = self._grammar.starting_with(f"{start} {self._body()}")
 
     def _body(self) -> str:

@@ -15,10 +15,13 @@ from colibri_py.text.replies.turn_parser import TurnParser
 from colibri_py.text.replies.xml_calls import OPEN_FUNCTION, XmlCall
 from colibri_py.text.tokenizers.base import Tokenizer, decode
 
-__all__ = ["END_THINK", "THINK", "TOOL_CALL", "TemplateParser", "final_tag"]
+__all__ = ["END_THINK", "RESPONSE", "THINK", "TOOL_CALL", "TemplateParser", "final_tag"]
 
 THINK = "<think>"
 END_THINK = "</think>"
+RESPONSE = "<response>"
+_END_RESPONSE = "</response>"
+_TAIL = 32  # tokens, enough to spell a tag and the space after it
 _LAYOUT = ("\n",)  # after a tag, where the template puts it back
 
 
@@ -28,6 +31,8 @@ class TemplateParser(TurnParser):
     Args:
         is_answering: The prompt ends in the middle of the answer.
         calls_need_tags: Text with no tag before it is an answer, whatever it holds.
+        spells_thinking: The tags around the reasoning are plain letters, not tokens.
+        wraps_answer: After its reasoning, the model puts the answer in `<response>` tags.
         has_xml_calls: The template writes calls as Qwen3-Coder does.
     """
 
@@ -40,6 +45,8 @@ class TemplateParser(TurnParser):
         may_call: bool = True,
         is_answering: bool = False,
         calls_need_tags: bool = False,
+        spells_thinking: bool = False,
+        wraps_answer: bool = False,
         has_xml_calls: bool = False,
     ) -> None:
         super().__init__(tokenizer)
@@ -47,7 +54,11 @@ class TemplateParser(TurnParser):
         self._is_answering = is_answering
         self._calls_need_tags = calls_need_tags or is_answering
         self._has_xml_calls = has_xml_calls
-        self._prompt_end = final_tag(prompt_ids, tokenizer)
+        self._prompt_end = final_tag(prompt_ids, tokenizer, spells_thinking=spells_thinking)
+        self._think: Sequence[str] = THINK if spells_thinking else [THINK]
+        self._end_think: Sequence[str] = END_THINK if spells_thinking else [END_THINK]
+        self._wraps_answer = wraps_answer
+        self._is_in_wrapper = False
         functions = [tool.get("function", tool) for tool in tools]
         self._parameters = {function["name"]: function.get("parameters") for function in functions}
         known = tokenizer.control_ids
@@ -66,12 +77,12 @@ class TemplateParser(TurnParser):
     def _read_opening(self) -> Reading[None]:
         symbols = self._symbols
         if self._prompt_end == THINK:
-            yield from symbols.accept([THINK])
+            yield from symbols.accept(self._think)
             yield from self._read_reasoning()
-        elif (first := (yield from symbols.peek_past_space())) in (THINK, END_THINK):
-            if first == THINK:
-                symbols.take()
-                yield from symbols.take_while(_LAYOUT)
+            return
+        first = yield from symbols.peek_past_space()
+        if first == END_THINK or (yield from symbols.accept(self._think)):
+            yield from symbols.take_while(_LAYOUT)
             yield from self._read_reasoning()
             if self.reasoning_was_the_answer and self._prompt_end == END_THINK:
                 symbols.position = 0  # With thinking off, a lone tag is a word of the answer.
@@ -81,12 +92,14 @@ class TemplateParser(TurnParser):
     def _read_reasoning(self) -> Reading[None]:
         symbols = self._symbols
         start = symbols.position
-        while (symbol := (yield from symbols.peek())) not in (END_THINK, END):
+        while (yield from symbols.peek()) != END:
+            if (yield from symbols.accept(self._end_think)):
+                yield from symbols.take_while(_LAYOUT)
+                self._is_in_wrapper = self._wraps_answer and (yield from symbols.accept(RESPONSE))
+                yield from symbols.take_while(_LAYOUT)
+                return
             self._draft.add_reasoning(symbols.take())
-        if symbol == END_THINK:
-            symbols.take()
-            yield from symbols.take_while(_LAYOUT)
-        elif symbols.ends_turn:
+        if symbols.ends_turn:
             self.reasoning_was_the_answer = True
             symbols.position = start
 
@@ -104,8 +117,18 @@ class TemplateParser(TurnParser):
                 yield from self._read_calls(start, self._symbols.since(start))
             elif (yield from self._is_at_untagged_function()):
                 yield from self._read_calls(start, tag="")
-            else:
+            elif not (self._is_in_wrapper and (yield from self._accept_wrapper_end())):
                 self._draft.add_text(self._symbols.take())
+
+    def _accept_wrapper_end(self) -> Reading[bool]:
+        """Unless it ends the reply or its text, the tag is a word of the answer."""
+        symbols = self._symbols
+        start = symbols.position
+        is_tag = yield from symbols.accept(_END_RESPONSE)
+        if is_tag and (yield from symbols.peek_past_space()) in (END, TOOL_CALL):
+            return True
+        symbols.position = start
+        return False
 
     def _is_at_untagged_function(self) -> Reading[bool]:
         """Qwen3-Coder often leaves the opening tag out. A tool's name tells that from prose."""
@@ -178,8 +201,13 @@ class TemplateParser(TurnParser):
             yield from self._symbols.take_while(_LAYOUT)
 
 
-def final_tag(prompt_ids: Sequence[int], tokenizer: Tokenizer) -> str | None:
-    """The control token that a prompt ends with, if only space follows it."""
+def final_tag(
+    prompt_ids: Sequence[int], tokenizer: Tokenizer, *, spells_thinking: bool = False
+) -> str | None:
+    """The control token or thinking tag that a prompt ends with, if only space follows it."""
+    if spells_thinking:
+        tail = decode(tokenizer, prompt_ids[-_TAIL:]).rstrip()
+        return next(filter(tail.endswith, (THINK, END_THINK)), None)
     for token in reversed(prompt_ids):
         if spelling := decode(tokenizer, [token]).strip():
             return spelling if tokenizer.is_control(token) else None

@@ -20,7 +20,7 @@ _OPEN_KEY, _CLOSE_KEY, _OPEN_VALUE, _CLOSE_VALUE = ARGUMENT_TAGS
 
 _NAME_CHARACTER = re.compile(r"[\w.:/-]")
 # Characters. A call in JSON whose arguments are no longer is given out whole or not at all.
-_HELD_ARGUMENTS = 32
+HELD_ARGUMENTS = 32
 
 
 class JsonCall:
@@ -77,7 +77,7 @@ class JsonCall:
     def _read_member(self, key: object, is_object: bool) -> Reading[None]:
         if key in ("arguments", "parameters") and self._arguments is None:
             self._arguments = HeldBack(
-                self._pass_on, _HELD_ARGUMENTS if self._name and is_object else math.inf
+                self._pass_on, HELD_ARGUMENTS if self._name and is_object else math.inf
             )
             if is_object:
                 yield from JsonReader(self._symbols, self._take_arguments).value()

@@ -88,7 +88,7 @@ class XtmlFormat:
         if conversation.tools:
             _write_instruction(writer, "tool-declare", _TOOLS + _json_block(conversation.tools))
         if thinking:
-            effort = conversation.think or "max"
+            effort = "high" if conversation.think == "medium" else conversation.think or "max"
             _write_instruction(writer, "thinking-effort", _EFFORT.format(effort))
         _write_messages(writer, conversation.messages, thinking)
         _write_constraints(writer, conversation)

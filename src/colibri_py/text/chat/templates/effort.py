@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Set
-from typing import get_args
 
 from colibri_py.text.chat.request import Think
 
@@ -11,9 +10,10 @@ Variables = dict[str, object]
 SWITCHES = frozenset({"enable_thinking", "thinking"})
 EFFORT = "reasoning_effort"
 
-_LEVELS: tuple[Think, ...] = get_args(Think)
+_LEVELS: tuple[Think, ...] = ("off", "low", "high", "max")  # a scale of even steps
 _SPELLINGS: dict[Think, tuple[str, ...]] = {
     "low": ("low", "minimal"),
+    "medium": ("medium",),
     "high": ("high", "medium"),
     "max": ("max", "xhigh"),
 }
@@ -50,6 +50,8 @@ def find_levels(
 
 def nearest_level(wanted: Think, levels: Set[Think]) -> Think:
     """Whoever asks for some thinking gets some, and a tie goes to the greater effort."""
-    place = _LEVELS.index(wanted)
-    offered = levels if wanted == "off" else levels - {"off"}
+    if wanted in levels:
+        return wanted
+    place = _LEVELS.index("high" if wanted == "medium" else wanted)
+    offered = levels - ({"medium"} if wanted == "off" else {"off", "medium"})
     return min(offered, key=lambda level: abs(_LEVELS.index(level) - place - 0.25))

@@ -13,7 +13,7 @@ from colibri_py.text.chat.tools import read_tools
 from colibri_py.text.enforce.enforcer import Turn
 from colibri_py.text.replies.pieces import ReplyParser
 from colibri_py.text.replies.template_parser import END_THINK, THINK, TemplateParser, final_tag
-from colibri_py.text.tokenizers.base import Tokenizer
+from colibri_py.text.tokenizers.base import Tokenizer, decode
 from colibri_py.text.tokenizers.config import TokenizerConfig
 
 
@@ -24,10 +24,12 @@ class TemplateFormat:
 
     Attributes:
         layout_type: What writes the prompt.
+        parser_type: What reads the reply, unless `parser` is overridden.
         needed_tokens: A vocabulary that lacks one of these control tokens is refused.
     """
 
     layout_type: type[TemplateLayout] = TemplateLayout
+    parser_type: type[TemplateParser] = TemplateParser
     needed_tokens: tuple[str, ...] = ()
 
     def __init__(
@@ -70,13 +72,16 @@ class TemplateFormat:
         is_free = request.tool_choice not in (None, "auto") or not read_response_format(
             request.response_format
         )
-        return TemplateParser(
+        layout = self._layout(request)
+        return self.parser_type(
             self._tokenizer,
             self._opening(prompt_ids, unfinished),
             tools,
             may_call=may_call,
             is_answering=bool(unfinished and unfinished.text),
             calls_need_tags=not is_free,
+            spells_thinking=layout.spells_thinking,
+            wraps_answer=layout.wraps_answer,
             has_xml_calls=self._has_xml_calls,
         )
 
@@ -85,23 +90,30 @@ class TemplateFormat:
         from colibri_py.text.enforce.template_turn import TemplateTurn
 
         chat = self._read(request)
-        tag = final_tag(self._opening(prompt_ids, chat.unfinished), self._tokenizer)
+        layout = self._layout(request)
+        opening = self._opening(prompt_ids, chat.unfinished)
+        tag = final_tag(opening, self._tokenizer, spells_thinking=layout.spells_thinking)
         is_answering = tag == END_THINK or bool(chat.unfinished and chat.unfinished.text)
         return TemplateTurn(
             self._tokenizer,
             Demands.of(chat, chat.tools),
-            is_thinking=tag == THINK,
-            may_think=self._layout(request).thinks and not is_answering,
+            is_thinking=tag == THINK and not is_answering,
+            may_think=layout.thinks and not is_answering,
+            spells_thinking=layout.spells_thinking,
             has_xml_calls=self._has_xml_calls,
         )
 
     def _opening(self, prompt_ids: Sequence[int], unfinished: Message | None) -> Sequence[int]:
         """The prompt without the reasoning that is to be continued, so that it ends in its tag."""
+        if not unfinished or unfinished.text:
+            return prompt_ids
         end = len(prompt_ids)
-        if unfinished and not unfinished.text:
-            while end and not self._tokenizer.is_control(prompt_ids[end - 1]):
-                end -= 1
-        return prompt_ids[:end]
+        while end and not self._tokenizer.is_control(prompt_ids[end - 1]):
+            end -= 1
+        if THINK in self._tokenizer.control_ids:
+            return prompt_ids[:end]
+        letters = decode(self._tokenizer, prompt_ids[end:]).removesuffix(unfinished.reasoning)
+        return [*prompt_ids[:end], *self._tokenizer.encode(letters, allow_control=False)]
 
     def _layout(self, request: ChatRequest) -> TemplateLayout:
         return self._with_tools if request.tools else self._plain

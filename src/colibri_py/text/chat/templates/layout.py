@@ -23,7 +23,7 @@ from colibri_py.text.chat.templates.effort import (
 from colibri_py.text.chat.templates.files import TemplateSource
 from colibri_py.text.chat.templates.template import GLOBALS, Template, TemplateOverrun
 from colibri_py.text.json_text import to_json
-from colibri_py.text.replies.template_parser import END_THINK, THINK, TOOL_CALL
+from colibri_py.text.replies.template_parser import END_THINK, RESPONSE, THINK, TOOL_CALL
 from colibri_py.text.tokenizers.base import Tokenizer
 from colibri_py.text.tokenizers.config import TokenizerConfig
 
@@ -67,6 +67,9 @@ class TemplateLayout:
             "tool_calls" not in source.text and TOOL_CALL in tokenizer.control_ids
         )
         self._tracer = secrets.token_hex(8)
+        # Granite 3.3 has no tokens for these tags, and writes them in plain letters.
+        self.spells_thinking = THINK in source.text and THINK not in tokenizer.control_ids
+        self.wraps_answer = self.spells_thinking and RESPONSE in source.text
         self.thinks = THINK in source.text or bool({EFFORT, *SWITCHES} & self._template.variables)
 
     def write(self, conversation: Conversation) -> str:
