@@ -16,18 +16,23 @@ def held_bytes(stored: StoredMatrix) -> Bytes:
     """What `stored.transfers` would put into memory of `stored.layout`."""
     layout = stored.layout
     held = np.zeros(layout.end, np.uint8)
-    codes = read_extent(stored.codes, 0, stored.codes.size)
+    codes = _plane(stored.codes, layout.code_row_bytes, stored.row_step)
     if stored.narrow_bits:
         _native.widen_codes(codes, stored.narrow_bits, layout, held)
     else:
         held[: codes.size] = codes
     if stored.scales:
-        scales = read_extent(stored.scales, 0, stored.scales.size)
+        scales = _plane(stored.scales, layout.scale_row_bytes, stored.row_step)
         if stored.has_block_scales:
             _native.repeat_block_scales(scales, layout, held)
         else:
             held[layout.scales :] = scales
     return held
+
+
+def _plane(extent: Extent, row_bytes: int, row_step: int) -> Bytes:
+    content = read_extent(extent, 0, extent.size)
+    return content if row_step == 1 else content.reshape(-1, row_bytes)[::row_step].ravel()
 
 
 def decoded(stored: StoredMatrix) -> NDArray[np.float32]:

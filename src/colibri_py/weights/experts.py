@@ -15,6 +15,7 @@ from colibri_py.weights.matrices import (
     Precision,
     StoredMatrix,
     held_layout,
+    interleaved,
     is_quantized,
     same_format,
 )
@@ -45,11 +46,7 @@ class ExpertGroup(ABC):
 
     def __init__(self, count: int, packed: Sequence[MatrixLayout]) -> None:
         self.count = count
-        self.size = 0
-        self._held: list[MatrixLayout] = []
-        for matrix in packed:
-            self._held.append(matrix.placed(self.size, self.size + matrix.scales))
-            self.size += round_up(matrix.end, PLANE_ALIGNMENT)
+        self._held, self.size = _end_to_end(packed)
         gate, down, up = self._held
         self.layout = ExpertLayout(gate, up, down)
 
@@ -74,7 +71,7 @@ class StreamableGroup(ExpertGroup):
 
 
 class StoredExperts(StreamableGroup):
-    """Experts in files."""
+    """Experts in files. Where gate and up are alternate rows, they are read and held as one."""
 
     def __init__(
         self,
@@ -90,6 +87,17 @@ class StoredExperts(StreamableGroup):
         self._first_layouts = [stored.layout for stored in first]
         packed = [held_layout([stored], bits, Precision.ORDINARY) for stored in first]
         super().__init__(count, packed)
+        self._packed = packed
+        gate, down, _ = packed
+        # Kernels can step over the other matrix's rows only if that keeps their own aligned.
+        self._is_interleaved = (
+            interleaved(first[0], first[2]) is not None
+            and gate.code_row_bytes % PLANE_ALIGNMENT == 0
+        )
+        if self._is_interleaved:
+            both = MatrixLayout.packed(gate.format, 2 * gate.rows, gate.cols, gate.group)
+            self._held, _ = _end_to_end([both, down])
+            self.layout = ExpertLayout(_every_other(both, 0), _every_other(both, 1), self._held[1])
 
     def fill(self, slots: Sequence[Slot], loading: Loading) -> None:
         loading.read(
@@ -128,14 +136,19 @@ class StoredExperts(StreamableGroup):
 
     def _stored(self, expert: int) -> list[StoredMatrix]:
         matrices = [self._find(part) for part in self._parts(expert)]
-        for stored, first, held in zip(matrices, self._first_layouts, self._held, strict=True):
+        for stored, first, held in zip(matrices, self._first_layouts, self._packed, strict=True):
             if not same_format(stored.layout, first) and not same_format(
                 held_layout([stored], self._bits, Precision.ORDINARY), held
             ):
                 raise CheckpointError(
                     f"{stored.codes.path}: {stored.name} is not in the format of expert 0"
                 )
-        return matrices
+        if not self._is_interleaved:
+            return matrices
+        gate, down, up = matrices
+        if both := interleaved(gate, up):
+            return [both, down]
+        raise CheckpointError(f"{gate.codes.path}: {gate.name} is not laid out as expert 0 is")
 
     def _single_run(self, matrices: list[StoredMatrix]) -> Extent | None:
         """The expert's bytes, if they lie on disk just as they are held."""
@@ -148,6 +161,20 @@ class StoredExperts(StreamableGroup):
                 starts.add((extent.file, extent.offset - offset))
                 size = offset + extent.size
         return Extent(*starts.pop(), size) if len(starts) == 1 else None
+
+
+def _end_to_end(packed: Sequence[MatrixLayout]) -> tuple[list[MatrixLayout], int]:
+    """Each matrix placed after the one before it, and the bytes that they take."""
+    placed, size = [], 0
+    for matrix in packed:
+        placed.append(matrix.placed(size, size + matrix.scales))
+        size += round_up(matrix.end, PLANE_ALIGNMENT)
+    return placed, size
+
+
+def _every_other(both: MatrixLayout, first: int) -> MatrixLayout:
+    half = both.row_range(first, both.rows // 2)
+    return half.strided(2 * both.code_stride, 2 * both.scale_stride)
 
 
 def slot_size(expert_size: int) -> int:

@@ -33,6 +33,7 @@ class Part(NamedTuple):
         name: The tensor's name without ".weight".
         within: The tensor's shape, if it holds more than this matrix.
         first_row: Where the matrix starts in such a tensor, taken as rows of `cols`.
+        row_step: 2 if only every other row from there on belongs to it.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Part(NamedTuple):
     cols: int
     within: tuple[int, ...] | None = None
     first_row: int = 0
+    row_step: int = 1
 
     @property
     def own_tensor(self) -> str:
@@ -79,11 +81,12 @@ class Stored(Protocol):
 
 
 class StoredMatrix(NamedTuple):
-    """A `Stored` matrix whose codes and scales are each one run of a file.
+    """A `Stored` matrix whose codes and scales each lie within one run of a file.
 
     Attributes:
         narrow_bits: 2 or 3 if the codes on disk are narrower than the nibbles that hold them.
         has_block_scales: Whether 128 rows share their scales on disk, as they do not in memory.
+        row_step: 2 if its rows take turns with those of another matrix.
     """
 
     name: str
@@ -92,11 +95,29 @@ class StoredMatrix(NamedTuple):
     scales: Extent | None
     narrow_bits: int = 0
     has_block_scales: bool = False
+    row_step: int = 1
 
     @property
     def is_verbatim(self) -> bool:
         """Whether its planes lie on disk as `layout` holds them."""
-        return not (self.narrow_bits or self.has_block_scales)
+        return not (self.narrow_bits or self.has_block_scales) and self.row_step == 1
+
+    def rows(self, first: int, count: int, step: int = 1) -> "StoredMatrix":
+        """Some of its rows, unless its codes are narrow or its scales are for blocks."""
+        first, step = first * self.row_step, step * self.row_step
+        spanned = (count - 1) * step + 1
+
+        def cut(plane: Extent, row_bytes: int) -> Extent:
+            return Extent(plane.file, plane.offset + first * row_bytes, spanned * row_bytes)
+
+        layout = self.layout
+        return StoredMatrix(
+            self.name,
+            MatrixLayout.packed(layout.format, count, layout.cols, layout.group),
+            cut(self.codes, layout.code_row_bytes),
+            cut(self.scales, layout.scale_row_bytes) if self.scales else None,
+            row_step=step if count > 1 else 1,
+        )
 
     def planes(self, held: MatrixLayout) -> Iterator[tuple[Extent, int]]:
         """Each run of bytes with its offset in `held`, which has the same format."""
@@ -109,6 +130,11 @@ class StoredMatrix(NamedTuple):
 
     def transfers(self, target: Matrix, *, whole_planes: bool = False) -> Iterator[Transfer]:
         """The reads that fill `target`, converting floats if its format is another."""
+        if self.row_step > 1:  # no read can skip bytes
+            for row in range(self.layout.rows):
+                place = Matrix(target.buffer, target.layout.row_range(row, 1))
+                yield from self.rows(row, 1).transfers(place)
+            return
         if same_format(target.layout, self.layout):
             yield from self._unconverted(target, whole_planes)
             return
@@ -136,6 +162,15 @@ class StoredMatrix(NamedTuple):
                     size = min(step, extent.size - start)
                     source = extent.file, extent.offset + start
                     yield Transfer.copy(*source, size, target.buffer, offset + start)
+
+
+def interleaved(even: StoredMatrix, odd: StoredMatrix) -> StoredMatrix | None:
+    """The one matrix in which the rows of these two take turns, if there is one."""
+    if even.row_step != 2:
+        return None
+    both = even._replace(row_step=1).rows(0, 2 * even.layout.rows)
+    second = both.rows(1, even.layout.rows, 2)
+    return both if (second.codes, second.scales) == (odd.codes, odd.scales) else None
 
 
 def is_quantized(layout: MatrixLayout) -> bool:

@@ -11,7 +11,7 @@ from colibri_py import _native
 from colibri_py._native import MatrixLayout
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.weights.contents import HeldMatrix
-from colibri_py.weights.dequantize import held_bytes, read_extent
+from colibri_py.weights.dequantize import decoded, held_bytes, read_extent
 from colibri_py.weights.matrices import Extent, StoredMatrix
 from colibri_py.weights.sources.open_files import Bytes
 from colibri_py.weights.sources.safetensors import StoredTensor
@@ -69,12 +69,7 @@ def _rows_of(matrix: HeldMatrix) -> _Rows:
 
 
 def _stored_rows(stored: StoredMatrix, first: int, count: int) -> Floats:
-    layout = MatrixLayout.packed(stored.layout.format, count, stored.layout.cols)
-    values = np.empty((count, layout.cols), np.float32)
-    _native.decode(
-        read_extent(stored.codes, first * layout.code_row_bytes, layout.end), layout, values
-    )
-    return values
+    return decoded(stored.rows(first, count))
 
 
 def _encode(rows: _Rows, whole: MatrixLayout, first: int, count: int) -> list[tuple[int, Bytes]]:

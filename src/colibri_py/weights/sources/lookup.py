@@ -3,7 +3,7 @@
 Each tensor's name, dtype and size decide its format; a config's word on that is not reliable.
 """
 
-from math import ceil
+from math import ceil, prod
 
 from colibri_py._native import Format, MatrixLayout
 from colibri_py.errors import CheckpointError
@@ -41,11 +41,12 @@ def _as_declared(tensor: StoredTensor, part: Part) -> StoredMatrix:
     """Floats, or a matrix that one of our containers records."""
     if tensor.dtype not in _STORED_FORMATS:
         raise _wrong_dtype(tensor, "must be BF16, F16 or F32")
-    layout = MatrixLayout.packed(_STORED_FORMATS[tensor.dtype], part.rows, part.cols, tensor.group)
-    offset = tensor.offset + part.first_row * layout.code_row_bytes
-    codes = Extent(tensor.file, offset, part.rows * layout.code_row_bytes)
-    scales = Extent(tensor.file, offset + layout.scales, part.rows * layout.scale_row_bytes)
-    return StoredMatrix(tensor.name, layout, codes, scales if scales.size else None)
+    rows = prod(part.within) // part.cols if part.within else part.rows
+    layout = MatrixLayout.packed(_STORED_FORMATS[tensor.dtype], rows, part.cols, tensor.group)
+    codes = Extent(tensor.file, tensor.offset, rows * layout.code_row_bytes)
+    scales = Extent(tensor.file, tensor.offset + layout.scales, rows * layout.scale_row_bytes)
+    whole = StoredMatrix(tensor.name, layout, codes, scales if scales.size else None)
+    return whole.rows(part.first_row, part.rows, part.row_step) if part.within else whole
 
 
 def _find_mxfp4(checkpoint: Tensors, part: Part) -> StoredMatrix:

@@ -26,9 +26,18 @@ SINGLE_FILE = "model.safetensors"
 
 _MOST_SHARDS = 10_000
 _TEXT_PREFIX = "language_model."
-_UNUSED_TENSORS = ("vision_tower.", "mm_projector.", "model.visual.", "mtp.")
+_TEXT_MODEL = re.compile(r"^model\.(language_model|llm)\.")
+# Towers for images and sound, and layers that predict further tokens.
+_UNUSED_PARTS = (
+    *("vision_tower", "visual", "mm_projector", "embed_vision"),
+    *("audio_tower", "audio", "embed_audio", "mtp"),
+)
+_UNUSED_TENSORS = tuple(f"{top}{part}." for top in ("", "model.") for part in _UNUSED_PARTS)
 _VISION_SHARDS = 2  # Kimi K3 ends with a shard for each of the first two
-_STACKED_EXPERTS = (".experts.gate_up_proj", ".experts.down_proj")
+_STACKED_EXPERTS = (
+    *(f"experts.{role}_proj" for role in ("gate_up", "gate", "up", "down")),
+    *("w13_weight", "w2_weight"),
+)
 # macOS leaves a hidden "._" twin beside each file on a drive of another file system.
 _SHARD_PATTERN = "[!.]*.safetensors"
 _NUMBERED_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d{1,6})\.safetensors")
@@ -40,7 +49,7 @@ _FLOAT_STORAGE = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 
 def text_name(stored: str) -> str:
     """A tensor's name as in a model of text alone. That of a matrix always ends in ".weight"."""
-    name = stored.removeprefix(_TEXT_PREFIX).replace(f"model.{_TEXT_PREFIX}", "model.", 1)
+    name = _TEXT_MODEL.sub("model.", stored.removeprefix(_TEXT_PREFIX))
     return f"{name}.weight" if name.endswith(_STACKED_EXPERTS) else name
 
 
