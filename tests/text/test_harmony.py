@@ -14,8 +14,6 @@ from tests.text.enforcing import tool, with_template
 
 FACTS = ChatFacts("gpt-oss", syntax="harmony", stop_tokens=("<|return|>", "<|call|>"))
 TOKENS = ["<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|constrain|>", *FACTS.stop_tokens]
-    f"<|{name}|>" for name in ["start", "end", "message", "channel", "constrain", "return", "call"]
-]
 TEMPLATE = """\
 {{ '<|start|>system<|message|>Reasoning: ' + reasoning_effort | default('medium') }}
 {%- for tool in tools or [] %}{{ ' // ' + tool.function.description + tool.function.name }}
