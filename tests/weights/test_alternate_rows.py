@@ -77,7 +77,7 @@ def test_experts_are_the_same_from_a_release_and_once_prepared(tmp_path, width, 
     file = ContainerFile(list(all_experts(manifest.experts, source, bits)), "test")
     file.write(tmp_path / "prepared", 1, lambda done: None)
     tensors = read_tensors(File(tmp_path / "prepared"))
-    assert len(tensors) > 3 * EXPERTS
+    assert len(tensors) == 3 * EXPERTS
     prepared = FolderSource(source.config, source.checkpoint, tensors)
     np.testing.assert_equal(loaded_experts(prepared, *manifest.experts, bits), experts)
 
