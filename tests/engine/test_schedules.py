@@ -120,7 +120,7 @@ class Schedule:
 
 def blocks_in_use(engine):
     store = engine.with_state(lambda room: room.store)
-    return len(store.pages.blocks()) + len(store.slots.blocks())
+    return sum(len(pool.blocks()) for pool in store.pools)
 
 
 def play(engine, alone, seed, check):

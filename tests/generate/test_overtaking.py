@@ -33,7 +33,7 @@ def test_a_finished_stream_holds_no_page(tiny_granite):
     streams = [model.stream(prompt(130), max_tokens=2) for _ in range(3)]
     for stream in streams:
         stream.run_to_end()
-    assert model._engine.with_state(lambda room: room.store.pages.blocks()) == {}
+    assert model._engine.with_state(lambda room: room.store.pages[None].blocks()) == {}
 
 
 def test_a_token_passes_few_frames(tiny_granite, monkeypatch):

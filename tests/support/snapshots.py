@@ -22,7 +22,7 @@ class SmallState:
         layout = StateLayout([Cache(2, 3)], [Recurrent(2, 2)], bits=16 if half else 32)
         self._dtype = np.float16 if half else np.float32
         self._store, self._sequence = StateStore(cpu_backend(threads=1), layout), Sequence()
-        self._store.pages.grow(1)
+        self._store.pages[None].grow(1)
         self._store.slots.grow(1)
         self._store.provide({self._sequence: CAPACITY})
 
@@ -31,12 +31,12 @@ class SmallState:
         page = np.zeros((2, PAGE_POSITIONS, 3), self._dtype)
         page[:, :CAPACITY] = cache
         self._store.write(self._sequence.slot, 0, recurrent)
-        self._store.write(self._sequence.pages[0], 0, page)
+        self._store.write(self._sequence.pages[None, 0], 0, page)
 
     def held(self, tokens):
         """The recurrent part, and the cache as `[2, tokens, 3]`."""
         recurrent = self._store.read(self._sequence.slot, 0, 16).view(np.float32).reshape(2, 2)
-        page = self._store.read(self._sequence.pages[0]).view(self._dtype).reshape(2, -1, 3)
+        page = self._store.read(self._sequence.pages[None, 0]).view(self._dtype).reshape(2, -1, 3)
         return recurrent, page[:, :tokens].copy()
 
     def snapshot_bytes(self, ids, logits):

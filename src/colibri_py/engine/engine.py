@@ -47,7 +47,8 @@ class Engine:
         load_on_cpu: What to carry on with after a DeviceError. Without it, the error is raised.
 
     Attributes:
-        can_rewind: The model has no recurrent state, so its pages serve any shorter sequence too.
+        is_recurrent: The model has a state that every token changes.
+        can_rewind: It has neither that nor a window, so its pages serve any shorter sequence too.
         can_draw: It is worth giving a batch `draws`.
         running: Sequences that keep their state, although a batch leaves them out.
     """
@@ -74,7 +75,9 @@ class Engine:
         self.bits = plan.bits
         self.threads = threads
         self.exact = loaded.backend.exact
-        self.can_rewind = not model.manifest.recurrents
+        self.is_recurrent = bool(model.manifest.recurrents)
+        self._windows = loaded.room.store.layout.windows
+        self.can_rewind = not (self.is_recurrent or self._windows)
         self.snapshots = snapshots
         self.running: set[Sequence] = set()
         self._hook: Hook | None = None
@@ -102,7 +105,7 @@ class Engine:
                 starts.append(start)
                 ids += own_ids
             recorded = loaded.prepare(batch)
-            advances = not self.can_rewind and batch.phase is not Phase.VERIFY
+            advances = self.is_recurrent and batch.phase is not Phase.VERIFY
             self._in_flight = flight = _Flight(recorded, places, set(places) if advances else set())
             recorded.run(loaded.backend, starts, ids, batch.draws, progress)
             drawn = recorded.drawn(loaded.backend) if batch.draws else []
@@ -125,7 +128,7 @@ class Engine:
             return
         if flight.recorded.shape.phase is not Phase.VERIFY:
             assert kept == len(span.ids)
-        elif kept and not self.can_rewind:
+        elif kept and self.is_recurrent:
             flight.advanced.add(sequence)
             try:
                 flight.recorded.advance(self._loaded.backend, flight.open_spans[sequence], kept)
@@ -133,6 +136,8 @@ class Engine:
                 return self.recover(error)
         sequence.computed = span.start + kept
         flight.advanced.discard(sequence)
+        if self._windows:
+            sequence.free_old_pages(self._windows)
         del flight.open_spans[sequence]
         if not flight.open_spans:
             self._in_flight = None

@@ -8,7 +8,7 @@ from colibri_py.engine.recordings import Recordings
 from colibri_py.engine.room import Room
 from colibri_py.errors import ContextError
 from colibri_py.memory.claims import Claim
-from colibri_py.memory.plan import FIRST_ROWS, Plan
+from colibri_py.memory.plan import Plan
 from colibri_py.models.families import Architecture
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.forward import ForwardPass, PlacedNetwork
@@ -119,21 +119,23 @@ class Loaded:
         return Shape(batch.phase, lengths, batch.outputs, longest, steady, bool(batch.draws))
 
     def _provide(self, batch: Batch, shape: Shape) -> None:
-        plan, store = self.placement.plan, self.room.store
+        plan = self.placement.plan
         self.placement.share_with_cpu(self.backend.exact or not batch.repeatable)
         ends = {span.sequence: span.end for span in batch.spans}
         scratch = plan.scratch_for(shape.rows)
         if batch.counts_logits:  # The plan has one row, and the host gets a copy of each.
             scratch += 2 * self._logits_bytes * (sum(shape.output_counts) - 1)
             if shape.phase is Phase.DECODE:  # It lies beside a prompt's.
-                row_bytes = plan.first_scratch_bytes // min(plan.chunk, FIRST_ROWS)
+                row_bytes = plan.first_scratch_bytes // plan.first_rows
                 scratch += _DECODE_ROW_COST * row_bytes * (shape.rows - 1)
         self.room.provide(ends, scratch)
         recorded = self._record(shape, scratch)
         if self.recordings.scratch_bytes > scratch:
             self.room.cover_scratch()
             recorded = self._record(shape, scratch)
-        pages = [[page.address for page in s.pages[: store.pages_for(n)]] for s, n in ends.items()]
+        pages = [
+            {key: page.address for key, page in s.pages_up_to(n).items()} for s, n in ends.items()
+        ]
         recorded.point_at(self.backend, pages, [s.slot.address if s.slot else 0 for s in ends])
 
     def _record(self, shape: Shape, scratch_limit: int) -> ForwardPass:

@@ -24,6 +24,7 @@ def first_not_finite(loaded: Loaded, ids: list[int]) -> str:
             recorded = loaded.prepare(Batch(Phase.PREFILL, [span]))
             recorded.run(loaded.backend, [span.start], span.ids, (), None)
             sequence.computed = span.end
+            sequence.free_old_pages(loaded.room.store.layout.windows)
     except _NotFiniteError as place:
         return str(place)
     return "the output head, or in a layer that a second try found sound"

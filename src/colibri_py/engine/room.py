@@ -1,6 +1,7 @@
 """Shares out, while the model runs, the memory that the trunk leaves."""
 
 import weakref
+from collections import Counter
 from typing import NamedTuple
 
 from colibri_py.engine.placement import Placement
@@ -8,6 +9,8 @@ from colibri_py.engine.recordings import Recordings
 from colibri_py.errors import ComputeError
 from colibri_py.memory.budget import unclaimed_memory
 from colibri_py.runtime.backend import Backend
+from colibri_py.runtime.state_layout import Window, most_pages, pages_for
+from colibri_py.state.pool import Pool
 from colibri_py.state.sequence import Sequence
 from colibri_py.state.snapshots import Snapshots
 from colibri_py.state.store import Lengths, StateStore
@@ -28,6 +31,7 @@ class _Need(NamedTuple):
     lengths: Lengths
     scratch: int  # bytes, as is `copied`
     copied: int = 0  # for a snapshot
+    rows: int | None = None  # as `StateStore.provide` takes them
 
 
 class Room:
@@ -57,23 +61,27 @@ class Room:
         self._snapshots = snapshots
         self._sequences: weakref.WeakSet[Sequence] = weakref.WeakSet()  # all that may have state
         plan = placement.plan
-        self._first_pages = store.pages_for(plan.first_tokens)
+        self._first_pages = {
+            w: most_pages(w, plan.first_tokens, plan.first_rows) for w in store.pages
+        }
         self._latest_scratch = 0
         # The most that was ever held or claimed. Beyond it, other programs may have the memory.
         self._limit = self._peak = plan.first_bytes + plan.held_expert_bytes
-        self._grow(self._first_pages, 1 if store.layout.slot_bytes else 0)
+        first = Counter({pool: self._first_pages[window] for window, pool in store.pages.items()})
+        first[store.slots] = 1 if store.layout.slot_bytes else 0
+        self._grow(first)
 
     def track(self, sequence: Sequence) -> None:
         self._sequences.add(sequence)
 
-    def provide(self, lengths: Lengths, scratch: int) -> None:
+    def provide(self, lengths: Lengths, scratch: int, rows: int | None = None) -> None:
         """Give the sequences their state, and leave room for so many bytes of scratch."""
         self._sequences.update(lengths)
         is_usual = scratch == self._latest_scratch and not self._is_cache_shrunk()
-        if not is_usual or any(self.store.shortfall(lengths)):
-            self._find_memory(_Need(lengths, scratch))
+        if not is_usual or self.store.shortfall(lengths, rows):
+            self._find_memory(_Need(lengths, scratch, rows=rows))
             self._latest_scratch = scratch
-        self.store.provide(lengths)
+        self.store.provide(lengths, rows)
 
     def give_state(self, sequence: Sequence, tokens: int) -> None:
         """For a caller that fills it itself."""
@@ -83,15 +91,14 @@ class Room:
         """For all the ids of the running sequences, so that no work on a prompt is thrown away."""
         plan, layout = self._placement.plan, self.store.layout
         lengths = {each: len(each.ids) for each in self.running}
-        pages = len({page for each in lengths for page in each.pages})
-        pages += sum(self.store.pages_for(n) - len(each.pages) for each, n in lengths.items())
-        state = pages * layout.page_bytes + len(self.running) * layout.slot_bytes
+        state = sum(size * self._pages_of_all(w, lengths) for w, size in layout.page_sizes.items())
+        state += len(self.running) * layout.slot_bytes
         most = _CROWD_SHARE * plan.shared_bytes
         if plan.cache_slots is None:
             most = plan.shared_bytes - plan.expert_bytes - plan.first_scratch_bytes
         if state > min(most, plan.most_state_bytes):  # before any snapshot is dropped in vain
             raise CrowdedError
-        self.provide(lengths, plan.first_scratch_bytes)
+        self.provide(lengths, plan.first_scratch_bytes, rows=1)
 
     def find_for_snapshot(self, running: Sequence, size: int) -> bool:
         """Whether the host has `size` bytes. A card's plan sets those aside."""
@@ -136,10 +143,21 @@ class Room:
         plan = self._placement.plan
         return 0 < self._placement.expert_bytes + plan.slot_bytes <= plan.most_expert_bytes
 
+    def _pages_of_all(self, window: Window, lengths: Lengths) -> int:
+        """The most that the sequences have together, on their way to these lengths."""
+        if window:
+            rows = min(self._placement.plan.chunk, sum(n - s.computed for s, n in lengths.items()))
+            in_pass = sum(most_pages(window, n, rows) for n in lengths.values())
+            at_rest = sum(most_pages(window, n) for n in lengths.values())
+            return min(in_pass, at_rest + pages_for(rows))
+        held = [page for each in lengths for (w, _), page in each.pages.items() if w is None]
+        return sum(map(pages_for, lengths.values())) - len(held) + len(set(held))
+
+    def _shortfall(self, need: _Need) -> Counter[Pool]:
+        return self.store.shortfall(need.lengths, need.rows)
+
     def _state_bytes(self, need: _Need) -> int:
-        pages, slots = self.store.shortfall(need.lengths)
-        layout = self.store.layout
-        return self.store.held_bytes + pages * layout.page_bytes + slots * layout.slot_bytes
+        return self.store.held_bytes + _bytes_of(self._shortfall(need))
 
     def _taken(self, need: _Need) -> int:
         """By all but the experts, once the need is met."""
@@ -152,16 +170,25 @@ class Room:
         for_state = self._placement.plan.most_state_bytes - self._state_bytes(need)
         return min(for_state, self._limit - self._taken(need) - experts)
 
-    def _pages_ahead(self, missing: int, spare: int) -> int:
-        held, context = self.store.pages.places, self._placement.plan.context
-        usual = max(_LEAST_NEW_PAGES, int(held * _LEAST_GROWTH))
-        usual = min(usual, max(1, len(self.running)) * self.store.pages_for(context) - held)
-        return max(0, min(usual - missing, spare // self.store.layout.page_bytes))
+    def _pages_of_one(self, window: Window) -> int:
+        """What the plan promises a sequence."""
+        plan = self._placement.plan
+        return most_pages(window, plan.context, plan.chunk)
+
+    def _pages_ahead(self, missing: Counter[Pool], spare: int) -> Counter[Pool]:
+        ahead: Counter[Pool] = Counter()
+        for window, pool in self.store.pages.items():
+            if missing[pool]:
+                usual = max(_LEAST_NEW_PAGES, int(pool.places * _LEAST_GROWTH))
+                most = max(1, len(self.running)) * self._pages_of_one(window) - pool.places
+                affordable = (spare - _bytes_of(ahead)) // pool.block_bytes
+                ahead[pool] = max(0, min(min(usual, most) - missing[pool], affordable))
+        return ahead
 
     # Making room
 
     def _find_memory(self, need: _Need) -> None:
-        (lengths, scratch, _), plan = need, self._placement.plan
+        lengths, scratch, plan = need.lengths, need.scratch, self._placement.plan
         # Not right after a long prompt: if the reply is short, the next prompt would undo it.
         if scratch >= self._latest_scratch and self._is_cache_shrunk():
             self._free_unused(need, _SCRATCH_SLACK)
@@ -175,17 +202,17 @@ class Room:
                 f"out of memory: {sum(lengths.values())} tokens need {-spare:,} bytes more "
                 "than are free, even with the least expert cache"
             )
-        pages, slots = self.store.shortfall(lengths)
-        ahead = self._pages_ahead(pages, spare) if pages else 0
-        self._leave_to_experts(self._taken(need) + ahead * self.store.layout.page_bytes)
-        self._grow(pages + ahead, slots)
+        missing = self._shortfall(need)
+        ahead = self._pages_ahead(missing, spare)
+        self._leave_to_experts(self._taken(need) + _bytes_of(ahead))
+        self._grow(missing + ahead)
 
     def _make_room(self, need: _Need) -> int:
         """Returns what is spare, if a cache of experts gives all it can and resident ones stay."""
         plan, experts = self._placement.plan, self._placement.expert_bytes
         kept = experts if plan.cache_slots is None else plan.least_expert_bytes
         self._set_limit(need)
-        costs_experts = kept < experts and any(self.store.shortfall(need.lengths))
+        costs_experts = kept < experts and self._shortfall(need)
         if costs_experts or self._spare(need, experts) < 0:
             self._drop_idle(need, unless_within=int(_IDLE_SHARE * (experts - kept)))
             self._free_unused(need, _SCRATCH_SLACK)
@@ -212,7 +239,7 @@ class Room:
             for sequence in idle:
                 sequence.drop_state()
         if not self._backend.uses_host_memory:
-            in_use = {page for sequence in self._sequences for page in sequence.pages}
+            in_use = {page for sequence in self._sequences for page in sequence.pages.values()}
             for block in self._snapshots.blocks() - in_use:
                 if block.place:
                     self.store.park(block)
@@ -220,9 +247,20 @@ class Room:
     def _free_unused(self, need: _Need, scratch_slack: int = 1) -> None:
         """But not the pages that the need is about to take."""
         self._recordings.shrink_to(scratch_slack * need.scratch)
-        pages = max(self._first_pages, sum(map(self.store.pages_for, need.lengths.values())))
-        spare_slots = 0 if self.store.slots.blocks() else 1
-        for pool, kept in (self.store.pages, pages), (self.store.slots, spare_slots):
+        store = self.store
+        places = {store.slots: 0 if store.slots.blocks() else 1}
+        for window, pool in store.pages.items():
+            usual = sum(most_pages(window, n) for n in need.lengths.values())
+            places[pool] = max(self._first_pages[window], usual)
+        if store.layout.windows:
+            # One pool's free places are of no use to another, so a few pages must not keep a slab.
+            wanted = store.wanted(need.lengths, need.rows)
+            for pool in store.pages.values():
+                places[pool] = max(places[pool], len(pool.blocks()) + wanted[pool])
+                if strays := pool.strays(keeping=places[pool]):
+                    self._recordings.clear()
+                    store.move_forward(strays, pool)
+        for pool, kept in places.items():
             if empty := pool.empty_slabs(keeping=kept):
                 self._recordings.clear()
                 pool.release(empty)
@@ -236,8 +274,15 @@ class Room:
         self._placement.limit_experts(self._limit - taken, before_moving=self._recordings.clear)
         self._peak = max(self._peak, taken + self._placement.expert_bytes)
 
-    def _grow(self, pages: int, slots: int) -> None:
-        for pool, count in (self.store.pages, pages), (self.store.slots, slots):
-            if count:
-                self._recordings.clear()
-                pool.grow(count)
+    def _grow(self, counts: Counter[Pool]) -> None:
+        """What goes beyond the plan's promise gets slabs of its own, so it can be given back."""
+        promised = {pool: self._pages_of_one(window) for window, pool in self.store.pages.items()}
+        for pool, count in (+counts).items():
+            self._recordings.clear()
+            within = max(0, min(count, promised.get(pool, 0) - pool.places))
+            pool.grow(within)
+            pool.grow(count - within)
+
+
+def _bytes_of(places: Counter[Pool]) -> int:
+    return sum(count * pool.block_bytes for pool, count in places.items())

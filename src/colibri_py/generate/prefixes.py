@@ -10,6 +10,7 @@ from colibri_py.engine import Engine
 from colibri_py.engine.room import Room
 from colibri_py.generate.reply import Reply, Request
 from colibri_py.runtime.backend import round_up
+from colibri_py.runtime.state_layout import earliest_start
 from colibri_py.runtime.tensor import Floats
 from colibri_py.state.file import UnusableError
 from colibri_py.state.folder import SnapshotFolder
@@ -39,7 +40,7 @@ class Prefixes:
         is_steady = request.is_steady(exact=engine.exact)
         reply.origin = steady if is_steady else Origin(owner)
         ids = request.prompt if is_steady else np.array(sequence.ids, np.int32)
-        prompt = Prompt(ids, frozenset({reply.origin, steady}), engine.can_rewind)
+        prompt = Prompt(ids, frozenset({reply.origin, steady}), not engine.is_recurrent)
         donor = max(donors, key=partial(_spared_by, prompt=prompt), default=None)
         logits = None
         if not reply.is_scoring_prompt:
@@ -117,4 +118,5 @@ def _spared_by(earlier: Reply, prompt: Prompt) -> int:
         usable = min(usable, len(earlier.request.prompt_ids)) if is_steady else 0
     if usable < sequence.computed and not prompt.can_rewind:
         return 0
-    return prompt.spared_by(np.array(sequence.ids[:usable], np.int32), has_logits=False)
+    ids = np.array(sequence.ids[:usable], np.int32)
+    return prompt.spared_by(ids, has_logits=False, earliest=earliest_start(sequence.pages))

@@ -101,7 +101,7 @@ class Scheduler:
         logits = None
         if not sequence.computed:
             # A recurrent state would be taken over, so those that go on can lend only pages.
-            donors = [*filter(None, [earlier]), *(running if self.engine.can_rewind else ())]
+            donors = [*filter(None, [earlier]), *(() if self.engine.is_recurrent else running)]
             logits = self.prefixes.resume(reply, donors) if self.prefixes else None
             if not reply.pieces:
                 reply.cached_tokens = sequence.computed

@@ -61,7 +61,9 @@ class Footprint:
         }
         self.trunk_bytes = memory.allocated_bytes
         slabs = [memory.buffer(self.state.bytes_for(1))]
-        state = StateMemory(self.state, slabs, slabs, memory.tensor(1, 1))
+        state = StateMemory(
+            self.state, dict.fromkeys(self.state.page_sizes, slabs), slabs, memory.tensor(1, 1)
+        )
         self._network = PlacedNetwork(
             model.network.forward, weights, state, {}, layouts.widest_block_row
         )
@@ -99,6 +101,13 @@ class Footprint:
         if key not in self._scratch_bytes:
             self._scratch_bytes[key] = self._count_pass(Phase.PREFILL, *key) if rows > 1 else 0
         return self._scratch_bytes[key] + self._decode_bytes
+
+    def window_bytes(self, rows: int) -> int:
+        """What a chunk adds to the state, since windows keep its pages until it is through."""
+        return self.state.bytes_for(self._context, rows) - self.state.bytes_for(self._context)
+
+    def chunk_bytes(self, rows: int) -> int:
+        return self.scratch_bytes(rows) + self.window_bytes(rows)
 
     def _count_pass(self, phase: Phase, rows: int, tile_rows: int) -> int:
         self._memory.tile_rows = tile_rows

@@ -34,7 +34,7 @@ class Plan:
     trunk_buffers: int  # that those layers take turns in
     shared_bytes: int
     first_state_bytes: int
-    state_bytes: int  # of a sequence that fills the context
+    state_bytes: int  # of a sequence that fills the context, with a chunk's rows in its windows
     first_scratch_bytes: int
     scratch_bytes: int  # of a whole chunk
     snapshot_bytes: int  # the most that they take; behind a card, of the host's memory
@@ -49,6 +49,10 @@ class Plan:
     @property
     def first_tokens(self) -> int:
         return min(self.context, FIRST_TOKENS)
+
+    @property
+    def first_rows(self) -> int:
+        return min(self.chunk, FIRST_ROWS)
 
     @property
     def first_bytes(self) -> int:

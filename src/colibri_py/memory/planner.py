@@ -1,6 +1,7 @@
 """How a model is fitted into memory: the trunk first, then the prefill chunk and the experts."""
 
 import math
+from bisect import bisect_right
 from functools import partial
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from colibri_py.memory.host_tier import plan_host_tier
 from colibri_py.memory.plan import FIRST_ROWS, FIRST_TOKENS, ContextBound, Plan
 from colibri_py.models.families import Architecture
 from colibri_py.runtime.backend import TILE_ROWS
-from colibri_py.runtime.state_layout import PAGE_POSITIONS
+from colibri_py.runtime.state_layout import PAGE_POSITIONS, pages_for
 from colibri_py.streaming.trunk import buffer_sizes
 from colibri_py.weights.config import Config
 from colibri_py.weights.source import Source
@@ -72,9 +73,9 @@ def make_plan(model: Architecture, source: Source, asked: Asked, budget: Budget)
     trunk, assured = _fit_trunk(source, asked, needs, experts, budget, limit)
     shared = budget.own - trunk.held_bytes
 
-    first_state = needs.state.bytes_for(min(limit, FIRST_TOKENS))
     spare = shared - needs.state.bytes_for(assured)
     chunk = min(asked.chunk or _choose_chunk(needs, limit, spare, experts, budget), limit)
+    first_state = needs.state.bytes_for(min(limit, FIRST_TOKENS), min(chunk, FIRST_ROWS))
     first_scratch = needs.scratch_bytes(min(chunk, FIRST_ROWS))
     for_experts = shared - first_state - first_scratch
     is_resident = min(experts.most, max(for_experts, 0)) >= needs.expert_bytes
@@ -84,13 +85,14 @@ def make_plan(model: Architecture, source: Source, asked: Asked, budget: Budget)
         chunk = max(FIRST_ROWS, _largest_chunk(needs, chunk, beside))
     tile_rows = TILE_ROWS
     if budget.on_gpu:
+        spare -= needs.window_bytes(chunk)
         share = 0 if is_resident else int(spare * _SPARED_SHARE)
         share = max(share, int(needs.scratch_bytes(chunk) * (1 + _TILE_COST)))
         room = min(max(spare - experts.most, share), spare - _least_cache(needs, experts, budget))
         tile_rows = _largest_tile(needs, chunk, room)
     scratch = needs.scratch_bytes(chunk, tile_rows)
 
-    context = min(limit, _tokens_within(needs, shared - scratch - experts.least) or limit)
+    context = _tokens_within(needs, shared - scratch - experts.least, chunk, limit) or limit
     bound: ContextBound = "asked" if asked.ctx else "model"
     if context < limit:
         bound, context_reason = "budget", "that is the most that the memory budget holds"
@@ -119,7 +121,7 @@ def make_plan(model: Architecture, source: Source, asked: Asked, budget: Budget)
         trunk_buffers=trunk.buffers,
         shared_bytes=shared,
         first_state_bytes=first_state,
-        state_bytes=needs.state.bytes_for(context),
+        state_bytes=needs.state.bytes_for(context, chunk),
         first_scratch_bytes=first_scratch,
         scratch_bytes=scratch,
         snapshot_bytes=snapshot_bytes,
@@ -147,12 +149,12 @@ def _fit_trunk(
     source: Source, asked: Asked, needs: Footprint, experts: _Experts, budget: Budget, limit: int
 ) -> tuple[_Trunk, int]:
     """The best way to hold the trunk, and the context that it leaves room for."""
-    least_beside = experts.least + needs.scratch_bytes(min(asked.chunk or 1, limit))
+    least_beside = experts.least + needs.chunk_bytes(min(asked.chunk or 1, limit))
     wanted = max(least_beside, int(budget.own * _SPARED_SHARE))
     enough = least_beside
     if budget.host:
         chunks = _LEAST_CARD_CHUNK, _STREAMING_CARD_CHUNK
-        least, usual = (needs.scratch_bytes(min(asked.chunk or n, limit)) for n in chunks)
+        least, usual = (needs.chunk_bytes(min(asked.chunk or n, limit)) for n in chunks)
         enough = max(enough, least + experts.least)
         wanted = max(wanted, usual + _CARD_SLOTS * needs.slot_bytes)
     host_takes_trunk = sum(needs.layer_bytes.values()) + (experts.asked or 0) <= budget.host
@@ -169,12 +171,10 @@ def _fit_trunk(
     raise _too_little(source, asked, needs.bits, budget.own + lacking, budget)
 
 
-def _tokens_within(needs: Footprint, room: int) -> int | None:
-    """None if the state does not grow with the tokens."""
-    state = needs.state
-    return (
-        (room - state.slot_bytes) // state.page_bytes * PAGE_POSITIONS if state.page_bytes else None
-    )
+def _tokens_within(needs: Footprint, room: int, chunk: int, limit: int) -> int:
+    lengths = range(PAGE_POSITIONS, (pages_for(limit) + 1) * PAGE_POSITIONS, PAGE_POSITIONS)
+    pages = bisect_right(lengths, room, key=lambda tokens: needs.state.bytes_for(tokens, chunk))
+    return min(limit, pages * PAGE_POSITIONS)
 
 
 def _choose_bits(
@@ -239,7 +239,7 @@ def _choose_chunk(
 
 
 def _largest_chunk(needs: Footprint, chunk: int, room: int) -> int:
-    while chunk > 1 and needs.scratch_bytes(chunk) > room:
+    while chunk > 1 and needs.chunk_bytes(chunk) > room:
         chunk //= 2
     return chunk
 

@@ -1,7 +1,7 @@
 """One recorded pass through a network, which serves every batch of one shape."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from colibri_py.runtime.hook import Hook
 from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.scratch import Scratch
 from colibri_py.runtime.shape import Shape
-from colibri_py.runtime.state_layout import StateMemory, StateTables, pages_for
+from colibri_py.runtime.state_layout import PageKey, StateMemory, StateTables, pages_for
 from colibri_py.runtime.tensor import Floats, Tensor
 
 Progress = Callable[[float], None]
@@ -45,11 +45,9 @@ class ForwardPass:
         spans = len(shape.lengths)
         words = spans * REQUEST_WORDS if shape.draws else 0
         self._inputs = memory.tensor(spans + shape.rows + words, 1)  # starts, ids and requests
-        self._tables = StateTables(
-            network.state,
-            memory.tensor(spans, 2 * pages_for(shape.longest)),
-            memory.tensor(spans, 2),
-        )
+        windows, cols = network.state.layout.page_sizes, 2 * pages_for(shape.longest)
+        tables = {window: memory.tensor(spans, cols) for window in windows}
+        self._tables = StateTables(network.state, tables, memory.tensor(spans, 2))
         starts, ids = self._inputs.row_range(0, spans), self._inputs.row_range(spans, shape.rows)
         g = Graph(
             memory,
@@ -77,12 +75,19 @@ class ForwardPass:
             slice(end - n, end) for end, n in zip(ends, shape.output_counts, strict=True)
         ]
 
-    def point_at(self, backend: Backend, pages: Sequence[list[int]], slots: list[int]) -> None:
+    def point_at(
+        self, backend: Backend, pages: Sequence[Mapping[PageKey, int]], slots: list[int]
+    ) -> None:
         """Give each span the addresses of its pages and of its slot, until further notice."""
-        table = np.zeros((len(pages), self._tables.page_addresses.cols // 2), np.uint64)
-        for row, addresses in zip(table, pages, strict=True):
-            row[: len(addresses)] = addresses
-        backend.write(self._tables.page_addresses, table)
+        targets = self._tables.page_addresses
+        tables = {
+            w: np.zeros((each.rows, each.cols // 2), np.uint64) for w, each in targets.items()
+        }
+        for span, addresses in enumerate(pages):
+            for (window, number), address in addresses.items():
+                tables[window][span, number] = address
+        for window, table in tables.items():
+            backend.write(targets[window], table)
         backend.write(self._tables.slot_addresses, np.array(slots, np.uint64))
 
     def run(

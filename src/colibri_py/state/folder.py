@@ -14,7 +14,7 @@ import numpy as np
 from colibri_py import _native
 from colibri_py.errors import InputError
 from colibri_py.files import PARTIAL_SUFFIX, replacing
-from colibri_py.runtime.state_layout import PAGE_POSITIONS, pages_for
+from colibri_py.runtime.state_layout import PAGE_POSITIONS, Window, earliest_start, kept_pages
 from colibri_py.runtime.tensor import Floats
 from colibri_py.state import file
 from colibri_py.state.file import DamagedPageError, Header, UnusableError
@@ -65,7 +65,7 @@ class SnapshotFolder:
         """The tokens spared, and by which."""
         identities = set(map(self._identity_of, prompt.origins))
         choices = (
-            (prompt.spared_by(header.ids, has_logits=header.logits > 0), path)
+            (_spared_by(header, prompt), path)
             for path, header in self._headers.items()
             if header.identity in identities
         )
@@ -80,14 +80,24 @@ class SnapshotFolder:
         give_state: Callable[[Sequence, int], None],
     ) -> Floats | None:
         """Start `sequence` from the snapshot's first tokens, or warn and raise UnusableError."""
-        header, restored = self._headers[path], Sequence()
-        digests = header.pages[: pages_for(tokens)]
-        needs_rest = tokens > len(digests) * PAGE_POSITIONS or tokens == len(header.ids)
-        give_state(restored, len(header.ids) if needs_rest else tokens)
+        header = self._headers[path]
+        needs_rest = tokens > header.own_positions.start or tokens == len(header.ids)
+        digests = {
+            (window, number): digest
+            for (window, number), digest in header.digests.items()
+            if number in kept_pages(window, tokens, tokens)
+        }
+        sizes, own = store.layout.page_sizes, header.own_positions[::PAGE_POSITIONS]
+        keys = [*digests, *((w, at // PAGE_POSITIONS) for w in sizes for at in own if needs_rest)]
         try:
+            if header.version > 1 and [window for window, _ in header.first_pages] != [*sizes]:
+                raise UnusableError("holds caches with other windows")
+            restored = Sequence([], tokens, {key: Block(sizes[key[0]]) for key in keys})
+            give_state(restored, tokens)
             logits = file.read(path, header, store, restored) if needs_rest else None
-            for page, digest in zip(restored.pages, digests, strict=False):
-                self._read_page(self._page_path(header, digest), digest, store, page)
+            for key, digest in digests.items():
+                page_path = self._page_path(header, digest)
+                self._read_page(page_path, digest, store, restored.pages[key], key[0])
         except (OSError, UnusableError) as error:
             del self._headers[path]
             if not isinstance(error, FileNotFoundError):  # another process made room
@@ -108,11 +118,12 @@ class SnapshotFolder:
         known = self._headers.get(path)
         if known and known.logits >= count and self._touch(path, known):
             return
-        full, rest = divmod(len(ids), PAGE_POSITIONS)
-        pages = sequence.pages[:full]
+        firsts = file.first_pages(store.layout, sequence)
+        pages = [sequence.pages[key] for key in file.full_pages(firsts, len(ids))]
         digests = [self._digest(store, page) for page in pages]
-        header = Header(identity, ids, count, digests, file.state_bytes(store.layout, rest))
-        if header.file_bytes + len(pages) * store.layout.page_bytes > self._room:
+        size = file.state_bytes(store.layout, len(ids) % PAGE_POSITIONS)
+        header = Header(identity, ids, count, digests, size, firsts)
+        if header.file_bytes + sum(page.size for page in pages) > self._room:
             self._warn_once("a snapshot is larger than state_size, so it is not kept")
             return
         try:
@@ -159,9 +170,11 @@ class SnapshotFolder:
             with replacing(path, owner_only=True, sync=False) as opened:
                 opened.write(store.read(page).data)
 
-    def _read_page(self, path: Path, digest: bytes, store: StateStore, page: Block) -> None:
+    def _read_page(
+        self, path: Path, digest: bytes, store: StateStore, page: Block, window: Window
+    ) -> None:
         try:
-            store.write(page, 0, file.read_page(path, digest, store.layout))
+            store.write(page, 0, file.read_page(path, digest, store.layout, window))
         except DamagedPageError:
             path.unlink()  # or else it would pass for written
             raise
@@ -204,9 +217,11 @@ class SnapshotFolder:
             size -= file_size
 
     def _drop_beginnings_of(self, longer: Header) -> None:
+        """But not those with pages that its windows have freed."""
+        kind = longer.identity, earliest_start(longer.first_pages)
         for path, header in list(self._headers.items()):
             begins = common_length(header.ids, longer.ids) == len(header.ids) < len(longer.ids)
-            if begins and header.identity == longer.identity:
+            if begins and (header.identity, earliest_start(header.first_pages)) == kind:
                 with suppress(OSError):
                     self._remove(path)
 
@@ -222,6 +237,11 @@ class SnapshotFolder:
         if message not in self._warned:
             self._warned.add(message)
             _log.warning("%s", message)
+
+
+def _spared_by(header: Header, prompt: Prompt) -> int:
+    earliest = earliest_start(header.first_pages)
+    return prompt.spared_by(header.ids, has_logits=header.logits > 0, earliest=earliest)
 
 
 def _mark_used(path: Path, time_ns: int) -> bool:

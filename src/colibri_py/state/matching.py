@@ -24,11 +24,14 @@ class Origin(NamedTuple):
 class Prompt(NamedTuple):
     ids: Ids
     origins: frozenset[Origin]  # of the states that it may resume from
-    can_rewind: bool  # the model has only caches, which hold every shorter sequence too
+    can_rewind: bool  # the model has only caches, which hold shorter sequences too
 
-    def spared_by(self, saved: Ids, *, has_logits: bool) -> int:
-        """The last token is computed again unless the logits that follow it were saved."""
-        common = common_length(saved, self.ids)
-        if common == len(saved) and (common < len(self.ids) or has_logits):
-            return common
-        return min(common, len(self.ids) - 1) if self.can_rewind else 0
+    def spared_by(self, saved: Ids, *, has_logits: bool, earliest: int) -> int:
+        """The last token is computed again unless the logits that follow it were saved.
+
+        Before `earliest` tokens, a window of the saved sequence lacks its pages.
+        """
+        spared = common_length(saved, self.ids)
+        if spared < len(saved) or (spared == len(self.ids) and not has_logits):
+            spared = min(spared, len(self.ids) - 1) if self.can_rewind else 0
+        return spared if spared >= earliest else 0

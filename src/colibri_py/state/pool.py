@@ -82,6 +82,11 @@ class Pool:
         used = [*self.blocks(), *list(self._users)[:keeping]]
         return set(self.slabs).difference(place.buffer for place in used)
 
+    def strays(self, *, keeping: int) -> list[Block]:
+        """The blocks outside the slabs of the first `keeping` places."""
+        kept = {place.buffer for place in list(self._users)[:keeping]}
+        return [block for place, block in self.blocks().items() if place.buffer not in kept]
+
     def release(self, slabs: set[Buffer]) -> None:
         self._users = {p: user for p, user in self._users.items() if p.buffer not in slabs}
         self.slabs[:] = [slab for slab in self.slabs if slab not in slabs]

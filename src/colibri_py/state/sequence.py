@@ -1,12 +1,16 @@
 """A text in progress, and the rows of one or more of them that go through the model together."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from colibri_py.errors import InputError
 from colibri_py.runtime.draws import DrawRequest
 from colibri_py.runtime.phase import Phase
+from colibri_py.runtime.state_layout import PageKey, kept_pages, pages_for
 from colibri_py.state.pool import Block
+
+Pages = dict[PageKey, Block]
 
 
 @dataclass(eq=False)
@@ -22,7 +26,7 @@ class Sequence:
 
     ids: list[int] = field(default_factory=list)
     computed: int = 0
-    pages: list[Block] = field(default_factory=list)
+    pages: Pages = field(default_factory=dict)
     slot: Block | None = None
     stamp: object = field(default_factory=object)
 
@@ -30,9 +34,21 @@ class Sequence:
         """The ids that come next, up to position `end`."""
         return Span(self, self.computed, self.ids[self.computed : end])
 
+    def pages_up_to(self, end: int) -> Pages:
+        count = pages_for(end)
+        return {key: page for key, page in self.pages.items() if key[1] < count}
+
+    def free_old_pages(self, windows: Iterable[int]) -> None:
+        """Let go of those that these windows have left behind."""
+        for window in windows:
+            first = kept_pages(window, self.computed, self.computed).start
+            if (window, first - 1) in self.pages:
+                pages = self.pages.items()
+                self.pages = {(w, n): page for (w, n), page in pages if w != window or n >= first}
+
     def drop_state(self) -> None:
         self.computed = 0
-        self.stamp, self.pages, self.slot = object(), [], None
+        self.stamp, self.pages, self.slot = object(), {}, None
 
 
 class Span(NamedTuple):

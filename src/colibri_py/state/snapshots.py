@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from colibri_py.runtime.state_layout import PAGE_POSITIONS, pages_for
+from colibri_py.runtime.state_layout import PAGE_POSITIONS, earliest_start, kept_pages
 from colibri_py.runtime.tensor import Floats
 from colibri_py.state.matching import Ids, Origin, Prompt, common_length
 from colibri_py.state.pool import Block
-from colibri_py.state.sequence import Sequence
+from colibri_py.state.sequence import Pages, Sequence
 from colibri_py.state.store import StateStore
 
 _MOST_SNAPSHOTS = 64
@@ -22,12 +23,16 @@ class Snapshot:
     origin: Origin
     ids: Ids
     logits: Floats | None
-    pages: list[Block]
+    pages: Pages
     slot: Block | None  # parked
 
     @property
     def blocks(self) -> list[Block]:
-        return [*self.pages, *filter(None, [self.slot])]
+        return [*self.pages.values(), *filter(None, [self.slot])]
+
+    @cached_property
+    def earliest(self) -> int:
+        return earliest_start(self.pages)
 
     @property
     def own_bytes(self) -> int:
@@ -35,13 +40,17 @@ class Snapshot:
 
 
 def branch(
-    store: StateStore, sequence: Sequence, tokens: int, pages: list[Block], slot: Block | None
+    store: StateStore, sequence: Sequence, tokens: int, pages: Pages, slot: Block | None
 ) -> None:
     """Start `sequence` from the first `tokens` of these pages. It gets a last page of its own."""
     full = tokens // PAGE_POSITIONS
-    last = [store.parked_copy(page) for page in pages[full : pages_for(tokens)]]
+    own = {
+        (window, number): page if number < full else store.parked_copy(page)
+        for (window, number), page in pages.items()
+        if number in kept_pages(window, tokens, tokens)
+    }
     sequence.drop_state()
-    sequence.pages, sequence.slot, sequence.computed = pages[:full] + last, slot, tokens
+    sequence.pages, sequence.slot, sequence.computed = own, slot, tokens
 
 
 class Snapshots:
@@ -58,7 +67,10 @@ class Snapshots:
         """The tokens spared, and by which."""
         spared, best = 0, None
         for snapshot in self._snapshots:
-            length = prompt.spared_by(snapshot.ids, has_logits=snapshot.logits is not None)
+            has_logits = snapshot.logits is not None
+            length = prompt.spared_by(
+                snapshot.ids, has_logits=has_logits, earliest=snapshot.earliest
+            )
             if snapshot.origin in prompt.origins and length >= max(spared, 1):
                 spared, best = length, snapshot
         if best is not None:
@@ -80,8 +92,7 @@ class Snapshots:
                 known.logits = known.logits if logits is None else logits
                 self._make_room([])
                 return
-        pages = sequence.pages[: pages_for(len(ids))]
-        snapshot = Snapshot(origin, ids, logits, pages, sequence.slot)
+        snapshot = Snapshot(origin, ids, logits, sequence.pages_up_to(len(ids)), sequence.slot)
         if _held_bytes([snapshot]) > self.room:
             return
         self._refresh(origin, ids)

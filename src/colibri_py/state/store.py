@@ -1,5 +1,6 @@
 """The pages and recurrent states of all sequences, in one backend's memory."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
@@ -7,7 +8,14 @@ import numpy as np
 from colibri_py import _native
 from colibri_py.runtime.backend import Backend
 from colibri_py.runtime.slots import Slot
-from colibri_py.runtime.state_layout import SLOT_ALIGNMENT, StateLayout, StateMemory, pages_for
+from colibri_py.runtime.state_layout import (
+    PAGE_POSITIONS,
+    SLOT_ALIGNMENT,
+    PageKey,
+    StateLayout,
+    StateMemory,
+    pages_for,
+)
 from colibri_py.runtime.tensor import ELEMENT_BYTES, Tensor
 from colibri_py.state.pool import Block, Bytes, Pool
 from colibri_py.state.sequence import Sequence
@@ -18,47 +26,65 @@ Lengths = Mapping[Sequence, int]  # the tokens that each sequence needs state fo
 
 
 class StateStore:
-    """It takes no memory by itself: its pools are grown by whoever keeps the budget."""
+    """It takes no memory by itself: its pools are grown by whoever keeps the budget.
+
+    Attributes:
+        pages: A pool for each window, since their pages differ in size.
+    """
 
     def __init__(self, backend: Backend, layout: StateLayout) -> None:
         self.layout = layout
-        self.pages = Pool(backend, layout.page_bytes, _PAGE_SLAB_BYTES)
+        sizes = layout.page_sizes.items()
+        self.pages = {window: Pool(backend, size, _PAGE_SLAB_BYTES) for window, size in sizes}
         self.slots = Pool(backend, layout.slot_bytes, layout.slot_bytes)
-        self.memory = StateMemory(layout, self.pages.slabs, self.slots.slabs, backend.tensor(1, 1))
+        self.pools = [*self.pages.values(), self.slots]
+        slabs = {window: pool.slabs for window, pool in self.pages.items()}
+        self.memory = StateMemory(layout, slabs, self.slots.slabs, backend.tensor(1, 1))
         self._backend = backend
 
     @property
     def held_bytes(self) -> int:
-        return self.pages.held_bytes + self.slots.held_bytes
+        return sum(pool.held_bytes for pool in self.pools)
 
     def has_overflowed(self) -> bool:
         """Whether a number has been beyond the half range, in pages that are not float32."""
         return bool(np.isnan(self._backend.read(self.memory.overflow)).any())
 
-    def pages_for(self, tokens: int) -> int:
-        return pages_for(tokens) if self.layout.page_bytes else 0
-
-    def shortfall(self, lengths: Lengths) -> tuple[int, int]:
-        """The places that `provide` would lack, for pages and for slots."""
-        waiting = {page for sequence in lengths for page in sequence.pages if not page.place}
-        new = sum(max(0, self.pages_for(n) - len(each.pages)) for each, n in lengths.items())
-        slots = sum(not (each.slot and each.slot.place) for each in lengths)
-        return (
-            max(0, len(waiting) + new - len(self.pages.free_places())),
-            max(0, slots - len(self.slots.free_places())) if self.layout.slot_bytes else 0,
-        )
-
-    def provide(self, lengths: Lengths) -> None:
-        """Give each sequence its pages and its slot, all in the backend's memory."""
-        free_pages, free_slots = iter(self.pages.free_places()), iter(self.slots.free_places())
+    def wanted(self, lengths: Lengths, rows: int | None = None) -> Counter[Pool]:
+        """The places that `provide` would take of each pool."""
+        waiting = {
+            page: self.pages[window]
+            for sequence in lengths
+            for (window, _), page in sequence.pages.items()
+            if not page.place
+        }
+        wanted = Counter(waiting.values())
         for sequence, tokens in lengths.items():
-            missing = self.pages_for(tokens) - len(sequence.pages)
-            sequence.pages += [Block(self.layout.page_bytes) for _ in range(missing)]
-            for page in sequence.pages:
-                if not page.place:
-                    self._place(page, self.pages, next(free_pages))
+            wanted.update(self.pages[window] for window, _ in self._new(sequence, tokens, rows))
             if self.layout.slot_bytes and not (sequence.slot and sequence.slot.place):
-                slot, place = sequence.slot or Block(self.layout.slot_bytes), next(free_slots)
+                wanted[self.slots] += 1
+        return wanted
+
+    def shortfall(self, lengths: Lengths, rows: int | None = None) -> Counter[Pool]:
+        """Those of them that it would lack."""
+        wanted = self.wanted(lengths, rows)
+        return wanted - Counter({pool: len(pool.free_places()) for pool in wanted})
+
+    def provide(self, lengths: Lengths, rows: int | None = None) -> None:
+        """Give each sequence its pages and its slot, all in the backend's memory.
+
+        With `rows`, a window gets pages for no more than so many tokens beyond those computed.
+        """
+        free = {pool: iter(pool.free_places()) for pool in self.pools}
+        for sequence, tokens in lengths.items():
+            new = self._new(sequence, tokens, rows)
+            sequence.pages |= {key: Block(self.layout.page_sizes[key[0]]) for key in new}
+            for (window, _), page in sequence.pages.items():
+                if not page.place:
+                    pool = self.pages[window]
+                    self._place(page, pool, next(free[pool]))
+            if self.layout.slot_bytes and not (sequence.slot and sequence.slot.place):
+                slot, place = sequence.slot or Block(self.layout.slot_bytes), next(free[self.slots])
                 if slot.parked is None:
                     self._clear(*place)
                 self._place(slot, self.slots, place)
@@ -83,9 +109,23 @@ class StateStore:
         block.parked = self.read(block)
         block.place = None
 
+    def move_forward(self, blocks: list[Block], pool: Pool) -> None:
+        """Into the pool's first free places."""
+        for block, place in zip(blocks, pool.free_places(), strict=False):
+            self._backend.write_bytes(*place, self.read(block))
+            pool.give(place, block)
+
     def close(self) -> None:
-        self.pages.close()
-        self.slots.close()
+        for pool in self.pools:
+            pool.close()
+
+    def _new(self, sequence: Sequence, tokens: int, rows: int | None) -> list[PageKey]:
+        computed, new = sequence.computed, []
+        for window in self.pages:
+            end = min(tokens, computed + rows) if window and rows else tokens
+            numbers = range(computed // PAGE_POSITIONS, pages_for(end))
+            new += [(window, n) for n in numbers if (window, n) not in sequence.pages]
+        return new
 
     def _place(self, block: Block, pool: Pool, place: Slot) -> None:
         assert block.size == pool.block_bytes
