@@ -10,7 +10,8 @@ from typing import Any
 
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.text.chat.control_marks import ControlMarks
-from colibri_py.text.chat.conversation import Conversation, Message, PastCall, ResponseFormat
+from colibri_py.text.chat.conversation import Conversation, Message, PastCall
+from colibri_py.text.chat.instructions import closing_instructions
 from colibri_py.text.chat.request import Think
 from colibri_py.text.chat.reshaping import shapes, with_tools_as_text
 from colibri_py.text.chat.templates.effort import (
@@ -28,7 +29,6 @@ from colibri_py.text.tokenizers.base import Tokenizer
 from colibri_py.text.tokenizers.config import TokenizerConfig
 
 # Not for a request to set. A `role` may complete the spelling of a control token.
-_NO_CALLS = "The tools cannot be called now. Answer in plain words."
 _RESERVED = {"messages", "tools", "add_generation_prompt", "role", EFFORT, *SWITCHES, *GLOBALS}
 _QUESTION = [Message("user", ["?"])]
 _TOOL = {
@@ -78,14 +78,8 @@ class TemplateLayout:
         messages = [_with_declared_tools(message) for message in conversation.messages]
         if self._no_tools:
             messages = with_tools_as_text(messages)
-        if conversation.tool_choice == "required":
-            messages.append(_demand_for_call(conversation))
-        elif conversation.tool_choice == "none" and tools:
-            messages.append(Message("system", [_NO_CALLS]))
-        wanted = conversation.response_format
-        if wanted and wanted.is_json and conversation.tool_choice != "required":
-            may_call = bool(tools) and conversation.tool_choice == "auto"
-            messages.append(_demand_for_json(wanted, may_call))
+        instructions = closing_instructions(conversation, has_tools=bool(tools))
+        messages += [Message("system", [text]) for text in instructions]
         wishes = {
             key: value
             for key, value in conversation.template_variables.items()
@@ -238,17 +232,3 @@ def _with_declared_tools(message: Message) -> Message:
         return message
     texts = [message.text, f"These tools are available too: {to_json(message.tools)}"]
     return replace(message, parts=["\n\n".join(filter(None, texts))], tools=())
-
-
-def _demand_for_json(wanted: ResponseFormat, may_call: bool) -> Message:
-    """The grammar keeps the shape, but only a model that has read the schema can fill it well."""
-    text = "Unless you call a tool, answer" if may_call else "Answer"
-    if wanted.schema is None:
-        return Message("system", [f"{text} with a JSON object and nothing else."])
-    return Message("system", [f"{text} with JSON that fits this schema: {to_json(wanted.schema)}"])
-
-
-def _demand_for_call(conversation: Conversation) -> Message:
-    """Templates have no words for it. It goes last, where it costs no prefill."""
-    tool = f"the tool {conversation.required_tool}" if conversation.required_tool else "a tool"
-    return Message("system", [f"You must call {tool} in your next message."])

@@ -10,8 +10,8 @@ from colibri_py.text.chat.templates.choice import load_template_format
 from colibri_py.text.chat.templates.files import find_templates
 from colibri_py.text.chat.templates.format import TemplateFormat
 from colibri_py.text.enforce.enforcer import Turn
-from colibri_py.text.replies.llama3_parser import PYTHON_TAG, Llama3Parser
 from colibri_py.text.replies.tool_calls import OPEN_CALL
+from colibri_py.text.syntaxes.llama3.parser import PYTHON_TAG, Llama3Parser
 from colibri_py.text.tokenizers.base import Tokenizer
 from colibri_py.text.tokenizers.config import TokenizerConfig
 
@@ -33,7 +33,7 @@ class Llama3Format(TemplateFormat):
 
     def turn(self, request: ChatRequest, prompt_ids: Sequence[int]) -> Turn:
         from colibri_py.text.enforce.demands import Demands
-        from colibri_py.text.enforce.llama3_turn import Llama3Turn
+        from colibri_py.text.syntaxes.llama3.turn import Llama3Turn
 
         chat = self._read(request)
         return Llama3Turn(self._tokenizer, Demands.of(chat, chat.tools))

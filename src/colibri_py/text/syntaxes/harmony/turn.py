@@ -2,7 +2,8 @@
 
 from colibri_py.text.enforce.demands import Demands, Function
 from colibri_py.text.enforce.grammar import ANY_TEXT, Grammar, either, literal, token
-from colibri_py.text.replies.harmony_parser import (
+from colibri_py.text.enforce.matcher import Reasoning
+from colibri_py.text.syntaxes.harmony.parser import (
     ANALYSIS,
     CHANNEL,
     COMMENTARY,
@@ -28,7 +29,7 @@ class HarmonyTurn:
         self._json_type = f'(" json" | " "? {token(ids[CONSTRAIN])} "json")?'
         self._grammar = Grammar()
         self.written = demands.written
-        self.reasoning = None
+        self.reasoning: Reasoning | None = None
         self.grammar = self._grammar.starting_with(self._whole(demands, channel, may_think))
 
     def _whole(self, demands: Demands, channel: str | None, may_think: bool) -> str:

@@ -2,8 +2,9 @@
 
 from colibri_py.text.enforce.demands import Demands
 from colibri_py.text.enforce.grammar import ANY_TEXT, Grammar, either, literal, token
+from colibri_py.text.enforce.matcher import Reasoning
 from colibri_py.text.json_text import to_json
-from colibri_py.text.replies.llama3_parser import PYTHON_TAG
+from colibri_py.text.syntaxes.llama3.parser import PYTHON_TAG
 from colibri_py.text.tokenizers.base import Tokenizer
 
 _SPACE = r"[ \t\r\n]*"
@@ -14,7 +15,7 @@ class Llama3Turn:
         self._tag = token(tokenizer.control_ids[PYTHON_TAG])
         self._grammar = Grammar()
         self.written = demands.written
-        self.reasoning = None
+        self.reasoning: Reasoning | None = None
         self.grammar = self._grammar.starting_with(self._whole(demands))
 
     def _whole(self, demands: Demands) -> str:

@@ -17,7 +17,8 @@ from colibri_py.text.chat.templates.layout import TemplateLayout
 from colibri_py.text.chat.tools import read_tools
 from colibri_py.text.enforce.enforcer import Turn
 from colibri_py.text.json_text import to_json
-from colibri_py.text.replies.harmony_parser import (
+from colibri_py.text.replies.pieces import ReplyParser
+from colibri_py.text.syntaxes.harmony.parser import (
     ANALYSIS,
     CHANNEL,
     COMMENTARY,
@@ -28,7 +29,6 @@ from colibri_py.text.replies.harmony_parser import (
     START,
     HarmonyParser,
 )
-from colibri_py.text.replies.pieces import ReplyParser
 from colibri_py.text.tokenizers.base import Tokenizer, decode
 from colibri_py.text.tokenizers.config import TokenizerConfig
 
@@ -96,7 +96,7 @@ class HarmonyFormat(TemplateFormat):
 
     def turn(self, request: ChatRequest, prompt_ids: Sequence[int]) -> Turn:
         from colibri_py.text.enforce.demands import Demands
-        from colibri_py.text.enforce.harmony_turn import HarmonyTurn
+        from colibri_py.text.syntaxes.harmony.turn import HarmonyTurn
 
         chat = self._read(request)
         demands, channel = Demands.of(chat, chat.tools), self._channel(prompt_ids)
