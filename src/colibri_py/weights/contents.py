@@ -25,6 +25,10 @@ class HeldMatrix(NamedTuple):
         source = self.source
         return isinstance(source, StoredMatrix) and source.layout.format == self.layout.format
 
+    @property
+    def is_transposed(self) -> bool:
+        return isinstance(self.source, StoredMatrix) and bool(self.source.column_bytes)
+
 
 def trunk_contents(
     manifest: Manifest, source: FolderSource, bits: int

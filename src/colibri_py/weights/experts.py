@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from colibri_py._native import READ_ALIGNMENT, Buffer, ExpertLayout, Matrix, MatrixLayout, Transfer
 from colibri_py.errors import CheckpointError
-from colibri_py.runtime.backend import round_up
+from colibri_py.runtime.backend import Backend, round_up
 from colibri_py.runtime.slots import Slot
+from colibri_py.weights.dequantize import bytes_as
 from colibri_py.weights.loading import Loading
 from colibri_py.weights.matrices import (
     Extent,
@@ -88,6 +90,7 @@ class StoredExperts(StreamableGroup):
         packed = [held_layout([stored], bits, Precision.ORDINARY) for stored in first]
         super().__init__(count, packed)
         self._packed = packed
+        self._is_transposed = any(stored.column_bytes for stored in first)
         gate, down, _ = packed
         # Kernels can step over the other matrix's rows only if that keeps their own aligned.
         self._is_interleaved = (
@@ -100,6 +103,11 @@ class StoredExperts(StreamableGroup):
             self.layout = ExpertLayout(_every_other(both, 0), _every_other(both, 1), self._held[1])
 
     def fill(self, slots: Sequence[Slot], loading: Loading) -> None:
+        if self._is_transposed:
+            for expert, slot in enumerate(slots):
+                for stored, target in zip(self._stored(expert), self._matrices(*slot), strict=True):
+                    loading.write(partial(_write_whole, stored, target), stored.layout.end)
+            return
         loading.read(
             transfer
             for expert, slot in enumerate(slots)
@@ -107,6 +115,12 @@ class StoredExperts(StreamableGroup):
         )
 
     def check(self) -> None:
+        if self._is_transposed:
+            stored = self._stored(0)[0]
+            raise CheckpointError(
+                f"{stored.codes.path}: {stored.name} is transposed, so it is streamed only from a "
+                "copy in the cache: give --cache-dir a folder with room, or use colibri convert"
+            )
         for expert in range(self.count):
             self._stored(expert)
 
@@ -170,6 +184,12 @@ def _end_to_end(packed: Sequence[MatrixLayout]) -> tuple[list[MatrixLayout], int
         placed.append(matrix.placed(size, size + matrix.scales))
         size += round_up(matrix.end, PLANE_ALIGNMENT)
     return placed, size
+
+
+def _write_whole(stored: StoredMatrix, target: Matrix, backend: Backend) -> None:
+    layout = target.layout
+    packed = MatrixLayout.packed(layout.format, layout.rows, layout.cols, layout.group)
+    backend.write_bytes(target.buffer, layout.codes, bytes_as(stored, packed))
 
 
 def _every_other(both: MatrixLayout, first: int) -> MatrixLayout:

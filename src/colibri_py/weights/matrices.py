@@ -10,6 +10,7 @@ from colibri_py.errors import CheckpointError
 from colibri_py.weights.loading import Loading
 from colibri_py.weights.sources.safetensors import StoredTensor
 from colibri_py.weights.sources.upstream import Numbered
+from colibri_py.weights.sources.wide_scales import WideScales
 
 FLOAT_FORMATS = {"F32": Format.F32, "BF16": Format.BF16, "F16": Format.F16}
 _GROUP = 32  # columns for one scale, in MXFP4 and in our own formats
@@ -18,6 +19,8 @@ _PIECE_BYTES = 4 << 20  # read and quantized at once: this bounds the memory tha
 
 class Tensors(Protocol):
     """A `Checkpoint`, perhaps with prepared weights in front of its own."""
+
+    wide_scales: WideScales
 
     def __contains__(self, name: str) -> bool: ...
 
@@ -34,6 +37,8 @@ class Part(NamedTuple):
         within: The tensor's shape, if it holds more than this matrix.
         first_row: Where the matrix starts in such a tensor, taken as rows of `cols`.
         row_step: 2 if only every other row from there on belongs to it.
+        transposed: If the tensor is of floats, its last two axes are the other way round than in
+            `within`. Only for experts.
     """
 
     name: str
@@ -42,6 +47,7 @@ class Part(NamedTuple):
     within: tuple[int, ...] | None = None
     first_row: int = 0
     row_step: int = 1
+    transposed: bool = False
 
     @property
     def own_tensor(self) -> str:
@@ -80,13 +86,25 @@ class Stored(Protocol):
         """Have it put into `target`, whose format may be another if this one is of floats."""
 
 
+class BlockScales(NamedTuple):
+    """Scales that 128 rows share on disk, as they do not in memory."""
+
+    dtype: str
+    wide: WideScales
+
+    def as_f32(self, stored: Extent) -> tuple[File, int]:
+        place = stored.file, stored.offset
+        return place if self.dtype == "F32" else self.wide.place_of(*place)
+
+
 class StoredMatrix(NamedTuple):
     """A `Stored` matrix whose codes and scales each lie within one run of a file.
 
     Attributes:
         narrow_bits: 2 or 3 if the codes on disk are narrower than the nibbles that hold them.
-        has_block_scales: Whether 128 rows share their scales on disk, as they do not in memory.
         row_step: 2 if its rows take turns with those of another matrix.
+        column_bytes: If it lies transposed, how far each column is from the next. No read can
+            bring such a matrix in.
     """
 
     name: str
@@ -94,16 +112,19 @@ class StoredMatrix(NamedTuple):
     codes: Extent
     scales: Extent | None
     narrow_bits: int = 0
-    has_block_scales: bool = False
+    block_scales: BlockScales | None = None
     row_step: int = 1
+    column_bytes: int = 0
 
     @property
     def is_verbatim(self) -> bool:
         """Whether its planes lie on disk as `layout` holds them."""
-        return not (self.narrow_bits or self.has_block_scales) and self.row_step == 1
+        return (
+            not (self.narrow_bits or self.block_scales or self.column_bytes) and self.row_step == 1
+        )
 
     def rows(self, first: int, count: int, step: int = 1) -> "StoredMatrix":
-        """Some of its rows, unless its codes are narrow or its scales are for blocks."""
+        """Some of its rows, unless it has narrow codes, block scales or `column_bytes`."""
         first, step = first * self.row_step, step * self.row_step
         spanned = (count - 1) * step + 1
 
@@ -130,6 +151,7 @@ class StoredMatrix(NamedTuple):
 
     def transfers(self, target: Matrix, *, whole_planes: bool = False) -> Iterator[Transfer]:
         """The reads that fill `target`, converting floats if its format is another."""
+        assert not self.column_bytes
         if self.row_step > 1:  # no read can skip bytes
             for row in range(self.layout.rows):
                 place = Matrix(target.buffer, target.layout.row_range(row, 1))
@@ -154,8 +176,8 @@ class StoredMatrix(NamedTuple):
         for extent, offset in self.planes(target.layout):
             if extent is self.codes and self.narrow_bits:
                 yield Transfer.widen(extent.file, extent.offset, self.narrow_bits, target)
-            elif extent is self.scales and self.has_block_scales:
-                yield Transfer.block_scales(extent.file, extent.offset, target)
+            elif extent is self.scales and self.block_scales:
+                yield Transfer.block_scales(*self.block_scales.as_f32(extent), target)
             else:
                 step = extent.size if whole_planes else _PIECE_BYTES
                 for start in range(0, extent.size, step):
@@ -166,7 +188,7 @@ class StoredMatrix(NamedTuple):
 
 def interleaved(even: StoredMatrix, odd: StoredMatrix) -> StoredMatrix | None:
     """The one matrix in which the rows of these two take turns, if there is one."""
-    if even.row_step != 2:
+    if even.row_step != 2 or even.column_bytes:
         return None
     both = even._replace(row_step=1).rows(0, 2 * even.layout.rows)
     second = both.rows(1, even.layout.rows, 2)

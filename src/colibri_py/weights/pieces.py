@@ -11,7 +11,7 @@ from colibri_py import _native
 from colibri_py._native import MatrixLayout
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.weights.contents import HeldMatrix
-from colibri_py.weights.dequantize import decoded, held_bytes, read_extent
+from colibri_py.weights.dequantize import bytes_as, decoded, read_extent
 from colibri_py.weights.matrices import Extent, StoredMatrix
 from colibri_py.weights.sources.open_files import Bytes
 from colibri_py.weights.sources.safetensors import StoredTensor
@@ -34,12 +34,12 @@ class _Rows(NamedTuple):
 def pieces_of(item: HeldMatrix | StoredTensor) -> Iterator[Piece]:
     if isinstance(item, StoredTensor):
         yield from _copies(Extent(item.file, item.offset, item.nbytes), 0)
-    elif isinstance(item.source, StoredMatrix) and item.is_copy:
-        if item.source.is_verbatim:
-            for extent, offset in item.source.planes(item.layout):
+    elif isinstance(stored := item.source, StoredMatrix) and (item.is_copy or stored.column_bytes):
+        if stored.is_verbatim:
+            for extent, offset in stored.planes(item.layout):
                 yield from _copies(extent, offset)
         else:
-            yield partial(_rearranged, item.source)
+            yield partial(_rearranged, stored, item.layout)
     else:
         rows = _rows_of(item)
         step = max(1, _ENCODED_VALUES // item.layout.cols)
@@ -47,8 +47,8 @@ def pieces_of(item: HeldMatrix | StoredTensor) -> Iterator[Piece]:
             yield partial(_encode, rows, item.layout, first, min(step, item.layout.rows - first))
 
 
-def _rearranged(stored: StoredMatrix) -> list[tuple[int, Bytes]]:
-    return [(0, held_bytes(stored))]
+def _rearranged(stored: StoredMatrix, layout: MatrixLayout) -> list[tuple[int, Bytes]]:
+    return [(0, bytes_as(stored, layout))]
 
 
 def _copies(extent: Extent, target: int) -> Iterator[Piece]:

@@ -1,4 +1,4 @@
-"""Weights that are quantized once, and kept in the user's cache for every later start."""
+"""Weights that are quantized or transposed once, and kept in the user's cache for later starts."""
 
 import logging
 import os
@@ -11,6 +11,7 @@ from colibri_py.files import Folder
 from colibri_py.weights import cache
 from colibri_py.weights.checksums import verify_blocks
 from colibri_py.weights.contents import HeldMatrix, all_experts, expert_contents, trunk_contents
+from colibri_py.weights.layouts import AS_STORED
 from colibri_py.weights.loading import Progress, split_progress
 from colibri_py.weights.manifest import Manifest
 from colibri_py.weights.pieces import QUANTIZER_VERSION
@@ -43,24 +44,28 @@ class PreparedWeights:
     def open(
         self, bits: int, threads: int, progress: Progress | None
     ) -> tuple[FolderSource, Progress | None]:
-        """A source that needs no quantizing if that can be had, and the rest of `progress`."""
+        """A source that needs only copying if that can be had, and the rest of `progress`."""
         manifest, source = self._manifest, self._source
         unprepared = source, progress
-        if (
-            bits not in _QUANTIZING_BITS
-            or source.config.has(container.CONFIG_KEY)
-            or self._given_up
-        ):
+        if source.config.has(container.CONFIG_KEY) or self._given_up:
             return unprepared
+        quantizing = bits in _QUANTIZING_BITS
+        bits = bits if quantizing else AS_STORED
         if bits not in self._opened:
-            _, matrices = trunk_contents(manifest, source, bits)
-            trunk = [[matrix] for matrix in matrices if not matrix.is_copy]
             # A layer's other experts must be held like its first.
             firsts = {entry: expert_contents(entry, 0, source, bits) for entry in manifest.experts}
+            layers = [
+                entry
+                for entry, first in firsts.items()
+                if any(matrix.is_transposed or not matrix.is_copy for matrix in first)
+            ]
+            if not quantizing and not layers:
+                return unprepared
+            matrices = trunk_contents(manifest, source, bits)[1] if quantizing else []
+            trunk = [[matrix] for matrix in matrices if not matrix.is_copy]
             recipe = _recipe([*trunk, *firsts.values()])
             path = self._folder / f"{self._origin}-{bits}bit-{recipe}.safetensors"
             if not self._adopt(path, bits):
-                layers = [e for e, first in firsts.items() if not all(m.is_copy for m in first)]
                 runs = [*trunk, *all_experts(layers, source, bits)]
                 preparing, progress = split_progress(progress, _PREPARING_SHARE)
                 try:

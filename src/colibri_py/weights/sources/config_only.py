@@ -41,7 +41,7 @@ class _Storage(ConfigSchema):
         """That of a release's experts and, if it is FP8, of its layers' other large matrices."""
         if (record := self.quantization_config) is None:
             return None
-        if "mxfp4" in record.format:
+        if "mxfp4" in record.format or record.quant_method == "mxfp4":
             return Format.MXFP4
         if record.quant_method != "fp8":
             raise self.refuse(

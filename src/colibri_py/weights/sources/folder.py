@@ -26,6 +26,7 @@ class _Overlay:
     def __init__(self, checkpoint: Checkpoint, prepared: Mapping[str, StoredTensor]) -> None:
         self._checkpoint = checkpoint
         self._prepared = prepared
+        self.wide_scales = checkpoint.wide_scales
 
     def __contains__(self, name: str) -> bool:
         return name in self._prepared or name in self._checkpoint

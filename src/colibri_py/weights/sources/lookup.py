@@ -8,13 +8,23 @@ from math import ceil, prod
 from colibri_py._native import Format, MatrixLayout
 from colibri_py.errors import CheckpointError
 from colibri_py.runtime.backend import round_up
-from colibri_py.weights.matrices import FLOAT_FORMATS, Extent, Part, StoredMatrix, Tensors
+from colibri_py.weights.matrices import (
+    FLOAT_FORMATS,
+    BlockScales,
+    Extent,
+    Part,
+    StoredMatrix,
+    Tensors,
+)
 from colibri_py.weights.sources import upstream
 from colibri_py.weights.sources.container import QUANTIZED_FORMATS
 from colibri_py.weights.sources.safetensors import StoredTensor
+from colibri_py.weights.sources.shards import BLOCKS_SUFFIX, require_floats, text_name
 from colibri_py.weights.sources.upstream import Numbered
+from colibri_py.weights.sources.wide_scales import FP8_SCALES_SUFFIX
 
 _STORED_FORMATS = FLOAT_FORMATS | QUANTIZED_FORMATS
+_STACKED_SCALES_SUFFIX = "_scales"
 _MERGED_ORDER = ("gate_proj", "up_proj", "down_proj")
 _NARROW_BITS = {Numbered.INT2_ROW: 2, Numbered.INT3_G64: 3}
 _ROW_GROUP_STEP = 32  # a scale for a row is held as one group, which kernels want in whole blocks
@@ -34,6 +44,13 @@ def find_matrix(checkpoint: Tensors, part: Part) -> StoredMatrix:
                 return _find_with_scales(checkpoint, part, tensor)
         elif role in _MERGED_ORDER and f"{expert}.merged_weight" in checkpoint:
             return _find_merged(checkpoint, part, expert, role)
+    elif part.name + _STACKED_SCALES_SUFFIX in checkpoint or (
+        name in checkpoint and checkpoint.tensor(name).dtype == "U8"
+    ):
+        return _find_stacked_mxfp4(checkpoint, part, part.within)
+    elif part.transposed:
+        *stack, rows, cols = part.within
+        return _as_transposed(checkpoint.tensor(name, (*stack, cols, rows)), part, rows)
     return _as_declared(checkpoint.tensor(name, part.within or (part.rows, part.cols)), part)
 
 
@@ -49,13 +66,43 @@ def _as_declared(tensor: StoredTensor, part: Part) -> StoredMatrix:
     return whole.rows(part.first_row, part.rows, part.row_step) if part.within else whole
 
 
+def _as_transposed(tensor: StoredTensor, part: Part, stacked_rows: int) -> StoredMatrix:
+    """Each matrix of the stack has `stacked_rows`, and lies column after column."""
+    require_floats(tensor)
+    layout = MatrixLayout.packed(FLOAT_FORMATS[tensor.dtype], part.rows, part.cols)
+    value_bytes = layout.code_row_bytes // part.cols
+    matrix, row = divmod(part.first_row, stacked_rows)
+    first = matrix * stacked_rows * part.cols + row
+    spanned = (part.cols - 1) * stacked_rows + (part.rows - 1) * part.row_step + 1
+    codes = Extent(tensor.file, tensor.offset + first * value_bytes, spanned * value_bytes)
+    column_bytes = stacked_rows * value_bytes
+    return StoredMatrix(
+        tensor.name, layout, codes, None, row_step=part.row_step, column_bytes=column_bytes
+    )
+
+
+def _find_stacked_mxfp4(checkpoint: Tensors, part: Part, within: tuple[int, ...]) -> StoredMatrix:
+    """gpt-oss's release, whose last axes are a row's groups and each group's bytes."""
+    blocks_name = part.name + BLOCKS_SUFFIX
+    layout = MatrixLayout.packed(Format.MXFP4, prod(within[:-1]), part.cols)
+    groups = *within[:-1], layout.scale_row_bytes
+    scales = checkpoint.tensor(part.name + _STACKED_SCALES_SUFFIX, groups)
+    known_as = text_name(blocks_name)  # If it is missing, the error should have the release's name.
+    blocks = checkpoint.tensor(
+        known_as if known_as in checkpoint else blocks_name, (*groups, layout.group // 2)
+    )
+    for tensor in blocks, scales:
+        _require_bytes(tensor)
+    whole = StoredMatrix(blocks_name, layout, _whole(blocks), _whole(scales))
+    return whole.rows(part.first_row, part.rows, part.row_step)
+
+
 def _find_mxfp4(checkpoint: Tensors, part: Part) -> StoredMatrix:
     layout = MatrixLayout.packed(Format.MXFP4, part.rows, part.cols)
     extents = []
     for suffix, cols in ("packed", layout.code_row_bytes), ("scale", layout.scale_row_bytes):
         tensor = checkpoint.tensor(f"{part.name}.weight_{suffix}", (part.rows, cols))
-        if tensor.dtype not in ("U8", "F8_E8M0"):
-            raise _wrong_dtype(tensor, "MXFP4 needs U8")
+        _require_bytes(tensor)
         extents.append(_whole(tensor))
     return StoredMatrix(part.name, layout, extents[0], extents[1])
 
@@ -66,7 +113,8 @@ def _find_with_scales(checkpoint: Tensors, part: Part, codes: StoredTensor) -> S
     if codes.dtype == "F8_E4M3" and codes.name + upstream.SCALES_SUFFIX not in checkpoint:
         checkpoint.tensor(codes.name, shape)
         blocks = [ceil(side / upstream.FP8_BLOCK) for side in shape]
-        scales = checkpoint.tensor(f"{codes.name}_scale_inv", blocks)
+        scales = checkpoint.tensor(codes.name + FP8_SCALES_SUFFIX, blocks)
+        require_floats(scales)
         number = Numbered.FP8_E4M3_B128
     else:
         scales = checkpoint.tensor(codes.name + upstream.SCALES_SUFFIX)
@@ -77,20 +125,21 @@ def _find_with_scales(checkpoint: Tensors, part: Part, codes: StoredTensor) -> S
             raise CheckpointError(f"{codes.path}: tensor {error}") from None
         if len(codes.shape) != 1:
             checkpoint.tensor(codes.name, (part.rows, codes.nbytes // part.rows))
-    _require_f32(scales)
+        _require_f32(scales)
     if number is Numbered.E8_IQ3_LATTICE and part.cols % upstream.LATTICE_BLOCK:
         raise CheckpointError(
             f"{codes.path}: tensor {codes.name} is in format 6, "
             f"but its {part.cols} columns are no multiple of {upstream.LATTICE_BLOCK}"
         )
     layout = _held_layout(number, *shape, scales.nbytes)
+    is_fp8 = number is Numbered.FP8_E4M3_B128
     return StoredMatrix(
         codes.name,
         layout,
         _whole(codes),
         _whole(scales) if layout.group else None,  # format 6 has only a tag there
         narrow_bits=_NARROW_BITS.get(number, 0),
-        has_block_scales=number is Numbered.FP8_E4M3_B128,
+        block_scales=BlockScales(scales.dtype, checkpoint.wide_scales) if is_fp8 else None,
     )
 
 
@@ -126,6 +175,11 @@ def _find_merged(checkpoint: Tensors, part: Part, expert: str, role: str) -> Sto
 
 def _whole(tensor: StoredTensor) -> Extent:
     return Extent(tensor.file, tensor.offset, tensor.nbytes)
+
+
+def _require_bytes(tensor: StoredTensor) -> None:
+    if tensor.dtype not in ("U8", "F8_E8M0"):
+        raise _wrong_dtype(tensor, "MXFP4 needs U8")
 
 
 def _require_f32(scales: StoredTensor) -> None:

@@ -15,6 +15,8 @@ from colibri_py.files import unreadable
 Bytes = NDArray[np.uint8]
 FileStamp = tuple[str, int, int, int]  # name, size, mtime and ctime
 
+FLOAT_STORAGE = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
+
 _DESCRIPTORS_PER_FILE = 2  # the second, for unbuffered reads, is done without if none is left
 _SPARE_DESCRIPTORS = 16  # the least with which the rest of a start gets by
 
@@ -23,6 +25,16 @@ def read_bytes(file: File, offset: int, size: int) -> Bytes:
     content = np.empty(size, np.uint8)
     file.read(offset, content)
     return content
+
+
+def read_floats(file: File, offset: int, size: int, dtype: str) -> NDArray[np.float32]:
+    """The values of `size` bytes of BF16, F16 or F32, in a new array."""
+    stored = read_bytes(file, offset, size).view(FLOAT_STORAGE[dtype])
+    if dtype != "BF16":
+        return stored.astype(np.float32, copy=False)
+    bits = stored.astype(np.uint32)
+    bits <<= 16
+    return bits.view(np.float32)
 
 
 def opened_stamp(file: File) -> FileStamp:

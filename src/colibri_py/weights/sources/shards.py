@@ -17,12 +17,14 @@ from colibri_py.errors import CheckpointError
 from colibri_py.files import is_present, read_json_table
 from colibri_py.weights.sources.container_sums import folder_problems, listed_shards
 from colibri_py.weights.sources.copies import check_copy, find_copies
-from colibri_py.weights.sources.open_files import make_room_for, read_bytes
+from colibri_py.weights.sources.open_files import FLOAT_STORAGE, make_room_for, read_floats
 from colibri_py.weights.sources.safetensors import StoredTensor, read_tensors
 from colibri_py.weights.sources.upstream import Numbered, Stamps
+from colibri_py.weights.sources.wide_scales import WideScales
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+BLOCKS_SUFFIX = "_blocks"  # of gpt-oss's stacked experts, where they are MXFP4
 
 _MOST_SHARDS = 10_000
 _TEXT_PREFIX = "language_model."
@@ -44,13 +46,13 @@ _NUMBERED_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d{1,6}
 _UPSTREAM_SHARD = re.compile(r"(out|out-idx|model)-\d+\.safetensors")
 # The layer that predicts further tokens, which no model here runs; a LoRA; Mistral's own layout.
 _UNUSED_PREFIXES = ("out-mtp-", "adapter_model", "consolidated")
-_FLOAT_STORAGE = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 
 
 def text_name(stored: str) -> str:
     """A tensor's name as in a model of text alone. That of a matrix always ends in ".weight"."""
     name = _TEXT_MODEL.sub("model.", stored.removeprefix(_TEXT_PREFIX))
-    return f"{name}.weight" if name.endswith(_STACKED_EXPERTS) else name
+    stack = name.removesuffix(BLOCKS_SUFFIX)
+    return f"{stack}.weight" if stack.endswith(_STACKED_EXPERTS) else name
 
 
 class Checkpoint:
@@ -71,6 +73,7 @@ class Checkpoint:
         self.folder = folder
         self._table = _TensorTable()
         self._stamps: Stamps = {}
+        self.wide_scales = WideScales()
         self._multimodal = False
         self.copies = shard_copies(folder, dirs)
         if not self.copies:
@@ -125,14 +128,8 @@ class Checkpoint:
         """The values of a BF16, F16 or F32 tensor, in a new array."""
         tensor = self.tensor(name, shape)
         require_floats(tensor)
-        content = read_bytes(tensor.file, tensor.offset, tensor.nbytes)
-        stored = content.view(_FLOAT_STORAGE[tensor.dtype])
-        stored = stored.reshape(tensor.shape if shape is None else shape)
-        if tensor.dtype != "BF16":
-            return stored.astype(np.float32, copy=False)
-        bits = stored.astype(np.uint32)
-        bits <<= 16
-        return bits.view(np.float32)
+        values = read_floats(tensor.file, tensor.offset, tensor.nbytes, tensor.dtype)
+        return values.reshape(tensor.shape if shape is None else shape)
 
     def _add_shard(self, file: File) -> None:
         choose = self._file_for_repeated
@@ -141,6 +138,7 @@ class Checkpoint:
                 continue
             self._multimodal |= name.startswith(_TEXT_PREFIX)
             self._table.add(text_name(name), tensor, choose)
+            self.wide_scales.note(tensor)
 
     def _file_for_repeated(self, tensor: StoredTensor, earlier: File) -> File:
         listed = self._weight_map.get(tensor.name) if self._is_indexed else None
@@ -154,7 +152,9 @@ class Checkpoint:
             where = self.copies[0][0] if len(self.copies) == 1 else self.folder
             absent = "".join(f"; {path.name} is missing" for path in self._gaps(0))
             return CheckpointError(f"{where} has no tensor {name}{absent}")
-        listed = (file for stored, file in self._weight_map.items() if text_name(stored) == name)
+        listed = (
+            file for stored, file in self._weight_map.items() if name in (stored, text_name(stored))
+        )
         file = next(listed, INDEX_FILE)
         found = (path for path, *_ in self.copies if path.name == file)
         return CheckpointError(f"{next(found, self.folder / file)} has no tensor {name}")
@@ -221,7 +221,7 @@ def is_needed_shard(name: str) -> bool:
 
 
 def require_floats(tensor: StoredTensor) -> None:
-    if tensor.dtype not in _FLOAT_STORAGE:
+    if tensor.dtype not in FLOAT_STORAGE:
         raise CheckpointError(
             f"{tensor.path}: tensor {tensor.name} is {tensor.dtype}, but must be BF16, F16 or F32"
         )
