@@ -53,6 +53,7 @@ struct CbActivation {
 struct CbGateArguments {
   CbRowsArguments rows;
   CbActivation activation;
+  uint gate_step;  // from one column to the next: 1, or 0 if it has only one
 };
 
 struct CbSpans {
@@ -68,6 +69,12 @@ struct CbPages {
   uint capacity;      // positions that a row of the table has room for
   uint table_stride;  // addresses
   uint type;
+};
+
+struct CbPositionScaleArguments {
+  CbRowsArguments rows;  // its factor is the slope
+  CbSpans spans;
+  float least;
 };
 
 struct CbRopeArguments {
@@ -120,6 +127,8 @@ struct CbProductArguments {
   uint regular;  // the format is tuned, the columns come in eights, and x suits vector loads
   uint x_stride;
   uint out_stride;
+  uint bias_stride;  // from one expert's biases to the next's, or 0 without any
+  uint unused;
 };
 
 struct CbHalveArguments {
@@ -176,7 +185,9 @@ struct CbKdaArguments {
   uint gate_stride;
   uint out_stride;
   uint form;  // of the output's halves
-  uint unused;
+  uint key_heads;
+  uint head_decays;
+  uint silu_gate;
   float log_floor;
   float epsilon;
 };
@@ -184,6 +195,15 @@ struct CbKdaArguments {
 struct CbConvArguments {
   CbRowsArguments rows;
   uint taps;
+};
+
+struct CbShortConvArguments {
+  ulong window_offset;   // bytes from a slot
+  CbRowsArguments rows;  // of each span
+  uint taps;
+  uint slot_stride;  // addresses
+  uint advance;
+  uint unused;
 };
 
 struct CbKvWriteArguments {
@@ -221,6 +241,10 @@ struct CbAttentionArguments {
   uint splits;
   uint least_part;
   uint form;  // of the output's halves
+  uint window;
+  uint has_sinks;
+  uint bias_extent;
+  uint bias_stride;
   float scale;
 };
 
@@ -243,6 +267,8 @@ struct CbRouteArguments {
   uint sigmoid;
   uint has_bias;
   uint normalize;
+  uint shared;
+  uint has_scales;
   float scale;
 };
 

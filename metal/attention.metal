@@ -13,13 +13,57 @@ inline uint cb_visible_positions(constant CbAttentionArguments& args, device con
   return args.selected != 0u ? min(context, args.selected) : context;
 }
 
-// The positions in one part of a row's context. The span's last row decides, so that the parts
-// follow the tokens in use and not the table's width.
-inline uint cb_part_positions(constant CbAttentionArguments& args, device const uint* starts,
-                              uint row) {
-  uint last_row = (row / args.spans.rows + 1) * args.spans.rows - 1;
-  uint longest = cb_visible_positions(args, starts, last_row);
-  return cb_ceil_div(longest, args.splits * args.least_part) * args.least_part;
+inline uint cb_first_visible(constant CbAttentionArguments& args, device const uint* starts,
+                             uint row) {
+  uint context = cb_context(args.pages, args.spans, starts, row);
+  return args.window != 0u && context > args.window ? context - args.window : 0u;
+}
+
+// Where a kernel starts on a row: the block or the strip that holds its first position.
+inline uint cb_first_taken(constant CbAttentionArguments& args, device const uint* starts,
+                           uint row) {
+  return cb_first_visible(args, starts, row) & (0u - args.least_part);
+}
+
+// How a span's context is cut. The parts follow the tokens in use, and not the table's width.
+struct CbParts {
+  uint origin;
+  uint positions;  // of each
+};
+
+inline CbParts cb_parts(constant CbAttentionArguments& args, device const uint* starts, uint row) {
+  uint first_row = row / args.spans.rows * args.spans.rows;
+  CbParts parts;
+  parts.origin = cb_first_taken(args, starts, first_row);
+  uint longest = cb_visible_positions(args, starts, first_row + args.spans.rows - 1) - parts.origin;
+  parts.positions = cb_ceil_div(longest, args.splits * args.least_part) * args.least_part;
+  return parts;
+}
+
+struct CbRange {
+  uint begin;
+  uint end;
+};
+
+// The positions of one part that some rows of a span must go through. There may be none.
+inline CbRange cb_part_range(constant CbAttentionArguments& args, device const uint* starts,
+                             uint first_row, uint last_row, uint split) {
+  CbParts parts = cb_parts(args, starts, first_row);
+  uint begin = parts.origin + split * parts.positions;
+  CbRange range;
+  range.begin = max(begin, cb_first_taken(args, starts, first_row));
+  range.end = min(begin + parts.positions, cb_visible_positions(args, starts, last_row));
+  return range;
+}
+
+// The parts that have a record for a row.
+inline CbRange cb_used_parts(constant CbAttentionArguments& args, device const uint* starts,
+                             uint row) {
+  CbParts parts = cb_parts(args, starts, row);
+  CbRange used;
+  used.begin = (cb_first_visible(args, starts, row) - parts.origin) / parts.positions;
+  used.end = cb_ceil_div(cb_visible_positions(args, starts, row) - parts.origin, parts.positions);
+  return used;
 }
 
 // records: [rows, heads, splits, value_dim + 4].
@@ -87,6 +131,15 @@ inline float4 cb_scores(device const float* q, threadgroup const CbEntry& key, u
                 cb_join_score(partials[3]));
 }
 
+// `biases` are the first head's. Heads beyond `heads` repeat the last.
+inline float4 cb_distance_biases(constant CbAttentionArguments& args, device const float* biases,
+                                 uint distance, uint heads) {
+  biases += distance;
+  return float4(biases[0], biases[min(1u, heads - 1) * args.bias_extent],
+                biases[min(2u, heads - 1) * args.bias_extent],
+                biases[min(3u, heads - 1) * args.bias_extent]);
+}
+
 struct CbSoftmax {
   float4 best;
   float4 total;  // of exp(score - best)
@@ -146,8 +199,9 @@ struct CbAttendMemory {
 template <uint kType>
 inline void cb_attend_heads(constant CbAttentionArguments& args, device const float* q,
                             device const ulong* table, device const uint* starts,
-                            device float* records, device const uint* selected, uint group, uint id,
-                            uint simd_id, threadgroup CbAttendMemory& memory) {
+                            device float* records, device const uint* selected,
+                            device const float* biases, uint group, uint id, uint simd_id,
+                            threadgroup CbAttendMemory& memory) {
   threadgroup float4* weights = memory.weights;
   threadgroup CbEntry* entries = memory.entries;
   uint lane = id % cb_lanes;
@@ -157,9 +211,9 @@ inline void cb_attend_heads(constant CbAttentionArguments& args, device const fl
   uint four = group / args.splits % fours;
   uint kv_head = group / args.splits / fours % args.kv_heads;
   uint row = group / args.splits / fours / args.kv_heads;
-  uint part = cb_part_positions(args, starts, row);
-  uint begin = split * part;
-  uint end = min(begin + part, cb_visible_positions(args, starts, row));
+  CbRange range = cb_part_range(args, starts, row, row, split);
+  uint begin = range.begin;
+  uint end = range.end;
   if (begin >= end) {
     return;
   }
@@ -168,6 +222,9 @@ inline void cb_attend_heads(constant CbAttentionArguments& args, device const fl
   uint head_stride = args.splits * (args.value_dim + cb_record_tail);
   q += ulong(row) * args.q_stride + first_head * args.key_dim;
   records += cb_record_index(args, row, first_head, split);
+  biases += ulong(row) * args.bias_stride + first_head * args.bias_extent;
+  uint first_visible = cb_first_visible(args, starts, row);
+  uint own_position = cb_visible_positions(args, starts, row) - 1;
 
   float4 best = float4(-INFINITY);
   float4 total = float4(0.0f);
@@ -176,8 +233,13 @@ inline void cb_attend_heads(constant CbAttentionArguments& args, device const fl
     cb_find_entries(args, table, starts, selected, row, kv_head, position, count, id, entries);
     if (simd_id * cb_lanes / 2 < count) {
       float4 scores = cb_scores<kType>(q, entries[id / 2], id % 2, args.key_dim, heads);
+      scores *= args.scale;
+      uint distance = own_position - (position + id / 2);  // huge, for a position after the row
+      if (distance < args.bias_extent) {
+        scores += cb_distance_biases(args, biases, distance, heads);
+      }
       if (id % 2 == 0) {
-        weights[id / 2] = scores * args.scale;
+        weights[id / 2] = position + id / 2 < first_visible ? float4(-INFINITY) : scores;
       }
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -216,19 +278,20 @@ kernel void cb_attend(constant CbAttentionArguments& args [[buffer(0)]],
                       device const float* q [[buffer(1)]], device const ulong* table [[buffer(2)]],
                       device const uint* starts [[buffer(3)]], device float* records [[buffer(4)]],
                       device const uint* selected [[buffer(5)]],
+                      device const float* biases [[buffer(6)]],
                       uint group [[threadgroup_position_in_grid]],
                       uint id [[thread_index_in_threadgroup]],
                       uint simd_id [[simdgroup_index_in_threadgroup]]) {
   threadgroup CbAttendMemory memory[1];
   if (args.pages.type == cb_float_pages) {
-    cb_attend_heads<cb_float_pages>(args, q, table, starts, records, selected, group, id, simd_id,
-                                    memory[0]);
+    cb_attend_heads<cb_float_pages>(args, q, table, starts, records, selected, biases, group, id,
+                                    simd_id, memory[0]);
   } else if (args.pages.type == cb_half_pages) {
-    cb_attend_heads<cb_half_pages>(args, q, table, starts, records, selected, group, id, simd_id,
-                                   memory[0]);
+    cb_attend_heads<cb_half_pages>(args, q, table, starts, records, selected, biases, group, id,
+                                   simd_id, memory[0]);
   } else {
-    cb_attend_heads<cb_byte_pages>(args, q, table, starts, records, selected, group, id, simd_id,
-                                   memory[0]);
+    cb_attend_heads<cb_byte_pages>(args, q, table, starts, records, selected, biases, group, id,
+                                   simd_id, memory[0]);
   }
 }
 
@@ -237,6 +300,7 @@ kernel void cb_merge_attention(constant CbAttentionArguments& args [[buffer(0)]]
                                device const float* records [[buffer(1)]],
                                device const uint* starts [[buffer(2)]],
                                device float* out [[buffer(3)]],
+                               device const float* sinks [[buffer(4)]],
                                uint group [[threadgroup_position_in_grid]],
                                uint id [[thread_index_in_threadgroup]]) {
   CbCell at = cb_cell(group, id, args.heads * args.value_dim);
@@ -244,13 +308,12 @@ kernel void cb_merge_attention(constant CbAttentionArguments& args [[buffer(0)]]
   if (head >= args.heads) {
     return;
   }
-  uint used = cb_ceil_div(cb_visible_positions(args, starts, at.row),
-                          cb_part_positions(args, starts, at.row));
+  CbRange used = cb_used_parts(args, starts, at.row);
   float best = -INFINITY;
   float total = 0.0f;
   float sum = 0.0f;
 #pragma unroll 4
-  for (uint split = 0; split < used; ++split) {
+  for (uint split = used.begin; split < used.end; ++split) {
     device const float* record = records + cb_record_index(args, at.row, head, split);
     float higher = max(best, record[args.value_dim]);
     float old_factor = cb_exp(best - higher);
@@ -258,6 +321,9 @@ kernel void cb_merge_attention(constant CbAttentionArguments& args [[buffer(0)]]
     total = fma(record[args.value_dim + 1], new_factor, total * old_factor);
     sum = fma(record[at.col % args.value_dim], new_factor, sum * old_factor);
     best = higher;
+  }
+  if (args.has_sinks != 0u) {
+    total += cb_exp(sinks[head] - best);
   }
   out[cb_index(at, args.out_stride)] = sum / total;
 }

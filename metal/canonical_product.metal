@@ -113,8 +113,9 @@ kernel void cb_product(
     constant CbProductArguments& args [[buffer(0)]], device const float* x [[buffer(1)]],
     device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
     device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
-    device const CbExpert* table [[buffer(6)]], uint group [[threadgroup_position_in_grid]],
-    uint simd_id [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
+    device const CbExpert* table [[buffer(6)]], device const float* biases [[buffer(9)]],
+    uint group [[threadgroup_position_in_grid]], uint simd_id [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
   CbShare share = cb_share(args, group, simd_id, 1);
   CbTile<1, 1> tile;
   tile.inputs[0] = x + ulong(share.item / args.inputs_per_row) * args.x_stride;
@@ -140,7 +141,8 @@ kernel void cb_product(
   cb_sum_tile(args, codebook, lane, tile);
   float sum = cb_join_lanes(tile.sums[0]);
   if (lane == 0) {
-    out[ulong(share.item) * args.out_stride + share.first_row] = sum;
+    out[ulong(share.item) * args.out_stride + share.first_row] =
+        sum + cb_bias(args, biases, ids, share.item, share.first_row, 0);
   }
 }
 
@@ -170,8 +172,8 @@ kernel void cb_tiled_product(
     device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
     device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
     device const CbExpert* table [[buffer(6)]], device const uint* gathered [[buffer(7)]],
-    uint group [[threadgroup_position_in_grid]], uint simd_id [[simdgroup_index_in_threadgroup]],
-    uint lane [[thread_index_in_simdgroup]]) {
+    device const float* biases [[buffer(9)]], uint group [[threadgroup_position_in_grid]],
+    uint simd_id [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
   CbShare share = cb_share(args, group, simd_id, cb_tile_rows);
   uint first_input = cb_tile_input(args, gathered, share.item, 0);
   CbRow first;
@@ -197,6 +199,6 @@ kernel void cb_tiled_product(
   uint input = cb_tile_input(args, gathered, share.item, lane / cb_tile_rows);
   uint row = share.first_row + lane % cb_tile_rows;
   if (input != cb_no_input && row < args.matrix.rows) {
-    out[ulong(input) * args.out_stride + row] = sum;
+    out[ulong(input) * args.out_stride + row] = sum + cb_bias(args, biases, ids, input, row, 0);
   }
 }

@@ -13,6 +13,11 @@ inline uint4 cb_query_halves(CbRun run, float factor) {
                cb_pack_halves(high.x, high.y), cb_pack_halves(high.z, high.w));
 }
 
+// As a score. Without sinks it is one that weighs nothing.
+inline float cb_sink(constant CbAttentionArguments& args, device const float* sinks, uint head) {
+  return args.has_sinks != 0u ? sinks[head] * cb_log2_e : -INFINITY;
+}
+
 // Eight columns of some records, merged.
 struct CbMerged {
   CbRun sums;
@@ -38,6 +43,7 @@ kernel void cb_merge_parts(constant CbAttentionArguments& args [[buffer(0)]],
                            device const float* records [[buffer(1)]],
                            device const uint* starts [[buffer(2)]], device float* out [[buffer(3)]],
                            device uint4* halves [[buffer(4)]], device float* scales [[buffer(5)]],
+                           device const float* sinks [[buffer(6)]],
                            uint group [[threadgroup_position_in_grid]],
                            uint id [[thread_index_in_threadgroup]]) {
   threadgroup CbMerged shares[cb_row_threads];
@@ -47,17 +53,17 @@ kernel void cb_merge_parts(constant CbAttentionArguments& args [[buffer(0)]],
   at.row = group / steps;
   at.col = group % steps * 16 + id % 16;
   uint col = 8 * min(at.col, cols / 8 - 1);
-  uint used = cb_ceil_div(cb_visible_positions(args, starts, at.row),
-                          cb_part_positions(args, starts, at.row));
+  CbRange used = cb_used_parts(args, starts, at.row);
+  float sink = cb_sink(args, sinks, col / args.value_dim);
   CbMerged own = {};
   own.best = cb_lowest_score;
   cb_await_inputs();
-  for (uint first = id / 16; first < used; first += 4 * 16) {
+  for (uint first = used.begin + id / 16; first < used.end; first += 4 * 16) {
     CbRun sums[4];
     float4 tails[4];
 #pragma unroll
     for (uint i = 0; i < 4; ++i) {
-      uint split = min(first + 16 * i, used - 1);
+      uint split = min(first + 16 * i, used.end - 1);
       device const float* record =
           records + cb_record_index(args, at.row, col / args.value_dim, split);
       sums[i] = cb_load_run(record + col % args.value_dim, 0);
@@ -65,7 +71,7 @@ kernel void cb_merge_parts(constant CbAttentionArguments& args [[buffer(0)]],
     }
 #pragma unroll
     for (uint i = 0; i < 4; ++i) {
-      if (first + 16 * i < used) {
+      if (first + 16 * i < used.end) {
         own = cb_merged(own, sums[i], tails[i].x, tails[i].y);
       }
     }
@@ -93,6 +99,7 @@ kernel void cb_merge_parts(constant CbAttentionArguments& args [[buffer(0)]],
   others.high = cb_shuffle_xor4(own.sums.high, 16);
   float other_best = simd_shuffle_xor(own.best, ushort(16));
   own = cb_merged(own, others, other_best, simd_shuffle_xor(own.total, ushort(16)));
+  own.total += exp2(sink - own.best) * cb_top_weight;
   own.sums.low *= 1.0f / own.total;
   own.sums.high *= 1.0f / own.total;
   at.col = id < 16 ? at.col : cols;

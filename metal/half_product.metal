@@ -98,8 +98,9 @@ kernel void cb_half_product(
     constant CbProductArguments& args [[buffer(0)]], device const uint4* halves [[buffer(1)]],
     device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
     device float* out [[buffer(5)]], device const CbExpert* table [[buffer(6)]],
-    device const float* scales [[buffer(8)]], uint group [[threadgroup_position_in_grid]],
-    uint simd_id [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
+    device const float* scales [[buffer(8)]], device const float* biases [[buffer(9)]],
+    uint group [[threadgroup_position_in_grid]], uint simd_id [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
   threadgroup float partials[cb_product_simdgroups * cb_half_rows];
   uint own_rows = args.gated != 0u ? cb_half_side : cb_half_rows;
   uint halvings = args.splits / 2;  // The splits are 1, 2 or 4.
@@ -131,6 +132,8 @@ kernel void cb_half_product(
     cb_prefetch(tile.rows[i].codes + (cb_has_byte_codes(args.matrix.format) ? 2 : 1) * first_byte);
     cb_prefetch(tile.rows[i].scales);
   }
+  uint row = lane / 8;  // that this lane will finish
+  float bias = cb_bias(args, biases, ids, input, first_row + row % own_rows, row / own_rows);
   if (args.routed == 0u) {
     cb_await_inputs();
   }
@@ -152,7 +155,6 @@ kernel void cb_half_product(
   for (ushort distance = 4; distance > 0; distance /= 2) {
     own += simd_shuffle_xor(own, distance);
   }
-  uint row = lane / 8;
   if (args.splits > 1) {
     if (lane % 8 == 0) {
       partials[simd_id * cb_half_rows + row] = own;
@@ -162,7 +164,7 @@ kernel void cb_half_product(
       own += partials[(simd_id + i) * cb_half_rows + row];
     }
   }
-  own *= cb_code_unit(args.matrix.format);
+  own = fma(own, cb_code_unit(args.matrix.format), bias);
   float twin = simd_shuffle_xor(own, ushort(16));
   if (split == 0 && lane % 8 == 0 && row < own_rows && first_row + row < args.matrix.rows) {
     out[ulong(input) * args.out_stride + first_row + row] =

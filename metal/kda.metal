@@ -21,13 +21,17 @@ inline float cb_conv_input(CbChannel channel, uint step) {
   return *input;
 }
 
-inline float cb_conv_silu(CbChannel channel, device const float* taps, uint row) {
+inline float cb_convolve(CbChannel channel, device const float* taps, uint row) {
   float sum = 0.0f;
 #pragma unroll 4
   for (uint j = 0; j <= channel.history; ++j) {
     sum = fma(taps[j * channel.window_stride], cb_conv_input(channel, row + j), sum);
   }
-  return cb_silu(sum);
+  return sum;
+}
+
+inline float cb_conv_silu(CbChannel channel, device const float* taps, uint row) {
+  return cb_silu(cb_convolve(channel, taps, row));
 }
 
 // Four rows at a time, since no load could pass a store.
@@ -55,6 +59,17 @@ inline CbChannel cb_channel(device const float* x, uint x_stride, device float* 
   channel.x_stride = x_stride;
   channel.window_stride = channels;
   channel.history = taps - 1;
+  return channel;
+}
+
+// Column i of a head's q, k or v. Its input may be one that neighbouring heads share.
+inline CbChannel cb_head_channel(constant CbKdaArguments& args, device const float* qkv,
+                                 device float* window, uint head, uint part, uint i) {
+  uint inner = args.heads * args.dim;
+  uint index = part * inner + head * args.dim + i;
+  CbChannel channel = cb_channel(qkv, args.q_stride, window, 3 * inner, args.taps, index);
+  uint source = part < 2 ? head * args.key_heads / args.heads : head;
+  channel.x = qkv + (part * args.key_heads + source) * args.dim + i;
   return channel;
 }
 
@@ -206,7 +221,8 @@ inline void cb_gate_head(constant CbKdaArguments& args, threadgroup float* answe
   for (uint j = 0; j < cb_kda_max_dim / cb_lanes; ++j) {
     uint i = j * cb_lanes + lane;
     if (i < args.dim) {
-      answer[i] = answer[i] * inverse * weights[j] * cb_sigmoid(logits[j]);
+      answer[i] = answer[i] * inverse * weights[j] * cb_sigmoid(logits[j]) *
+                  (args.silu_gate != 0u ? logits[j] : 1.0f);
       out[i] = answer[i];
     }
   }
@@ -262,7 +278,7 @@ kernel void cb_kda_step(
       cb_prefetch(window + min(j, args.taps - 2) * 3 * inner + index);
     }
   }
-  cb_prefetch(decay_bias + first + id % dim);
+  cb_prefetch(decay_bias + head * args.head_decays + id % args.head_decays);
   cb_prefetch(norm_weight + id % dim);
   cb_await_inputs();
   CbKdaCells cells;
@@ -275,13 +291,12 @@ kernel void cb_kda_step(
       uint i = item % dim;
       uint part = item / dim;
       if (part < 3) {
-        uint index = part * inner + first + i;
-        CbChannel channel = cb_channel(qkv, args.q_stride, window, 3 * inner, args.taps, index);
-        cb_convolve_batch(channel, taps + index, start, count, batch, part, i);
+        CbChannel channel = cb_head_channel(args, qkv, window, head, part, i);
+        cb_convolve_batch(channel, taps + part * inner + first + i, start, count, batch, part, i);
       } else {
-        device const float* logits =
-            decay_logits + (first_row + start) * args.decay_stride + first + i;
-        cb_decay_batch(args, logits, decay_bias[first + i], rate, count, batch, i);
+        uint col = args.head_decays == 1 ? head : first + i;
+        device const float* logits = decay_logits + (first_row + start) * args.decay_stride + col;
+        cb_decay_batch(args, logits, decay_bias[col], rate, count, batch, i);
       }
     }
     if (id < count) {
@@ -318,8 +333,6 @@ kernel void cb_kda_step(
   cb_store_cells(cells, dim, state);
   threadgroup_barrier(mem_flags::mem_device);  // other threads have read these windows
   for (uint item = id; item < 3 * dim; item += args.threads) {
-    uint index = item / dim * inner + first + item % dim;
-    cb_advance_window(cb_channel(qkv, args.q_stride, window, 3 * inner, args.taps, index),
-                      args.rows);
+    cb_advance_window(cb_head_channel(args, qkv, window, head, item / dim, item % dim), args.rows);
   }
 }

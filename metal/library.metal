@@ -26,6 +26,7 @@ using namespace metal;
 #include "matrix_product.metal"
 #include "kda.metal"
 #include "kda_stages.metal"
+#include "short_conv.metal"
 #include "kv_cache.metal"
 #include "turn_heads.metal"
 #include "attention.metal"

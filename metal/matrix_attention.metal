@@ -24,6 +24,9 @@ struct CbQuery {
   device const float* values;
   float factor;  // that brings it into the half range
   float scale;   // on its scores
+  device const float* biases;
+  uint bias_extent;
+  uint first_visible;
   uint visible;
   float best;
   float total;
@@ -128,7 +131,17 @@ inline void cb_soften_block(uint position, uint id, thread CbQuery& query,
     float4 four = cb_as_floats(memory.large[(id / 8 * cb_score_stride + t) / 4]) * query.scale;
 #pragma unroll
     for (uint j = 0; j < 4; ++j) {
-      scores[4 * i + j] = position + t + j < query.visible ? cb_component(four, j) : -INFINITY;
+      bool is_visible =
+          position + t + j - query.first_visible < query.visible - query.first_visible;
+      scores[4 * i + j] = is_visible ? cb_component(four, j) : -INFINITY;
+    }
+  }
+  if (query.bias_extent != 0u) {
+#pragma unroll
+    for (uint i = 0; i < 16; ++i) {
+      // It is huge for a position after the query.
+      uint distance = query.visible - 1 - (position + i / 8 * 64 + id % 8 * 8 + i % 8);
+      scores[i] += distance < query.bias_extent ? query.biases[distance] * cb_log2_e : 0.0f;
     }
   }
   float best = query.best;
@@ -241,8 +254,9 @@ inline void cb_write_values(uint runs, thread const CbSums* sums, float factor, 
 template <uint kType>
 inline void cb_attend_part(constant CbAttentionArguments& args, device const float* q,
                            device const ulong* table, device const uint* starts,
-                           device float* results, device const uint* selected, uint group, uint id,
-                           threadgroup CbAttentionMemory& memory) {
+                           device float* results, device const uint* selected,
+                           device const float* biases, device const float* sinks, uint group,
+                           uint id, threadgroup CbAttentionMemory& memory) {
   // Groups that read the same part of a cache run side by side. A span's last queries have the most
   // to do, so they start first.
   uint first_query = (args.span_tiles - 1 - group % args.span_tiles) * cb_block_queries;
@@ -254,9 +268,10 @@ inline void cb_attend_part(constant CbAttentionArguments& args, device const flo
   uint first_row = group / slices / args.splits / args.kv_heads * args.spans.rows;
   uint last_query = min(first_query + cb_block_queries, args.spans.rows * args.row_queries) - 1;
   uint last_row = first_row + last_query / args.row_queries;
-  uint part = cb_part_positions(args, starts, first_row);
-  uint begin = split * part;
-  uint end = min(begin + part, cb_visible_positions(args, starts, last_row));
+  CbRange range =
+      cb_part_range(args, starts, first_row + first_query / args.row_queries, last_row, split);
+  uint begin = range.begin;
+  uint end = range.end;
   if (begin >= end) {
     return;
   }
@@ -266,6 +281,9 @@ inline void cb_attend_part(constant CbAttentionArguments& args, device const flo
   uint head = kv_head * sharing + min(own_query % args.row_queries, sharing - 1);
   CbQuery query;
   query.values = q + ulong(row) * args.q_stride + head * args.key_dim;
+  query.biases = biases + ulong(row) * args.bias_stride + head * args.bias_extent;
+  query.bias_extent = args.bias_extent;
+  query.first_visible = cb_first_visible(args, starts, row);
   query.visible = cb_visible_positions(args, starts, row);
   query.best = cb_lowest_score;
   query.total = 0.0f;
@@ -291,8 +309,9 @@ inline void cb_attend_part(constant CbAttentionArguments& args, device const flo
   bool whole = args.splits == 1;
   results += whole ? ulong(row) * args.out_stride + head * args.value_dim
                    : cb_record_index(args, row, head, split);
-  cb_write_values(slice.runs, sums, whole ? 1.0f / query.total : 1.0f, id, wanted,
-                  results + first_column, memory);
+  float total = fma(exp2(cb_sink(args, sinks, head) - query.best), cb_top_weight, query.total);
+  cb_write_values(slice.runs, sums, whole ? 1.0f / total : 1.0f, id, wanted, results + first_column,
+                  memory);
   if (wanted && !whole && id % 8 == 0 && first_column == 0) {
     results[args.value_dim] = query.best;
     results[args.value_dim + 1] = query.total;
@@ -303,11 +322,14 @@ kernel void cb_matrix_attend(
     constant CbAttentionArguments& args [[buffer(0)]], device const float* q [[buffer(1)]],
     device const ulong* table [[buffer(2)]], device const uint* starts [[buffer(3)]],
     device float* results [[buffer(4)]], device const uint* selected [[buffer(5)]],
+    device const float* biases [[buffer(6)]], device const float* sinks [[buffer(7)]],
     uint group [[threadgroup_position_in_grid]], uint id [[thread_index_in_threadgroup]]) {
   threadgroup CbAttentionMemory memory[1];
   if (args.pages.type == cb_half_pages) {
-    cb_attend_part<cb_half_pages>(args, q, table, starts, results, selected, group, id, memory[0]);
+    cb_attend_part<cb_half_pages>(args, q, table, starts, results, selected, biases, sinks, group,
+                                  id, memory[0]);
   } else {
-    cb_attend_part<cb_byte_pages>(args, q, table, starts, results, selected, group, id, memory[0]);
+    cb_attend_part<cb_byte_pages>(args, q, table, starts, results, selected, biases, sinks, group,
+                                  id, memory[0]);
   }
 }

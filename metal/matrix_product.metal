@@ -153,7 +153,7 @@ constant uint cb_small_block_cells = cb_small_block_side * (cb_result_stride + 3
 template <uint kSide>
 inline void cb_write_tile(constant CbProductArguments& args,
                           threadgroup const CbBlockResults<kSide>& results, uint tile,
-                          uint first_row, uint id, device float* out) {
+                          uint first_row, float2 biases, uint id, device float* out) {
   uint own_row = id % kSide / cb_lanes * 16 + id % 16;
   uint row = first_row + own_row;
 #pragma unroll 2
@@ -161,8 +161,8 @@ inline void cb_write_tile(constant CbProductArguments& args,
     uint place = cb_first_of_tile(kSide, tile, id) + i;
     threadgroup const float* sums = results.tiles[id / cb_lanes] + i * cb_result_stride + id % 16;
     float scale = results.input_scales[place];
-    float first = sums[0] * results.row_units[own_row] * scale;
-    float second = sums[16] * results.row_units[own_row + kSide / 2] * scale;
+    float first = fma(sums[0] * results.row_units[own_row], scale, biases.x);
+    float second = fma(sums[16] * results.row_units[own_row + kSide / 2], scale, biases.y);
     if (results.out_rows[place] == cb_no_input || row >= args.matrix.rows) {
       continue;
     }
@@ -207,6 +207,10 @@ inline void cb_multiply_block(constant CbProductArguments& args, CbProductBuffer
 
   threadgroup CbBlockResults<kSide>& results =
       *reinterpret_cast<threadgroup CbBlockResults<kSide>*>(panels);
+  uint own_row = first_row + id % kSide / cb_lanes * 16 + id % 16;
+  float2 biases = float2(cb_bias(args, buffers.biases, buffers.ids, first_input, own_row, 0),
+                         cb_bias(args, buffers.biases, buffers.ids, first_input,
+                                 args.gated != 0u ? own_row : own_row + kSide / 2, args.gated));
   if (id % 4 == 0) {
     results.row_units[id / 4] = block.weights[0].factor;
     results.row_units[id / 4 + kSide / 2] = block.weights[1].factor;
@@ -224,7 +228,7 @@ inline void cb_multiply_block(constant CbProductArguments& args, CbProductBuffer
       cb_store_sums(block.sums[tile][0], own, cb_result_stride, id % cb_lanes);
       cb_store_sums(block.sums[tile][1], own + 16, cb_result_stride, id % cb_lanes);
       threadgroup_barrier(mem_flags::mem_threadgroup);
-      cb_write_tile(args, results, tile, first_row, id, buffers.out);
+      cb_write_tile(args, results, tile, first_row, biases, id, buffers.out);
       threadgroup_barrier(mem_flags::mem_threadgroup);
     }
   }
@@ -235,10 +239,10 @@ kernel void cb_matrix_product(
     device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
     device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
     device const CbExpert* table [[buffer(6)]], device const uint* gathered [[buffer(7)]],
-    device const float* scales [[buffer(8)]], uint group [[threadgroup_position_in_grid]],
-    uint id [[thread_index_in_threadgroup]]) {
+    device const float* scales [[buffer(8)]], device const float* biases [[buffer(9)]],
+    uint group [[threadgroup_position_in_grid]], uint id [[thread_index_in_threadgroup]]) {
   threadgroup uint4 panels[cb_block_cells];
-  CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales};
+  CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales, biases};
   cb_multiply_block<cb_block_side>(args, buffers, group, id, panels);
 }
 
@@ -247,9 +251,9 @@ kernel void cb_small_matrix_product(
     device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
     device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
     device const CbExpert* table [[buffer(6)]], device const uint* gathered [[buffer(7)]],
-    device const float* scales [[buffer(8)]], uint group [[threadgroup_position_in_grid]],
-    uint id [[thread_index_in_threadgroup]]) {
+    device const float* scales [[buffer(8)]], device const float* biases [[buffer(9)]],
+    uint group [[threadgroup_position_in_grid]], uint id [[thread_index_in_threadgroup]]) {
   threadgroup uint4 panels[cb_small_block_cells];
-  CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales};
+  CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales, biases};
   cb_multiply_block<cb_small_block_side>(args, buffers, group, id, panels);
 }

@@ -34,12 +34,12 @@ inline uint cb_count_ahead(threadgroup const uint4* keys, uint first, uint count
 
 // A group of 256 threads for each row. Each expert finds its own rank, so none waits for the choice
 // of the one before it.
-kernel void cb_route(constant CbRouteArguments& args [[buffer(0)]],
-                     device const float* logits [[buffer(1)]],
-                     device const float* bias [[buffer(2)]], device uint* ids [[buffer(3)]],
-                     device float* weights [[buffer(4)]], uint row [[threadgroup_position_in_grid]],
-                     uint id [[thread_index_in_threadgroup]],
-                     uint lane [[thread_index_in_simdgroup]]) {
+kernel void cb_route(
+    constant CbRouteArguments& args [[buffer(0)]], device const float* logits [[buffer(1)]],
+    device const float* bias [[buffer(2)]], device uint* ids [[buffer(3)]],
+    device float* weights [[buffer(4)]], device float* shared_weights [[buffer(5)]],
+    device const float* expert_scales [[buffer(6)]], uint row [[threadgroup_position_in_grid]],
+    uint id [[thread_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
   threadgroup uint4 keys[cb_ranked_keys / 4];
   logits += ulong(row) * args.logits_stride;
   ids += ulong(row) * args.top_k;
@@ -85,6 +85,9 @@ kernel void cb_route(constant CbRouteArguments& args [[buffer(0)]],
       total += simd_shuffle(weight, ushort(rank));
     }
   }
+  for (uint i = 0; i < args.shared; ++i) {
+    total += cb_sigmoid(logits[args.experts + i]);
+  }
   float divisor = args.normalize != 0u ? total + 1e-20f : 1.0f;
   if (args.normalize == 0u && args.sigmoid == 0u) {
     float powers = 0.0f;
@@ -94,7 +97,13 @@ kernel void cb_route(constant CbRouteArguments& args [[buffer(0)]],
     divisor = cb_join_lanes(powers);
   }
   for (uint rank = lane; rank < args.top_k; rank += cb_lanes) {
-    weights[rank] = (rank + cb_lanes < args.top_k ? weights[rank] : latest) / divisor * args.scale;
+    float weight = (rank + cb_lanes < args.top_k ? weights[rank] : latest) / divisor * args.scale;
+    weights[rank] = args.has_scales != 0u ? weight * expert_scales[ids[rank]] : weight;
+  }
+  for (uint i = lane; i < args.shared; i += cb_lanes) {
+    float weight = cb_sigmoid(logits[args.experts + i]) / divisor * args.scale;
+    shared_weights[ulong(row) * args.shared + i] =
+        args.has_scales != 0u ? weight * expert_scales[args.experts + i] : weight;
   }
 }
 

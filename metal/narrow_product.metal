@@ -282,12 +282,14 @@ inline void cb_multiply_narrow(constant CbProductArguments& args, CbProductBuffe
 
   // The simdgroups that shared these rows now share their inputs, with a lane for each row.
   partials += (simd_id - split) * places * cb_narrow_stride + lane;
+  float bias = cb_bias(args, buffers.biases, buffers.ids, first_input, first_row + lane % own_rows,
+                       lane / own_rows);
   for (uint place = split; place < places; place += args.splits) {
     uint input = simd_shuffle(own_input, ushort(place));
     if (input == cb_no_input) {
       return;
     }
-    float sum = 0.0f;
+    float sum = bias;
     for (uint i = 0; i < args.splits; ++i) {
       sum += partials[(i * places + place) * cb_narrow_stride];
     }
@@ -307,10 +309,11 @@ kernel void cb_narrow_product(
     device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
     device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
     device const CbExpert* table [[buffer(6)]], device const uint* gathered [[buffer(7)]],
-    device const float* scales [[buffer(8)]], uint group [[threadgroup_position_in_grid]],
-    uint simd_id [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
+    device const float* scales [[buffer(8)]], device const float* biases [[buffer(9)]],
+    uint group [[threadgroup_position_in_grid]], uint simd_id [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
   threadgroup float partials[cb_narrow_partials];
-  CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales};
+  CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales, biases};
   cb_multiply_narrow<1>(args, buffers, group, simd_id, lane, partials);
 }
 
@@ -319,9 +322,10 @@ kernel void cb_double_product(
     device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
     device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
     device const CbExpert* table [[buffer(6)]], device const uint* gathered [[buffer(7)]],
-    device const float* scales [[buffer(8)]], uint group [[threadgroup_position_in_grid]],
-    uint simd_id [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
+    device const float* scales [[buffer(8)]], device const float* biases [[buffer(9)]],
+    uint group [[threadgroup_position_in_grid]], uint simd_id [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
   threadgroup float partials[2 * cb_narrow_partials];
-  CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales};
+  CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales, biases};
   cb_multiply_narrow<2>(args, buffers, group, simd_id, lane, partials);
 }

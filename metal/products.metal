@@ -15,7 +15,19 @@ struct CbProductBuffers {
   device const CbExpert* table;
   device const uint* gathered;
   device const float* scales;
+  device const float* biases;
 };
+
+// The bias of a row of the input's expert, or on side 1 of the same row of its `up`. Without biases
+// it is -0, which alone leaves every sum as it is.
+inline float cb_bias(constant CbProductArguments& args, device const float* biases,
+                     device const uint* ids, uint input, uint row, uint side) {
+  if (args.bias_stride == 0u) {
+    return -0.0f;
+  }
+  return biases[ulong(ids[input]) * args.bias_stride + side * args.matrix.rows +
+                min(row, args.matrix.rows - 1)];
+}
 
 // False if the input's expert is not in memory. For routed inputs `weights` is the table again,
 // which lets an entry be read as a number too.

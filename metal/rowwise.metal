@@ -125,15 +125,52 @@ kernel void cb_clamp_rows(constant CbRowsArguments& args [[buffer(0)]],
   }
 }
 
-// The numbers of Activation::Kind; the third is the sigmoid.
+kernel void cb_soft_clamp_rows(constant CbRowsArguments& args [[buffer(0)]],
+                               device const float* x [[buffer(1)]], device float* out [[buffer(2)]],
+                               uint group [[threadgroup_position_in_grid]],
+                               uint id [[thread_index_in_threadgroup]]) {
+  CbCell at = cb_cell(group, id, args.cols);
+  if (at.col < args.cols) {
+    out[cb_index(at, args.out_stride)] = cb_soft_clamp(x[cb_index(at, args.x_stride)], args.factor);
+  }
+}
+
+kernel void cb_position_scale(constant CbPositionScaleArguments& args [[buffer(0)]],
+                              device const float* x [[buffer(1)]],
+                              device const uint* starts [[buffer(2)]],
+                              device float* out [[buffer(3)]],
+                              uint group [[threadgroup_position_in_grid]],
+                              uint id [[thread_index_in_threadgroup]]) {
+  CbCell at = cb_cell(group, id, args.rows.cols);
+  if (at.col < args.rows.cols) {
+    uint position = cb_position(args.spans, starts, at.row);
+    float factor = cb_position_factor(position, args.rows.factor, args.least);
+    out[cb_index(at, args.rows.out_stride)] = factor * x[cb_index(at, args.rows.x_stride)];
+  }
+}
+
+// The numbers of Activation::Kind; the last is the plain product.
 constant uint cb_silu_kind = 0;
 constant uint cb_situ_kind = 1;
+constant uint cb_sigmoid_kind = 2;
+constant uint cb_gelu_kind = 3;
+constant uint cb_limited_kind = 4;
 
 inline float cb_activate(constant CbActivation& activation, float gate, float up) {
-  if (activation.kind == cb_situ_kind) {
-    return cb_situ(gate, up, activation.gate_cap, activation.up_cap);
+  switch (activation.kind) {
+    case cb_silu_kind:
+      return cb_silu(gate) * up;
+    case cb_situ_kind:
+      return cb_situ(gate, up, activation.gate_cap, activation.up_cap);
+    case cb_sigmoid_kind:
+      return cb_sigmoid(gate) * up;
+    case cb_gelu_kind:
+      return cb_gelu(gate) * up;
+    case cb_limited_kind:
+      return cb_limited_silu(gate, up, activation.gate_cap, activation.up_cap);
+    default:
+      return gate * up;
   }
-  return (activation.kind == cb_silu_kind ? cb_silu(gate) : cb_sigmoid(gate)) * up;
 }
 
 kernel void cb_gate(constant CbGateArguments& args [[buffer(0)]],
@@ -144,7 +181,7 @@ kernel void cb_gate(constant CbGateArguments& args [[buffer(0)]],
   if (at.col >= args.rows.cols) {
     return;
   }
-  float gate = gates[cb_index(at, args.rows.x_stride)];
+  float gate = gates[ulong(at.row) * args.rows.x_stride + at.col * args.gate_step];
   float up = ups[cb_index(at, args.rows.y_stride)];
   out[cb_index(at, args.rows.out_stride)] = cb_activate(args.activation, gate, up);
 }

@@ -8,7 +8,8 @@
 struct CbStrip {
   uint4 queries[4];  // right operands: every fourth run of one query
   float2 scales;     // on the scores
-  uint2 visible;
+  uint2 first_visible;
+  uint2 visible;  // how many, from the first
   float2 best;
   float2 total;       // of this lane's own positions
   float4 sums[2][4];  // by 64 columns, and by two columns of this lane's run in them
@@ -60,10 +61,12 @@ inline void cb_load_strip_queries(constant CbAttentionArguments& args, device co
 
 // Turns scores, of this lane's two positions by its two queries, into a right operand of weights.
 inline uint2 cb_soften_strip(float4 scores, uint own_position, thread CbStrip& strip) {
-  scores.x = own_position < strip.visible.x ? scores.x * strip.scales.x : -INFINITY;
-  scores.y = own_position < strip.visible.y ? scores.y * strip.scales.y : -INFINITY;
-  scores.z = own_position + 8 < strip.visible.x ? scores.z * strip.scales.x : -INFINITY;
-  scores.w = own_position + 8 < strip.visible.y ? scores.w * strip.scales.y : -INFINITY;
+  uint first = own_position - strip.first_visible.x;  // huge, before the window
+  uint second = own_position - strip.first_visible.y;
+  scores.x = first < strip.visible.x ? scores.x * strip.scales.x : -INFINITY;
+  scores.y = second < strip.visible.y ? scores.y * strip.scales.y : -INFINITY;
+  scores.z = first + 8 < strip.visible.x ? scores.z * strip.scales.x : -INFINITY;
+  scores.w = second + 8 < strip.visible.y ? scores.w * strip.scales.y : -INFINITY;
   float2 best = float2(max(strip.best.x, cb_highest_of_rows(max(scores.x, scores.z))),
                        max(strip.best.y, cb_highest_of_rows(max(scores.y, scores.w))));
   float2 old = float2(exp2(strip.best.x - best.x), exp2(strip.best.y - best.y));
@@ -183,16 +186,19 @@ kernel void cb_strip_attend(
   uint fed = min(first_query + cb_lane_row(lane), last_query);
   q += ulong(first_row + fed / sharing) * args.q_stride +
        (kv_head * sharing + fed % sharing) * args.key_dim;
-  uint part = cb_part_positions(args, starts, first_row);
-  uint begin = split * part;
-  uint end =
-      min(begin + part, cb_visible_positions(args, starts, first_row + last_query / sharing));
+  CbRange range = cb_part_range(args, starts, first_row + first_query / sharing,
+                                first_row + last_query / sharing, split);
+  uint begin = range.begin;
+  uint end = range.end;
   ulong head = cb_head_address(args.pages, table, span, kv_head, min(begin, end - 1));
   CbStrip strip = {};
   uint own = first_query + 2 * cb_lane_pair(lane);
-  strip.visible.x = cb_visible_positions(args, starts, first_row + own / sharing % args.spans.rows);
-  strip.visible.y =
-      cb_visible_positions(args, starts, first_row + (own + 1) / sharing % args.spans.rows);
+  uint2 rows = uint2(first_row + own / sharing % args.spans.rows,
+                     first_row + (own + 1) / sharing % args.spans.rows);
+  strip.first_visible.x = cb_first_visible(args, starts, rows.x);
+  strip.first_visible.y = cb_first_visible(args, starts, rows.y);
+  strip.visible.x = cb_visible_positions(args, starts, rows.x) - strip.first_visible.x;
+  strip.visible.y = cb_visible_positions(args, starts, rows.y) - strip.first_visible.y;
   strip.best = float2(cb_lowest_score);
   cb_await_inputs();
   if (is_spare || begin >= end) {

@@ -56,6 +56,13 @@ struct Tensor {
     return {buffer, offset + 4 * first * stride, count, cols, stride};
   }
 
+  Tensor columns(Index first, Index count) const {
+    return {buffer, offset + 4 * first, rows, count, stride};
+  }
+
+  // For a tensor whose only row, if it has but one, stands for every row of another.
+  Index repeating_stride() const { return rows == 1 ? 0 : stride; }
+
   bool contiguous() const { return rows == 1 || stride == cols; }
 
   std::shared_ptr<Buffer> buffer;

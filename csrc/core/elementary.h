@@ -52,11 +52,23 @@ inline float cb_tanh(float x) {
   return x < 0.0f ? -magnitude : magnitude;
 }
 
+// An infinity comes only from a damaged weight, which a cap must not hide.
+inline float cb_nan_unless_finite(float first, float second) {
+  return fma(first, 0.0f, second * 0.0f);
+}
+
+inline float cb_soft_clamp(float x, float limit) {
+  return fma(limit, cb_tanh(x / limit), x * 0.0f);
+}
+
+// 1 + tanh(y) is 2 * sigmoid(2y). The factors are 2 * sqrt(2 / pi), and 0.044715 times that.
+inline float cb_gelu(float x) {
+  return x * cb_sigmoid(x * fma(x * x, 7.13548163e-2f, 1.59576912f));
+}
+
 inline float cb_situ(float gate, float up, float gate_cap, float up_cap) {
   float capped_gate = gate_cap * cb_tanh(gate / gate_cap);
-  // An infinity comes only from a damaged weight, which the caps must not hide.
-  float nan_unless_finite = fma(gate, 0.0f, up * 0.0f);
-  float capped_up = fma(up_cap, cb_tanh(up / up_cap), nan_unless_finite);
+  float capped_up = fma(up_cap, cb_tanh(up / up_cap), cb_nan_unless_finite(gate, up));
   return capped_gate * cb_sigmoid(gate) * capped_up;
 }
 
@@ -68,10 +80,9 @@ inline float cb_inverse_length(float sum_of_squares) {
   return 1.0f / sqrt(sum_of_squares + 1e-6f);
 }
 
-// ln(1 + e^x). The logarithm of 1 + u is twice the series of atanh(u / (2 + u)).
-inline float cb_softplus(float x) {
-  float power = cb_exp(x < 0.0f ? x : -x);
-  float ratio = power / (2.0f + power);  // at most 1/3
+// base + ln(1 + u), for u from 0 to 1. The logarithm is twice the series of atanh(u / (2 + u)).
+inline float cb_add_log1p(float base, float u) {
+  float ratio = u / (2.0f + u);  // at most 1/3
   float square = ratio * ratio;
   float series = fma(square, 6.66666701e-2f, 7.69230798e-2f);  // from 1/15 down
   series = fma(square, series, 9.09090936e-2f);
@@ -79,7 +90,19 @@ inline float cb_softplus(float x) {
   series = fma(square, series, 0.142857149f);
   series = fma(square, series, 0.200000003f);
   series = fma(square, series, 0.333333343f);
-  return fma(2.0f * ratio, fma(square, series, 1.0f), x > 0.0f ? x : 0.0f);
+  return fma(2.0f * ratio, fma(square, series, 1.0f), base);
+}
+
+// ln(1 + e^x)
+inline float cb_softplus(float x) {
+  return cb_add_log1p(x > 0.0f ? x : 0.0f, cb_exp(x < 0.0f ? x : -x));
+}
+
+inline float cb_position_factor(uint position, float slope, float least) {
+  float ratio = float(position + 1u) / least;
+  uint bits = as_type<uint>(ratio > 1.0f ? ratio : 1.0f);
+  float mantissa = as_type<float>((bits & 0x007FFFFFu) | 0x3F800000u);
+  return fma(slope, cb_add_log1p(float((bits >> 23) - 127u) * 0.693147182f, mantissa - 1.0f), 1.0f);
 }
 
 inline bool cb_is_unbounded(float log_floor) {
@@ -97,6 +120,12 @@ inline float cb_kda_unbounded_decay(float logit, float bias, float rate) {
 
 inline float cb_clamp(float x, float limit) {
   return x > limit ? limit : x < -limit ? -limit : x;
+}
+
+inline float cb_limited_silu(float gate, float up, float gate_cap, float up_cap) {
+  float capped = gate > gate_cap ? gate_cap : gate;
+  float factor = cb_clamp(up, up_cap) + (1.0f + cb_nan_unless_finite(gate, up));
+  return capped * cb_sigmoid(1.702f * capped) * factor;
 }
 
 // An integer that sorts as the float does, so that a choice among NaNs is still a choice.

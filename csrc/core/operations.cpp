@@ -18,6 +18,9 @@ struct Checker {
     shape(name, tensor, model.rows, model.cols);
   }
 
+  // Of `size`, or 1 if the only one is to be repeated.
+  static Index or_one(Index given, Index size) { return given == 1 ? 1 : size; }
+
   void contiguous(const char* name, const Tensor& tensor) const {
     require(tensor.contiguous(), operation, name, " with no gaps between rows");
   }
@@ -36,6 +39,12 @@ struct Checker {
   void addresses(const Tensor& table) const {
     require(table.cols % 2 == 0 && table.stride % 2 == 0 && table.offset % 8 == 0, operation,
             "a table as aligned rows of 64-bit addresses");
+  }
+
+  void slots(const Slots& slots, Index rows) const {
+    shape("a slot table", slots.table, slots.count(), 2);
+    addresses(slots.table);
+    multiple("rows", rows, slots.count());
   }
 
   void offset(const char* name, Index bytes) const {
@@ -63,7 +72,8 @@ struct Checker {
   }
 
   void activation(const Activation& activation) const {
-    if (activation.kind == Activation::Kind::kSitu) {
+    if (activation.kind == Activation::Kind::kSitu ||
+        activation.kind == Activation::Kind::kLimited) {
       require(activation.gate_cap > 0 && activation.up_cap > 0, operation, "positive caps, got ",
               activation.gate_cap, " and ", activation.up_cap);
     }
@@ -104,20 +114,29 @@ void Scale::check() const {
 
 void Add::check() const {
   const Checker need{"add"};
-  need.like("y", y, x);
+  need.shape("y", y, need.or_one(y.rows, x.rows), x.cols);
   need.like("out", out, x);
 }
 
 void Clamp::check() const {
   const Checker need{"clamp"};
   require(limit >= 0, need.operation, "a limit of 0 or more, got ", limit);
+  require(!soft || (limit > 0 && std::isfinite(limit)), need.operation,
+          "a soft limit that is positive and finite, got ", limit);
+  need.like("out", out, x);
+}
+
+void PositionScale::check() const {
+  const Checker need{"position_scale"};
+  require(floor >= 1, need.operation, "a floor of 1 or more, got ", floor);
+  need.spans(spans, x.rows);
   need.like("out", out, x);
 }
 
 void Gate::check() const {
   const Checker need{"gate"};
-  need.like("up", up, gate);
-  need.like("out", out, gate);
+  need.shape("a gate", gate, need.or_one(gate.rows, up.rows), need.or_one(gate.cols, up.cols));
+  need.like("out", out, up);
   need.activation(activation);
 }
 
@@ -153,6 +172,14 @@ void AttnResMix::check() const {
   need.like("out", out, running);
 }
 
+void ShortConv::check() const {
+  const Checker need{"short_conv"};
+  need.taps(taps, x.cols);
+  need.slots(slots, x.rows);
+  need.offset("a window offset", window_offset);
+  need.like("out", out, x);
+}
+
 void KdaConvSilu::check() const {
   const Checker need{"kda_conv_silu"};
   need.taps(taps, x.cols);
@@ -181,17 +208,16 @@ void KdaStep::check() const {
   const Checker need{"kda_step"};
   const Index inner = heads() * dim();
   need.multiple("a head width", dim(), 8);
-  need.shape("qkv", qkv, beta_logit.rows, 3 * inner);
-  need.shape("out", out, qkv.rows, inner);
-  need.like("decay logits", decay_logit, out);
+  need.shape("out", out, beta_logit.rows, inner);
+  need.multiple("heads", heads(), key_heads());
+  need.shape("qkv", qkv, out.rows, 2 * key_heads() * dim() + inner);
+  need.shape("decay logits", decay_logit, out.rows, heads() * need.or_one(head_decays(), dim()));
   need.like("gate logits", gate_logit, out);
-  need.taps(taps, qkv.cols);
-  need.shape("a decay bias", decay_bias, 1, inner);
+  need.taps(taps, 3 * inner);
+  need.shape("a decay bias", decay_bias, 1, decay_logit.cols);
   need.shape("log rates", log_rate, 1, heads());
   need.shape("a norm weight", norm_weight, 1, dim());
-  need.shape("a slot table", slots.table, slots.count(), 2);
-  need.addresses(slots.table);
-  need.multiple("rows", qkv.rows, slots.count());
+  need.slots(slots, qkv.rows);
   need.offset("a window offset", window_offset);
   need.offset("a state offset", state_offset);
 }
@@ -249,15 +275,32 @@ void Attention::check() const {
             pages.heads);
     need.shape("a selection", *selected, q.rows, selected->cols);
     need.contiguous("a selection", *selected);
+    require(window == 0 && !distance_bias, need.operation,
+            "no window and no bias by distance with a selection");
+  }
+  require(window >= 0, need.operation, "a window of 0 or more, got ", window);
+  if (sinks) {
+    need.shape("sinks", *sinks, 1, heads);
+  }
+  if (distance_bias) {
+    need.shape("a bias by distance", *distance_bias, q.rows, heads * bias_extent());
   }
 }
 
 void Route::check() const {
   const Checker need{"route"};
-  require(ids.cols <= logits.cols, need.operation, "a top-k of at most ", logits.cols, ", got ",
+  require(ids.cols <= experts(), need.operation, "a top-k of at most ", experts(), ", got ",
           ids.cols);
   if (bias) {
-    need.shape("a bias", *bias, 1, logits.cols);
+    need.shape("a bias", *bias, 1, experts());
+  }
+  if (shared_weights) {
+    require(scoring == Scoring::kSigmoid, need.operation, "sigmoids for shared experts");
+    need.shape("shared weights", *shared_weights, logits.rows, shared());
+    need.contiguous("shared weights", *shared_weights);
+  }
+  if (expert_scales) {
+    need.shape("the experts' scales", *expert_scales, 1, logits.cols);
   }
   need.shape("ids", ids, logits.rows, ids.cols);
   need.like("weights", weights, ids);
@@ -284,6 +327,9 @@ void MoeBlockBegin::check() const {
   need.contiguous("ids", ids);
   need.wide_row("a table", table);
   need.activation(activation);
+  if (biases) {
+    need.shape("biases", *biases, table.cols / 2, 2 * layout.gate.rows + layout.down.rows);
+  }
   need.shape("outputs", outputs, ids.rows * ids.cols, layout.down.rows);
 }
 

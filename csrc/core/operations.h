@@ -69,6 +69,10 @@ struct Activation {
     kSilu,     // silu(gate) * up
     kSitu,     // both capped by tanh, times sigmoid(gate)
     kSigmoid,  // sigmoid(gate) * up
+    kGelu,     // the tanh form of GELU(gate), times up
+    kLimited,  // gate * sigmoid(1.702 * gate) * (up + 1), with gate capped above and up on both
+               // sides
+    kProduct,  // gate * up
   };
   Kind kind;
   float gate_cap;
@@ -117,7 +121,7 @@ struct Scale {
 struct Add {
   void check() const;
   Tensor x;
-  Tensor y;
+  Tensor y;  // like x, or one row that is added to each
   float factor;
   Tensor out;
 };
@@ -127,12 +131,24 @@ struct Clamp {
   void check() const;
   Tensor x;
   float limit;
+  bool soft;  // as limit * tanh(x / limit)
+  Tensor out;
+};
+
+// out = x * (1 + slope * ln(max(1, (position + 1) / floor))), which sharpens attention as it
+// widens.
+struct PositionScale {
+  void check() const;
+  Tensor x;
+  Spans spans;
+  float slope;
+  float floor;
   Tensor out;
 };
 
 struct Gate {
   void check() const;
-  Tensor gate;
+  Tensor gate;  // like up, but a single row or a single column is repeated
   Tensor up;
   Activation activation;
   Tensor out;
@@ -177,6 +193,17 @@ struct AttnResMix {
   Tensor out;  // [rows, width], apart from the inputs
 };
 
+// out = x + the causal convolution of each channel over time
+struct ShortConv {
+  void check() const;
+  Tensor x;     // [rows, channels]
+  Tensor taps;  // [width, channels]; the last tap meets the current row
+  Slots slots;
+  Index window_offset;  // bytes from a slot to its [width - 1, channels], oldest first
+  bool advance;         // if false, the window stays as it was
+  Tensor out;           // apart from x
+};
+
 // Causal convolution of each channel over time, then SiLU. Advances the window.
 struct KdaConvSilu {
   void check() const;
@@ -207,21 +234,27 @@ struct KdaState {
 };
 
 // All of KDA between its projections: the three stages above, the decay and the gated output norm.
+//
+// In Gated DeltaNet, neighbouring heads share the inputs of their query and key, and a head has one
+// decay. Taps and windows are still each head's own, so that no head waits for another.
 struct KdaStep {
   void check() const;
   Index heads() const { return beta_logit.cols; }
   Index dim() const { return norm_weight.cols; }
+  Index key_heads() const { return (qkv.cols - out.cols) / (2 * dim()); }
+  Index head_decays() const { return decay_logit.cols / heads(); }
 
-  Tensor qkv;          // [rows, 3 * heads * dim]
-  Tensor decay_logit;  // [rows, heads * dim]
+  Tensor qkv;          // [rows, (2 * key_heads + heads) * dim]
+  Tensor decay_logit;  // [rows, heads * dim] or [rows, heads]
   Tensor beta_logit;   // [rows, heads]
   Tensor gate_logit;   // [rows, heads * dim]
   Tensor taps;         // [width, 3 * heads * dim]
-  Tensor decay_bias;   // [1, heads * dim]
+  Tensor decay_bias;   // one row like those of decay_logit
   Tensor log_rate;     // [1, heads]
   Tensor norm_weight;  // [1, dim]
   float log_floor;     // of the decay; minus infinity for the unbounded form, by softplus
   float epsilon;
+  bool silu_gate;  // or else the output's gate is a sigmoid
   Slots slots;
   Index window_offset;  // bytes from a slot to its [width - 1, 3 * heads * dim]
   Index state_offset;   // and to its [heads * dim keys, dim values]
@@ -269,6 +302,10 @@ struct Attention {
   void check() const;
   Index key_dim() const { return q.cols / heads; }
   Index value_dim() const { return out.cols / heads; }
+  Index bias_extent() const { return distance_bias ? distance_bias->cols / heads : 0; }
+  Index first_seen(Index position) const {
+    return window > 0 && position >= window ? position + 1 - window : 0;
+  }
 
   Tensor q;  // [rows, heads * key_dim]
   Pages pages;
@@ -277,7 +314,13 @@ struct Attention {
   float scale;
   Spans spans;
   std::optional<Tensor> selected;  // from IndexSelect: the only positions to read
-  Tensor out;                      // [rows, heads * value_dim]
+  // A row sees so many positions, its own included, or all if this is 0. Pages that lie wholly
+  // before the window of a span's first row need not exist.
+  Index window;
+  std::optional<Tensor> sinks;  // [1, heads]: one more score in the softmax, which has no value
+  // [rows, heads * extent]. Number d of a head is added to its scaled score d positions back.
+  std::optional<Tensor> distance_bias;
+  Tensor out;  // [rows, heads * value_dim]
 };
 
 // Picks each row's best experts, best first; a tie goes to the lower id.
@@ -287,13 +330,19 @@ struct Route {
     kSoftmax,  // the score is the logit, and the weight its softmax over all experts
   };
   void check() const;
-  Tensor logits;               // [rows, experts]
+  Index shared() const { return shared_weights ? shared_weights->cols : 0; }
+  Index experts() const { return logits.cols - shared(); }
+
+  Tensor logits;               // [rows, experts + shared]
   std::optional<Tensor> bias;  // [1, experts]: counts in the choice, not in the weight
   Scoring scoring;
   bool normalize;  // divide the chosen weights by their sum
   float scale;
   Tensor ids;      // [rows, top_k] int32
   Tensor weights;  // [rows, top_k]
+  // [rows, shared], with kSigmoid: of experts that every row takes. They count in the sum.
+  std::optional<Tensor> shared_weights;
+  std::optional<Tensor> expert_scales;  // [1, experts + shared]: a last factor on each weight
 };
 
 // Computes each chosen expert that has an address in the table, and leaves the other outputs as
@@ -320,7 +369,8 @@ struct MoeBlockBegin {
   Storage storage;  // what those addresses may point into
   ExpertLayout layout;
   Activation activation;
-  Tensor outputs;  // [rows * top_k, out]
+  std::optional<Tensor> biases;  // [experts, 2 * hidden + out]: for gate, up and down
+  Tensor outputs;                // [rows * top_k, out]
   Lot lot;
 };
 
@@ -375,8 +425,8 @@ struct Draw {
 // The one list of operations. It makes the variant, and each backend's declarations.
 // clang-format off
 #define COLIBRI_OPERATIONS(X)                                                   \
-  X(Embed) X(Matmul) X(Copy) X(Scale) X(Add) X(Clamp) X(Gate)                   \
-  X(RmsNorm) X(LayerNorm) X(Rope) X(AttnResMix)                                 \
+  X(Embed) X(Matmul) X(Copy) X(Scale) X(Add) X(Clamp) X(PositionScale) X(Gate)  \
+  X(RmsNorm) X(LayerNorm) X(Rope) X(AttnResMix) X(ShortConv)                    \
   X(KdaConvSilu) X(KdaL2Norm) X(KdaState) X(KdaStep)                            \
   X(KvWrite) X(KvClear) X(IndexSelect) X(Attention)                             \
   X(Route) X(MoeBlockBegin) X(MoeBlockEnd) X(Draw)

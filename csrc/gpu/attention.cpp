@@ -22,8 +22,11 @@ Index span_rows(const Attention& op) {
   return op.q.rows / op.spans.count();
 }
 
-// The most positions that a row attends to.
+// The most positions that a span's parts cover. With a window they start at a block's beginning.
 Index longest(const Attention& op) {
+  if (op.window > 0) {
+    return std::min(op.window + span_rows(op) + kAttentionBlock - 2, op.pages.capacity());
+  }
   return op.selected ? std::min(op.selected->cols, op.pages.capacity()) : op.pages.capacity();
 }
 
@@ -53,7 +56,16 @@ CbAttentionArguments attention_arguments(const Attention& op, Index tile_queries
           .splits = 1,
           .least_part = kAttentionBlock,
           .form = cb_no_halves,
+          .window = narrow(op.window),
+          .has_sinks = op.sinks.has_value(),
+          .bias_extent = narrow(op.bias_extent()),
+          .bias_stride = narrow(op.distance_bias ? op.distance_bias->stride : 0),
           .scale = op.scale};
+}
+
+// The queries stand in for what a launch does not read.
+Binding optional_binding(const Attention& op, const std::optional<Tensor>& tensor) {
+  return binding(tensor.value_or(op.q));
 }
 
 Tensor take_records(const Attention& op, Index splits, Encoder& encoder) {
@@ -63,9 +75,11 @@ Tensor take_records(const Attention& op, Index splits, Encoder& encoder) {
 
 void attend(const char* kernel, Grid grid, const Attention& op,
             const CbAttentionArguments& arguments, const Tensor& results, Encoder& encoder) {
-  Launch& launch = encoder.launch(kernel, grid, arguments,
-                                  {binding(op.q), binding(op.pages.table), binding(op.spans.starts),
-                                   binding(results), binding(op.selected.value_or(op.q))});
+  Launch& launch =
+      encoder.launch(kernel, grid, arguments,
+                     {binding(op.q), binding(op.pages.table), binding(op.spans.starts),
+                      binding(results), optional_binding(op, op.selected),
+                      optional_binding(op, op.distance_bias), optional_binding(op, op.sinks)});
   launch.indirect = op.pages.storage;
   const double entry_work = kByteWork * op.spans.count() * op.pages.heads * op.pages.entry_bytes();
   launch.work = longest(op) * (op.q.rows * (op.q.cols + op.out.cols) + entry_work);
@@ -84,7 +98,8 @@ void attend_canonically(const Attention& op, Encoder& encoder) {
   attend("cb_attend", {op.q.rows * fours * op.pages.heads * arguments.splits, cb_row_threads}, op,
          arguments, records, encoder);
   encoder.launch("cb_merge_attention", Grid::cells(op.out), arguments,
-                 {binding(records), binding(op.spans.starts), binding(op.out)});
+                 {binding(records), binding(op.spans.starts), binding(op.out),
+                  optional_binding(op, op.sinks)});
 }
 
 void merge_parts(const Attention& op, CbAttentionArguments arguments, const Tensor& records,
@@ -94,11 +109,12 @@ void merge_parts(const Attention& op, CbAttentionArguments arguments, const Tens
   encoder.launch("cb_merge_parts",
                  {op.out.rows * ceil_div(op.out.cols, cb_step_cols), cb_row_threads}, arguments,
                  {binding(records), binding(op.spans.starts), binding(op.out),
-                  binding(wanted.halves), binding(wanted.scales)});
+                  binding(wanted.halves), binding(wanted.scales), optional_binding(op, op.sinks)});
 }
 
 bool suits_strips(const Attention& op) {
-  return !op.selected && std::max(op.key_dim(), op.value_dim()) <= cb_most_strip_dim &&
+  return !op.selected && !op.distance_bias &&
+         std::max(op.key_dim(), op.value_dim()) <= cb_most_strip_dim &&
          span_rows(op) * op.heads / op.pages.heads <= kMostStripQueries;
 }
 

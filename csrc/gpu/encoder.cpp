@@ -30,8 +30,8 @@ uint narrow(Index value) {
 CbRowsArguments rows_arguments(const Tensor& x, const Tensor& y, const Tensor& out, float factor) {
   return {.rows = narrow(out.rows),
           .cols = narrow(out.cols),
-          .x_stride = narrow(x.stride),
-          .y_stride = narrow(y.stride),
+          .x_stride = narrow(x.repeating_stride()),
+          .y_stride = narrow(y.repeating_stride()),
           .out_stride = narrow(out.stride),
           .factor = factor};
 }

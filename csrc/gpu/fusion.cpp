@@ -68,7 +68,7 @@ bool encode_sum_and_norm(const MoeBlockEnd* mix, const Add* add, const RmsNorm& 
                                  .top_k = narrow(mix ? mix->weights.cols : 0),
                                  .adds = add != nullptr,
                                  .form = halves.form,
-                                 .x_stride = narrow(x.stride),
+                                 .x_stride = narrow(x.repeating_stride()),
                                  .mixed_stride = narrow(mixed.stride),
                                  .residual_stride = narrow(residual.stride),
                                  .added_stride = narrow(added.stride),

@@ -7,7 +7,7 @@
 namespace colibri::gpu {
 namespace {
 
-constexpr std::size_t kLookahead = 4;  // a router and its product may come first
+constexpr std::size_t kLookahead = 5;  // a router, with its product and bias, may come first
 constexpr Index kMostRows = 256;       // with more, a launch costs too little to keep a buffer for
 
 }  // namespace
@@ -37,7 +37,8 @@ bool may_overwrite(const Operation& operation, const Tensor& tensor) {
     if constexpr (requires { op.out; }) {
       return op.out.buffer == tensor.buffer;
     } else if constexpr (std::is_same_v<Op, Route>) {
-      return op.ids.buffer == tensor.buffer || op.weights.buffer == tensor.buffer;
+      return op.ids.buffer == tensor.buffer || op.weights.buffer == tensor.buffer ||
+             (op.shared_weights && op.shared_weights->buffer == tensor.buffer);
     } else if constexpr (std::is_same_v<Op, MoeBlockBegin>) {
       return op.outputs.buffer == tensor.buffer;
     } else if constexpr (std::is_same_v<Op, KvWrite>) {

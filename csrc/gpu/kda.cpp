@@ -1,4 +1,4 @@
-// The launches of metal/kda.metal and kda_stages.metal.
+// The launches of metal/kda.metal, kda_stages.metal and short_conv.metal.
 #include "core/errors.h"
 #include "gpu/encoder.h"
 
@@ -22,6 +22,21 @@ CbKdaArguments head_arguments(Index dim, Index state_offset, const Tensor& decay
 }
 
 }  // namespace
+
+void encode(const ShortConv& op, Encoder& encoder) {
+  CbShortConvArguments arguments{};
+  arguments.window_offset = op.window_offset;
+  arguments.rows = rows_arguments(op.x, op.x, op.out, 0);
+  arguments.rows.rows = narrow(op.x.rows / op.slots.count());
+  arguments.taps = narrow(op.taps.rows);
+  arguments.slot_stride = narrow(op.slots.table.stride / 2);
+  arguments.advance = op.advance;
+  Launch& launch =
+      encoder.launch("cb_short_conv", Grid::cells(op.out), arguments,
+                     {binding(op.x), binding(op.taps), binding(op.slots.table), binding(op.out)});
+  launch.indirect = op.slots.storage;
+  launch.writes_indirect = op.advance;
+}
 
 void encode(const KdaConvSilu& op, Encoder& encoder) {
   const CbConvArguments arguments{rows_arguments(op.x, op.x, op.out, 0), narrow(op.taps.rows)};
@@ -56,6 +71,9 @@ void encode(const KdaStep& op, Encoder& encoder) {
   arguments.taps = narrow(op.taps.rows);
   arguments.q_stride = narrow(op.qkv.stride);
   arguments.gate_stride = narrow(op.gate_logit.stride);
+  arguments.key_heads = narrow(op.key_heads());
+  arguments.head_decays = narrow(op.head_decays());
+  arguments.silu_gate = op.silu_gate;
   arguments.log_floor = op.log_floor;
   arguments.epsilon = op.epsilon;
   const HalfInput wanted =

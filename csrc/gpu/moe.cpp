@@ -36,6 +36,16 @@ class ExpertProducts {
   }
 
  private:
+  enum Plane { kGate, kUp, kDown };  // in the order of an expert's biases
+
+  const Selection& for_plane(Plane plane) {
+    if (op_.biases) {
+      const Index first = plane * op_.layout.gate.rows;
+      selection_.biases = op_.biases->columns(first, op_.biases->cols - first);
+    }
+    return selection_;
+  }
+
   void select(Index first, Index rows) {
     x_ = op_.x.row_range(first, rows);
     load_ = load_of(op_, rows);
@@ -78,10 +88,10 @@ class ExpertProducts {
 
     const Tensor hidden = encoder_.scratch(Encoder::Role::kGeneral, tiles * tile, gate.rows);
     selection_.writes_by_place = true;
-    multiply_and_gate(input, op_.layout, op_.activation, selection_, hidden, encoder_);
+    multiply_and_gate(input, op_.layout, op_.activation, for_plane(kGate), hidden, encoder_);
     std::swap(selection_.writes_by_place, selection_.reads_by_place);
     const ProductInput halves = prepare_input(hidden, down, input.kernel, encoder_, listed);
-    multiply(halves, down, selection_, outputs_, encoder_);
+    multiply(halves, down, for_plane(kDown), outputs_, encoder_);
   }
 
   void encode_rows() {
@@ -90,18 +100,20 @@ class ExpertProducts {
     const Tensor both = encoder_.scratch(Encoder::Role::kGeneral, planes() * slots, gate.rows);
     const Tensor hidden = both.row_range(0, slots);
     if (planes() == 1) {
-      multiply_and_gate(input_for(gate), op_.layout, op_.activation, selection_, hidden, encoder_);
+      multiply_and_gate(input_for(gate), op_.layout, op_.activation, for_plane(kGate), hidden,
+                        encoder_);
     } else {
       const Tensor ups = both.row_range(slots, slots);
-      multiply(input_for(gate), gate, selection_, hidden, encoder_);
-      multiply(input_for(up), up, selection_, ups, encoder_);
+      multiply(input_for(gate), gate, for_plane(kGate), hidden, encoder_);
+      multiply(input_for(up), up, for_plane(kUp), ups, encoder_);
       // The rows of absent experts hold leftovers, which the last product does not read.
       gpu::encode(Gate{hidden, ups, op_.activation, hidden}, encoder_);
     }
     const ProductKernel kernel = kernel_for(hidden, down);
     gather(kernel);
     selection_.inputs_per_row = 1;
-    multiply(prepare_input(hidden, down, kernel, encoder_), down, selection_, outputs_, encoder_);
+    multiply(prepare_input(hidden, down, kernel, encoder_), down, for_plane(kDown), outputs_,
+             encoder_);
   }
 
   // Every lot asks for the same memory in the same order, and so finds what the first left there.
@@ -157,16 +169,19 @@ class ExpertProducts {
 
 void encode(const Route& op, Encoder& encoder) {
   const bool sigmoid = op.scoring == Route::Scoring::kSigmoid;
-  const CbRouteArguments arguments{.experts = narrow(op.logits.cols),
+  const CbRouteArguments arguments{.experts = narrow(op.experts()),
                                    .top_k = narrow(op.ids.cols),
                                    .logits_stride = narrow(op.logits.stride),
                                    .sigmoid = sigmoid,
                                    .has_bias = op.bias.has_value(),
                                    .normalize = op.normalize,
+                                   .shared = narrow(op.shared()),
+                                   .has_scales = op.expert_scales.has_value(),
                                    .scale = op.scale};
   encoder.launch("cb_route", {op.logits.rows, cb_row_threads}, arguments,
                  {binding(op.logits), binding(op.bias.value_or(op.logits)), binding(op.ids),
-                  binding(op.weights)});
+                  binding(op.weights), binding(op.shared_weights.value_or(op.weights)),
+                  binding(op.expert_scales.value_or(op.logits))});
 }
 
 void encode(const MoeBlockBegin& op, Encoder& encoder) {

@@ -46,6 +46,7 @@ CbProductArguments product_arguments(const ProductInput& input, const MatrixLayo
   arguments.regular = is_tuned(layout) && layout.cols % 8 == 0 && rows_are_aligned(input.values);
   arguments.x_stride = narrow(input.values.stride);
   arguments.out_stride = narrow(out.stride);
+  arguments.bias_stride = selection.biases ? narrow(selection.biases->stride) : 0;
   return arguments;
 }
 
@@ -59,7 +60,8 @@ void launch_product(const ProductInput& input, const MatrixLayout& layout,
         kernel, grid, arguments,
         {binding(input.values), selection.weights, selection.ids.value_or(codebook), codebook,
          binding(out), selection.ids ? selection.weights : codebook,
-         selection.gathered.value_or(codebook), input.scales ? binding(*input.scales) : codebook});
+         selection.gathered.value_or(codebook), input.scales ? binding(*input.scales) : codebook,
+         selection.biases ? binding(*selection.biases) : codebook});
     launch.indirect = selection.storage;
     // The matrix units take as long over a tile that is half empty.
     const Index inputs =

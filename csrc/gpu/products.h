@@ -19,6 +19,7 @@ struct Selection {
   // The rows of the input or of the result are the tiles' places.
   bool reads_by_place = false;
   bool writes_by_place = false;
+  std::optional<Tensor> biases = {};  // a row for each expert; those of `up` follow the gate's
 };
 
 // Rows of x as a kernel takes them.

@@ -30,15 +30,23 @@ void encode(const Add& op, Encoder& encoder) {
 }
 
 void encode(const Clamp& op, Encoder& encoder) {
-  encoder.launch("cb_clamp_rows", Grid::cells(op.out), rows_arguments(op.x, op.x, op.out, op.limit),
-                 {binding(op.x), binding(op.out)});
+  encoder.launch(op.soft ? "cb_soft_clamp_rows" : "cb_clamp_rows", Grid::cells(op.out),
+                 rows_arguments(op.x, op.x, op.out, op.limit), {binding(op.x), binding(op.out)});
+}
+
+void encode(const PositionScale& op, Encoder& encoder) {
+  const CbPositionScaleArguments arguments{rows_arguments(op.x, op.x, op.out, op.slope),
+                                           spans_arguments(op.spans, op.x.rows), op.floor};
+  encoder.launch("cb_position_scale", Grid::cells(op.out), arguments,
+                 {binding(op.x), binding(op.spans.starts), binding(op.out)});
 }
 
 void encode(const Gate& op, Encoder& encoder) {
   const CbRowsArguments rows = rows_arguments(op.gate, op.up, op.out, 0);
   const CbActivation activation = activation_arguments(op.activation);
   const bool apart = op.out.buffer != op.gate.buffer && op.out.buffer != op.up.buffer;
-  if (apart && rows_are_aligned(op.gate) && rows_are_aligned(op.up)) {
+  const bool has_columns = op.gate.cols == op.up.cols;
+  if (apart && has_columns && rows_are_aligned(op.gate) && rows_are_aligned(op.up)) {
     if (const HalfInput wanted = encoder.wanted_halves(op.out); wanted.form != cb_no_halves) {
       encoder.launch("cb_gate_and_halve", Grid::cells(op.out.rows, op.out.cols / 8),
                      CbHalveArguments{rows, activation, wanted.form, 0},
@@ -47,7 +55,7 @@ void encode(const Gate& op, Encoder& encoder) {
       return;
     }
   }
-  encoder.launch("cb_gate", Grid::cells(op.out), CbGateArguments{rows, activation},
+  encoder.launch("cb_gate", Grid::cells(op.out), CbGateArguments{rows, activation, has_columns},
                  {binding(op.gate), binding(op.up), binding(op.out)});
 }
 

@@ -5,6 +5,7 @@ namespace colibri::python {
 namespace {
 
 using RecordingClass = nb::class_<Recording>;
+using MaybeTensor = std::optional<Tensor>;
 
 template <typename Op, typename... Fields, typename... Names>
 void bind(RecordingClass& recording, const char* name, Names... field_names) {
@@ -50,7 +51,10 @@ void bind_arguments(nb::module_& module) {
   nb::enum_<Activation::Kind>(module, "ActivationKind")
       .value("SILU", Activation::Kind::kSilu)
       .value("SITU", Activation::Kind::kSitu)
-      .value("SIGMOID", Activation::Kind::kSigmoid);
+      .value("SIGMOID", Activation::Kind::kSigmoid)
+      .value("GELU", Activation::Kind::kGelu)
+      .value("LIMITED", Activation::Kind::kLimited)
+      .value("PRODUCT", Activation::Kind::kProduct);
   nb::class_<Activation>(module, "Activation")
       .def(nb::init<Activation::Kind, float, float>(), "kind"_a, "gate_cap"_a = 0.0f,
            "up_cap"_a = 0.0f);
@@ -81,7 +85,9 @@ void bind_rowwise(RecordingClass& recording) {
   bind<Copy, Tensor, Tensor>(recording, "copy", "x"_a, "out"_a);
   bind<Scale, Tensor, float, Tensor>(recording, "scale", "x"_a, "factor"_a, "out"_a);
   bind<Add, Tensor, Tensor, float, Tensor>(recording, "add", "x"_a, "y"_a, "factor"_a, "out"_a);
-  bind<Clamp, Tensor, float, Tensor>(recording, "clamp", "x"_a, "limit"_a, "out"_a);
+  bind<Clamp, Tensor, float, bool, Tensor>(recording, "clamp", "x"_a, "limit"_a, "soft"_a, "out"_a);
+  bind<PositionScale, Tensor, Spans, float, float, Tensor>(
+      recording, "position_scale", "x"_a, "spans"_a, "slope"_a, "floor"_a, "out"_a);
   bind<Gate, Tensor, Tensor, Activation, Tensor>(recording, "gate", "gate"_a, "up"_a,
                                                  "activation"_a, "out"_a);
   bind<RmsNorm, Tensor, Tensor, float, Tensor>(recording, "rms_norm", "x"_a, "weight"_a,
@@ -96,16 +102,18 @@ void bind_rowwise(RecordingClass& recording) {
 }
 
 void bind_kda(RecordingClass& recording) {
+  bind<ShortConv, Tensor, Tensor, Slots, Index, bool, Tensor>(
+      recording, "short_conv", "x"_a, "taps"_a, "slots"_a, "window_offset"_a, "advance"_a, "out"_a);
   bind<KdaConvSilu, Tensor, Tensor, Tensor, Tensor>(recording, "kda_conv_silu", "x"_a, "taps"_a,
                                                     "window"_a, "out"_a);
   bind<KdaL2Norm, Tensor, float, Tensor>(recording, "kda_l2_norm", "x"_a, "factor"_a, "out"_a);
   bind<KdaState, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>(
       recording, "kda_state", "q"_a, "k"_a, "v"_a, "decay"_a, "beta"_a, "state"_a, "out"_a);
-  bind<KdaStep, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float, float, Slots,
-       Index, Index, bool, Tensor>(recording, "kda_step", "qkv"_a, "decay_logit"_a, "beta_logit"_a,
-                                   "gate_logit"_a, "taps"_a, "decay_bias"_a, "log_rate"_a,
-                                   "norm_weight"_a, "log_floor"_a, "epsilon"_a, "slots"_a,
-                                   "window_offset"_a, "state_offset"_a, "advance"_a, "out"_a);
+  bind<KdaStep, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float, float, bool,
+       Slots, Index, Index, bool, Tensor>(
+      recording, "kda_step", "qkv"_a, "decay_logit"_a, "beta_logit"_a, "gate_logit"_a, "taps"_a,
+      "decay_bias"_a, "log_rate"_a, "norm_weight"_a, "log_floor"_a, "epsilon"_a, "silu_gate"_a,
+      "slots"_a, "window_offset"_a, "state_offset"_a, "advance"_a, "out"_a);
 }
 
 void bind_attention(RecordingClass& recording) {
@@ -115,18 +123,21 @@ void bind_attention(RecordingClass& recording) {
                                              "begin"_a, "end"_a);
   bind<IndexSelect, Tensor, Tensor, Pages, Spans, Tensor>(
       recording, "index_select", "q"_a, "head_weights"_a, "keys"_a, "spans"_a, "out"_a);
-  bind<Attention, Tensor, Pages, Index, Index, float, Spans, std::optional<Tensor>, Tensor>(
-      recording, "attention", "q"_a, "pages"_a, "heads"_a, "value_offset"_a, "scale"_a, "spans"_a,
-      "selected"_a.none(), "out"_a);
+  bind<Attention, Tensor, Pages, Index, Index, float, Spans, MaybeTensor, Index, MaybeTensor,
+       MaybeTensor, Tensor>(recording, "attention", "q"_a, "pages"_a, "heads"_a, "value_offset"_a,
+                            "scale"_a, "spans"_a, "selected"_a.none(), "window"_a, "sinks"_a.none(),
+                            "distance_bias"_a.none(), "out"_a);
 }
 
 void bind_moe(RecordingClass& recording) {
-  bind<Route, Tensor, std::optional<Tensor>, Route::Scoring, bool, float, Tensor, Tensor>(
-      recording, "route", "logits"_a, "bias"_a.none(), "scoring"_a, "normalize"_a, "scale"_a,
-      "ids"_a, "weights"_a);
-  bind<MoeBlockBegin, Tensor, Tensor, Tensor, Storage, ExpertLayout, Activation, Tensor,
-       MoeBlockBegin::Lot>(recording, "moe_block_begin", "x"_a, "ids"_a, "table"_a, "storage"_a,
-                           "layout"_a, "activation"_a, "outputs"_a, "lot"_a);
+  bind<Route, Tensor, MaybeTensor, Route::Scoring, bool, float, Tensor, Tensor, MaybeTensor,
+       MaybeTensor>(recording, "route", "logits"_a, "bias"_a.none(), "scoring"_a, "normalize"_a,
+                    "scale"_a, "ids"_a, "weights"_a, "shared_weights"_a.none(),
+                    "expert_scales"_a.none());
+  bind<MoeBlockBegin, Tensor, Tensor, Tensor, Storage, ExpertLayout, Activation, MaybeTensor,
+       Tensor, MoeBlockBegin::Lot>(recording, "moe_block_begin", "x"_a, "ids"_a, "table"_a,
+                                   "storage"_a, "layout"_a, "activation"_a, "biases"_a.none(),
+                                   "outputs"_a, "lot"_a);
   bind<MoeBlockEnd, Tensor, Tensor, Tensor>(recording, "moe_block_end", "outputs"_a, "weights"_a,
                                             "out"_a);
 }

@@ -68,7 +68,7 @@ void relocate(Op& op, const Request& request) {
     relocate(op.table, request);
   } else if constexpr (std::is_same_v<Op, IndexSelect>) {
     relocate(op.keys.table, request);
-  } else if constexpr (std::is_same_v<Op, KdaStep>) {
+  } else if constexpr (requires { op.slots; }) {
     relocate(op.slots.table, request);
   } else if constexpr (requires { op.pages; }) {
     relocate(op.pages.table, request);

@@ -27,6 +27,8 @@ _FIELDS = {
 _CONSTANTS = {
     graph.SILU: (_native.ActivationKind.SILU, 0.0, 0.0),
     graph.SIGMOID: (_native.ActivationKind.SIGMOID, 0.0, 0.0),
+    graph.GELU: (_native.ActivationKind.GELU, 0.0, 0.0),
+    graph.PRODUCT: (_native.ActivationKind.PRODUCT, 0.0, 0.0),
 }
 
 

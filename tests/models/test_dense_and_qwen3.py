@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import pytest
 import tokenizers
 
@@ -13,11 +12,12 @@ from colibri_py.memory.footprint import Footprint
 from colibri_py.options import Settings
 from colibri_py.text import load_tokenizer
 from tests.cli.command import as_json
-from tests.engine.running import assert_same_bits, load, prefill_then_decode, prompt
+from tests.engine.running import assert_same_bits, load
+from tests.models.float64 import IDS, assert_moves_logits, assert_near_float64
 from tests.support.building import from_files
 from tests.support.tiny_families import ALL_WRITERS, write_llama, write_qwen3
 
-IDS = prompt(140)  # Decoding crosses into a second page.
+WINDOW = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 UNSCALED = {"rope_scaling": None}
 # A family, a change to its config, and another that leaves the feature out.
@@ -29,36 +29,21 @@ FEATURES = {
     "yarn's betas": ("qwen3", {"rope_scaling": YARN | {"beta_fast": 4.0, "beta_slow": 0.2}}, {}),
     "mscale": ("qwen3", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}, {}),
     "multipliers": ("granite", {}, {"residual_multiplier": 1.0}),
+    "embedding's multiplier": ("granite", {}, {"embedding_multiplier": 1.0}),
+    "attention's multiplier": ("granite", {}, {"attention_multiplier": 0.25}),
+    "logits' divisor": ("granite", {}, {"logits_scaling": 1.0}),
+    "biases": ("llama", {"attention_bias": True}, {}),
+    "a window in later layers": ("qwen3", WINDOW, WINDOW | {"sliding_window": None}),
+    "a window in all": ("qwen3_moe", WINDOW, WINDOW | {"sliding_window": 10}),
     "normalized routing": ("qwen3_moe", {}, {"norm_topk_prob": False}),
 }
 
 
-def distance(logits, expected):
-    return (np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
-
-
 @pytest.mark.parametrize("feature", FEATURES)
 def test_it_is_as_near_to_float64_as_transformers_own_float32(tmp_path, feature):
-    torch = pytest.importorskip("torch")
-    transformers = pytest.importorskip("transformers", minversion="5.27")
     family, given, left_out = FEATURES[feature]
-    folder = ALL_WRITERS[family](tmp_path / "with", **given)
-
-    def theirs(dtype):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, experts_implementation="eager", output_loading_info=True
-        )
-        assert not any(report.values())
-        with torch.no_grad():
-            return np.asarray(model(torch.tensor([IDS])).logits[0])
-
-    expected = theirs(torch.float64)
-    bound = max(3 * distance(theirs(torch.float32), expected), 2e-5)
-    ours = prefill_then_decode(load(folder), IDS, decoded=24)
-    assert distance(ours, expected) <= bound
-    assert (ours.argmax(axis=1) == expected.argmax(axis=1)).all()
-    without = load(ALL_WRITERS[family](tmp_path / "without", **left_out))
-    assert distance(without.forward(IDS, all_logits=True), expected) > 100 * bound
+    expected, bound = assert_near_float64(ALL_WRITERS[family](tmp_path / "with", **given))
+    assert_moves_logits(ALL_WRITERS[family](tmp_path / "without", **left_out), expected, bound)
 
 
 def test_a_dense_model_streams_its_layers_with_the_same_bits(tmp_path, monkeypatch):

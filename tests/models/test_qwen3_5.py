@@ -2,14 +2,14 @@
 
 import json
 
-import numpy as np
 import pytest
 
 import colibri_py
 from colibri_py.errors import CheckpointError
 from tests.cli.command import as_json
-from tests.engine.running import load, prefill_then_decode, prompt
-from tests.models.test_dense_and_qwen3 import IDS, YARN, distance
+from tests.engine.running import load, prompt
+from tests.models.float64 import IDS, assert_near_float64, distance
+from tests.models.test_dense_and_qwen3 import YARN
 from tests.support.tiny_qwen3_5 import ROPE, write_qwen3_5, write_qwen3_5_moe
 
 CASES = {
@@ -23,23 +23,8 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_it_is_as_near_to_float64_as_transformers_own_float32(tmp_path, case):
-    torch = pytest.importorskip("torch")
-    transformers = pytest.importorskip("transformers", minversion="5.27")
     write, options = CASES[case]
-    folder = write(tmp_path, **options)
-
-    def theirs(dtype):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, experts_implementation="eager", output_loading_info=True
-        )
-        assert not report["missing_keys"]
-        with torch.no_grad():
-            return np.asarray(model(torch.tensor([IDS])).logits[0])
-
-    expected = theirs(torch.float64)
-    ours = prefill_then_decode(load(folder), IDS, decoded=24)
-    assert distance(ours, expected) <= max(3 * distance(theirs(torch.float32), expected), 2e-5)
-    assert (ours.argmax(axis=1) == expected.argmax(axis=1)).all()
+    assert_near_float64(write(tmp_path, **options))
 
 
 @pytest.mark.parametrize("rope", [{"partial_rotary_factor": 0.5}, YARN])

@@ -137,7 +137,7 @@ def test_one_recording_decodes_across_a_page_edge(rng, page_type, fast_backend):
     pages, spans = _native.Pages(table, [slab], 0, 1, entry, page_type), _native.Spans(starts, 0)
     recording = _native.Recording()
     recording.kv_write(written.columns(0, 16), written.columns(16, 16), spans, pages, overflow)
-    recording.attention(q, pages, 2, 16, 0.25, spans, None, out)
+    recording.attention(q, pages, 2, 16, 0.25, spans, None, 0, None, None, out)
     step = backend.compile(recording)
 
     for position in range(255, 255 + steps):
@@ -233,5 +233,5 @@ def test_spans_that_do_not_suit_their_pages(starts, rows, cause):
     pages = _native.Pages(table, [page.buffer], 0, 1, 8, PageType.FLOAT32)
     spans = _native.Spans(call.upload(np.int32(starts)[:, None]), 0)
     with pytest.raises(InputError, match=cause):
-        call.g.recording.attention(q, pages, 1, 0, 1.0, spans, None, call.g.like(q))
+        call.g.recording.attention(q, pages, 1, 0, 1.0, spans, None, 0, None, None, call.g.like(q))
         call.run()

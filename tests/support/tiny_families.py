@@ -118,6 +118,9 @@ def _write_gqa(folder, config, mlp, *, head_norms=False):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
     attention = {"q_proj.weight": matrix(64, HIDDEN), "o_proj.weight": matrix(HIDDEN, 64)}
     attention |= {f"{part}_proj.weight": matrix(32, HIDDEN) for part in "kv"}
+    if config.get("attention_bias"):
+        sizes = {"q": 64, "k": 32, "v": 32, "o": HIDDEN}
+        attention |= {f"{part}_proj.bias": normal(n, spread=0.3) for part, n in sizes.items()}
     if head_norms:
         attention |= {f"{part}_norm.weight": norm_weight(16) for part in "qk"}
     config = COMMON | heads | {"intermediate_size": 128, "max_position_embeddings": 4096} | config

@@ -39,7 +39,9 @@ class Tile {
         merged_(memory),
         queries_(memory + sums_size(op)) {}
 
-  Index blocks() const { return ceil_div(visible(count_ - 1), kAttentionBlock); }
+  Index first_block() const { return op_.first_seen(visible(0) - 1) / kAttentionBlock; }
+  Index end_block() const { return ceil_div(visible(count_ - 1), kAttentionBlock); }
+  bool meets(Index block) const { return block >= first_block() && block < end_block(); }
 
   void begin() const {
     for (Index query = 0; query < kQueries; ++query) {
@@ -73,8 +75,19 @@ class Tile {
       block.following = ConstBytes(span_.entry(kv_head_, (number + 1) * kAttentionBlock),
                                    following * op_.pages.position_bytes());
     }
+    block.bias_extent = op_.bias_extent();
     for (Index query = 0; query < kQueries; ++query) {
-      block.seen[query] = static_cast<std::int32_t>(seen(query, number));
+      const Index position = visible(query) - 1;
+      const Index first = number * kAttentionBlock;
+      const Index skipped = std::max<Index>(op_.first_seen(position) - first, 0);
+      const Index end = seen(query, number);
+      block.skipped[query] = static_cast<std::int32_t>(skipped < end ? skipped : 0);
+      block.seen[query] = static_cast<std::int32_t>(skipped < end ? end : 0);
+      block.distance[query] = position - first;
+      if (op_.distance_bias) {
+        block.biases[query] =
+            op_.distance_bias->row(span_.first_row + row(query)) + head(query) * block.bias_extent;
+      }
     }
     Kernel::attend(op_, queries_, block, Sums<kQueries>(sums));
   }
@@ -94,6 +107,11 @@ class Tile {
     for (Index query = 0; seen(query, number) == 0; ++query) {
       new_factors[query] = -0.0f;
     }
+    // One whose window starts after the block has no score yet to scale by.
+    const Index end = (number + 1) * kAttentionBlock;
+    for (Index query = kQueries - 1; op_.first_seen(visible(query) - 1) >= end; --query) {
+      old_factors[query] = new_factors[query] = 0.0f;
+    }
     for (Index query = 0; query < kQueries; ++query) {
       const float earlier = merged_.total[query] * old_factors[query];
       merged_.total[query] = fma(block.total[query], new_factors[query], earlier);
@@ -105,7 +123,10 @@ class Tile {
     const Index value_dim = op_.value_dim();
     for (Index query = 0; query < count_; ++query) {
       float* out = op_.out.row(span_.first_row + row(query)) + head(query) * value_dim;
-      const float total = merged_.total[query];
+      float total = merged_.total[query];
+      if (op_.sinks) {
+        total += cb_exp(op_.sinks->row(0)[head(query)] - merged_.best[query]);
+      }
       for (Index column = 0; column < value_dim; ++column) {
         out[column] = merged_.values[Kernel::value_at(query, column, value_dim)] / total;
       }
@@ -174,10 +195,10 @@ void attend_whole(const Attention& op, const Span& span, Workspace& workspace) {
       tiles[i]->begin();
     }
     const Tile& last = *tiles[count - 1];
-    for (Index block = 0; block < last.blocks(); ++block) {
+    for (Index block = tiles[0]->first_block(); block < last.end_block(); ++block) {
       const auto entries = last.entries(block, widened);
       for (Index i = 0; i < count; ++i) {
-        if (block < tiles[i]->blocks()) {
+        if (tiles[i]->meets(block)) {
           tiles[i]->attend(block, entries, i == count - 1, sums);
           tiles[i]->merge(block, sums);
         }
@@ -194,8 +215,9 @@ template <typename Tile>
 void attend_split(const Attention& op, const Span& span, Workspace& workspace) {
   const Index tiles = op.pages.heads * Tile::per_cache(op, span);
   const Index blocks = ceil_div(span.start + span.rows, kAttentionBlock);
+  const Index skipped = op.first_seen(span.start) / kAttentionBlock;
   const Index sums_size = Tile::sums_size(op);
-  const Index wave = std::clamp<Index>(kWaitingFloats / (tiles * sums_size), 1, blocks);
+  const Index wave = std::clamp<Index>(kWaitingFloats / (tiles * sums_size), 1, blocks - skipped);
   const Index stride = wave * sums_size + Tile::size(op);
   float* memory = workspace.prepared_inputs.get<float>(tiles * stride);
   const auto sums = [&](Index tile, Index slot) {
@@ -204,7 +226,7 @@ void attend_split(const Attention& op, const Span& span, Workspace& workspace) {
   const auto tile_at = [&](Index number) { return Tile(op, span, number, sums(number, wave)); };
 
   workspace.pool.for_each(tiles, [&](Index number, int) { tile_at(number).begin(); });
-  for (Index first = 0; first < blocks; first += wave) {
+  for (Index first = skipped; first < blocks; first += wave) {
     const Index slots = std::min(wave, blocks - first);
     const Bands bands(op.pages, Tile::per_cache(op, span), slots, workspace.pool.size());
     workspace.pool.for_each(bands.count() * slots, [&](Index task, int thread) {
@@ -214,15 +236,17 @@ void attend_split(const Attention& op, const Span& span, Workspace& workspace) {
       float* widened = workspace.per_thread[thread].get<float>(span.widened_size());
       const auto entries = tile_at(last).entries(block, widened);
       for (Index number = bands.first_tile(task / slots); number <= last; ++number) {
-        if (const Tile tile = tile_at(number); block < tile.blocks()) {
+        if (const Tile tile = tile_at(number); tile.meets(block)) {
           tile.attend(block, entries, number == last, sums(number, slot));
         }
       }
     });
     workspace.pool.for_each(tiles, [&](Index number, int) {
       const Tile tile = tile_at(number);
-      for (Index block = first; block < std::min(first + slots, tile.blocks()); ++block) {
-        tile.merge(block, sums(number, block - first));
+      for (Index block = first; block < first + slots; ++block) {
+        if (tile.meets(block)) {
+          tile.merge(block, sums(number, block - first));
+        }
       }
       if (first + slots == blocks) {
         tile.finish();
@@ -307,7 +331,8 @@ void attend_selected(const Attention& op, const Span& span, Workspace& workspace
 
 void run(const Attention& op, Workspace& workspace) {
   for (Index number = 0; number < op.spans.count(); ++number) {
-    const Span span = Span::checked("attention", op.spans, op.pages, op.q.rows, number);
+    const Span span = Span::checked("attention", op.spans, op.pages, op.q.rows, number,
+                                    op.window > 0 ? op.window - 1 : op.pages.capacity());
     if (op.selected) {
       attend_selected(op, span, workspace);
     } else {

@@ -1,4 +1,5 @@
 // Kimi Delta Attention. A task takes one head through a span's rows, so its state stays in cache.
+#include <functional>
 #include <utility>
 
 #include "cpu/kernels/kernels.h"
@@ -9,6 +10,7 @@ namespace {
 
 // Key a goes to partial sum a % kKeyPartials.
 constexpr int kKeyPartials = 8;
+constexpr Index kTaskChannels = 512;  // of a convolution on its own
 
 // Some channels of the convolution's earlier inputs, oldest first.
 struct Window {
@@ -19,8 +21,8 @@ struct Window {
 };
 
 // Channels [first, first + count) of one row; x, the window and out start at channel `first`.
-[[gnu::flatten]] void conv_silu(const float* x, const Tensor& taps, Window window, Index first,
-                                Index count, float* out) {
+void convolve(const float* x, const Tensor& taps, Window window, Index first, Index count,
+              float* out) {
   std::fill_n(out, count, 0.0f);
   for (Index j = 0; j < taps.rows; ++j) {
     const float* tap = taps.row(j) + first;
@@ -32,6 +34,11 @@ struct Window {
       std::copy_n(input, count, window.row(j - 1));
     }
   }
+}
+
+[[gnu::flatten]] void conv_silu(const float* x, const Tensor& taps, Window window, Index first,
+                                Index count, float* out) {
+  convolve(x, taps, window, first, count, out);
   for (Index i = 0; i < count; ++i) {
     out[i] = cb_silu(out[i]);
   }
@@ -125,12 +132,20 @@ void delta_rule(const HeadInput& in, Index dim, float* state, float* out) {
   }
 }
 
-[[gnu::always_inline]] inline void prefetch_row(const KdaStep& op, Index row, Index first) {
+// Where a head's q, k or v starts in a row of qkv.
+Index input_column(const KdaStep& op, Index head, Index part) {
+  const Index key_heads = op.key_heads();
+  return (part * key_heads + (part < 2 ? head / (op.heads() / key_heads) : head)) * op.dim();
+}
+
+[[gnu::always_inline]] inline void prefetch_row(const KdaStep& op, Index row, Index head,
+                                                const Index* columns) {
   const Index dim = op.dim();
+  const Index first = head * dim;
   for (Index part = 0; part < 3; ++part) {
-    prefetch_floats(op.qkv.row(row) + part * op.out.cols + first, dim);
+    prefetch_floats(op.qkv.row(row) + columns[part], dim);
   }
-  prefetch_floats(op.decay_logit.row(row) + first, dim);
+  prefetch_floats(op.decay_logit.row(row) + head * op.head_decays(), op.head_decays());
   prefetch_floats(op.gate_logit.row(row) + first, dim);
   prefetch_floats(op.out.row(row) + first, dim);
 }
@@ -145,7 +160,7 @@ struct HeadMemory {
     state = reinterpret_cast<float*>(slot + op.state_offset) + head * op.dim() * op.dim();
     float* window = reinterpret_cast<float*>(slot + op.window_offset) + head * op.dim();
     for (Index part = 0; part < 3; ++part) {
-      windows[part] = {window + part * op.out.cols, op.qkv.cols};
+      windows[part] = {window + part * op.out.cols, op.taps.cols};
     }
   }
 
@@ -175,7 +190,10 @@ struct HeadMemory {
   float* k = q + dim;
   float* v = k + dim;
   float* decay = v + dim;
-  const float* bias = op.decay_bias.row(0) + first;
+  const Index decays = op.head_decays();
+  const Index columns[3] = {input_column(op, head, 0), input_column(op, head, 1),
+                            input_column(op, head, 2)};
+  const float* bias = op.decay_bias.row(0) + head * decays;
   const float* norm_weight = op.norm_weight.row(0);
   const float rate = cb_exp(op.log_rate.row(0)[head]);
   const float log_floor = op.log_floor;
@@ -183,25 +201,26 @@ struct HeadMemory {
   prefetch_floats(memory.state, dim * dim);
   for (Index row = span * rows; row < end_row; ++row) {
     if (row + 1 < end_row) {
-      prefetch_row(op, row + 1, first);
+      prefetch_row(op, row + 1, head, columns);
     }
     for (Index part = 0; part < 3; ++part) {
       const Index channel = part * op.out.cols + first;
-      conv_silu(op.qkv.row(row) + channel, op.taps, memory.windows[part], channel, dim,
+      conv_silu(op.qkv.row(row) + columns[part], op.taps, memory.windows[part], channel, dim,
                 q + part * dim);
     }
     l2_norm(q, dim, 1.0f / sqrt(static_cast<float>(dim)), q);
     l2_norm(k, dim, 1.0f, k);
-    const float* decay_logit = op.decay_logit.row(row) + first;
+    const float* decay_logit = op.decay_logit.row(row) + head * decays;
     if (cb_is_unbounded(log_floor)) {
-      for (Index i = 0; i < dim; ++i) {
+      for (Index i = 0; i < decays; ++i) {
         decay[i] = cb_kda_unbounded_decay(decay_logit[i], bias[i], rate);
       }
     } else {
-      for (Index i = 0; i < dim; ++i) {
+      for (Index i = 0; i < decays; ++i) {
         decay[i] = cb_kda_decay(decay_logit[i], bias[i], rate, log_floor);
       }
     }
+    std::fill(decay + decays, decay + dim, decay[0]);
 
     float* out = op.out.row(row) + first;
     const float beta = cb_sigmoid(op.beta_logit.row(row)[head]);
@@ -213,13 +232,42 @@ struct HeadMemory {
     for (Index i = 0; i < dim; ++i) {
       out[i] = out[i] * inverse * norm_weight[i] * cb_sigmoid(gate[i]);
     }
+    for (Index i = 0; op.silu_gate && i < dim; ++i) {
+      out[i] *= gate[i];
+    }
   }
 }
 
 }  // namespace
 
+void run(const ShortConv& op, Workspace& workspace) {
+  const Index span_tasks = ceil_div(op.x.cols, kTaskChannels);
+  const Index rows = op.x.rows / op.slots.count();
+  const Index history = op.taps.rows - 1;
+  workspace.pool.for_each(op.slots.count() * span_tasks, [&](Index task, int thread) {
+    const Index span = task / span_tasks;
+    const Index first = task % span_tasks * kTaskChannels;
+    const Index count = std::min(kTaskChannels, op.x.cols - first);
+    const ulong slot = *op.slots.table.row<ulong>(span);
+    require(slot != 0, "short_conv", "a slot for each span");
+    Window window{reinterpret_cast<float*>(slot + op.window_offset) + first, op.x.cols};
+    if (!op.advance) {
+      float* copy = workspace.per_thread[thread].get<float>(history * count);
+      const Window kept = std::exchange(window, {copy, count});
+      for (Index j = 0; j < history; ++j) {
+        std::copy_n(kept.row(j), count, window.row(j));
+      }
+    }
+    for (Index row = span * rows; row < (span + 1) * rows; ++row) {
+      const float* x = op.x.row(row) + first;
+      float* out = op.out.row(row) + first;
+      convolve(x, op.taps, window, first, count, out);
+      std::transform(out, out + count, x, out, std::plus());
+    }
+  });
+}
+
 void run(const KdaConvSilu& op, Workspace& workspace) {
-  constexpr Index kTaskChannels = 512;
   workspace.pool.for_each(ceil_div(op.x.cols, kTaskChannels), [&](Index task, int) {
     const Index first = task * kTaskChannels;
     const Index count = std::min(kTaskChannels, op.x.cols - first);

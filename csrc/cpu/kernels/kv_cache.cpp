@@ -71,7 +71,7 @@ void run(const KvWrite& op, Workspace& workspace) {
   const Index second_dim = op.second.cols / op.pages.heads;
   std::atomic<bool> overflowed = false;
   for (Index number = 0; number < op.spans.count(); ++number) {
-    const Span span = Span::checked("kv_write", op.spans, op.pages, op.first.rows, number);
+    const Span span = Span::checked("kv_write", op.spans, op.pages, op.first.rows, number, 0);
     workspace.for_rows(span.rows, op.first.cols + op.second.cols, [&](Index row, int thread) {
       // The parts are joined first, since a group may take numbers of both.
       float* entry = workspace.per_thread[thread].get<float>(op.pages.entry);

@@ -72,15 +72,27 @@ void run_batch(const MoeBlockBegin& op, std::span<const Choice> choices, Workspa
     narrowing.push_back({{expert, op.layout.down}, part(gates), part(outputs)});
   }
 
+  const auto add_biases = [&](Index i, Index first, Index width, float* sums) {
+    const float* biases = op.biases->row(choices[i].expert) + first;
+    std::transform(sums, sums + width, biases, sums, std::plus());
+  };
   multiply(widening, workspace);
   workspace.for_rows(count, hidden, [&](Index i, int) {
+    if (op.biases) {
+      add_biases(i, 0, 2 * hidden, gates[i]);
+    }
     activate(op.activation, gates[i], ups[i], hidden, gates[i]);
   });
   multiply(narrowing, workspace);
+  if (op.biases) {
+    workspace.for_rows(count, op.outputs.cols, [&](Index i, int) {
+      add_biases(i, 2 * hidden, op.outputs.cols, outputs[i]);
+    });
+  }
 }
 
 void route_row(const Route& op, Index row, Scratch& scratch) {
-  const Index experts = op.logits.cols;
+  const Index experts = op.experts();
   const Index top_k = op.ids.cols;
   const bool sigmoid = op.scoring == Route::Scoring::kSigmoid;
   const float* logits = op.logits.row(row);
@@ -104,13 +116,22 @@ void route_row(const Route& op, Index row, Scratch& scratch) {
     weights[rank] = sigmoid ? score(ids[rank]) : cb_exp(score(ids[rank]) - score(ids[0]));
     total += weights[rank];
   }
+  for (Index expert = experts; expert < op.logits.cols; ++expert) {
+    total += score(expert);
+  }
   float divisor = op.normalize ? total + 1e-20f : 1.0f;
   if (!op.normalize && !sigmoid) {
     const auto power = [&](Index expert) { return cb_exp(logits[expert] - logits[ids[0]]); };
     divisor = canonical_sum<kHeadPartials>(experts, power);
   }
+  const auto finished = [&](float weight, Index expert) {
+    return weight / divisor * op.scale * (op.expert_scales ? op.expert_scales->row(0)[expert] : 1);
+  };
   for (Index rank = 0; rank < top_k; ++rank) {
-    weights[rank] = weights[rank] / divisor * op.scale;
+    weights[rank] = finished(weights[rank], ids[rank]);
+  }
+  for (Index expert = experts; expert < op.logits.cols; ++expert) {
+    op.shared_weights->row(row)[expert - experts] = finished(score(expert), expert);
   }
 }
 

@@ -1,6 +1,8 @@
 // One span's rows and its cache, as the kernels find them through a page table.
 #pragma once
 
+#include <limits>
+
 #include "cpu/kernels/kernels.h"
 
 namespace colibri::cpu::COLIBRI_ISA {
@@ -15,16 +17,18 @@ inline void widen_halves(const Half* halves, Index count, float* out) {
 }
 
 struct Span {
-  // Span `number` of an operation that has `all_rows`. Throws InputError if it lacks a page.
+  // Span `number` of an operation that has `all_rows`. Throws InputError if it lacks a page
+  // for its rows, or for the `reach` positions before them.
   static Span checked(const char* operation, const Spans& spans, const Pages& pages, Index all_rows,
-                      Index number) {
+                      Index number, Index reach = std::numeric_limits<Index>::max()) {
     const Index rows = all_rows / spans.count();
     const Index start = first_position(spans, number);
     require(start >= 0 && start + rows <= pages.capacity(), operation,
             "positions within a cache of ", pages.capacity(), ", got ", rows, " from ", start);
     const ulong* table = pages.table.row<ulong>(number);
-    require(std::count(table, table + ceil_div(start + rows, kAttentionBlock), 0) == 0, operation,
-            "a page for each of ", start + rows, " positions");
+    const Index first_page = std::max<Index>(start - reach, 0) / kAttentionBlock;
+    require(std::count(table + first_page, table + ceil_div(start + rows, kAttentionBlock), 0) == 0,
+            operation, "a page for each of ", start + rows, " positions");
     return {number * rows, rows, start, pages, table, pages.offset};
   }
 

@@ -3,6 +3,17 @@
 #include "cpu/kernels/kernels.h"
 
 namespace colibri::cpu::COLIBRI_ISA {
+namespace {
+
+[[gnu::flatten]] void limit_row(const float* x, Index count, float limit, bool soft, float* out) {
+  if (soft) {
+    std::transform(x, x + count, out, [limit](float each) { return cb_soft_clamp(each, limit); });
+  } else {
+    std::transform(x, x + count, out, [limit](float each) { return cb_clamp(each, limit); });
+  }
+}
+
+}  // namespace
 
 void run(const Embed& op, Workspace& workspace) {
   const MatrixView table = op.table.view();
@@ -34,7 +45,7 @@ void run(const Scale& op, Workspace& workspace) {
 void run(const Add& op, Workspace& workspace) {
   workspace.for_rows(op.x.rows, op.x.cols, [&](Index row, int) {
     const float* x = op.x.row(row);
-    const float* y = op.y.row(row);
+    const float* y = op.y.row(0) + row * op.y.repeating_stride();
     const float factor = op.factor;
     float* out = op.out.row(row);
     for (Index i = 0; i < op.x.cols; ++i) {
@@ -45,38 +56,52 @@ void run(const Add& op, Workspace& workspace) {
 
 void run(const Clamp& op, Workspace& workspace) {
   workspace.for_rows(op.x.rows, op.x.cols, [&](Index row, int) {
-    const float limit = op.limit;
+    limit_row(op.x.row(row), op.x.cols, op.limit, op.soft, op.out.row(row));
+  });
+}
+
+void run(const PositionScale& op, Workspace& workspace) {
+  const Index span_rows = op.x.rows / op.spans.count();
+  workspace.for_rows(op.x.rows, op.x.cols, [&](Index row, int) {
+    const Index position = first_position(op.spans, row / span_rows) + row % span_rows;
+    const float factor = cb_position_factor(static_cast<uint>(position), op.slope, op.floor);
     std::transform(op.x.row(row), op.x.row(row) + op.x.cols, op.out.row(row),
-                   [limit](float x) { return cb_clamp(x, limit); });
+                   [factor](float x) { return factor * x; });
   });
 }
 
 // Flattened, because a loop that calls a function is not vectorised.
 [[gnu::flatten]] void activate(const Activation& activation, const float* gate, const float* up,
                                Index count, float* out) {
-  const auto [kind, gate_cap, up_cap] = activation;
-  switch (kind) {
+  const float gate_cap = activation.gate_cap;
+  const float up_cap = activation.up_cap;
+  const auto each = [&](auto function) { std::transform(gate, gate + count, up, out, function); };
+  switch (activation.kind) {
     case Activation::Kind::kSilu:
-      for (Index i = 0; i < count; ++i) {
-        out[i] = cb_silu(gate[i]) * up[i];
-      }
-      break;
+      return each([](float g, float u) { return cb_silu(g) * u; });
     case Activation::Kind::kSitu:
-      for (Index i = 0; i < count; ++i) {
-        out[i] = cb_situ(gate[i], up[i], gate_cap, up_cap);
-      }
-      break;
+      return each([=](float g, float u) { return cb_situ(g, u, gate_cap, up_cap); });
     case Activation::Kind::kSigmoid:
-      for (Index i = 0; i < count; ++i) {
-        out[i] = cb_sigmoid(gate[i]) * up[i];
-      }
-      break;
+      return each([](float g, float u) { return cb_sigmoid(g) * u; });
+    case Activation::Kind::kGelu:
+      return each([](float g, float u) { return cb_gelu(g) * u; });
+    case Activation::Kind::kLimited:
+      return each([=](float g, float u) { return cb_limited_silu(g, u, gate_cap, up_cap); });
+    case Activation::Kind::kProduct:
+      return each([](float g, float u) { return g * u; });
   }
 }
 
 void run(const Gate& op, Workspace& workspace) {
-  workspace.for_rows(op.out.rows, op.out.cols, [&](Index row, int) {
-    activate(op.activation, op.gate.row(row), op.up.row(row), op.out.cols, op.out.row(row));
+  const Index width = op.out.cols;
+  workspace.for_rows(op.out.rows, width, [&](Index row, int thread) {
+    const float* gate = op.gate.row(0) + row * op.gate.repeating_stride();
+    if (op.gate.cols < width) {
+      float* repeated = workspace.per_thread[thread].get<float>(width);
+      std::fill_n(repeated, width, *gate);
+      gate = repeated;
+    }
+    activate(op.activation, gate, op.up.row(row), width, op.out.row(row));
   });
 }
 

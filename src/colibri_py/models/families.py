@@ -12,9 +12,14 @@ from colibri_py.weights.source import Source
 
 # Each type's file in this package. Only the one that is used gets imported.
 FAMILIES = {
+    "gemma4": "gemma4",
+    "gemma4_text": "gemma4",
     "glm_moe_dsa": "glm",
+    "gpt_oss": "gpt_oss",
     "granite": "granite_dense",
     "granitemoe": "granite",
+    "inkling_mm_model": "inkling",
+    "inkling_text": "inkling",
     "kimi_k3": "kimi_k3",
     "kimi_k31": "kimi_k31",
     "kimi_linear": "kimi_linear",

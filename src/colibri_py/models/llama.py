@@ -29,12 +29,11 @@ def _sublayers(config: LlamaConfig, weights: Weights, index: int) -> Sublayers:
     return Gqa(config, weights, f"{layer_name(index)}.self_attn"), dense_mlp(config, weights, index)
 
 
-class Llama(Decoder):
-    def __init__(self, config: LlamaConfig, weights: Weights) -> None:
-        refuse_local_attention(config)
-        super().__init__(config, weights, partial(_sublayers, config, weights))
+def _network(config: LlamaConfig, weights: Weights) -> Decoder:
+    refuse_local_attention(config)
+    return Decoder(config, weights, partial(_sublayers, config, weights))
 
 
 _CHAT = ChatFacts("Llama", stop_tokens=("<|eot_id|>", "<|eom_id|>"), has_tools=False)
 
-FAMILY = Family(LlamaConfig, Llama, _CHAT, eos_token_id=2)
+FAMILY = Family(LlamaConfig, _network, _CHAT, eos_token_id=2)

@@ -7,7 +7,7 @@ from colibri_py.models.family import Family
 from colibri_py.models.qwen3 import CHAT
 from colibri_py.models.qwen3_5 import HybridConfig, hybrid
 from colibri_py.nn.decoder import Decoder, layer_name
-from colibri_py.nn.layers import GatedMlp, Spread
+from colibri_py.nn.layers import GatedMlp
 from colibri_py.nn.moe import Moe, MoeConfig, RoutedExperts, qwen_experts, softmax_router
 from colibri_py.runtime.graph import SIGMOID, SILU, Graph
 from colibri_py.runtime.tensor import Tensor
@@ -32,10 +32,9 @@ class _SharedExpert:
         self._mlp = GatedMlp(weights, name, width, config.shared_expert_intermediate_size, SILU)
         weights.manifest.shared_experts += self._mlp.matrices
         self._gate = weights.matrix(Part(f"{name}_gate", 1, width), precision=Precision.FULL)
-        self._spread = Spread(weights, f"{name}_gate_spread", 1, width)
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
-        return g.gate(self._spread(g, g.matmul(x, self._gate)), self._mlp(g, x), SIGMOID)
+        return g.gate(g.matmul(x, self._gate), self._mlp(g, x), SIGMOID)
 
 
 def _moe(config: MoeHybridConfig, weights: Weights, index: int) -> Moe:

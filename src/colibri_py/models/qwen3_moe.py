@@ -9,7 +9,6 @@ from colibri_py.models.family import Family
 from colibri_py.models.qwen3 import CHAT, Qwen3Config, qwen3_attention
 from colibri_py.nn.decoder import Decoder, Sublayers, layer_name
 from colibri_py.nn.dense import dense_mlp
-from colibri_py.nn.gqa import refuse_local_attention
 from colibri_py.nn.moe import Moe, MoeConfig, RoutedExperts, qwen_experts, softmax_router
 from colibri_py.runtime.graph import SILU
 from colibri_py.weights.builder import Weights
@@ -36,6 +35,10 @@ class Qwen3MoeConfig(Qwen3Config, MoeConfig):
     decoder_sparse_step: Size = 1
     mlp_only_layers: Items[Count] = Field(default_factory=list)
 
+    def window_of(self, index: int) -> int | None:
+        """Here a window applies to every layer, whatever layer_types says."""
+        return self.window if self.has_window else None
+
 
 def _sublayers(config: Qwen3MoeConfig, weights: Weights, index: int) -> Sublayers:
     attention = qwen3_attention(config, weights, index)
@@ -48,11 +51,8 @@ def _sublayers(config: Qwen3MoeConfig, weights: Weights, index: int) -> Sublayer
     return attention, Moe(RoutedExperts(router, experts, SILU, config.norm_topk_prob))
 
 
-class Qwen3Moe(Decoder):
-    def __init__(self, config: Qwen3MoeConfig, weights: Weights) -> None:
-        # Here a window applies to every layer, whatever layer_types says.
-        refuse_local_attention(config.model_copy(update={"layer_types": None}))
-        super().__init__(config, weights, partial(_sublayers, config, weights))
+def _network(config: Qwen3MoeConfig, weights: Weights) -> Decoder:
+    return Decoder(config, weights, partial(_sublayers, config, weights))
 
 
-FAMILY = Family(Qwen3MoeConfig, Qwen3Moe, CHAT)
+FAMILY = Family(Qwen3MoeConfig, _network, CHAT)

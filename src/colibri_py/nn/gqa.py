@@ -4,8 +4,7 @@ import math
 from functools import partial
 from typing import Annotated, Literal
 
-from colibri_py.nn.config import NoBias
-from colibri_py.nn.layers import Norm
+from colibri_py.nn.layers import Linear, Norm
 from colibri_py.nn.rope import Rope, ScaledRopeConfig
 from colibri_py.runtime.graph import SIGMOID, Graph
 from colibri_py.runtime.handles import Cache
@@ -22,10 +21,22 @@ class GqaConfig(ScaledRopeConfig):
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
-    attention_bias: NoBias = False
+    attention_bias: bool = False
     use_sliding_window: bool = True
     sliding_window: Annotated[float | None, EMPTY_IS_ABSENT] = None
     attention_chunk_size: Annotated[float | None, EMPTY_IS_ABSENT] = None
+
+    def window_of(self, index: int) -> int | None:
+        """For a family whose `layer_types` say which layers have a window."""
+        kinds = self.layer_kinds("layer_types", ("sliding_attention", "full_attention"))
+        return self.window if kinds[index] == "sliding_attention" else None
+
+    @property
+    def window(self) -> int:
+        size = self.sliding_window
+        if not size or not 1 <= size < 2**30 or size % 1:
+            raise self.refuse("sliding_window", "need a whole number of positions, below 2^30")
+        return int(size)
 
 
 def refuse_local_attention(config: GqaConfig) -> None:
@@ -46,6 +57,8 @@ class Gqa:
         normed: Queries and keys pass through an RMSNorm, over all their heads or over each.
         limit: Queries, keys and values are then clamped to this magnitude.
         gated: Each head's query is followed by a gate, whose sigmoid scales the head's output.
+        window: How many positions a token sees, its own included.
+        sinks: Each head has one more score in its softmax, which has no value.
     """
 
     def __init__(
@@ -58,6 +71,8 @@ class Gqa:
         normed: Literal["together", "each"] | None = None,
         limit: float = math.inf,
         gated: bool = False,
+        window: int | None = None,
+        sinks: bool = False,
     ) -> None:
         width = config.hidden_size
         self._heads = heads = config.num_attention_heads
@@ -73,16 +88,18 @@ class Gqa:
             self._scale *= self._lengthening**2
         self._gated = gated
         self._limit = limit
-        self._query = weights.matrix(Part(f"{name}.q_proj", heads * dim * (1 + gated), width))
+        linear = partial(Linear, weights, biased=config.attention_bias)
+        self._query = linear(Part(f"{name}.q_proj", heads * dim * (1 + gated), width))
         # These are small, and every query head of a group and every later token reads their errors.
-        self._key_value = weights.matrix(
+        self._key_value = linear(
             Part(f"{name}.k_proj", kv_heads * dim, width),
             Part(f"{name}.v_proj", kv_heads * dim, width),
             precision=Precision.SENSITIVE,
         )
-        self._output = weights.matrix(Part(f"{name}.o_proj", width, heads * dim))
+        self._output = linear(Part(f"{name}.o_proj", width, heads * dim))
         self._rope = Rope(config, weights, rotary_dim)
-        self._cache = Cache(kv_heads, 2 * dim)
+        self._cache = Cache(kv_heads, 2 * dim, window)
+        self._sinks = weights.vector(f"{name}.sinks", heads) if sinks else None
         weights.state(self._cache)
         self._query_norm = self._key_norm = None
         if normed:
@@ -93,11 +110,11 @@ class Gqa:
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         heads, kv_heads, dim = self._heads, self._kv_heads, self._dim
-        q = g.matmul(x, self._query)
+        q = self._query(g, x)
         if self._gated:
             q, gate = q.with_cols(2 * dim).split(dim, dim)
             q = g.contiguous(q).with_cols(heads * dim)
-        k, v = g.matmul(x, self._key_value).split(kv_heads * dim, kv_heads * dim)
+        k, v = self._key_value(g, x).split(kv_heads * dim, kv_heads * dim)
         q, v = self._turned(g, q, self._query_norm), self._clamped(g, v)
         g.kv_write(self._turned(g, k, self._key_norm), v, self._cache, kv_heads=kv_heads)
         attended = g.attention(
@@ -107,10 +124,11 @@ class Gqa:
             kv_heads=kv_heads,
             values=range(dim, 2 * dim),
             scale=self._scale,
+            sinks=self._sinks,
         )
         if self._gated:
             attended = g.gate(gate, attended.with_cols(dim), SIGMOID).with_cols(heads * dim)
-        return g.matmul(attended, self._output)
+        return self._output(g, attended)
 
     def _turned(self, g: Graph, x: Tensor, norm: Norm | None) -> Tensor:
         x = self._clamped(g, norm(g, x) if norm else x)

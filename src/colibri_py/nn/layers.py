@@ -7,9 +7,9 @@ import numpy as np
 from colibri_py._native import Activation
 from colibri_py.nn.config import ModelConfig
 from colibri_py.runtime.graph import Graph
-from colibri_py.runtime.tensor import Tensor
+from colibri_py.runtime.tensor import Floats, Tensor
 from colibri_py.weights.builder import Weights
-from colibri_py.weights.manifest import Array, Formula
+from colibri_py.weights.manifest import Array
 from colibri_py.weights.matrices import Part, Precision
 
 
@@ -33,15 +33,27 @@ class Norm:
         return g.rms_norm(parts, self._weight, self._epsilon).with_cols(x.cols)
 
 
-class Spread:
-    """Repeats each of a few columns, for an operation that wants a value for every channel."""
+class Linear:
+    """The parts' rows are stacked. Each may have a bias beside its weights."""
 
-    def __init__(self, weights: Weights, name: str, cols: int, times: int) -> None:
-        ones = Formula((), lambda: np.eye(cols, dtype=np.float32).repeat(times, axis=0))
-        self._ones = weights.derived_matrix(Part(name, cols * times, cols), ones, Precision.FULL)
+    def __init__(
+        self,
+        weights: Weights,
+        *parts: Part,
+        biased: bool,
+        precision: Precision = Precision.ORDINARY,
+    ) -> None:
+        self._matrix = weights.matrix(*parts, precision=precision)
+        stored = [Array(f"{part.name}.bias", (part.rows,)) for part in parts]
+        self._bias = weights.tensor(1, self._matrix.rows, _joined, *stored) if biased else None
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
-        return g.matmul(x, self._ones)
+        product = g.matmul(x, self._matrix)
+        return g.add(product, self._bias) if self._bias else product
+
+
+def _joined(*vectors: Floats) -> Floats:
+    return np.concatenate(vectors)
 
 
 class GatedMlp:

@@ -61,9 +61,9 @@ def sigmoid_router(config: SharedMoeConfig, weights: Weights, name: str, count: 
     # A router that keeps all of its groups chooses as one without groups does.
     if config.n_group > config.topk_group:
         raise config.refuse("n_group", "grouped routing is not supported")
-    matrix, top_k, _, _ = softmax_router(config, weights, name, count)
+    router = softmax_router(config, weights, name, count)
     bias = weights.vector(f"{name}.e_score_correction_bias", count)
-    return Router(matrix, top_k, Scoring.SIGMOID, bias)
+    return router._replace(scoring=Scoring.SIGMOID, bias=bias)
 
 
 def shared_experts(
@@ -127,20 +127,31 @@ class RoutedExperts:
     activation: Activation
     normalize: bool = True
     scale: float = 1.0
+    expert_scales: Weight | None = None  # on the router's weights
+    biases: Weight | None = None  # [experts, 2 * hidden + out]: for gate, up and down
     next_router: Router | None = None  # set by `link`
 
     def begin(self, g: Graph, x: Tensor, expert_input: Tensor) -> MoeBlock:
         """Route by `x` and start on the experts. `Graph.moe_block_end` gives their sum."""
-        matrix, top_k, scoring, bias = self.router
-        logits = g.matmul(x, matrix)
+        router = self.router
+        logits = g.matmul(x, router.matrix)
         routing = g.route(
-            logits, top_k, scoring, bias=bias, normalize=self.normalize, scale=self.scale
+            g.add(logits, router.logit_bias) if router.logit_bias else logits,
+            router.top_k,
+            router.scoring,
+            bias=router.bias,
+            normalize=self.normalize,
+            scale=self.scale,
+            expert_scales=self.expert_scales,
+            shared=router.shared,
         )
         early_router = None
         if self.next_router and g.is_streamed(self.experts) and g.phase is Phase.DECODE:
             # A layer changes its input only a little, so the next router can already guess.
             early_router = g.early_router(x, self.next_router)
-        return g.moe_block_begin(expert_input, routing, self.experts, self.activation, early_router)
+        return g.moe_block_begin(
+            expert_input, routing, self.experts, self.activation, early_router, self.biases
+        )
 
 
 @dataclass

@@ -104,6 +104,7 @@ def kda_step(
     slot = call.upload(np.concatenate([state, window], axis=None))
     matrices, history = slot.split(state.size, window.size)
     out = call.g.empty(inputs.rows, inner)
+    slots, offsets = flat_slot(call.backend, history, matrices)
     call.g.recording.kda_step(
         inputs,
         call.tensor("decay_logits", decay_logits, inputs.rows, inner),
@@ -115,7 +116,9 @@ def kda_step(
         call.tensor("norm_weight", norm_weight, dim),
         lower_bound,
         eps,
-        *flat_slot(call.backend, history, matrices),
+        False,
+        slots,
+        *offsets,
         True,
         out,
     )

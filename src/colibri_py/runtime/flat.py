@@ -26,9 +26,8 @@ def flat_pages(memory: Memory, cache: Tensor, heads: int) -> Pages:
     return Pages(table, [cache.buffer], cache.offset, heads, cache.cols, PageType.FLOAT32, capacity)
 
 
-def flat_slot(memory: Memory, window: Tensor, state: Tensor) -> tuple[Slots, int, int]:
-    """A slot that reaches both tensors, and the offset of each from it."""
-    first = min(window.buffer.address, state.buffer.address)
-    slots = Slots(address_table(memory, [[first]]), [window.buffer, state.buffer])
-    window_offset, state_offset = (t.buffer.address + t.offset - first for t in (window, state))
-    return slots, window_offset, state_offset
+def flat_slot(memory: Memory, *states: Tensor) -> tuple[Slots, list[int]]:
+    """A slot that reaches all the tensors, and the offset of each from it."""
+    first = min(state.buffer.address for state in states)
+    slots = Slots(address_table(memory, [[first]]), [state.buffer for state in states])
+    return slots, [state.buffer.address + state.offset - first for state in states]

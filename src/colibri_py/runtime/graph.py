@@ -1,6 +1,6 @@
 """The operations that models are written in. csrc/core/operations.h defines each one."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
@@ -14,6 +14,7 @@ from colibri_py.runtime.backend import Backend, Memory, Step
 from colibri_py.runtime.draws import REQUEST_WORDS, RESULT_WORDS
 from colibri_py.runtime.flat import flat_pages, flat_slot
 from colibri_py.runtime.handles import Cache, Recurrent, Weight
+from colibri_py.runtime.held_back import HeldBack
 from colibri_py.runtime.hook import Hook
 from colibri_py.runtime.moe_block import (
     EarlyRouter,
@@ -36,6 +37,8 @@ Placed = Mapping[Weight, Matrix | Tensor | Experts]
 
 SILU = Activation(ActivationKind.SILU)
 SIGMOID = Activation(ActivationKind.SIGMOID)
+GELU = Activation(ActivationKind.GELU)
+PRODUCT = Activation(ActivationKind.PRODUCT)
 _ONE_SPAN = Shape(Phase.DECODE, lengths=(1,), outputs=1, longest=0)
 
 
@@ -43,34 +46,18 @@ def situ(gate_cap: float, up_cap: float) -> Activation:
     return Activation(ActivationKind.SITU, gate_cap, up_cap)
 
 
+def limited_silu(limit: float) -> Activation:
+    return Activation(ActivationKind.LIMITED, limit, limit)
+
+
 class KdaWeights(NamedTuple):
     taps: TensorLike  # [width, 3 * heads * dim]
-    decay_bias: TensorLike  # [1, heads * dim]
+    decay_bias: TensorLike  # [1, heads * dim], or [1, heads]
     log_rate: TensorLike  # [1, heads]
     norm_weight: TensorLike  # [1, dim]
     log_floor: float
     epsilon: float
-
-
-class HeldBack(NamedTuple):
-    """A recurrent step in VERIFY, which left the state as it was. It holds on to its rows."""
-
-    stretch: Stretch
-    inputs: list[Tensor]
-    weights: list[Any]
-    offsets: list[int]  # of the window and the state in a slot
-    out: Tensor
-
-    def record(
-        self, recording: _native.Recording, span: int, rows: int, slot: _native.Slots
-    ) -> None:
-        """The step that advances a span's state over its first rows, if the span is one of its."""
-        index = span - self.stretch.first_span
-        if 0 <= index < self.stretch.spans:
-            first = index * self.stretch.length
-            *inputs, unused = (each.row_range(first, rows) for each in (*self.inputs, self.out))
-            arguments: list[Any] = [*inputs, *self.weights, slot, *self.offsets, True, unused]
-            recording.kda_step(*arguments)
+    silu_gate: bool = False
 
 
 class Graph:
@@ -231,14 +218,32 @@ class Graph:
         return self._state.pages(cache, stretch)
 
     def _slots(
-        self, window: Tensor | Recurrent, state: Tensor | Recurrent, stretch: Stretch
-    ) -> tuple[_native.Slots, int, int]:
-        """The slots, and the offset in them of the window and of the state."""
-        if isinstance(window, Tensor) and isinstance(state, Tensor):
-            return flat_slot(self._memory, window, state)
-        assert self._state and isinstance(window, Recurrent) and isinstance(state, Recurrent)
+        self, states: Sequence[Tensor | Recurrent], stretch: Stretch
+    ) -> tuple[_native.Slots, list[int]]:
+        """The slots, and the offset in them of each state."""
+        if flat := [each for each in states if isinstance(each, Tensor)]:
+            return flat_slot(self._memory, *flat)
+        assert self._state
         offsets = self._state.memory.layout.recurrents
-        return self._state.slots(stretch.first_span, stretch.spans), offsets[window], offsets[state]
+        slots = self._state.slots(stretch.first_span, stretch.spans)
+        return slots, [offsets[each] for each in states if isinstance(each, Recurrent)]
+
+    def _recur(
+        self,
+        operation: str,
+        inputs: Sequence[Tensor],
+        weights: Sequence[Any],
+        states: Sequence[Tensor | Recurrent],
+        out: Tensor,
+    ) -> Tensor:
+        advances = self.phase is not Phase.VERIFY
+        for stretch, (*rows, results) in self._by_stretch(*inputs, out):
+            slots, offsets = self._slots(states, stretch)
+            self._record(operation, *rows, *weights, slots, *offsets, advances, results)
+            if not advances:
+                placed = [self._placed(weight) for weight in weights]
+                self.held_back.append(HeldBack(operation, stretch, rows, placed, offsets, results))
+        return out
 
     def empty(self, rows: int, cols: int) -> Tensor:
         return self._scratch.take(rows, cols)
@@ -275,19 +280,25 @@ class Graph:
         return out
 
     def add(
-        self, x: Tensor, y: Tensor, y_factor: float = 1.0, *, out: Tensor | None = None
+        self, x: Tensor, y: TensorLike, y_factor: float = 1.0, *, out: Tensor | None = None
     ) -> Tensor:
         out = out or self.like(x)
         self._record("add", x, y, y_factor, out)
         return out
 
-    def clamp(self, x: Tensor, limit: float) -> Tensor:
+    def clamp(self, x: Tensor, limit: float, *, soft: bool = False) -> Tensor:
         out = self.like(x)
-        self._record("clamp", x, limit, out)
+        self._record("clamp", x, limit, soft, out)
         return out
 
-    def gate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-        out = self.like(gate)
+    def position_scale(self, x: Tensor, slope: float, floor: float) -> Tensor:
+        out = self.like(x)
+        for stretch, (rows, scaled) in self._by_stretch(x, out):
+            self._record("position_scale", rows, self._spans(stretch), slope, floor, scaled)
+        return out
+
+    def gate(self, gate: TensorLike, up: Tensor, activation: Activation) -> Tensor:
+        out = self.like(up)
         self._record("gate", gate, up, activation, out)
         return out
 
@@ -342,15 +353,11 @@ class Graph:
         state: Tensor | Recurrent,
     ) -> Tensor:
         """`decay`, `beta` and `gate` are logits."""
-        out = self.like(gate)
-        advances = self.phase is not Phase.VERIFY
-        for stretch, (*inputs, recalled) in self._by_stretch(qkv, decay, beta, gate, out):
-            slots, *offsets = self._slots(window, state, stretch)
-            self._record("kda_step", *inputs, *weights, slots, *offsets, advances, recalled)
-            if not advances:
-                placed = [self._placed(weight) for weight in weights]
-                self.held_back.append(HeldBack(stretch, inputs, placed, offsets, recalled))
-        return out
+        inputs = qkv, decay, beta, gate
+        return self._recur("kda_step", inputs, weights, (window, state), self.like(gate))
+
+    def short_conv(self, x: Tensor, taps: TensorLike, window: Tensor | Recurrent) -> Tensor:
+        return self._recur("short_conv", [x], [taps], [window], self.like(x))
 
     def kv_write(
         self, first: Tensor, second: Tensor, cache: Tensor | Cache, *, kv_heads: int
@@ -377,16 +384,18 @@ class Graph:
         values: range,
         scale: float,
         selected: Tensor | None = None,
+        sinks: TensorLike | None = None,
+        distance_bias: Tensor | None = None,
     ) -> Tensor:
         """`values` says which columns of a cache entry are its value."""
         out = self.empty(q.rows, heads * len(values))
-        for stretch, (queries, attended, *chosen) in self._by_stretch(
-            q, out, *filter(None, [selected])
-        ):
+        window = (isinstance(cache, Cache) and cache.window) or 0
+        for stretch, rows in self._by_stretch(q, out, selected or q, distance_bias or q):
+            queries, attended, chosen, bias = rows
             pages, spans = self._pages(cache, kv_heads, stretch), self._spans(stretch)
-            only = chosen[0] if chosen else None
+            masks = selected and chosen, window, sinks, distance_bias and bias
             self._record(
-                "attention", queries, pages, heads, values.start, scale, spans, only, attended
+                "attention", queries, pages, heads, values.start, scale, spans, *masks, attended
             )
         return out
 
@@ -401,10 +410,13 @@ class Graph:
         bias: TensorLike | None = None,
         normalize: bool = True,
         scale: float = 1.0,
+        expert_scales: TensorLike | None = None,
+        shared: int = 0,
     ) -> Routing:
-        routing = Routing(self.empty(logits.rows, top_k), self.empty(logits.rows, top_k))
+        """The last `shared` logits are those of experts that every row takes."""
+        routing = self._routing(logits.rows, top_k, shared)
         self.tap("router", logits)
-        self._record("route", logits, bias, scoring, normalize, scale, *routing)
+        self._record("route", logits, bias, scoring, normalize, scale, *routing, expert_scales)
         self.tap("expert_ids", routing.ids)
         self.tap("expert_weights", routing.weights)
         return routing
@@ -413,11 +425,17 @@ class Graph:
         """For the `moe_block_begin` that is recorded next."""
         matrix = self._placed(router.matrix)
         logits = self.empty(x.rows, matrix.layout.rows)
-        routing = Routing(self.empty(x.rows, router.top_k), self.empty(x.rows, router.top_k))
+        routing = self._routing(x.rows, router.top_k, router.shared)
         early = self.new_recording()
         early.matmul(x, matrix, 1, logits)
-        early.route(logits, self._placed(router.bias), router.scoring, False, 1.0, *routing)
+        if router.logit_bias:
+            early.add(logits, self._placed(router.logit_bias), 1.0, logits)
+        early.route(logits, self._placed(router.bias), router.scoring, False, 1.0, *routing, None)
         return EarlyRouter(self._memory.compile(early), routing.ids.unowned())
+
+    def _routing(self, rows: int, top_k: int, shared: int) -> Routing:
+        ids, weights = self.empty(rows, top_k), self.empty(rows, top_k)
+        return Routing(ids, weights, self.empty(rows, shared) if shared else None)
 
     def moe_block_begin(
         self,
@@ -426,11 +444,12 @@ class Graph:
         experts: Experts | Weight,
         activation: Activation,
         early_router: EarlyRouter | None = None,
+        biases: TensorLike | None = None,
     ) -> MoeBlock:
         """Compute the experts that are in memory. The rest load until `moe_block_end`."""
         placed: Experts = self._placed(experts)
         outputs = self.empty(x.rows * routing.ids.cols, placed.layout.down.rows)
-        block = MoeBlock(x, routing, placed, activation, outputs)
+        block = MoeBlock(x, routing, placed, activation, outputs, self._placed(biases))
         if supply := placed.supply:
             self._stream(partial(supply.request, routing.ids.unowned(), self.phase, early_router))
         self._record("moe_block_begin", *block.arguments(Lot.FIRST if supply else Lot.ONLY))

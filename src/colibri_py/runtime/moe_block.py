@@ -15,6 +15,7 @@ from colibri_py.runtime.tensor import Tensor
 class Routing(NamedTuple):
     ids: Tensor  # [rows, top_k] int32
     weights: Tensor  # [rows, top_k]
+    shared_weights: Tensor | None = None  # [rows, shared]
 
 
 class Router(NamedTuple):
@@ -23,7 +24,9 @@ class Router(NamedTuple):
     matrix: Matrix | Weight
     top_k: int
     scoring: Scoring
-    bias: Tensor | Weight | None = None
+    bias: Tensor | Weight | None = None  # counts in the choice alone
+    logit_bias: Tensor | Weight | None = None
+    shared: int = 0  # the matrix's last rows, which weigh experts that every token takes
 
 
 class EarlyRouter(NamedTuple):
@@ -61,11 +64,13 @@ class MoeBlock:
     experts: Experts
     activation: Activation
     outputs: Tensor
+    biases: Tensor | None = None  # [experts, 2 * hidden + out]
 
     def arguments(self, lot: Lot) -> tuple[Any, ...]:
         """Those of the native `moe_block_begin`."""
         layout, table, storage, _ = self.experts
-        return self.x, self.routing.ids, table, storage, layout, self.activation, self.outputs, lot
+        experts = table, storage, layout, self.activation, self.biases
+        return self.x, self.routing.ids, *experts, self.outputs, lot
 
     def unowned(self) -> "MoeBlock":
         """As `Tensor.unowned`."""

@@ -36,6 +36,11 @@ class _Scattered:
         offsets = np.arange(len(pieces)) * memory.shape[1]
         self.addresses = np.concatenate([s.address + offsets for s in self.storage])[self._places]
 
+    def slots(self) -> Slots:
+        """Their table has a stride."""
+        addresses = np.stack([self.addresses, np.zeros_like(self.addresses)], axis=1)
+        return Slots(address_table(self._call.backend, addresses).columns(0, 2), self.storage)
+
     def read(self) -> NDArray[Any]:
         self._call.run()
         memory = np.concatenate([self._call.backend.read(slab) for slab in self._slabs])
@@ -44,10 +49,16 @@ class _Scattered:
 
 
 class PagedCaches:
-    """Caches `[spans, heads, positions, entry]`, each with pages up to its last row alone."""
+    """Caches `[spans, heads, positions, entry]`, each with only the pages that its rows see."""
 
     def __init__(
-        self, call: Call, caches: Floats, starts: Sequence[int], rows: int, page_type: PageType
+        self,
+        call: Call,
+        caches: Floats,
+        starts: Sequence[int],
+        rows: int,
+        page_type: PageType,
+        window: int = 0,
     ) -> None:
         count, heads, positions, entry = caches.shape
         pages = positions // PAGE_POSITIONS
@@ -55,6 +66,10 @@ class PagedCaches:
         by_page = caches.reshape(count, heads, pages, PAGE_POSITIONS, entry).swapaxes(1, 2)
         self._by_page = encode_heads(by_page, page_type)
         self._used = np.arange(pages) * PAGE_POSITIONS < np.add(starts, rows // count)[:, None]
+        if window:
+            self._used &= (
+                np.arange(pages) >= np.subtract(starts, window - 1)[:, None] // PAGE_POSITIONS
+            )
         self._memory = _Scattered(call, np.ascontiguousarray(self._by_page[self._used]))
         width = max(pages, _LEAST_PAGES)
         addresses = np.zeros((count, width + 1), np.uint64)  # one more, so that rows have a stride
@@ -128,16 +143,31 @@ def attention(
     scale: float,
     latent_dim: int | None = None,
     selected: NDArray[np.int32] | None = None,
+    window: int = 0,
+    sinks: Floats | None = None,
+    distance_bias: Floats | None = None,
     page_type: PageType,
     backend: Backend,
 ) -> Floats:
     call, (rows, heads, key_dim) = Call("attention", backend), q.shape
-    pages = PagedCaches(call, caches, starts, rows, page_type).pages
+    pages = PagedCaches(call, caches, starts, rows, page_type, window).pages
     values = range(latent_dim) if latent_dim else range(key_dim, pages.entry)
     chosen = None if selected is None else call.upload(selected)
+    floors = None if sinks is None else call.upload(sinks)
+    bias = None if distance_bias is None else call.upload(distance_bias, rows)
     out = call.g.empty(rows, heads * len(values))
     call.g.recording.attention(
-        call.upload(q, rows), pages, heads, values.start, scale, spans_at(call, starts), chosen, out
+        call.upload(q, rows),
+        pages,
+        heads,
+        values.start,
+        scale,
+        spans_at(call, starts),
+        chosen,
+        window,
+        floors,
+        bias,
+        out,
     )
     return call.result(out, rows, heads, len(values))
 
@@ -148,21 +178,41 @@ def kda_step(
     inputs: Sequence[Floats],
     *,
     advance: bool,
+    silu_gate: bool = False,
     backend: Backend,
 ) -> tuple[Floats, Floats, Floats]:
     """`inputs` are the native operation's tensors, from `qkv` to `norm_weight`."""
     call, count = Call("kda_step", backend), len(states)
     memory = _Scattered(call, np.hstack([windows.reshape(count, -1), states.reshape(count, -1)]))
-    addresses = np.stack([memory.addresses, np.zeros_like(memory.addresses)], axis=1)
-    slots = Slots(address_table(backend, addresses).columns(0, 2), memory.storage)
+    slots = memory.slots()
     offsets = _LEAD_BYTES, _LEAD_BYTES + windows[0].nbytes
     qkv, decay, beta, gate, taps, bias, log_rate, norm_weight = map(call.upload, inputs)
     out = call.g.like(gate)
-    weights = taps, bias, log_rate, norm_weight, -5.0, 1e-5
+    weights = taps, bias, log_rate, norm_weight, -5.0, 1e-5, silu_gate
     call.g.recording.kda_step(qkv, decay, beta, gate, *weights, slots, *offsets, advance, out)
     new_windows, new_states = np.hsplit(memory.read(), [windows[0].size])
     output = call.result(out, out.rows, out.cols)
     return output, new_states.reshape(states.shape), new_windows.reshape(windows.shape)
+
+
+def short_conv(
+    windows: Floats, x: Floats, taps: Floats, *, advance: bool, backend: Backend
+) -> tuple[Floats, Floats]:
+    """The result, and the windows `[spans, taps - 1, channels]`."""
+    call = Call("short_conv", backend)
+    memory, out = _Scattered(call, windows), call.g.empty(*x.shape)
+    inputs = call.upload(x), call.upload(taps)
+    call.g.recording.short_conv(*inputs, memory.slots(), _LEAD_BYTES, advance, out)
+    return call.result(out, *x.shape), memory.read()
+
+
+def position_scale(
+    x: Floats, starts: Sequence[int], slope: float, floor: float, *, backend: Backend
+) -> Floats:
+    call = Call("position_scale", backend)
+    out = call.g.empty(*x.shape)
+    call.g.recording.position_scale(call.upload(x), spans_at(call, starts), slope, floor, out)
+    return call.result(out, *x.shape)
 
 
 def copy(words: NDArray[np.int32], *, backend: Backend) -> NDArray[np.int32]:

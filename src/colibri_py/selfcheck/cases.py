@@ -13,7 +13,8 @@ from colibri_py.ops import Backend, Format
 from colibri_py.ops.call import Call
 from colibri_py.runtime.backend import round_up
 from colibri_py.runtime.draws import DrawRequest
-from colibri_py.selfcheck import batched, chains
+from colibri_py.runtime.graph import GELU, PRODUCT, SIGMOID, limited_silu
+from colibri_py.selfcheck import batched, chains, variants
 from colibri_py.selfcheck.random_weights import random_weights
 from colibri_py.selfcheck.tolerance import IN_FLOAT32, Tolerance
 
@@ -44,12 +45,15 @@ def cases(tolerance: Tolerance, formats: Collection[Format]) -> Iterator[Case]:
     for format in formats:
         yield from _experts(rng, format, tolerance)
     yield _lots(rng, tolerance)
+    yield from _biased_experts(rng, tolerance)
     yield from _caches(rng)
     yield from _attention(rng, tolerance)
     yield from _sparse_attention(rng, tolerance)
     yield from _kda(rng)
     yield from _spans(rng, tolerance)
     yield from _chains(rng)
+    yield from _variants(rng)
+    yield from _local_attention(rng, tolerance)
 
 
 def _normal(rng: Random, *shape: int) -> NDArray[np.float32]:
@@ -160,6 +164,17 @@ def _lots(rng: Random, tolerance: Tolerance) -> Case:
     weights = rng.random(ids.shape, np.float32)
     call = partial(chains.streamed_experts, _normal(rng, rows, width), ids, weights, experts)
     return Case(f"experts in lots {rows}x{width}", tolerance.two_products, call)
+
+
+def _biased_experts(rng: Random, tolerance: Tolerance) -> Iterator[Case]:
+    experts = [
+        ops.Expert(*(random_weights(rng, Format.Q4, 64, 64) for _ in range(3))) for _ in "ab"
+    ]
+    for rows in 1, 5, 12, 70:
+        ids = np.argsort(rng.random((rows, 2))).astype(np.int32)
+        inputs = _normal(rng, rows, 64), ids, rng.random(ids.shape, np.float32)
+        call = partial(chains.streamed_experts, *inputs, experts, _normal(rng, 2, 3 * 64))
+        yield Case(f"experts with biases {rows}x64", tolerance.two_products, call)
 
 
 def _in_two_lots(
@@ -289,6 +304,46 @@ def _spans(rng: Random, tolerance: Tolerance) -> Iterator[Case]:
 
 def _over_8_bits(call: Callable[..., Any], *, backend: Backend) -> Any:
     return call(page_type=PageType.FLOAT32 if backend.exact else PageType.INT8, backend=backend)
+
+
+def _variants(rng: Random) -> Iterator[Case]:
+    x, y = 4 * _normal(rng, 2, 6, 72)
+    logits = rng.permuted(np.tile(np.linspace(-2, 2, 40, dtype=np.float32), (3, 1)), axis=1)
+    convolve = partial(batched.short_conv, _normal(rng, 2, 3, 72))
+    shapes = (6, 160), (6, 2), (6, 2), (6, 80), (4, 240), (1, 2), (1, 2), (1, 40)
+    inputs = [_normal(rng, *shape) for shape in shapes]
+    step = partial(batched.kda_step, _normal(rng, 3, 2, 40, 40), _normal(rng, 3, 3, 240), inputs)
+    calls: dict[str, Callable[..., Any]] = {
+        "add a bias": partial(variants.add_bias, x, y[0]),
+        "clamp softly": partial(variants.soft_clamp, x, 3.0),
+        "gelu gate": partial(variants.gate, x, y, GELU),
+        "limited gate": partial(variants.gate, x, y, limited_silu(3.0)),
+        "gate of one column": partial(variants.gate, x[:, :1].copy(), y, SIGMOID),
+        "gate of one row": partial(variants.gate, x[:1], y, PRODUCT),
+        "position_scale": partial(batched.position_scale, x, [3, 98, 999_999], 0.1, 100.0),
+        "route with shared": partial(variants.route_with_shared, logits, 5, 2, x[0, :40]),
+        "short_conv": partial(convolve, np.vstack([x, y]), y[:4], advance=True),
+        "short_conv of one row": partial(convolve, x[:2], y[:4], advance=True),
+        "short_conv without advancing": partial(convolve, x, y[:4], advance=False),
+        "kda_step with shared keys": partial(step, advance=True, silu_gate=True),
+    }
+    for name, call in calls.items():
+        yield Case(name, IN_FLOAT32.two_products, call)
+
+
+def _local_attention(rng: Random, tolerance: Tolerance) -> Iterator[Case]:
+    caches = _normal(rng, 2, 2, 384, 48).astype(np.float16).astype(np.float32)
+    sinks = 2 + _normal(rng, 4)
+
+    def attend(q: NDArray[np.float32], *, backend: Backend, **options: Any) -> Any:
+        options["page_type"] = PageType.FLOAT32 if backend.exact else PageType.HALF
+        return batched.attention(q, caches, [3, 300], scale=0.2, backend=backend, **options)
+
+    for rows in 1, 20:
+        call = partial(attend, _normal(rng, 2 * rows, 4, 24), window=50, sinks=sinks)
+        yield Case(f"attention 2x{rows} in a window", tolerance.two_products, call)
+        call = partial(call, distance_bias=_normal(rng, 2 * rows, 4, 30))
+        yield Case(f"attention 2x{rows} with a bias", tolerance.two_products, call)
 
 
 def _chains(rng: Random) -> Iterator[Case]:

@@ -104,6 +104,7 @@ def streamed_experts(
     ids: NDArray[np.int32],
     weights: Floats,
     experts: Sequence[ops.Expert],
+    biases: Floats | None = None,
     *,
     backend: Backend,
 ) -> Floats:
@@ -115,7 +116,13 @@ def streamed_experts(
     table, storage = backend.tensor(1, 2 * len(experts)), [each.buffer for each in places.values()]
     listed = Experts(layouts[0], table, storage, _Lots(backend, table, places))
     routing = Routing(call.upload(ids), call.upload(weights))
-    block = call.g.moe_block_begin(call.upload(x), routing, listed, SILU)
+    block = call.g.moe_block_begin(
+        call.upload(x),
+        routing,
+        listed,
+        SILU,
+        biases=None if biases is None else call.upload(biases),
+    )
     return _results(call, call.g.moe_block_end(block))[0]
 
 

@@ -20,20 +20,23 @@ class CpuShare:
 
     def __init__(self, card: Backend, cpu: Backend) -> None:
         self._card, self._cpu = card, cpu
-        self._tensors: dict[tuple[str, int], Tensor] = {}
+        self._tensors: dict[tuple[str, int, int], Tensor] = {}
 
     def compute(self, block: MoeBlock, x: Floats, ids: NDArray[np.int32], places: Places) -> None:
         """`x` and `ids` are the block's, as the host has them."""
         table = self._tensor("table", 1, block.experts.table.cols)
         write_table(self._cpu, table, places)
         storage = list({place.buffer for place in places.values()})
+        biases = self._biases(block, places)
         chosen, is_ours = ids.ravel(), np.zeros(table.cols // 2, bool)
         is_ours[list(places)] = True
         slots = np.flatnonzero(is_ours[chosen])
         slots = slots[np.argsort(chosen[slots], kind="stable")]  # so that each expert is read once
         for first in range(0, len(slots), _MOST_SLOTS):
             own = slots[first : first + _MOST_SLOTS]
-            outputs = self._outputs(block, x[own // ids.shape[1]], chosen[own], table, storage)
+            outputs = self._outputs(
+                block, x[own // ids.shape[1]], chosen[own], table, storage, biases
+            )
             for slot, output in zip(own.tolist(), outputs, strict=True):
                 self._card.write(block.outputs.row_range(slot, 1), output)
 
@@ -44,6 +47,7 @@ class CpuShare:
         ids: NDArray[np.int32],
         table: Tensor,
         storage: Sequence[Buffer],
+        biases: Tensor | None,
     ) -> Floats:
         own_x, own_ids, outputs = (
             self._tensor(role, _MOST_SLOTS, cols).row_range(0, len(ids))
@@ -54,12 +58,22 @@ class CpuShare:
         recording = Recording()
         layout, activation = block.experts.layout, block.activation
         recording.moe_block_begin(
-            own_x, own_ids, table, storage, layout, activation, outputs, Lot.ONLY
+            own_x, own_ids, table, storage, layout, activation, biases, outputs, Lot.ONLY
         )
         self._cpu.compile(recording)()
         return self._cpu.read(outputs)
 
+    def _biases(self, block: MoeBlock, places: Places) -> Tensor | None:
+        """Only the rows of these experts are fetched from the card."""
+        if block.biases is None:
+            return None
+        own = self._tensor("biases", block.experts.table.cols // 2, block.biases.cols)
+        for expert in places:
+            values = self._card.read(block.biases.row_range(expert, 1))
+            self._cpu.write(own.row_range(expert, 1), values)
+        return own
+
     def _tensor(self, role: str, rows: int, cols: int) -> Tensor:
-        if (role, cols) not in self._tensors:
-            self._tensors[role, cols] = self._cpu.tensor(rows, cols)
-        return self._tensors[role, cols]
+        if (role, rows, cols) not in self._tensors:
+            self._tensors[role, rows, cols] = self._cpu.tensor(rows, cols)
+        return self._tensors[role, rows, cols]

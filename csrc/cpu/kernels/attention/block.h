@@ -35,10 +35,29 @@ struct Entries {
 
 template <Index kQueries, typename Number = float>
 struct Block {
+  // Adds the bias to a query's scores, which lie `step` apart, and rules out what it does not see.
+  void mask(Index query, Index padded, float* scores, Index step) const {
+    for (Index t = 0; t < skipped[query]; ++t) {
+      scores[t * step] = -INFINITY;
+    }
+    const Index first_biased = std::max<Index>(skipped[query], distance[query] + 1 - bias_extent);
+    for (Index t = first_biased; t < seen[query]; ++t) {
+      scores[t * step] += biases[query][distance[query] - t];
+    }
+    for (Index t = seen[query]; t < padded; ++t) {
+      scores[t * step] = -INFINITY;
+    }
+  }
+
   Entries<Number> entries;
-  Index count;                  // positions that any query sees
-  ConstBytes following;         // the entries to fetch meanwhile, from the next page
-  std::int32_t seen[kQueries];  // by each query; 0 if it lies before the block
+  Index count;           // up to the last position that any query sees
+  ConstBytes following;  // the entries to fetch meanwhile, from the next page
+  // A query sees the positions from `skipped` up to `seen`. Both are 0 if it sees none.
+  std::int32_t skipped[kQueries];
+  std::int32_t seen[kQueries];
+  Index distance[kQueries];  // back from each query to the block's first position
+  const float* biases[kQueries];
+  Index bias_extent;
 };
 
 // Fetches the next block in the order of its addresses, a little at each step of the work on this

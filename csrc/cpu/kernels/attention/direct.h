@@ -147,7 +147,7 @@ class DirectAttention {
                      ReadAhead& ahead, Sums<kQueries> sums) {
     ahead.step();
     const Index padded = round_up(block.count, kHeadPartials);
-    std::fill(weights + block.seen[query], weights + padded, -INFINITY);
+    block.mask(query, padded, weights, 1);
     Floats highest = splat(-INFINITY);
     for (Index t = 0; t < padded; t += kWidth) {
       const Floats scores = load(weights + t);

@@ -110,9 +110,7 @@ class TiledAttention {
   static void soften(const Block<kQueries>& block, float* weights, Sums<kQueries> sums) {
     const Index padded = round_up(block.count, kHeadPartials);
     for (Index query = 0; query < kQueries; ++query) {
-      for (Index t = block.seen[query]; t < padded; ++t) {
-        weights[t * kQueries + query] = -INFINITY;
-      }
+      block.mask(query, padded, weights + query, kQueries);
     }
     subtract_best(block, padded, weights, sums.best);
     exponentiate(weights, padded * kQueries);

@@ -82,10 +82,11 @@ def _position_bytes(pages: Pages) -> int:
 
 
 def _attention(call: Call, q: Tensor, pages: Pages, *rest: Any) -> Work:
-    selected, out = rest[-2:]
-    seen = _positions_seen(call, q.rows, selected.cols if selected else None)
-    read = min(call.position + q.rows, seen)
-    return Work(read * _position_bytes(pages) + _bytes(q, out), seen * (q.cols + out.cols))
+    selected, window, sinks, bias, out = rest[-5:]
+    seen = _positions_seen(call, q.rows, selected.cols if selected else window or None)
+    read = min(call.position + q.rows, window + q.rows - 1 if window else seen)
+    moved = read * _position_bytes(pages) + _bytes(q, sinks, bias, out)
+    return Work(moved, seen * (q.cols + out.cols))
 
 
 def _index_select(call: Call, q: Tensor, weights: Tensor, keys: Pages, *rest: Any) -> Work:
@@ -114,6 +115,8 @@ def _experts(
     table: Tensor,
     storage: object,
     layout: ExpertLayout,
+    activation: object,
+    biases: Tensor | None,
     *rest: object,
 ) -> Work:
     """Counts the experts that were chosen and are in memory."""
@@ -122,6 +125,7 @@ def _experts(
     computed = chosen[addresses[chosen] != 0]
     matrices = layout.gate, layout.up, layout.down
     expert_bytes = sum(matrix.rows * _row_bytes(matrix) for matrix in matrices)
+    expert_bytes += biases.cols * ELEMENT_BYTES if biases else 0
     expert_weights = sum(matrix.rows * matrix.cols for matrix in matrices)
     moved = np.unique(computed).size * expert_bytes + _bytes(x, ids, *rest)
     return Work(moved, computed.size * expert_weights)

@@ -67,5 +67,7 @@ def _attention(backend: Backend, heads: _Heads, rows: int, depth: int) -> Step:
     backend.write(start, np.array([depth - rows], np.int32))
     q, out = (backend.tensor(rows, heads.queries * dim) for dim in (heads.key, heads.value))
     recording, spans = _native.Recording(), _native.Spans(start, 0)
-    recording.attention(q, pages, heads.queries, heads.value_offset, 0.1, spans, None, out)
+    recording.attention(
+        q, pages, heads.queries, heads.value_offset, 0.1, spans, None, 0, None, None, out
+    )
     return backend.compile(recording)
