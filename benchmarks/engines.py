@@ -4,7 +4,9 @@ import json
 import shlex
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -31,7 +33,7 @@ def typical(speeds: list[float], case: Case) -> float:
 def run_colibri(case: Case, model: Path, threads: int) -> ColibriRun:
     command = [sys.executable, "-m", "colibri_py", "bench", str(model), *_flags(case.sizes)]
     command += ["-r", str(case.repeats), "--bits", str(case.bits), "--threads", str(threads)]
-    figures = run_for_json([*command, *case.options, "--backend", "cpu", "--json"])
+    figures = run_for_json([*command, *case.options, "--backend", case.backend, "--json"])
     speeds = {phase: figures[f"{phase}_tok_s"] for phase in PHASES}
     if case.sizes.depth:
         speeds = {phase: figures["spread"][f"{phase}_tok_s"]["max"] for phase in PHASES}
@@ -46,6 +48,10 @@ class Setting(NamedTuple):
         return f"{self.peer_type} {self.flags}"
 
 
+Samples = dict[Phase, list[float]]  # tokens a second, in each repeat
+Timer = Callable[[Sizes, Setting], Samples]
+
+
 @dataclass(frozen=True)
 class Llama:
     """A built llama.cpp."""
@@ -55,13 +61,22 @@ class Llama:
     threads: int
 
     name = "llama.cpp"
+    gpu_layers = 0
 
     def flags_to_try(self) -> list[str]:
         return ["-fa 1", "-fa 0", f"-fa 1 {_CACHE_8}"]
 
-    def best_setting(self, case: Case, phase: Phase) -> Setting:
+    def timer(self, case: Case) -> Timer:
+        """It remembers its runs, so that two phases can share one."""
+        return cache(partial(self._speeds, case))
+
+    def best_settings(self, case: Case) -> dict[Phase, Setting]:
+        timer = self.timer(case)
+        return {phase: self._best_setting(case, phase, timer) for phase in case.targets}
+
+    def _best_setting(self, case: Case, phase: Phase, timer: Timer) -> Setting:
         """By short trials: first of the types of weights, and then of the flags."""
-        sizes = Sizes(*map(min, case.sizes.only(phase), _TRIAL))
+        sizes = Sizes(*map(min, case.peer_sizes(phase), _TRIAL))
         if not case.sizes.depth:
             sizes = sizes._replace(depth=min(sizes.depth, _TRIAL.prompt))
         speeds: dict[Setting, float] = {}
@@ -69,7 +84,7 @@ class Llama:
         def trial(setting: Setting) -> float:
             if setting not in speeds:
                 try:
-                    speeds[setting] = max(self.speeds(case, sizes, setting))
+                    speeds[setting] = max(timer(sizes, setting)[phase])
                     outcome = f"{speeds[setting]:.1f}"
                 except click.ClickException as error:
                     if not speeds:  # The plainest setting must work.
@@ -83,16 +98,30 @@ class Llama:
         first = max((Setting(peer_type, flags[0]) for peer_type in types), key=trial)
         return max((first._replace(flags=each) for each in flags), key=trial)
 
-    def speeds(self, case: Case, sizes: Sizes, setting: Setting) -> list[float]:
-        """Of one phase, the other's count being 0."""
+    def _speeds(self, case: Case, sizes: Sizes, setting: Setting) -> Samples:
+        """Of the phases whose count is not 0."""
         gguf = case.workload.gguf(self.gguf_folder, setting.peer_type)
-        command = [str(self.program), "-m", str(gguf), "-t", str(self.threads), "-ngl", "0"]
-        command += [*setting.flags.split(), *self._work(sizes, case.repeats), "-o", "json"]
-        [test] = run_for_json(command)
-        return list(test["samples_ts"])
+        command = [str(self.program), "-m", str(gguf), "-t", str(self.threads)]
+        command += ["-ngl", str(self.gpu_layers), *setting.flags.split()]
+        tests = run_for_json([*command, *self._work(sizes, case.repeats), "-o", "json"])
+        if (
+            self.gpu_layers and not tests[0]["gpu_info"]
+        ):  # It falls back on the CPU, and exits with 0.
+            raise click.ClickException(f"{self.program} found no GPU: is it built for one?")
+        phases = [phase for phase, count in zip(PHASES, sizes[:2], strict=True) if count]
+        return {phase: test["samples_ts"] for phase, test in zip(phases, tests, strict=True)}
 
     def _work(self, sizes: Sizes, repeats: int) -> list[str]:
         return [*_flags(sizes), "-r", str(repeats)]
+
+
+class GpuLlama(Llama):
+    """A llama.cpp that is built for a GPU."""
+
+    gpu_layers = 99
+
+    def flags_to_try(self) -> list[str]:
+        return ["-fa on -ub 2048"]
 
 
 class IkLlama(Llama):

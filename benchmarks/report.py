@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from benchmarks.engines import ColibriRun, IkLlama, Llama, Setting, typical
-from benchmarks.workloads import PHASES, Case, Phase
+from benchmarks.workloads import GRANITE, PHASES, Case, Phase
 
 MB = 10**6
 MEMORY_FACTOR, MEMORY_ALLOWANCE = 1.15, 300 * MB
@@ -45,7 +45,10 @@ class Comparison:
         return max(run.peak_rss_bytes for run in self.colibri)
 
     @property
-    def limit_bytes(self) -> float:
+    def limit_bytes(self) -> float | None:
+        """The limit is for a CPU's memory."""
+        if self.case.backend != "cpu":
+            return None
         return MEMORY_FACTOR * self.colibri[0].held_bytes + MEMORY_ALLOWANCE + self.cache_bytes
 
     def misses(self) -> list[str]:
@@ -58,7 +61,7 @@ class Comparison:
                 if ours < ratio * theirs:
                     wanted = f"{ratio} times {peer}'s {theirs:.2f} ({runs.setting})"
                     missed.append(f"{phase} is {ours:.2f} tok/s, below {wanted}")
-        if self.peak_bytes > self.limit_bytes:
+        if self.limit_bytes and self.peak_bytes > self.limit_bytes:
             peak, limit = _megabytes(self.peak_bytes), _megabytes(self.limit_bytes)
             missed.append(f"peak memory is {peak} MB, above the limit of {limit} MB")
         return [f"{self.case.title} at {self.case.bits} bits: {miss}" for miss in missed]
@@ -73,14 +76,17 @@ class Comparison:
                     cells += [f"{theirs:.1f} ({runs.setting})", f"{self.speed(phase) / theirs:.2f}"]
                 else:
                     cells += ["", ""]
-        sizes = self.colibri[0].held_bytes, self.peak_bytes, self.limit_bytes
-        return [*cells, *map(_megabytes, sizes)]
+        cells.append(_megabytes(self.colibri[0].held_bytes))
+        if self.limit_bytes is None:
+            return [*cells, "", ""]
+        return [*cells, _megabytes(self.peak_bytes), _megabytes(self.limit_bytes)]
 
 
 def depth_findings(comparisons: Mapping[str, Comparison]) -> dict[str, bool]:
-    """What a deep context costs us, as far as the cases that ran show it, and if that is right."""
+    """What a deep context costs Granite, as far as the cases show it, and if that is right."""
     findings = {}
-    for deep in (each for each in comparisons.values() if each.case.sizes.depth):
+    granite = [each for each in comparisons.values() if each.case.workload is GRANITE]
+    for deep in (each for each in granite if each.case.sizes.depth):
         if shallow := comparisons.get("rows"):
             best = max(run.speeds["decode"] for run in shallow.colibri)
             share = deep.speed("decode") / best

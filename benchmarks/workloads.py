@@ -1,7 +1,7 @@
 """What is timed, and which of llama.cpp's quantizations stand against ours."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -37,14 +37,27 @@ GRANITE = Workload(
     peer_types={8: ("Q8_0",), 4: ("Q4_0", "Q4_K_M")},
 )
 
-SLICE = Workload(
-    name="slice",
-    peer_types={8: ("Q8_0",), 4: ("Q4_0",)},
-    quantize_flags=("--tensor-type", "exps=mxfp4"),  # both engines keep the experts as stored
-    convert_note=(
-        "The slice has no tokenizer, so first let the converter's KimiK3Model.set_vocab do only\n"
+_KEEP_EXPERTS = "--tensor-type", "exps=mxfp4"  # both engines keep the experts as stored
+
+
+def _no_tokenizer(converter: str) -> str:
+    return (
+        f"There is no tokenizer, so first let the converter's {converter}.set_vocab do only\n"
         '  self.gguf_writer.add_tokenizer_model("none")'
-    ),
+    )
+
+
+SLICE = Workload("slice", {8: ("Q8_0",), 4: ("Q4_0",)}, _KEEP_EXPERTS, _no_tokenizer("KimiK3Model"))
+
+# Named as `benchmarks.make_layers` names them.
+_SIZE_NOTE = '\n  self.gguf_writer.add_vocab_size(self.hparams["vocab_size"])'
+GPT_OSS = Workload(
+    "gpt-oss", {4: ("Q4_0",)}, _KEEP_EXPERTS, _no_tokenizer("GptOssModel") + _SIZE_NOTE
+)
+QWEN = Workload(
+    "qwen3.5",
+    {4: ("Q4_0",)},
+    convert_note=f"{_no_tokenizer('Qwen3_5MoeTextModel')}{_SIZE_NOTE}\nConvert with --no-mtp.",
 )
 
 
@@ -73,12 +86,39 @@ class Case:
     targets: dict[Phase, float]  # the phases to compare, each with its least ratio to llama.cpp
     repeats: int = 2  # timings within a turn
     options: tuple[str, ...] = ()  # for colibri
+    backend: str = "cpu"
+
+    def peer_sizes(self, phase: Phase) -> Sizes:
+        """Filling a deep context takes a peer minutes on a CPU, so one filling serves both phases.
+
+        The peer then decodes without the prompt in its context, which favours it a little.
+        """
+        if self.backend == "cpu" and self.sizes.depth and len(self.targets) > 1:
+            return self.sizes
+        return self.sizes.only(phase)
+
+    def on_gpu(self, backend: str) -> "Case":
+        """With enough work to occupy a GPU, where the target is to be ahead."""
+        sizes = self.sizes._replace(prompt=2048, new=128)
+        ahead: dict[Phase, float] = dict.fromkeys(PHASES, 1)
+        return replace(self, sizes=sizes, targets=ahead, repeats=5, options=(), backend=backend)
 
 
 _USUAL: dict[Phase, float] = {"prefill": 2, "decode": 1.3}
 _DEEP = Sizes(1, 32, 8191)
 # Filled in chunks as long as the usual prompt, so that the two differ only in their caches.
 _CHUNK = "--chunk", "512"
+
+LAYER_CASES = {
+    "gpt-oss": Case("gpt-oss-20b, 4 layers", GPT_OSS, 4, Sizes(512, 64), _USUAL),
+    "gpt-oss-depth": Case(
+        "gpt-oss-20b, 4 layers at depth 8,192", GPT_OSS, 4, Sizes(512, 64, 8192), _USUAL, 2, _CHUNK
+    ),
+    "qwen3.5": Case("Qwen3.5-35B-A3B, 4 layers", QWEN, 4, Sizes(512, 64), _USUAL),
+    "qwen3.5-depth": Case(
+        "Qwen3.5-35B-A3B, 4 layers at depth 8,192", QWEN, 4, Sizes(512, 64, 8192), _USUAL, 2, _CHUNK
+    ),
+}
 
 CASES = {
     "granite-8": Case("Granite", GRANITE, 8, Sizes(512, 64), _USUAL),
@@ -99,4 +139,5 @@ CASES = {
     ),
     "slice-8": Case("The slice", SLICE, 8, Sizes(128, 16), _USUAL),
     "slice-4": Case("The slice", SLICE, 4, Sizes(128, 16), _USUAL),
+    **LAYER_CASES,
 }

@@ -6,11 +6,18 @@ import subprocess
 import pytest
 from click.testing import CliRunner
 
-from benchmarks import compare, fast_against_exact, make_slice, rows
+from benchmarks import compare, fast_against_exact, make_layers, make_slice, rows
 from colibri_py.weights.config import Config
 from colibri_py.weights.sources.shards import Checkpoint
 
 LLAMA_DECODE = {"Q4_0": (50, 48, 47), "Q4_K_M": (55, 52, 51)}  # -fa 0, -fa 1, an 8-bit cache
+NARROW = {
+    **dict.fromkeys(
+        ("vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size"), 64
+    ),
+    **dict.fromkeys(("num_experts", "num_local_experts", "num_attention_heads"), 8),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+}
 
 
 @pytest.fixture
@@ -97,6 +104,63 @@ def test_both_rows_at_depth_share_the_peers_runs(run):
     assert (result.stdout.count("| 56.0 (Q4_K_M -fa 0) |"), result.exit_code) == (2, 0)
 
 
+@pytest.fixture
+def run_layers(tmp_path, monkeypatch):
+    """Compare the rows of --layers. The peer prefills at 100 tokens a second, and decodes at 10."""
+    (tmp_path / "llama-bench").touch()
+    for name, model in make_layers.MODELS.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(model.config))
+        (tmp_path / f"{name}-Q4_0.gguf").touch()
+
+    def run(*options, prefill, decode, gpu=""):
+        commands = []
+
+        def engine(command, **_):
+            commands.append(" ".join(command))
+            if "colibri_py" in command:
+                output = {"prefill_tok_s": prefill, "decode_tok_s": decode}
+                output["spread"] = {name: {"max": speed} for name, speed in output.items()}
+                output |= {"peak_rss_bytes": 10**9, "held_bytes": 10**9}
+            else:
+                output = [
+                    {"samples_ts": [speed], "gpu_info": gpu}
+                    for flag, speed in (("-p", 100), ("-n", 10))
+                    if command[command.index(flag) + 1] != "0"
+                ]
+            return subprocess.CompletedProcess(command, 0, json.dumps(output), "")
+
+        monkeypatch.setattr(subprocess, "run", engine)
+        folders = [f"--{option}={tmp_path}" for option in ("llama", "gguf", "layers")]
+        result = CliRunner().invoke(compare.main, [*folders, *options], catch_exceptions=False)
+        return result, commands
+
+    return run
+
+
+def test_a_peer_fills_a_deep_context_once_a_round(run_layers):
+    result, commands = run_layers("--rounds=2", prefill=200, decode=12)
+    deep = [command for command in commands if "llama-bench" in command and "-d 8" in command]
+    assert ["-p 512 -n 64 -d 8192" in command for command in deep] == [True] * 4  # two models
+    assert result.stdout.count("| 2.00 |") == result.stderr.count("decode is 12.00") == 4
+    assert (result.stderr.count("Target missed"), result.exit_code) == (4, 1)
+
+
+@pytest.mark.parametrize(("decode", "misses"), [(11, 0), (9, 4)])
+def test_on_a_gpu_the_target_is_to_be_ahead(run_layers, decode, misses):
+    result, commands = run_layers("--backend=cuda", prefill=101, decode=decode, gpu="H100")
+    assert (result.stderr.count("Target missed"), result.exit_code) == (misses, bool(misses))
+    assert all("-ngl 99 -fa on -ub 2048" in each or "--backend cuda" in each for each in commands)
+    for work in "-p 2048 -n 128 -d 8192", "-p 2048 -n 0 -d 8192", "-p 0 -n 128 -d 10240":
+        assert any(work in command for command in commands)
+
+
+def test_a_peer_that_finds_no_gpu_is_not_compared_with_one(run_layers):
+    result, _ = run_layers("--backend=cuda", prefill=101, decode=11)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "found no GPU" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("seconds", "count"),
     [({1: 1, 2: 2, 4: 2}, 0), ({3: 1, 4: 1.6}, 1), ({1: 1, 2: 2.4, 3: 2}, 2)],
@@ -150,3 +214,18 @@ def test_the_slice_is_a_checkpoint_and_overwrites_nothing(tiny_k3, tmp_path):
     router = Checkpoint(tmp_path).tensor("model.layers.3.block_sparse_moe.gate.weight")
     assert router.shape == (128, 96)
     assert "is not empty" in CliRunner().invoke(make_slice.main, arguments).stderr
+
+
+@pytest.mark.parametrize("name", ["qwen3.5"])
+def test_the_layers_run_when_made_narrow(name, tmp_path, monkeypatch):
+    config = make_layers.MODELS[name].config
+    settings = config.get("text_config", config)
+    for key, size in NARROW.items():
+        if key in settings:
+            monkeypatch.setitem(settings, key, size)
+    assert CliRunner().invoke(make_layers.main, [name, str(tmp_path)]).exit_code == 0
+    arguments = [str(tmp_path), "--backend=cpu", "-p", "9", "-n", "2"]
+    result = CliRunner().invoke(fast_against_exact.main, arguments, catch_exceptions=False)
+    divergences = [float(line.split(" | ")[2]) for line in result.stdout.splitlines()[2:]]
+    assert [0 < each < 0.1 for each in divergences] == [True, True]
+    assert "is not empty" in CliRunner().invoke(make_layers.main, [name, str(tmp_path)]).stderr
