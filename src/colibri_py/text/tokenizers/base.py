@@ -25,7 +25,14 @@ class Tokenizer(Protocol):
         """The id of each control token, by its spelling."""
 
     def encode(self, text: str, *, allow_control: bool) -> list[int]:
-        """Encode, adding nothing. Without `allow_control`, a control spelling is plain text."""
+        """Encode, adding no control token.
+
+        Without `allow_control`, the text is a part of something longer: a control spelling is
+        plain text, and no `opening_space` is put before it.
+        """
+
+    def opening_space(self, text: str, *, is_first: bool) -> str:
+        """What the vocabulary puts before a prompt's first text, or one after a control token."""
 
     def encode_prompt(self, text: str) -> list[int]:
         """Encode a raw prompt: control spellings count, and a BOS is added if the files say so."""
@@ -62,7 +69,8 @@ def encode_segments(segments: Iterable[Segment], tokenizer: Tokenizer) -> list[i
         if isinstance(segment, int):
             ids.append(segment)
         else:
-            ids += tokenizer.encode(segment, allow_control=False)
+            space = tokenizer.opening_space(segment, is_first=not ids)
+            ids += tokenizer.encode(space + segment, allow_control=False)
     return ids
 
 

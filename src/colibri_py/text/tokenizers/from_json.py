@@ -1,7 +1,6 @@
 """The tokenizer of a Hugging Face `tokenizer.json`."""
 
 import json
-import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import takewhile
@@ -12,6 +11,7 @@ import tokenizers
 
 from colibri_py.errors import CheckpointError
 from colibri_py.files import read_json_table
+from colibri_py.text.tokenizers import sentencepiece
 from colibri_py.text.tokenizers.base import require_unicode
 from colibri_py.text.tokenizers.config import TokenizerConfig
 from colibri_py.text.tokenizers.guards import blaming_tokenizer, check_stages
@@ -29,7 +29,9 @@ class JsonTokenizer:
         description = read_json_table(path)
         self._path = path
         with blaming_tokenizer(path):
+            description = sentencepiece.with_configured_spaces(description, config.settings)
             self._with_control = _build(description)
+            self._opening_space = sentencepiece.OpeningSpace(description)
         _add_configured_tokens(self._with_control, config)
         self._spelling_to_bytes = _choose_decoder(description.get("decoder"), path)
         self._added = self._with_control.get_added_tokens_decoder()
@@ -64,6 +66,9 @@ class JsonTokenizer:
                 ids.append(token)
         return ids
 
+    def opening_space(self, text: str, *, is_first: bool) -> str:
+        return self._opening_space.before(text, is_first=is_first)
+
     def count_in_steps(self, text: str, *, allow_control: bool = False) -> Iterator[int]:
         # A cut changes the tokens beside it. So each step starts a little early, and counts what
         # it adds to that overlap: the effects of both cuts are in both terms, and cancel.
@@ -78,7 +83,9 @@ class JsonTokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         if token in self._added:
-            return str(self._added[token].content).encode()
+            content: str = self._added[token].content
+            if self.is_control(token) or self._spelling_to_bytes is _byte_level_bytes:
+                return content.encode()
         spelling = self._with_control.id_to_token(token)
         return b"" if spelling is None else self._spelling_to_bytes(spelling)
 
@@ -88,7 +95,9 @@ class JsonTokenizer:
     @cached_property
     def _without_control(self) -> tokenizers.Tokenizer:
         # A copy, because flipping the switch for each call would not be safe among threads.
-        copy = tokenizers.Tokenizer.from_str(self._with_control.to_str())
+        description = json.loads(self._with_control.to_str())
+        sentencepiece.remove_opening_space(description)
+        copy = tokenizers.Tokenizer.from_str(json.dumps(description))
         copy.encode_special_tokens = True
         return copy
 
@@ -114,7 +123,8 @@ def _is_marker(spelling: str) -> bool:
 
     The letters, words and runs of whitespace that some vocabularies add are only text.
     """
-    return not all(letter.isalnum() or letter.isspace() for letter in spelling)
+    text = spelling.replace(sentencepiece.SPACE, " ")
+    return not all(letter.isalnum() or letter.isspace() for letter in text)
 
 
 def _add_configured_tokens(tokenizer: tokenizers.Tokenizer, config: TokenizerConfig) -> None:
@@ -149,7 +159,7 @@ def _choose_decoder(decoder: dict[str, Any] | None, path: Path) -> Callable[[str
     if "ByteLevel" in kinds:
         return _byte_level_bytes
     if "ByteFallback" in kinds or "Metaspace" in kinds:
-        return _sentencepiece_bytes
+        return sentencepiece.spelled_bytes
     raise CheckpointError(
         f"{path}: need a ByteLevel, ByteFallback or Metaspace decoder, got {kinds or 'none'}"
     )
@@ -168,9 +178,3 @@ _BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
 
 def _byte_level_bytes(spelling: str) -> bytes:
     return b"".join(_BYTE_LEVEL_ALPHABET.get(letter, letter.encode()) for letter in spelling)
-
-
-def _sentencepiece_bytes(spelling: str) -> bytes:
-    if single_byte := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", spelling):
-        return bytes.fromhex(single_byte[1])
-    return spelling.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()

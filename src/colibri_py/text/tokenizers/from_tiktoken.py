@@ -51,6 +51,9 @@ class TiktokenTokenizer:
     def encode(self, text: str, *, allow_control: bool) -> list[int]:
         return list(chain.from_iterable(self._encode_parts(text, allow_control)))
 
+    def opening_space(self, text: str, *, is_first: bool) -> str:
+        return ""
+
     def count_in_steps(self, text: str, *, allow_control: bool = False) -> Iterator[int]:
         return map(len, self._encode_parts(text, allow_control))
 
