@@ -95,9 +95,11 @@ class JsonTokenizer:
     @cached_property
     def _without_control(self) -> tokenizers.Tokenizer:
         # A copy, because flipping the switch for each call would not be safe among threads.
-        description = json.loads(self._with_control.to_str())
-        sentencepiece.remove_opening_space(description)
-        copy = tokenizers.Tokenizer.from_str(json.dumps(description))
+        source = self._with_control.to_str()
+        if self.opening_space("a", is_first=True):
+            sentencepiece.remove_opening_space(description := json.loads(source))
+            source = json.dumps(description)
+        copy = tokenizers.Tokenizer.from_str(source)
         copy.encode_special_tokens = True
         return copy
 
