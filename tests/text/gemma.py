@@ -1,4 +1,4 @@
-"""A small vocabulary and template in Gemma 4's manner, and a model that says what it is asked to."""
+"""A small vocabulary and template like Gemma 4's, and a model that says what it is asked to."""
 
 import json
 import string

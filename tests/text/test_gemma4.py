@@ -116,7 +116,10 @@ def test_after_a_result_the_reply_begins_in_the_thought(gemma):
         (f"{{a:[1,-2.5e-3,{{b c:[]}}],d:{Q}7{Q}}}", {"a": [1, -0.0025, {"b c": []}], "d": "7"}),
         ("{a:true,b:null,c:None}", {"a": True, "b": None, "c": None}),
         (f'{{ {Q}a:b{Q} : 1, "c": "\\u00e9", }}', {"a:b": 1, "c": "é"}),
-        ("{a:New York,b:007,c:1e999,d:NaN}", {"a": "New York", "b": "007", "c": "1e999", "d": "NaN"}),
+        (
+            "{a:New York,b:007,c:1e999,d:NaN}",
+            {"a": "New York", "b": "007", "c": "1e999", "d": "NaN"},
+        ),
     ],
 )
 def test_arguments_become_json(gemma, written, arguments):
@@ -125,7 +128,8 @@ def test_arguments_become_json(gemma, written, arguments):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["", "{a}", "{a:}", "{a:1", f"{{a:{Q}x}}", "{}}", "{a:" + "[" * 64 + "]" * 64 + "}"]
+    "arguments",
+    ["", "{a}", "{a:}", "{a:1", f"{{a:{Q}x}}", "{}}", "{a:" + "[" * 64 + "]" * 64 + "}"],
 )
 def test_a_broken_call_is_text(gemma, arguments):
     reply = gemma.model.chat(asking(call(arguments)), temperature=0)

@@ -26,7 +26,7 @@ def style(request, tmp_path):
     return load_tokenizer(write_sentencepiece_files(tmp_path, **settings)), spaced
 
 
-@pytest.mark.transformers
+@pytest.mark.slow
 def test_ids_are_those_of_transformers(style, tmp_path):
     reference = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(tmp_path)
     assert [*map(style[0].encode_prompt, TEXTS)] == reference(TEXTS).input_ids

@@ -114,11 +114,15 @@ class Values(BareValues):
             elif keyword in ("additionalProperties", "items"):
                 both[keyword] = _all_of(first, second)
             elif keyword in _BOUNDS:
-                both[keyword] = max(first, second) if "min" in keyword.lower() else min(first, second)
+                both[keyword] = (
+                    max(first, second) if "min" in keyword.lower() else min(first, second)
+                )
             elif keyword not in ("properties", "prefixItems") and first != second:
                 self._cannot_keep(f"two values of {keyword!r} at once")
         if keys := {*one.get("properties", ()), *other.get("properties", ())}:
-            both["properties"] = {key: _all_of(_member(one, key), _member(other, key)) for key in keys}
+            both["properties"] = {
+                key: _all_of(_member(one, key), _member(other, key)) for key in keys
+            }
         if places := range(max(len(each.get("prefixItems", ())) for each in (one, other))):
             both["prefixItems"] = [_all_of(_item(one, at), _item(other, at)) for at in places]
         return both
@@ -136,7 +140,7 @@ class Values(BareValues):
             ("object", dict, self._object),
             ("array", list, self._array),
         ]
-        values = [schema["const"]] if "const" in schema else schema.get("enum")
+        values: Any = [schema["const"]] if "const" in schema else schema.get("enum")
         for name, kind, spell in containers:
             if name in types and values is None:
                 yield from filter(None, [spell(schema)])
@@ -148,7 +152,9 @@ class Values(BareValues):
         """Members come in the order of the alphabet, which is how the template writes them."""
         grammar = self._grammar
         required = set(schema.get("required", []))
-        keys = sorted({*schema.get("properties", ()), *required}, key=lambda key: (key.lower(), key))
+        keys = sorted(
+            {*schema.get("properties", ()), *required}, key=lambda key: (key.lower(), key)
+        )
         least, most = int(schema.get("minProperties", 0)), schema.get("maxProperties")
         if (least or most is not None) and len(keys) > len(required):
             self._cannot_keep("a number of properties of which some are optional")
@@ -195,7 +201,9 @@ class Values(BareValues):
         inside = ""
         for place, item in reversed([*enumerate(items)][: None if most is None else int(most)]):
             if place == len(items) - 1:
-                item = _listed(str(item), least - place, None if most is None else int(most) - place)
+                item = _listed(
+                    str(item), least - place, None if most is None else int(most) - place
+                )
             comma = '","' if place else ""
             inside = self._grammar.rule(f"{comma} {item} {inside}") + "?" * (place >= least)
         return f'"[" {inside} "]"'
@@ -233,8 +241,8 @@ def _types(schema: Schema) -> list[str]:
     return [name for name in _TYPES if name in names or (name == "integer" and "number" in names)]
 
 
-def _schema_of(value: dict[str, Any] | list[Any]) -> Schema:
-    """The schema that only this value fits."""
+def _schema_of(value: Any) -> Schema:
+    """The schema that only this object or list fits."""
     if isinstance(value, list):
         items = [{"const": item} for item in value]
         return {"prefixItems": items, "items": False, "minItems": len(value)}
