@@ -23,7 +23,7 @@ class ScriptedEngine:
     plan = SimpleNamespace(cache_slots=1)
     chunk = 10**6
     exact = False
-    is_recurrent = True
+    is_recurrent, windows = True, ()
     can_rewind = can_draw = False
 
     def __init__(self, script, context=1000):

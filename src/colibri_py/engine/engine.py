@@ -48,7 +48,8 @@ class Engine:
 
     Attributes:
         is_recurrent: The model has a state that every token changes.
-        can_rewind: It has neither that nor a window, so its pages serve any shorter sequence too.
+        windows: The sizes of those that its caches have.
+        can_rewind: It has neither, so its pages serve any shorter sequence too.
         can_draw: It is worth giving a batch `draws`.
         running: Sequences that keep their state, although a batch leaves them out.
     """
@@ -76,8 +77,8 @@ class Engine:
         self.threads = threads
         self.exact = loaded.backend.exact
         self.is_recurrent = bool(model.manifest.recurrents)
-        self._windows = loaded.room.store.layout.windows
-        self.can_rewind = not (self.is_recurrent or self._windows)
+        self.windows = loaded.room.store.layout.windows
+        self.can_rewind = not (self.is_recurrent or self.windows)
         self.snapshots = snapshots
         self.running: set[Sequence] = set()
         self._hook: Hook | None = None
@@ -136,8 +137,8 @@ class Engine:
                 return self.recover(error)
         sequence.computed = span.start + kept
         flight.advanced.discard(sequence)
-        if self._windows:
-            sequence.free_old_pages(self._windows)
+        if self.windows:
+            sequence.free_old_pages(self.windows)
         del flight.open_spans[sequence]
         if not flight.open_spans:
             self._in_flight = None

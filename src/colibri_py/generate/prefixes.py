@@ -21,7 +21,7 @@ from colibri_py.state.snapshots import branch
 # The fewest tokens between the snapshots of a long prompt. They are taken between chunks, since
 # one more cut would read the experts once more.
 INTERVAL = 1024
-_LEAST_SHARED = 64  # tokens, for which one prompt waits for another
+_LEAST_SHARED = 64  # tokens, for which one prompt waits for another, or is cut once more
 
 
 class Prefixes:
@@ -46,6 +46,10 @@ class Prefixes:
         if not reply.is_scoring_prompt:
             logits = engine.with_state(partial(self._restore, sequence, prompt, donor))
         reply.cuts = self._cuts(request, sequence.computed)
+        if engine.windows:  # A start that came twice, and has left the windows, may come again.
+            shared = engine.snapshots.most_shared(prompt)
+            if sequence.computed + _LEAST_SHARED <= shared < len(request.prompt_ids):
+                reply.cuts = sorted({*reply.cuts, shared})
         return logits
 
     def keep(self, reply: Reply, logits: Floats | None) -> None:

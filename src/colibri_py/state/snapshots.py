@@ -77,6 +77,11 @@ class Snapshots:
             self._refresh(best.origin, best.ids)
         return spared, best
 
+    def most_shared(self, prompt: Prompt) -> int:
+        """The most tokens that it has in common with any, whether or not it can resume there."""
+        own = (snapshot for snapshot in self._snapshots if snapshot.origin in prompt.origins)
+        return max((common_length(snapshot.ids, prompt.ids) for snapshot in own), default=0)
+
     def add(
         self,
         store: StateStore,
