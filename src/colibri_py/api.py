@@ -201,7 +201,7 @@ class Model:
         Args:
             messages: The conversation in OpenAI's shape, each with a "role" and "content".
             tools: The functions that the model may call, in OpenAI's shape.
-            think: "off", "low", "high" or "max", or the nearest of them that the model has. By
+            think: "off", "low", "medium", "high" or "max", or the nearest that the model has. By
                 default, what the model's format chooses.
             tool_choice: "auto", "none", "required", or a function's name in OpenAI's shape.
             response_format: What the answer is held to: OpenAI's "json_object" or "json_schema",

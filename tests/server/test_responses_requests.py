@@ -101,7 +101,7 @@ def test_a_request_of_codex(read):
     assert {"type": "function", **shell} == SHELL
     assert patch["description"].endswith(GRAMMAR["definition"])
     assert find["description"] == "Manuals."
-    assert (chat.think, model.options) == ("high", {})
+    assert (chat.think, model.options) == ("medium", {})
     assert not chat.parallel_tool_calls
 
 

@@ -137,7 +137,7 @@ think_option = click.option(
     "--think",
     cls=EnvironmentOption,
     envvar="K3_THINK",
-    type=click.Choice(["off", "low", "high", "max"]),
+    type=click.Choice(["off", "low", "medium", "high", "max"]),
     help="How hard to reason before answering. By default, what the model's format chooses.",
 )
 

@@ -34,6 +34,6 @@ def _network(config: LlamaConfig, weights: Weights) -> Decoder:
     return Decoder(config, weights, partial(_sublayers, config, weights))
 
 
-_CHAT = ChatFacts("Llama", stop_tokens=("<|eot_id|>", "<|eom_id|>"), has_tools=False)
+_CHAT = ChatFacts("Llama", syntax="llama3", stop_tokens=("<|eot_id|>", "<|eom_id|>"))
 
 FAMILY = Family(LlamaConfig, _network, _CHAT, eos_token_id=2)

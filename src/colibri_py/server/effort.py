@@ -15,7 +15,7 @@ _THINK_OF_EFFORT: dict[str, Think] = {
     "off": "off",
     "minimal": "low",
     "low": "low",
-    "medium": "high",
+    "medium": "medium",
     "high": "high",
     "xhigh": "max",
     "max": "max",

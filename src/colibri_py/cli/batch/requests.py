@@ -28,7 +28,7 @@ _FIELDS = ("prompt", "messages", "response_format", *_FOR_A_CHAT, *_SAMPLING, *_
 # OpenAI's fields that cannot change an answer
 _IDLE = ("model", "user", "store", "stream", "stream_options", "service_tier", "prompt_cache_key")
 _URLS = ("/v1/chat/completions", "/v1/completions")
-_THINK_OF_EFFORT = {"none": "off", "minimal": "low", "medium": "high", "xhigh": "max"}
+_THINK_OF_EFFORT = {"none": "off", "minimal": "low", "xhigh": "max"}
 
 
 @dataclass(frozen=True)

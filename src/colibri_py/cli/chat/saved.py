@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 Message = dict[str, str]
 
-THINK_LEVELS: tuple[Think | None, ...] = ("off", "low", "high", "max", None)
+THINK_LEVELS: tuple[Think | None, ...] = ("off", "low", "medium", "high", "max", None)
 
 _FORMAT = "colibri-chat"
 _VERSION = 1

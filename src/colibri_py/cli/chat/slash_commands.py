@@ -17,7 +17,7 @@ _COMMAND = re.compile(r"(/\w*)(?:[ \t]+(.*))?")
 
 _HELP = """\
 /reset          Start over, with the same system message.
-/think [LEVEL]  Show or set how hard to reason: off, low, high, max or default.
+/think [LEVEL]  Show or set how hard to reason: off, low, medium, high, max or default.
 /save FILE      Write the conversation to FILE.
 /load FILE      Go on with the conversation in FILE, in place of this one.
 /help           Show this.
