@@ -29,9 +29,14 @@ uint splits_for(Index steps, Index row_tiles, Index most, const Encoder& encoder
   return narrow(splits);
 }
 
+// Kernels fetch scales one at a time.
+bool scales_are_aligned(const MatrixLayout& layout) {
+  return layout.group == 0 || layout.scales % storage_of(info_of(layout.format).scale).bytes == 0;
+}
+
 CbProductArguments product_arguments(const ProductInput& input, const MatrixLayout& layout,
                                      const Selection& selection, const Tensor& out) {
-  require(layout.codes % 8 == 0 && layout.scales % 4 == 0, "matmul",
+  require(layout.codes % 8 == 0 && scales_are_aligned(layout), "matmul",
           "weights aligned to 8 bytes on a GPU");
   CbProductArguments arguments{};
   arguments.matrix = matrix_arguments(layout.row_range(0, out.cols));
@@ -140,7 +145,7 @@ void multiply(const ProductInput& input, const MatrixLayout& layout, const Selec
 }
 
 bool can_gate(ProductKernel kernel, const MatrixLayout& gate, const MatrixLayout& up) {
-  const bool aligned_alike = (up.codes - gate.codes) % 16 == 0 && up.scales % 4 == 0;
+  const bool aligned_alike = (up.codes - gate.codes) % 16 == 0 && scales_are_aligned(up);
   const bool strided_alike =
       up.code_stride == gate.code_stride && up.scale_stride == gate.scale_stride;
   return takes_halves(kernel) && up.format == gate.format && up.group == gate.group &&

@@ -1,7 +1,6 @@
 """Qwen3: a dense model that norms each head of its queries and keys."""
 
 from functools import partial
-from typing import Annotated, Any
 
 from colibri_py.models.chat_facts import ChatFacts
 from colibri_py.models.family import Family
@@ -10,22 +9,14 @@ from colibri_py.nn.dense import DenseConfig, dense_mlp
 from colibri_py.nn.gqa import Gqa, GqaConfig
 from colibri_py.weights.builder import Weights
 from colibri_py.weights.config_schema import (
-    EMPTY_IS_ABSENT,
     Count,
     LayerCount,
     Positions,
     Size,
-    only,
 )
-
-# The FP8 releases have scales of 16 bits, which only their shards would show.
-Unquantized = Annotated[
-    Any, only(None, reason="use the BF16 release, with --bits"), EMPTY_IS_ABSENT
-]
 
 
 class Qwen3Config(GqaConfig, DenseConfig):
-    quantization_config: Unquantized = None
     vocab_size: Size = 151936
     hidden_size: Size = 4096
     intermediate_size: Size = 22016

@@ -5,7 +5,7 @@ from functools import partial
 from typing import ClassVar
 
 from colibri_py.models.family import Family
-from colibri_py.models.qwen3 import CHAT, Unquantized
+from colibri_py.models.qwen3 import CHAT
 from colibri_py.nn.decoder import Decoder, DecoderConfig, Mlp, Sublayers, layer_name
 from colibri_py.nn.dense import DenseConfig, dense_mlp
 from colibri_py.nn.gated_delta import GatedDelta, GatedDeltaConfig
@@ -18,7 +18,6 @@ class HybridConfig(GqaConfig, GatedDeltaConfig, DecoderConfig):
     norm_offset: ClassVar[float] = 1
     turns_part: ClassVar[bool] = True
 
-    quantization_config: Unquantized = None
     vocab_size: Size = 248320
     num_attention_heads: Size = 16
     head_dim: Size | None = 256
