@@ -11,6 +11,7 @@ from tests.support.random_tensors import (
     prefixed,
 )
 from tests.support.tiny_models import write_single_file
+from tests.text.vocabularies import write_tokenizer_json_files
 
 YARN = {"rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0}
 YARN |= {"original_max_position_embeddings": 128, "truncate": False}
@@ -32,6 +33,11 @@ CONFIG = {
     "max_position_embeddings": 4096,
     "eos_token_id": 0,
 }
+_MARKERS = "start", "end", "message", "channel", "constrain", "return", "call"
+_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endfor %}"
+    "<|start|>assistant"
+)
 _MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 
 
@@ -57,7 +63,9 @@ def write_gpt_oss(folder, *, packed=True, zeroed=(), **overrides):
     for name, recipe in recipes.items():
         if name.endswith(zeroed):
             recipes[name] = normal(*recipe.shape, spread=0)
-    return write_single_file(folder, config, recipes)
+    write_single_file(folder, config, recipes)
+    write_tokenizer_json_files(folder, _TEMPLATE, [f"<|{name}|>" for name in _MARKERS])
+    return folder
 
 
 def _attention(config):
