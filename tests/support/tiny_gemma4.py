@@ -1,7 +1,14 @@
 """Small random checkpoints of Gemma 4, in the layout of its releases and in that of text alone."""
 
-from tests.support.random_tensors import matrix, norm_weight, normal, prefixed
-from tests.support.tiny_models import write_single_file
+from tests.support.random_tensors import (
+    matrix,
+    norm_weight,
+    normal,
+    prefixed,
+    write_json,
+    write_safetensors,
+)
+from tests.text.gemma import write_sentencepiece_files
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 ROPE = {
@@ -10,7 +17,7 @@ ROPE = {
 }
 TEXT = {
     "model_type": "gemma4_text",
-    "vocab_size": 323,
+    "vocab_size": 375,
     "hidden_size": 96,
     "intermediate_size": 160,
     "num_hidden_layers": 4,
@@ -31,7 +38,6 @@ TEXT = {
     "moe_intermediate_size": 32,
     "hidden_size_per_layer_input": 0,
     "final_logit_softcapping": 8.0,
-    "eos_token_id": 0,
 }
 
 
@@ -48,11 +54,16 @@ def write_gemma4(folder, *, text_only=False, tensors=None, **overrides):
         recipes["lm_head.weight"] = table
     for ending, recipe in (tensors or {}).items():
         recipes |= {name: recipe for name in recipes if name.endswith(ending)}
-    if text_only:
-        return write_single_file(folder, text, recipes)
-    recipes["model.vision_tower.patch_embedder.input_proj.weight"] = normal(4, 8)
-    recipes["model.embed_vision.embedding_projection.weight"] = normal(width, 4)
-    return write_single_file(folder, {"model_type": "gemma4", "text_config": text}, recipes)
+    config = text
+    if not text_only:
+        config = {"model_type": "gemma4", "text_config": text}
+        recipes["model.vision_tower.patch_embedder.input_proj.weight"] = normal(4, 8)
+        recipes["model.embed_vision.embedding_projection.weight"] = normal(width, 4)
+    folder.mkdir(parents=True, exist_ok=True)
+    write_sentencepiece_files(folder)
+    write_json(folder / "config.json", config)
+    write_safetensors(folder / "model.safetensors", recipes, seed=0)
+    return folder
 
 
 def _layer(text, index):
