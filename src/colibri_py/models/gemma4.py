@@ -9,7 +9,6 @@ from pydantic import Field
 from colibri_py._native import Scoring
 from colibri_py.models.chat_facts import ChatFacts
 from colibri_py.models.family import Family
-from colibri_py.models.qwen3 import Unquantized
 from colibri_py.nn.decoder import layer_name
 from colibri_py.nn.layers import GatedMlp, Linear, Norm, Vocabulary
 from colibri_py.nn.moe import RoutedExperts, link, stacked_experts
@@ -54,7 +53,6 @@ class _Heads(Section):
 
 
 class Gemma4Config(RopeByKindConfig):
-    quantization_config: Unquantized = None
     vocab_size: Size = 262144
     hidden_size: Size = 2304
     intermediate_size: Size = 9216
