@@ -9,7 +9,6 @@ import numpy as np
 from colibri_py._native import Scoring
 from colibri_py.models.chat_facts import ChatFacts
 from colibri_py.models.family import Family
-from colibri_py.models.qwen3 import Unquantized
 from colibri_py.nn.config import NoBias
 from colibri_py.nn.decoder import DecoderConfig, Mlp, layer_name
 from colibri_py.nn.kda import Taps
@@ -21,6 +20,7 @@ from colibri_py.runtime.moe_block import Router
 from colibri_py.runtime.tensor import Floats, Tensor
 from colibri_py.weights.builder import Weights
 from colibri_py.weights.config_schema import (
+    EMPTY_IS_ABSENT,
     Count,
     ExpertCount,
     Integer,
@@ -44,7 +44,6 @@ _Stack = Callable[[int], ExpertParts]
 class InklingConfig(DecoderConfig):
     """Keys that begin with `swa_` are for the layers with a window."""
 
-    quantization_config: Unquantized = None
     vocab_size: Size = 201024  # once the config is read, without the rows that only pad
     padded_vocab_size: Annotated[Size, spelled("vocab_size")] = 201024
     unpadded_vocab_size: Size | None = None
@@ -82,6 +81,9 @@ class InklingConfig(DecoderConfig):
     n_shared_experts: ExpertCount = 2
     route_scale: float = 8.0
 
+    quantization_config: Annotated[
+        Any, only(None, reason="use the BF16 release, with --bits"), EMPTY_IS_ABSENT
+    ] = None
     q_bias: NoBias = False
     o_bias: NoBias = False
     use_embed_norm: _Always = True
