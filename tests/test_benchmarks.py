@@ -216,7 +216,7 @@ def test_the_slice_is_a_checkpoint_and_overwrites_nothing(tiny_k3, tmp_path):
     assert "is not empty" in CliRunner().invoke(make_slice.main, arguments).stderr
 
 
-@pytest.mark.parametrize("name", ["qwen3.5"])
+@pytest.mark.parametrize("name", make_layers.MODELS)
 def test_the_layers_run_when_made_narrow(name, tmp_path, monkeypatch):
     config = make_layers.MODELS[name].config
     settings = config.get("text_config", config)
