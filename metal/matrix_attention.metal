@@ -17,6 +17,7 @@ struct CbAttentionMemory {
   uint4 small[cb_block_queries * cb_attention_block / 8];
   float factors[cb_block_queries * 8];
   CbEntry entries[cb_attention_block];
+  ulong first_biases[cb_block_queries];  // kept here, since registers are short
 };
 
 // The query that a thread shares with seven others.
@@ -24,9 +25,6 @@ struct CbQuery {
   device const float* values;
   float factor;  // that brings it into the half range
   float scale;   // on its scores
-  device const float* biases;
-  uint bias_extent;
-  uint first_visible;
   uint visible;
   float best;
   float total;
@@ -121,9 +119,12 @@ inline void cb_score_block(uint runs, thread const CbQuery& query, uint id,
 }
 
 // Turns the scores into weights in `small`, and sets the factors on the sums so far.
-inline void cb_soften_block(uint position, uint id, thread CbQuery& query,
+inline void cb_soften_block(constant CbAttentionArguments& args, device const float* biases,
+                            uint position, uint id, thread CbQuery& query,
                             threadgroup CbAttentionMemory& memory) {
   threadgroup_barrier(mem_flags::mem_threadgroup);
+  uint own_position = query.visible - 1;  // so a later position is at a huge distance
+  uint reach = args.window != 0u ? args.window : query.visible;
   float scores[16];
 #pragma unroll
   for (uint i = 0; i < 4; ++i) {
@@ -136,12 +137,13 @@ inline void cb_soften_block(uint position, uint id, thread CbQuery& query,
       scores[4 * i + j] = is_visible ? cb_component(four, j) : -INFINITY;
     }
   }
-  if (query.bias_extent != 0u) {
+  if (args.bias_extent != 0u) {
 #pragma unroll
     for (uint i = 0; i < 16; ++i) {
-      // It is huge for a position after the query.
-      uint distance = query.visible - 1 - (position + i / 8 * 64 + id % 8 * 8 + i % 8);
-      scores[i] += distance < query.bias_extent ? query.biases[distance] * cb_log2_e : 0.0f;
+      uint distance = own_position - (position + i / 8 * 64 + id % 8 * 8 + i % 8);
+      scores[i] += distance < args.bias_extent
+                       ? biases[memory.first_biases[id / 8] + distance] * cb_log2_e
+                       : 0.0f;
     }
   }
   float best = query.best;
@@ -220,13 +222,14 @@ inline void cb_weigh_block(CbValueSlice slice, uint count, uint id, thread uint4
 }
 
 template <uint kType>
-inline void cb_attend_block(uint key_runs, CbValueSlice slice, uint position, uint count, uint id,
+inline void cb_attend_block(constant CbAttentionArguments& args, device const float* biases,
+                            CbValueSlice slice, uint position, uint count, uint id,
                             thread CbQuery& query, thread CbSums* sums,
                             threadgroup CbAttentionMemory& memory) {
-  cb_score_block<kType>(key_runs, query, id, memory);
+  cb_score_block<kType>(args.key_dim / 8, query, id, memory);
   uint4 cells[4];
   cb_fetch_values<kType>(slice, 0, id, memory.entries, cells);
-  cb_soften_block(position, id, query, memory);
+  cb_soften_block(args, biases, position, id, query, memory);
   cb_weigh_block<kType>(slice, count, id, cells, sums, memory);
 }
 
@@ -281,9 +284,9 @@ inline void cb_attend_part(constant CbAttentionArguments& args, device const flo
   uint head = kv_head * sharing + min(own_query % args.row_queries, sharing - 1);
   CbQuery query;
   query.values = q + ulong(row) * args.q_stride + head * args.key_dim;
-  query.biases = biases + ulong(row) * args.bias_stride + head * args.bias_extent;
-  query.bias_extent = args.bias_extent;
-  query.first_visible = cb_first_visible(args, starts, row);
+  if (id % 8 == 0) {
+    memory.first_biases[id / 8] = ulong(row) * args.bias_stride + head * args.bias_extent;
+  }
   query.visible = cb_visible_positions(args, starts, row);
   query.best = cb_lowest_score;
   query.total = 0.0f;
@@ -302,7 +305,7 @@ inline void cb_attend_part(constant CbAttentionArguments& args, device const flo
     uint count = min(end - position, uint(cb_attention_block));
     cb_find_entries(args, table, starts, selected, last_row, kv_head, position, count, id,
                     memory.entries);
-    cb_attend_block<kType>(args.key_dim / 8, slice, position, count, id, query, sums, memory);
+    cb_attend_block<kType>(args, biases, slice, position, count, id, query, sums, memory);
   }
 
   bool wanted = first_query + id / 8 <= last_query && own_query % args.row_queries < sharing;

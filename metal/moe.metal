@@ -69,6 +69,14 @@ kernel void cb_route(
     return;
   }
 
+  float shift = 0.0f;
+  if (args.shared != 0u && args.normalize != 0u) {
+    shift = -INFINITY;
+    for (uint i = 0; i < args.top_k + args.shared; ++i) {
+      shift = max(shift, logits[i < args.top_k ? ids[i] : args.experts + i - args.top_k]);
+    }
+    shift = min(shift, 0.0f);
+  }
   float best = simd_shuffle(weights[min(lane, args.top_k - 1)], ushort(0));
   float total = 0.0f;
   float latest = 0.0f;  // of this lane, which so need not wait to read it back
@@ -77,7 +85,7 @@ kernel void cb_route(
     float weight = 0.0f;
     if (lane < count) {
       float logit = weights[first + lane];
-      weight = args.sigmoid != 0u ? cb_sigmoid(logit) : cb_exp(logit - best);
+      weight = args.sigmoid != 0u ? cb_lifted_sigmoid(logit, shift) : cb_exp(logit - best);
       weights[first + lane] = weight;
     }
     latest = lane < count ? weight : latest;
@@ -86,7 +94,7 @@ kernel void cb_route(
     }
   }
   for (uint i = 0; i < args.shared; ++i) {
-    total += cb_sigmoid(logits[args.experts + i]);
+    total += cb_lifted_sigmoid(logits[args.experts + i], shift);
   }
   float divisor = args.normalize != 0u ? total + 1e-20f : 1.0f;
   if (args.normalize == 0u && args.sigmoid == 0u) {
@@ -101,7 +109,7 @@ kernel void cb_route(
     weights[rank] = args.has_scales != 0u ? weight * expert_scales[ids[rank]] : weight;
   }
   for (uint i = lane; i < args.shared; i += cb_lanes) {
-    float weight = cb_sigmoid(logits[args.experts + i]) / divisor * args.scale;
+    float weight = cb_lifted_sigmoid(logits[args.experts + i], shift) / divisor * args.scale;
     shared_weights[ulong(row) * args.shared + i] =
         args.has_scales != 0u ? weight * expert_scales[args.experts + i] : weight;
   }

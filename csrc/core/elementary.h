@@ -39,6 +39,11 @@ inline float cb_sigmoid(float x) {
   return 1.0f / (1.0f + cb_exp(-x));
 }
 
+// sigmoid(x) / e^shift, which does not vanish for a very negative x that is near the shift.
+inline float cb_lifted_sigmoid(float x, float shift) {
+  return 1.0f / (cb_exp(shift) + cb_exp(shift - x));
+}
+
 inline float cb_silu(float x) {
   return x * cb_sigmoid(x);
 }

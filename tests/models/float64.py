@@ -15,6 +15,7 @@ def distance(logits, expected):
 def their_logits(folder, dtype, auto_class="AutoModelForCausalLM"):
     torch = pytest.importorskip("torch")
     transformers = pytest.importorskip("transformers", minversion="5.27")
+    torch.set_num_threads(1)  # which is faster for so small a model
     model, report = getattr(transformers, auto_class).from_pretrained(
         folder,
         dtype=getattr(torch, dtype),

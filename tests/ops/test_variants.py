@@ -60,3 +60,9 @@ def test_shared_experts_count_in_the_sum_and_are_never_chosen(backend):
     ids = np.hstack([np.argsort(-x[:, :30])[:, :5], np.tile([30, 31], (6, 1))])
     scores = sigmoid(np.take_along_axis(logits.astype(float), ids, axis=1))
     assert_allclose(weights, 2 * scores / scores.sum(axis=1, keepdims=True) * y[0, ids], **NEAR)
+
+
+def test_sigmoids_too_small_for_a_float_are_still_normalized(backend):
+    logits = np.array([[-200, -300, -201]], np.float32)
+    weights = variants.route_with_shared(logits, 1, 1, np.ones(3, np.float32), backend=backend)
+    assert_allclose(np.hstack(weights), [2 * sigmoid(np.array([1, -1]))], **NEAR)

@@ -10,6 +10,9 @@ from tests.support.random_tensors import (
     write_json,
     write_safetensors,
 )
+from tests.support.tiny_gemma4 import write_gemma4
+from tests.support.tiny_gpt_oss import write_gpt_oss
+from tests.support.tiny_inkling import write_inkling
 from tests.support.tiny_models import K3_SETTINGS, write_granite, write_k3, write_single_file
 from tests.support.tiny_qwen3_5 import write_qwen3_5, write_qwen3_5_moe
 
@@ -196,6 +199,7 @@ def write_k31(folder, *, indexer=True):
 WRITERS = {
     "glm_moe_dsa": write_glm,
     "granitemoe": write_granite,
+    "inkling_mm_model": write_inkling,
     "kimi_k3": write_k3,
     "kimi_k31": write_k31,
     "kimi_linear": write_kimi_linear,
@@ -203,6 +207,8 @@ WRITERS = {
     "olmoe": write_olmoe,
 }
 ALL_WRITERS = WRITERS | {
+    "gemma4": write_gemma4,
+    "gpt_oss": write_gpt_oss,
     "granite": write_dense_granite,
     "qwen3": write_qwen3,
     "qwen3_5": write_qwen3_5,

@@ -46,6 +46,31 @@ Index run_length(std::span<const Choice> choices, Index first) {
   return length;
 }
 
+// Gate and up as one matrix, if they are its alternate rows. Memory serves that twice as fast as
+// every other row.
+std::optional<MatrixLayout> joined_rows(const MatrixLayout& gate, const MatrixLayout& up) {
+  MatrixLayout both = gate;
+  both.rows *= 2;
+  both.code_stride /= 2;
+  both.scale_stride /= 2;
+  const bool alike = up.format == gate.format && up.group == gate.group &&
+                     up.code_stride == 2 * both.code_stride && gate.code_stride == up.code_stride &&
+                     up.scale_stride == 2 * both.scale_stride &&
+                     gate.scale_stride == up.scale_stride;
+  const bool alternate = alike && up.codes == gate.codes + both.code_stride &&
+                         (gate.group == 0 || up.scales == gate.scales + both.scale_stride);
+  return alternate ? std::optional(both) : std::nullopt;
+}
+
+// Puts the even numbers first, and then the odd ones.
+void separate(float* values, Index pairs, float* spare) {
+  std::copy_n(values, 2 * pairs, spare);
+  for (Index i = 0; i < pairs; ++i) {
+    values[i] = spare[2 * i];
+    values[pairs + i] = spare[2 * i + 1];
+  }
+}
+
 void run_batch(const MoeBlockBegin& op, std::span<const Choice> choices, Workspace& workspace) {
   const Index count = std::ssize(choices);
   const Index hidden = op.layout.gate.rows;
@@ -58,6 +83,7 @@ void run_batch(const MoeBlockBegin& op, std::span<const Choice> choices, Workspa
     outputs[i] = op.outputs.row(choices[i].slot);
   }
 
+  const std::optional<MatrixLayout> joined = joined_rows(op.layout.gate, op.layout.up);
   std::vector<Product> widening;
   std::vector<Product> narrowing;
   for (Index first = 0, length = 0; first < count; first += length) {
@@ -67,8 +93,10 @@ void run_batch(const MoeBlockBegin& op, std::span<const Choice> choices, Workspa
     };
     const auto* expert =
         reinterpret_cast<const std::uint8_t*>(op.table.row<ulong>(0)[choices[first].expert]);
-    widening.push_back({{expert, op.layout.gate}, part(inputs), part(gates)});
-    widening.push_back({{expert, op.layout.up}, part(inputs), part(ups)});
+    widening.push_back({{expert, joined.value_or(op.layout.gate)}, part(inputs), part(gates)});
+    if (!joined) {
+      widening.push_back({{expert, op.layout.up}, part(inputs), part(ups)});
+    }
     narrowing.push_back({{expert, op.layout.down}, part(gates), part(outputs)});
   }
 
@@ -77,7 +105,10 @@ void run_batch(const MoeBlockBegin& op, std::span<const Choice> choices, Workspa
     std::transform(sums, sums + width, biases, sums, std::plus());
   };
   multiply(widening, workspace);
-  workspace.for_rows(count, hidden, [&](Index i, int) {
+  workspace.for_rows(count, hidden, [&](Index i, int thread) {
+    if (joined) {
+      separate(gates[i], hidden, workspace.per_thread[thread].get<float>(2 * hidden));
+    }
     if (op.biases) {
       add_biases(i, 0, 2 * hidden, gates[i]);
     }
@@ -110,28 +141,41 @@ void route_row(const Route& op, Index row, Scratch& scratch) {
 
   std::int32_t* ids = op.ids.row<std::int32_t>(row);
   float* weights = op.weights.row(row);
-  float total = 0;
   for (Index rank = 0; rank < top_k; ++rank) {
     ids[rank] = static_cast<std::int32_t>(~keys[rank]);
-    weights[rank] = sigmoid ? score(ids[rank]) : cb_exp(score(ids[rank]) - score(ids[0]));
+  }
+  float shift = 0;
+  if (op.shared_weights && op.normalize) {
+    shift = *std::max_element(logits + experts, logits + op.logits.cols);
+    for (Index rank = 0; rank < top_k; ++rank) {
+      shift = std::max(shift, logits[ids[rank]]);
+    }
+    shift = std::min(shift, 0.0f);
+  }
+  const auto weight = [&](Index expert) {
+    return sigmoid ? cb_lifted_sigmoid(logits[expert], shift)
+                   : cb_exp(logits[expert] - logits[ids[0]]);
+  };
+  float total = 0;
+  for (Index rank = 0; rank < top_k; ++rank) {
+    weights[rank] = weight(ids[rank]);
     total += weights[rank];
   }
   for (Index expert = experts; expert < op.logits.cols; ++expert) {
-    total += score(expert);
+    total += weight(expert);
   }
   float divisor = op.normalize ? total + 1e-20f : 1.0f;
   if (!op.normalize && !sigmoid) {
-    const auto power = [&](Index expert) { return cb_exp(logits[expert] - logits[ids[0]]); };
-    divisor = canonical_sum<kHeadPartials>(experts, power);
+    divisor = canonical_sum<kHeadPartials>(experts, weight);
   }
-  const auto finished = [&](float weight, Index expert) {
-    return weight / divisor * op.scale * (op.expert_scales ? op.expert_scales->row(0)[expert] : 1);
+  const auto finished = [&](float share, Index expert) {
+    return share / divisor * op.scale * (op.expert_scales ? op.expert_scales->row(0)[expert] : 1);
   };
   for (Index rank = 0; rank < top_k; ++rank) {
     weights[rank] = finished(weights[rank], ids[rank]);
   }
   for (Index expert = experts; expert < op.logits.cols; ++expert) {
-    op.shared_weights->row(row)[expert - experts] = finished(score(expert), expert);
+    op.shared_weights->row(row)[expert - experts] = finished(weight(expert), expert);
   }
 }
 

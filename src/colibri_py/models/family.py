@@ -29,6 +29,7 @@ class Family(Generic[_Schema]):
 
     Attributes:
         eos_token_id: It counts if none of the model's files has that key.
+        stray_eos_token_id: An ordinary token, which transformers writes as a default when it saves.
         descendant: The type of a config that only bears this family's name, or else None.
     """
 
@@ -36,4 +37,5 @@ class Family(Generic[_Schema]):
     network: Callable[[_Schema, Weights], Network]
     chat: ChatFacts
     eos_token_id: int | None = None
+    stray_eos_token_id: int | None = None
     descendant: Callable[[Config], str | None] | None = None

@@ -376,4 +376,6 @@ class Inkling:
         return g.matmul(g.scale(x, self._logit_factor), self.vocabulary.head)
 
 
-FAMILY = Family(InklingConfig, Inkling, ChatFacts("Inkling", syntax="inkling"))
+FAMILY = Family(
+    InklingConfig, Inkling, ChatFacts("Inkling", syntax="inkling"), stray_eos_token_id=2
+)

@@ -28,4 +28,5 @@ def stop_ids(folder: Path) -> frozenset[int]:
     elif not any("eos_token_id" in level for level in config.levels):
         default = family_of(config).eos_token_id
         return frozenset(() if default is None else (default,))
-    return frozenset(token for file in files for token in _Stops.of(file).eos_token_id)
+    ids = frozenset(token for file in files for token in _Stops.of(file).eos_token_id)
+    return ids - {family_of(config).stray_eos_token_id} or ids

@@ -104,7 +104,7 @@ def kda_step(
     slot = call.upload(np.concatenate([state, window], axis=None))
     matrices, history = slot.split(state.size, window.size)
     out = call.g.empty(inputs.rows, inner)
-    slots, offsets = flat_slot(call.backend, history, matrices)
+    slots, (window_offset, state_offset) = flat_slot(call.backend, history, matrices)
     call.g.recording.kda_step(
         inputs,
         call.tensor("decay_logits", decay_logits, inputs.rows, inner),
@@ -118,7 +118,8 @@ def kda_step(
         eps,
         False,
         slots,
-        *offsets,
+        window_offset,
+        state_offset,
         True,
         out,
     )

@@ -52,7 +52,7 @@ def route(
     scores = call.tensor("logits", logits, None, None)
     call.require(top_k <= scores.cols, f"a top-k of at most {scores.cols}, got {top_k}")
     offsets = None if bias is None else call.tensor("bias", bias, scores.cols)
-    ids, weights = call.g.route(
+    ids, weights, _ = call.g.route(
         scores, top_k, _SCORINGS[scoring], bias=offsets, normalize=normalize, scale=scale
     )
     shape = scores.rows, top_k

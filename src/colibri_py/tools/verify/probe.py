@@ -48,11 +48,12 @@ class Probing(Hook):
         super().operation(g, name, arguments)
         if name != "route":
             return
-        logits, bias, scoring, *_, ids, weights = arguments
+        logits, bias, scoring, _, _, ids, weights, shared_weights, _ = arguments
+        routed = logits.cols - (shared_weights.cols if shared_weights else 0)
         probe, backend, prefix = self._probe, g.backend, self._layer
 
         def show(logits: Tensor, ids: Tensor, weights: Tensor) -> None:
-            scores = backend.read(logits).astype(np.float64)
+            scores = backend.read(logits)[:, :routed].astype(np.float64)
             if scoring == Scoring.SIGMOID:
                 scores = sigmoid(scores)
             if bias is not None:
