@@ -132,8 +132,7 @@ inline void cb_soften_block(constant CbAttentionArguments& args, device const fl
     float4 four = cb_as_floats(memory.large[(id / 8 * cb_score_stride + t) / 4]) * query.scale;
 #pragma unroll
     for (uint j = 0; j < 4; ++j) {
-      bool is_visible =
-          position + t + j - query.first_visible < query.visible - query.first_visible;
+      bool is_visible = own_position - (position + t + j) < reach;
       scores[4 * i + j] = is_visible ? cb_component(four, j) : -INFINITY;
     }
   }
