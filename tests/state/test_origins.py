@@ -13,13 +13,13 @@ import colibri_py
 from colibri_py.generate.sampler import Sampler
 from tests.engine.running import assert_same_bits, prompt
 from tests.support.backends import GPU_NAMES, needs_gpu
-from tests.support.tiny_families import WRITERS
+from tests.support.tiny_families import STATE_KINDS, WRITERS
 
 BACKENDS = ["cpu", *(pytest.param(name, marks=needs_gpu(name)) for name in GPU_NAMES)]
 START, TAIL = prompt(21), prompt(2)
 
 
-@pytest.fixture(scope="module", params=WRITERS)
+@pytest.fixture(scope="module", params=STATE_KINDS)
 def folder(request, tmp_path_factory):
     return WRITERS[request.param](tmp_path_factory.mktemp("model") / request.param)
 
@@ -81,7 +81,9 @@ def test_an_owner_resumes_only_from_what_it_computed(folder, tmp_path, caplog):
     assert not caplog.messages
 
 
-def test_a_prompt_outlasts_a_process_that_is_killed_in_its_reply(folder, tmp_path):
+@pytest.mark.parametrize("name", ["tiny_k3", "tiny_granite"])
+def test_a_prompt_outlasts_a_process_that_is_killed_in_its_reply(request, name, tmp_path):
+    folder = request.getfixturevalue(name)
     program = (
         "import os, sys, colibri_py\n"
         "model = colibri_py.load(sys.argv[1], state_dir=sys.argv[2])\n"

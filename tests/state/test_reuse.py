@@ -19,14 +19,14 @@ from colibri_py.generate.sampler import Sampler
 from colibri_py.state.matching import common_length
 from tests.engine.running import assert_same_bits, prompt
 from tests.support.backends import GPU_NAMES, needs_gpu
-from tests.support.tiny_families import WRITERS
+from tests.support.tiny_families import STATE_KINDS, WRITERS
 
 BACKENDS = ["cpu", *(pytest.param(name, marks=needs_gpu(name)) for name in GPU_NAMES)]
-REWINDING = {"glm_moe_dsa", "granitemoe", "llama", "olmoe"}
+REWINDING = {"glm_moe_dsa", "granitemoe"}
 FIRST, TAIL, REPLY = prompt(30), prompt(5), 6
 
 
-@pytest.fixture(scope="module", params=WRITERS)
+@pytest.fixture(scope="module", params=STATE_KINDS)
 def folder(request, tmp_path_factory):
     return WRITERS[request.param](tmp_path_factory.mktemp("model") / request.param)
 

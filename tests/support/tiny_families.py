@@ -206,6 +206,8 @@ WRITERS = {
     "llama": write_llama,
     "olmoe": write_olmoe,
 }
+# Reuse sees only a family's state: these hold K3's or Granite's.
+STATE_KINDS = [name for name in WRITERS if name not in ("kimi_linear", "llama", "olmoe")]
 ALL_WRITERS = WRITERS | {
     "gemma4": write_gemma4,
     "gpt_oss": write_gpt_oss,
