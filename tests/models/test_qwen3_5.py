@@ -34,6 +34,14 @@ def test_the_part_that_turns_and_its_scaling_move_the_logits(tmp_path, rope):
     assert distance(other, usual) > 0.002
 
 
+def test_the_top_level_alone_may_tie_the_head(tmp_path):
+    inner, top = (write_qwen3_5(tmp_path / name, tie_word_embeddings=True) for name in "ab")
+    config = json.loads((top / "config.json").read_text()) | {"tie_word_embeddings": True}
+    config["text_config"]["tie_word_embeddings"] = False
+    (top / "config.json").write_text(json.dumps(config))
+    assert (load(top).forward(IDS[:4]) == load(inner).forward(IDS[:4])).all()
+
+
 def test_requests_together_and_resumed_get_their_solo_answers(tmp_path):
     folder, options = write_qwen3_5_moe(tmp_path), {"temperature": 0, "max_tokens": 5}
     prompts = [prompt(70) + prompt(n) for n in (3, 3, 9)]

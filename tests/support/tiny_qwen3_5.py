@@ -56,7 +56,8 @@ def _write(folder, model_type, text, mlp, text_only):
         attention = _full_attention() if index % 4 == 3 else _delta(text["linear_num_value_heads"])
         model |= prefixed(f"layers.{index}", norms | attention | prefixed("mlp", mlp))
     recipes = prefixed("model" if text_only else "model.language_model", model)
-    recipes["lm_head.weight"] = matrix(VOCABULARY, HIDDEN, gain=2)
+    if not text.get("tie_word_embeddings"):
+        recipes["lm_head.weight"] = matrix(VOCABULARY, HIDDEN, gain=2)
     config = text | {"model_type": f"{model_type}_text"}
     if not text_only:
         config = {"model_type": model_type, "text_config": config}

@@ -39,6 +39,11 @@ class ModelConfig(ConfigSchema):
         return self.max_position_embeddings
 
     @property
+    def is_tied(self) -> bool:
+        """A multimodal model ties by its top level, and may be saved with false in text_config."""
+        return self.tie_word_embeddings or self._file.levels[-1].get("tie_word_embeddings") is True
+
+    @property
     def layer_indices(self) -> range:
         return range(self.num_hidden_layers)
 

@@ -83,7 +83,7 @@ class Vocabulary:
         self.size = config.vocab_size
         shape = self.size, config.hidden_size
         names = ["model.embed_tokens", "lm_head"]
-        if config.tie_word_embeddings:
+        if config.is_tied:
             # Either may be the one that was saved. If both were, training may have parted them.
             names = [name for name in names if weights.has(f"{name}.weight")] or names[:1]
         held = [weights.matrix(Part(name, *shape), precision=Precision.SENSITIVE) for name in names]
