@@ -9,7 +9,7 @@ from colibri_py.errors import CheckpointError
 from colibri_py.models.chat_facts import ChatFacts
 from colibri_py.text import ChatRequest
 from colibri_py.text.replies.pieces import joined
-from tests.text.chats import controls, conversation_full_of, two_calls, user
+from tests.text.chats import calling, controls, conversation_full_of, spell, two_calls, user
 from tests.text.enforcing import tool, with_template
 
 FACTS = ChatFacts("gpt-oss", syntax="harmony", stop_tokens=("<|return|>", "<|call|>"))
@@ -188,3 +188,26 @@ def test_a_strict_tool_leaves_the_rest_free(harmony):
     assert harmony.allows(f'{THOUGHT}{PREAMBLE}Wait.{NEXT}{CALL}{{"n": 1}}', tools=TOOLS)
     assert not harmony.allows(f'{THOUGHT}{CALL}{{"n": 3}}', tools=TOOLS)
     assert not harmony.allows(f"{ANALYSIS}Hm.", tools=TOOLS)
+
+
+def test_a_call_finds_a_later_answer_without_a_search_through_the_chat(tmp_path):
+    template = """{%- set loop_messages = messages %}
+    {%- for message in loop_messages %}{{ message.content }}
+      {%- for call in message.tool_calls %}{{ call.function.name }}{% endfor %}
+      {%- for future_message in loop_messages[loop.index:] %}
+        {%- if message.tool_calls %}[{{ future_message.role }}]{% endif %}
+      {%- endfor %}
+    {%- endfor %}"""
+    harmony = with_template(tmp_path, template, TOKENS, FACTS)
+    result, answer = {"role": "tool", "content": "r"}, {"role": "assistant", "content": "a"}
+    messages = [
+        user("1"),
+        calling("f", "{}"),
+        result,
+        answer,
+        user("2"),
+        calling("g", "{}"),
+        result,
+    ]
+    prompt = spell(harmony.tokenizer, harmony.format.render(ChatRequest(messages)))
+    assert prompt == "1f[assistant]ra2gr"

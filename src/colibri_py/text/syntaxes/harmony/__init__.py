@@ -12,6 +12,7 @@ from colibri_py.text.chat.request import ChatFormat, ChatRequest, Think
 from colibri_py.text.chat.reshaping import one_call_at_a_time
 from colibri_py.text.chat.templates.choice import load_template_format
 from colibri_py.text.chat.templates.effort import EFFORT, Variables
+from colibri_py.text.chat.templates.files import TemplateSource
 from colibri_py.text.chat.templates.format import TemplateFormat
 from colibri_py.text.chat.templates.layout import TemplateLayout
 from colibri_py.text.chat.tools import read_tools
@@ -35,6 +36,10 @@ from colibri_py.text.tokenizers.config import TokenizerConfig
 # The format has no level for `off`, so the prompt then skips the analysis itself.
 _EFFORTS = {"off": "low", "low": "low", "medium": "medium", "high": "high", "max": "high"}
 _NEXT_HEADER = f"{END_MESSAGE}{START}assistant"
+# For each call, the published template searches all later messages for an answer. A long chat
+# would take many seconds, so the search is given just one answer, if there is any to find.
+_SEARCH = "for future_message in loop_messages[loop.index:]"
+_SHORT_SEARCH = "for future_message in message.later_answers"
 
 
 def load_format(
@@ -44,6 +49,9 @@ def load_format(
 
 
 class HarmonyLayout(TemplateLayout):
+    def __init__(self, source: TemplateSource, *rest: Any) -> None:
+        super().__init__(replace(source, text=source.text.replace(_SEARCH, _SHORT_SEARCH)), *rest)
+
     def write(self, conversation: Conversation) -> str:
         messages = one_call_at_a_time([*map(self._with_preamble, conversation.messages)])
         tools = [*map(_printable, conversation.tools)]
@@ -79,7 +87,10 @@ class HarmonyLayout(TemplateLayout):
         return {EFFORT: _EFFORTS[think]} if think else {}
 
     def _described(self, messages: list[Message]) -> Iterator[dict[str, Any]]:
-        for described in super()._described(messages):
+        answers = (n for n, m in enumerate(messages) if m.role == "assistant" and not m.calls)
+        last_answer = max(answers, default=-1)
+        for place, described in enumerate(super()._described(messages)):
+            described["later_answers"] = [{"role": "assistant"}] if place < last_answer else []
             if "reasoning_content" in described:
                 described["thinking"] = described.pop("reasoning_content")
             yield described
