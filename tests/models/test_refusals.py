@@ -19,7 +19,6 @@ K3_CHANGES = [
 ]
 GRANITE_CHANGES = [
     ("hidden_act", "gelu"),
-    ("attention_bias", True),
     ("rope_scaling", {"rope_type": "dynamic", "factor": 4.0}),
     ("rope_parameters", {"rope_type": "dynamic", "rope_theta": 1e4}),
     ("rope_theta", 0),
@@ -44,6 +43,11 @@ def changed(source, folder, key, value):
 def test_k3_feature(tiny_k3, tmp_path, key, value):
     with pytest.raises(CheckpointError, match=rf"config\.json.*{key}"):
         load(changed(tiny_k3, tmp_path, key, value))
+
+
+def test_biases_that_a_config_promises_must_be_there(tiny_granite, tmp_path):
+    with pytest.raises(CheckpointError, match=r"has no tensor .*self_attn\.q_proj\.bias"):
+        load(changed(tiny_granite, tmp_path, "attention_bias", True))
 
 
 @pytest.mark.parametrize(("key", "value"), GRANITE_CHANGES)

@@ -51,14 +51,25 @@ def test_reads_are_unbuffered(tiny_k3):
     assert engine.counters()["unbuffered_reads"] == engine.counters()["expert_misses"] > 0
 
 
-def test_cached_experts_are_not_read_again(tiny_k3):
+def test_cached_experts_are_not_read_again(tiny_k3, monkeypatch):
+    # There are two slots to spare, and five wrong guesses. One that is still being read cannot
+    # give up its slot, and a needed expert would have to. So each guess is left time to land.
+    settle = streaming.ExpertStreamer._settle_guesses
+
+    def settle_once_landed(streamer, routed):
+        while streamer._reading:
+            streamer._collect(wait=True)
+        return settle(streamer, routed)
+
+    monkeypatch.setattr(streaming.ExpertStreamer, "_settle_guesses", settle_once_landed)
     engine = load(tiny_k3, expert_cache=0.00015)
     for _ in range(2):
         engine.reset()
         engine.forward([7])
     counters = engine.counters()
     assert counters["expert_hits"] == counters["expert_misses"] == 16
-    assert 16 <= counters["disk_reads"] <= 16 + counters["prefetches"] - counters["prefetch_hits"]
+    wrong_guesses = counters["prefetches"] - counters["prefetch_hits"]
+    assert counters["disk_reads"] == 16 + wrong_guesses > engine.plan.cache_slots
 
 
 @pytest.mark.parametrize("expert_cache", [0, 0.0001])

@@ -28,6 +28,9 @@ class MarkedBytes:
             content = content.replace(spelling, bytes([token]))
         return list(content)
 
+    def opening_space(self, text, *, is_first):
+        return ""
+
     def token_bytes(self, token):
         return self._spellings.get(token, bytes([token]))
 

@@ -121,6 +121,7 @@ def test_prompts_are_the_ids_of_the_makers_renderer(think, effort):
         stop_ids=frozenset(),
         control_ids={each: theirs.encode_special(each[2:-2]) for each in tokens.NEEDED},
         encode=lambda text, allow_control: theirs.encode_ordinary(text),
+        opening_space=lambda text, is_first: "",
     )
     chat_format = InklingFormat(vocabulary)
     assert chat_format.stop_ids == set(renderer.stop())

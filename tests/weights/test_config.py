@@ -106,7 +106,9 @@ def test_a_later_refusal_spells_the_key_as_the_file_does(tmp_path):
 def test_stop_ids_are_gathered_from_everywhere(tmp_path):
     write_config(tmp_path, model_type="kimi_k3")
     assert stop_ids(tmp_path) == set()
-    write_config(tmp_path, eos_token_id=0, text_config={"eos_token_id": [1, 2]})
+    write_config(
+        tmp_path, model_type="kimi_k3", eos_token_id=0, text_config={"eos_token_id": [1, 2]}
+    )
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [2, 3]}')
     assert stop_ids(tmp_path) == {0, 1, 2, 3}
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": "</s>"}')
