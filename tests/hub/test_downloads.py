@@ -100,7 +100,8 @@ def assert_refused_early(hub, cause, *arguments):
     ("changes", "cause"),
     [
         ({"model_type": "made_up"}, "unknown model type 'made_up'"),
-        ({"attention_bias": True}, "attention_bias is true"),
+        ({"attention_bias": True}, "has no tensor model.layers.0.self_attn.q_proj.bias"),
+        ({"is_causal": False}, "is_causal is false"),
         ({"rope_scaling": {"type": "dynamic"}}, "rope_scaling.type"),
         ({"num_experts_per_tok": 9}, "has only 8 experts"),
         ({"num_hidden_layers": 5}, "has no tensor model.layers.4."),

@@ -94,12 +94,13 @@ def test_other_copies_of_the_weights_are_neither_fetched_nor_read(hub, qwen, log
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"attention_bias": True}, "attention_bias"),
+        ({"attention_bias": True}, "has no tensor model.layers.3.self_attn.q_proj.bias"),
         ({"hidden_act": "relu"}, "hidden_act"),
         ({"linear_key_head_dim": 64}, "linear_key_head_dim"),
         ({"layer_types": ["sliding_attention"] * 4}, "layer_types"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters.rope_type"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 32]}}, "[1, 32]"),
     ],
 )
 def test_an_option_of_the_text_model_is_refused_before_the_shards(hub, changes, cause):

@@ -96,7 +96,7 @@ def test_a_config_with_nothing_but_its_type_can_be_planned(tmp_path, family, bri
         ("llama", {"mlp_bias": True}, "mlp_bias"),
         ("qwen3", {"layer_types": ["sliding_attention"] * 4}, "use_sliding_window"),
         ("qwen3_moe", WINDOW | {"sliding_window": 2.5}, "sliding_window"),
-        ("qwen3_5", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("qwen3_5", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         (OLMOE, {"rope_parameters": {"full_attention": LINEAR}}, "rope_parameters"),
         (OLMOE, {"sliding_window": 4095}, "sliding_window"),
         (OLMOE, {"is_causal": False}, "is_causal"),

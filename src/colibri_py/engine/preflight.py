@@ -46,6 +46,9 @@ def _check(use: Use, settings: Settings, folder: Path) -> None:
         for part in _matrices(model.manifest):
             if listed.isdisjoint(_possible_names(part)):
                 raise CheckpointError(f"{folder / INDEX_FILE} has no tensor {part.name}.weight")
+        for array in model.manifest.arrays():
+            if array.name not in listed:
+                raise CheckpointError(f"{folder / INDEX_FILE} has no tensor {array.name}")
     if use != "weights":
         _check_text(use, folder, family.chat)
 

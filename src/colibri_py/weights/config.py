@@ -12,6 +12,7 @@ from colibri_py.weights.sources.container import check_usable
 from colibri_py.weights.sources.foreign import refuse_foreign_config, refuse_gguf_folder
 
 MOST_SIZE: Final = 2**22  # of a size in the config, and of a matrix's rows or columns
+_QUANT_METHODS = ("fp8", "mxfp4", "compressed-tensors")  # Kimi K3's MXFP4 goes by the last
 
 
 class Config:
@@ -39,11 +40,20 @@ class Config:
         top = read_json(path)
         refuse_foreign_config(folder, top)
         check_usable(path, top)
-        if (inner := top.get("text_config")) is None:
-            return cls(path, [top])
-        if not isinstance(inner, dict):
+        inner = top.get("text_config")
+        if not isinstance(inner, dict | None):
             raise wrong_value(path, "text_config", inner, "need an object")
-        return cls(path, [inner, top])
+        config = cls(path, [top] if inner is None else [inner, top])
+        config._refuse_other_quantization()
+        return config
+
+    def _refuse_other_quantization(self) -> None:
+        """Or else GPTQ, AWQ and their like would show only as tensors that are missing."""
+        record = self.values.get("quantization_config")
+        method = record.get("quant_method") if isinstance(record, dict) else None
+        if method and method not in _QUANT_METHODS:
+            reason = "only MXFP4 and FP8 are supported: use the original release, with --bits"
+            raise wrong_value(self.path, "quantization_config", record, reason)
 
     @property
     def model_type(self) -> str:
