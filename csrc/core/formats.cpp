@@ -13,6 +13,11 @@ constexpr Index kMaxStride = Index{1} << 31;
 constexpr Index kMaxOffset = Index{1} << 60;
 
 Index group_for(const FormatInfo& info, Index cols, Index asked) {
+  if (has_biases(info.format)) {
+    require(asked == 32 || asked == 64 || asked == 128, "matrix",
+            "a group size of 32, 64 or 128, got ", asked);
+    return asked;
+  }
   if (info.group == kAnyGroup) {
     require(asked > 0 && asked < kMaxSide && asked % 16 == 0, "matrix",
             "a group size that is a multiple of 16, got ", asked);
@@ -39,6 +44,7 @@ MatrixLayout MatrixLayout::packed(Format format, Index rows, Index cols, Index g
   MatrixLayout layout{format, rows, cols, group_for(info, cols, group)};
   layout.code_stride = layout.code_row_bytes();
   layout.scale_stride = layout.scale_row_bytes();
+  layout.bias_distance = has_biases(format) ? rows * layout.scale_stride : 0;
   return layout.placed(0, round_up(rows * layout.code_stride, 16));
 }
 
@@ -52,7 +58,7 @@ Index MatrixLayout::scale_row_bytes() const {
 
 Index MatrixLayout::end() const {
   return std::max(codes + (rows - 1) * code_stride + code_row_bytes(),
-                  scales + (rows - 1) * scale_stride + scale_row_bytes());
+                  scales + bias_distance + (rows - 1) * scale_stride + scale_row_bytes());
 }
 
 bool MatrixLayout::has_gaps() const {

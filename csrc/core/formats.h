@@ -10,14 +10,15 @@ inline constexpr Index kScaleGroup = 32;
 
 // Rows of codes and rows of scales, at offsets from some base address. Each has its own stride, so
 // they may lie in two planes or take turns. A format whose blocks hold their scales has codes only.
+// Biases have a third plane, which is laid out as that of the scales is.
 struct MatrixLayout {
   // Checks the sizes. `group` counts only where the format leaves it open. The rows have no gaps,
-  // and the scales follow the codes.
+  // the scales follow the codes, and the biases follow the scales.
   static MatrixLayout packed(Format format, Index rows, Index cols, Index group);
 
   Index code_row_bytes() const;
   Index scale_row_bytes() const;
-  Index end() const;  // the offset after the last code or scale
+  Index end() const;  // the offset after the last code, scale or bias
   bool has_gaps() const;
 
   MatrixLayout placed(Index codes_offset, Index scales_offset) const;
@@ -32,6 +33,7 @@ struct MatrixLayout {
   Index scales = 0;
   Index code_stride = 0;  // bytes from one row to the next
   Index scale_stride = 0;
+  Index bias_distance = 0;  // bytes from a scale to its bias
 };
 
 // A matrix in this process's memory.

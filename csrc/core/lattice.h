@@ -12,9 +12,7 @@ inline constexpr Index kBlockBytes = 98;
 inline constexpr Index kWordsOffset = 64;  // before it: one codebook index for every 4 weights
 inline constexpr Index kScaleOffset =
     96;  // before it: one word of signs and sub-scale for every 32
-inline constexpr Index kCodebookRows = 256;
-
-extern const std::uint8_t kCodebook[kCodebookRows][4];
+inline constexpr Index kCodebookRows = 256;  // of kCodebooks.iq3_xxs
 
 // The length of the rotation's next tile, when this many columns are left.
 Index tile_length(Index columns_left);

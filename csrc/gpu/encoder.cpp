@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/codebooks.h"
 #include "core/errors.h"
 #include "core/lattice.h"
 #include "gpu/half_inputs.h"
@@ -153,7 +154,7 @@ std::shared_ptr<Buffer> Encoder::allocate(Index size) {
 
 Binding Encoder::codebook() {
   if (!codebook_) {
-    codebook_ = constant({&lattice::kCodebook[0][0], sizeof(lattice::kCodebook)});
+    codebook_ = constant({reinterpret_cast<const std::uint8_t*>(&kCodebooks), sizeof(kCodebooks)});
   }
   return {codebook_, 0};
 }

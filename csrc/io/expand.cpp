@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "core/errors.h"
+
 namespace colibri::io {
 namespace {
 
@@ -54,7 +56,64 @@ void widen_row(const std::uint8_t* stored, Index cols, std::uint8_t* nibbles) {
   }
 }
 
+// GGUF has columns j and j + 16 in byte j, and we have columns 2j and 2j + 1.
+void pair_neighbours(const std::uint8_t* stored, std::uint8_t* held) {
+  using Pairs = std::uint16_t __attribute__((vector_size(16)));
+  using Bytes = std::uint8_t __attribute__((vector_size(8)));
+  Pairs pairs;
+  std::memcpy(&pairs, stored, sizeof(pairs));
+  const Bytes halves[] = {
+      __builtin_convertvector((pairs & 0x0F) | (pairs >> 4 & 0xF0), Bytes),
+      __builtin_convertvector((pairs >> 4 & 0x0F) | (pairs >> 8 & 0xF0), Bytes)};
+  std::memcpy(held, halves, sizeof(halves));
+}
+
+constexpr bool is_split(const FormatInfo& info) {
+  return info.format == Format::kQ8 || info.format == Format::kQ4 ||
+         info.format == Format::kMxfp4 ||
+         (info.code == CodeType::kBlock && info.scale != ScaleType::kNone);
+}
+
+// With constant sizes, each copy is a few instructions.
+template <std::size_t kRow = 0>
+void split_row(Format format, const std::uint8_t* stored, Index cols, std::uint8_t* codes,
+               std::uint8_t* scales) {
+  if constexpr (kRow < kFormats.size()) {
+    constexpr FormatInfo kInfo = kFormats[kRow];
+    if constexpr (is_split(kInfo)) {
+      constexpr Index kCodeBytes = kInfo.group / kInfo.block_cols * kInfo.block_bytes;
+      constexpr Index kScaleBytes = storage_of(kInfo.scale).bytes;
+      constexpr bool kLast = kInfo.has(FormatInfo::kScaleLast);
+      for (Index i = 0; format == kInfo.format && i < cols / kInfo.group; ++i) {
+        const std::uint8_t* block = stored + i * (kCodeBytes + kScaleBytes);
+        std::memcpy(scales + i * kScaleBytes, block + (kLast ? kCodeBytes : 0), kScaleBytes);
+        if constexpr (kInfo.code == CodeType::kInt4 || kInfo.code == CodeType::kE2M1) {
+          pair_neighbours(block + kScaleBytes, codes + i * kCodeBytes);
+        } else {
+          std::memcpy(codes + i * kCodeBytes, block + (kLast ? 0 : kScaleBytes), kCodeBytes);
+        }
+      }
+    }
+    split_row<kRow + 1>(format, stored, cols, codes, scales);
+  }
+}
+
 }  // namespace
+
+void require_split_blocks(const MatrixLayout& layout) {
+  require(is_split(info_of(layout.format)) && layout.cols % layout.group == 0, "matrix",
+          "whole GGUF blocks of a format with a plane of scales, got ", layout.cols, " columns of ",
+          info_of(layout.format).name);
+}
+
+void split_blocks(const std::uint8_t* stored, const MutableMatrixView& target) {
+  const MatrixLayout& layout = target.layout;
+  const Index row_bytes = layout.code_row_bytes() + layout.scale_row_bytes();
+  for (Index row = 0; row < layout.rows; ++row) {
+    split_row(layout.format, stored + row * row_bytes, layout.cols, target.codes(row),
+              target.scales(row));
+  }
+}
 
 Index narrow_row_bytes(int bits, Index cols) {
   return bits == 2 ? ceil_div(cols, 4) : kGroupBytes * ceil_div(cols, kGroupCols);

@@ -118,6 +118,13 @@ Transfer Transfer::widen(std::shared_ptr<File> file, Index offset, int bits, con
   return converting(std::move(file), offset, target.buffer, conversion);
 }
 
+Transfer Transfer::split_blocks(std::shared_ptr<File> file, Index offset, const Matrix& target) {
+  const MatrixLayout& held = target.layout;
+  require_split_blocks(held);
+  return converting(std::move(file), offset, target.buffer,
+                    {Kind::kSplit, held, held.code_row_bytes() + held.scale_row_bytes()});
+}
+
 std::vector<Transfer> Transfer::pieces(Index limit) const {
   return conversion ? pieces_of_conversion(*this, limit) : pieces_of_copy(*this, limit);
 }
@@ -162,7 +169,10 @@ void Courier::convert(const Transfer& transfer, const std::uint8_t* stored) {
   const Transfer::Conversion& conversion = *transfer.conversion;
   const MatrixLayout& held = conversion.held;
   const auto packed = MatrixLayout::packed(held.format, held.rows, held.cols, held.group);
-  const MutableMatrixView result(converted_.get<std::uint8_t>(packed.end()), packed);
+  std::uint8_t* host = transfer.buffer->host();
+  const MutableMatrixView result =
+      host != nullptr ? MutableMatrixView(host, held)
+                      : MutableMatrixView(converted_.get<std::uint8_t>(packed.end()), packed);
   switch (conversion.kind) {
     case Kind::kEncode:
       encode(transfer, stored, result);
@@ -173,6 +183,12 @@ void Courier::convert(const Transfer& transfer, const std::uint8_t* stored) {
     case Kind::kWiden:
       widen_codes(stored, conversion.bits, result);
       break;
+    case Kind::kSplit:
+      split_blocks(stored, result);
+      break;
+  }
+  if (host != nullptr) {
+    return;
   }
   if (conversion.kind != Kind::kBlockScales) {
     transfer.buffer->store(held.codes, ConstBytes(result.codes(0), result.codes(held.rows)));

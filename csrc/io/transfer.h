@@ -29,12 +29,15 @@ struct Transfer {
   // alone.
   static Transfer widen(std::shared_ptr<File> file, Index offset, int bits, const Matrix& target);
 
+  // GGUF's blocks, whose codes and scales go to the target's two planes.
+  static Transfer split_blocks(std::shared_ptr<File> file, Index offset, const Matrix& target);
+
   // The same work as transfers of about `limit` bytes at most. Copies are cut at aligned offsets,
   // so that no piece spills into another, and conversions between rows.
   std::vector<Transfer> pieces(Index limit) const;
 
   struct Conversion {
-    enum class Kind { kEncode, kBlockScales, kWiden };
+    enum class Kind { kEncode, kBlockScales, kWiden, kSplit };
 
     Index held_rows_per_stored_row() const { return kind == Kind::kBlockScales ? held.group : 1; }
     Index stored_bytes() const {

@@ -55,6 +55,13 @@ void repeat_block_scales(const ConstByteArray& stored, const MatrixLayout& layou
   io::repeat_block_scales(stored.data(), {out.data(), layout});
 }
 
+void split_blocks(const ConstByteArray& stored, const MatrixLayout& layout, const ByteArray& out) {
+  require_room(layout, out.size());
+  io::require_split_blocks(layout);
+  require_stored(stored, layout.rows * (layout.code_row_bytes() + layout.scale_row_bytes()));
+  io::split_blocks(stored.data(), {out.data(), layout});
+}
+
 void rotate_in_place(const FloatRows& rows) {
   const std::vector<float> factors = lattice::rotation_factors(rows.shape(1));
   const cpu::Kernels& kernels = cpu::best_kernels();
@@ -75,6 +82,8 @@ void bind_table(nb::module_& module) {
       .def_ro("column_step", &FormatInfo::column_step)
       .def_prop_ro("scale_dtype", [](Info info) { return storage_of(info.scale).dtype; })
       .def_prop_ro("is_float", [](Info info) { return is_float(info.format); })
+      .def_prop_ro("is_in_blocks", [](Info info) { return is_in_blocks(info.format); })
+      .def_prop_ro("has_biases", [](Info info) { return has_biases(info.format); })
       .def_prop_ro("is_rotated", [](Info info) { return is_rotated(info.format); })
       .def_prop_ro("has_block_scales",
                    [](Info info) { return info.has(FormatInfo::kBlockScales); });
@@ -99,6 +108,7 @@ void bind_formats(nb::module_& module) {
       .def_ro("scales", &MatrixLayout::scales)
       .def_ro("code_stride", &MatrixLayout::code_stride)
       .def_ro("scale_stride", &MatrixLayout::scale_stride)
+      .def_ro("bias_distance", &MatrixLayout::bias_distance)
       .def_prop_ro("code_row_bytes", &MatrixLayout::code_row_bytes)
       .def_prop_ro("scale_row_bytes", &MatrixLayout::scale_row_bytes)
       .def_prop_ro("end", &MatrixLayout::end);
@@ -110,6 +120,8 @@ void bind_formats(nb::module_& module) {
              WithoutGil());
   module.def("repeat_block_scales", repeat_block_scales, "stored"_a, "layout"_a,
              "out"_a.noconvert(), WithoutGil());
+  module.def("split_blocks", split_blocks, "stored"_a, "layout"_a, "out"_a.noconvert(),
+             WithoutGil());
   module.def("rotate_in_place", rotate_in_place, "rows"_a.noconvert(), WithoutGil());
 }
 

@@ -83,6 +83,7 @@ void bind_reader(nb::module_& module) {
                   "target"_a, "name"_a)
       .def_static("block_scales", &Transfer::block_scales, "file"_a, "offset"_a, "target"_a)
       .def_static("widen", &Transfer::widen, "file"_a, "offset"_a, "bits"_a, "target"_a)
+      .def_static("split_blocks", &Transfer::split_blocks, "file"_a, "offset"_a, "target"_a)
       .def_ro("size", &Transfer::size);
 
   nb::class_<io::Copy>(module, "Copy")

@@ -34,6 +34,76 @@ class Format(enum.IntEnum):
 
     Q4 = 19
 
+    Q4_1 = 20
+
+    Q5_0 = 21
+
+    Q5_1 = 22
+
+    IQ4_NL = 23
+
+    Q2_K = 24
+
+    Q3_K = 25
+
+    Q4_K = 26
+
+    Q5_K = 27
+
+    Q6_K = 28
+
+    IQ4_XS = 29
+
+    IQ1_S = 30
+
+    IQ1_M = 31
+
+    IQ2_XXS = 32
+
+    IQ2_XS = 33
+
+    IQ2_S = 34
+
+    IQ3_XXS = 35
+
+    IQ3_S = 36
+
+    AFFINE2_BF16 = 40
+
+    AFFINE2_F16 = 41
+
+    AFFINE2_F32 = 42
+
+    AFFINE3_BF16 = 43
+
+    AFFINE3_F16 = 44
+
+    AFFINE3_F32 = 45
+
+    AFFINE4_BF16 = 46
+
+    AFFINE4_F16 = 47
+
+    AFFINE4_F32 = 48
+
+    AFFINE5_BF16 = 49
+
+    AFFINE5_F16 = 50
+
+    AFFINE5_F32 = 51
+
+    AFFINE6_BF16 = 52
+
+    AFFINE6_F16 = 53
+
+    AFFINE6_F32 = 54
+
+    AFFINE8_BF16 = 55
+
+    AFFINE8_F16 = 56
+
+    AFFINE8_F32 = 57
+
 class FormatInfo:
     @property
     def column_step(self) -> int: ...
@@ -43,6 +113,12 @@ class FormatInfo:
 
     @property
     def is_float(self) -> bool: ...
+
+    @property
+    def is_in_blocks(self) -> bool: ...
+
+    @property
+    def has_biases(self) -> bool: ...
 
     @property
     def is_rotated(self) -> bool: ...
@@ -87,6 +163,9 @@ class MatrixLayout:
     def scale_stride(self) -> int: ...
 
     @property
+    def bias_distance(self) -> int: ...
+
+    @property
     def code_row_bytes(self) -> int: ...
 
     @property
@@ -104,6 +183,8 @@ def narrow_row_bytes(bits: int, cols: int) -> int: ...
 def widen_codes(stored: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], bits: int, layout: MatrixLayout, out: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu')]) -> None: ...
 
 def repeat_block_scales(stored: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], layout: MatrixLayout, out: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu')]) -> None: ...
+
+def split_blocks(stored: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], layout: MatrixLayout, out: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu')]) -> None: ...
 
 def rotate_in_place(rows: Annotated[NDArray[numpy.float32], dict(shape=(None, None), order='C', device='cpu')]) -> None: ...
 
@@ -457,6 +538,9 @@ class Transfer:
 
     @staticmethod
     def widen(file: File, offset: int, bits: int, target: Matrix) -> Transfer: ...
+
+    @staticmethod
+    def split_blocks(file: File, offset: int, target: Matrix) -> Transfer: ...
 
     @property
     def size(self) -> int: ...

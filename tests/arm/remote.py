@@ -16,7 +16,7 @@ _FIELDS = {
     _native.Matrix: ("buffer", "layout"),
     _native.MatrixLayout: (
         *("format", "rows", "cols", "group"),
-        *("codes", "scales", "code_stride", "scale_stride"),
+        *("codes", "scales", "code_stride", "scale_stride", "bias_distance"),
     ),
     _native.Spans: ("starts", "first_row"),
     _native.Pages: ("table", "storage", "offset", "heads", "entry", "type", "head_positions"),

@@ -1,5 +1,7 @@
 // Stored weights to float32. These values are what the canonical product multiplies.
+#include "core/codebooks.h"
 #include "core/lattice.h"
+#include "cpu/kernels/blocks/chunk.h"
 #include "cpu/kernels/codes.h"
 #include "cpu/kernels/fp8.h"
 #include "cpu/kernels/kernels.h"
@@ -72,8 +74,8 @@ void decode_lattice_block(const std::uint8_t* block, float* out) {
     const float scale = block_scale * (static_cast<float>(2 * (word >> 28) + 1) * 0.125f);
     const uint stored_signs = (word >> (run % 4 * 7)) & 127;
     const uint signs = stored_signs | (__builtin_parity(stored_signs) << 7);
-    const ulong magnitudes = load<uint>(lattice::kCodebook[block[2 * run]]) |
-                             ulong{load<uint>(lattice::kCodebook[block[2 * run + 1]])} << 32;
+    const ulong magnitudes = load<uint>(kCodebooks.iq3_xxs[block[2 * run]]) |
+                             ulong{load<uint>(kCodebooks.iq3_xxs[block[2 * run + 1]])} << 32;
     const Words sign_bits = (signs >> Words{0, 1, 2, 3, 4, 5, 6, 7}) << 31;
     const Floats values = to_floats(load_int8(&magnitudes)) * scale;
     store(out + run * kWidth, as_type<Words>(values) ^ sign_bits);
@@ -82,7 +84,6 @@ void decode_lattice_block(const std::uint8_t* block, float* out) {
 
 }  // namespace
 
-// The switch has no default, so that the compiler asks for the decoder of a new format.
 void decode_row(const MatrixView& matrix, Index row, float* out) {
   const std::uint8_t* codes = matrix.codes(row);
   const Index cols = matrix.layout.cols;
@@ -105,11 +106,10 @@ void decode_row(const MatrixView& matrix, Index row, float* out) {
                              out + block * lattice::kBlockCols);
       }
       break;
-    case Format::kInt8Row:
-    case Format::kInt4Grouped:
-    case Format::kMxfp4:
-    case Format::kQ8:
-    case Format::kQ4:
+    default:
+      if (is_in_blocks(matrix.layout.format)) {
+        return blocks::decode_row(matrix, row, out);
+      }
       with_integer_format(matrix.layout.format,
                           [&]<Format kFormat>() { decode_integers<kFormat>(matrix, row, out); });
   }

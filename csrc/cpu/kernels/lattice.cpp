@@ -1,6 +1,7 @@
 // Format 6's rotation and encoder.
 #include "core/lattice.h"
 
+#include "core/codebooks.h"
 #include "cpu/kernels/kernels.h"
 
 namespace colibri::cpu::COLIBRI_ISA {
@@ -19,7 +20,7 @@ struct Candidates {
     for (Index row = 0; row < kCodebookRows; ++row) {
       squares[row] = 0;
       for (int i = 0; i < kQuad; ++i) {
-        values[i][row] = lattice::kCodebook[row][i];
+        values[i][row] = kCodebooks.iq3_xxs[row][i];
         squares[row] += values[i][row] * values[i][row];
       }
     }

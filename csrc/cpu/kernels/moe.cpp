@@ -54,6 +54,7 @@ std::optional<MatrixLayout> joined_rows(const MatrixLayout& gate, const MatrixLa
   both.code_stride /= 2;
   both.scale_stride /= 2;
   const bool alike = up.format == gate.format && up.group == gate.group &&
+                     up.bias_distance == gate.bias_distance &&
                      up.code_stride == 2 * both.code_stride && gate.code_stride == up.code_stride &&
                      up.scale_stride == 2 * both.scale_stride &&
                      gate.scale_stride == up.scale_stride;

@@ -19,6 +19,9 @@ const ProductKernel& choose_kernel(const Product& product, const Workspace& work
   if (fast && has_integer_kernels(layout.format)) {
     return either(kIntegerProduct, kTiledIntegerProduct);
   }
+  if (fast && is_in_blocks(layout.format)) {
+    return either(kBlockProduct, kTiledBlockProduct);
+  }
   if (fast && has_float_kernels(layout.format)) {
     return either(kFloatProduct, kTiledFloatProduct);
   }

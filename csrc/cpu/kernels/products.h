@@ -61,5 +61,8 @@ extern const ProductKernel kTiledFloatProduct;
 // few inputs, the second many. With AMX the second rounds inputs and weights to bfloat16 instead.
 extern const ProductKernel kIntegerProduct;
 extern const ProductKernel kTiledIntegerProduct;
+// The formats that are `is_in_blocks`, times inputs rounded in the same way.
+extern const ProductKernel kBlockProduct;
+extern const ProductKernel kTiledBlockProduct;
 
 }  // namespace colibri::cpu::COLIBRI_ISA

@@ -8,7 +8,7 @@ from colibri_py._native import Format, instruction_sets
 from colibri_py.ops.attention import attention, index_select, kv_clear, kv_write, rope
 from colibri_py.ops.backends import cpu_backend, gpu_backend
 from colibri_py.ops.kda import kda_conv_silu, kda_l2_norm, kda_state, kda_step
-from colibri_py.ops.matrices import Weights, dequantize, embed, matmul, quantize, rotate
+from colibri_py.ops.matrices import Weights, dequantize, embed, from_gguf, matmul, quantize, rotate
 from colibri_py.ops.moe import Expert, PendingMoe, moe_block_begin, moe_block_end, route
 from colibri_py.ops.rowwise import (
     add,
@@ -35,6 +35,7 @@ __all__ = [
     "cpu_backend",
     "dequantize",
     "embed",
+    "from_gguf",
     "gpu_backend",
     "index_select",
     "instruction_sets",

@@ -30,9 +30,10 @@ class Weights:
         format: A `Format`, or its number, or one of the numbers 2, 3 and 5.
         codes: [rows, bytes of a row] of uint8; for float formats [rows, cols], BF16 as uint16.
         scales: [rows, groups of a row] in any shape, for the formats that have them. In
-            format 8, one row for every 128 of the matrix.
+            format 8, one row for every 128 of the matrix. In an affine format, all the scales
+            and then all the biases, BF16 as uint16.
         cols: The matrix's columns, which the bytes alone do not settle.
-        group: Columns for one scale, in format 4.
+        group: Columns for one scale, in format 4 and the affine formats.
     """
 
     @checked
@@ -63,7 +64,8 @@ class Weights:
                 raise InputError(f"[weights] need scales for {self.format.name}")
             self.scales = _stored_array("scales", scales, np.dtype(info.scale_dtype).type, None)
             step = self._layout.group if info.has_block_scales else 1
-            _require_bytes("scales", self.scales, self._layout.scale_row_bytes, self.shape, step)
+            row_bytes = self._layout.scale_row_bytes * (2 if info.has_biases else 1)
+            _require_bytes("scales", self.scales, row_bytes, self.shape, step)
 
 
 def pack(weights: Weights | ArrayLike) -> tuple[MatrixLayout, NDArray[np.uint8]]:
@@ -102,6 +104,26 @@ def quantize(values: ArrayLike, format: Format | int, *, group: int = 64) -> Wei
         return Weights(format, *encode(format, values), cols=cols)
     packed = np.zeros(layout.end, np.uint8)
     _native.encode(values, layout, packed)
+    return _unpacked(layout, packed, group)
+
+
+@checked
+def from_gguf(format: Format, blocks: ArrayLike, *, cols: int) -> Weights:
+    """A matrix from `blocks` [rows, bytes of a row] of uint8, as a GGUF file has them.
+
+    Its Q8_0 and Q4_0 are the formats Q8 and Q4. The other types have their own names.
+    """
+    stored = _stored_array("blocks", blocks, np.uint8, (None, None))
+    layout = _layout(_checked_format(format), len(stored), cols, 0)
+    if not layout.group:
+        return Weights(format, stored.view(_FLOAT_CODES.get(format, np.uint8)), cols=cols)
+    packed = np.zeros(layout.end, np.uint8)
+    _native.split_blocks(stored.reshape(-1), layout, packed)
+    return _unpacked(layout, packed, 0)
+
+
+def _unpacked(layout: MatrixLayout, packed: NDArray[np.uint8], group: int) -> Weights:
+    format, rows, cols = layout.format, layout.rows, layout.cols
     codes = packed[: rows * layout.code_row_bytes].view(_FLOAT_CODES.get(format, np.uint8))
     scales = None
     if scale_dtype := format_info(format).scale_dtype:

@@ -22,16 +22,21 @@ def held_bytes(stored: StoredMatrix) -> Bytes:
     if stored.column_bytes:
         codes = _turned(stored)
     else:
-        codes = _plane(stored.codes, layout.code_row_bytes, stored.row_step)
+        codes = _plane(stored.codes, stored.code_row_bytes, stored.row_step)
     if stored.narrow_bits:
         _native.widen_codes(codes, stored.narrow_bits, layout, held)
+    elif stored.in_blocks:
+        _native.split_blocks(codes, layout, held)
     else:
         held[: codes.size] = codes
     if stored.scales and stored.block_scales:
         scales = read_floats(*stored.scales, stored.block_scales.dtype)
         _native.repeat_block_scales(scales.view(np.uint8), layout, held)
     elif stored.scales:
-        held[layout.scales :] = _plane(stored.scales, layout.scale_row_bytes, stored.row_step)
+        planes = [stored.scales, stored.biases] if stored.biases else [stored.scales]
+        held[layout.scales :] = np.concatenate(
+            [_plane(plane, layout.scale_row_bytes, stored.row_step) for plane in planes]
+        )
     return held
 
 

@@ -105,6 +105,7 @@ class StoredMatrix(NamedTuple):
         row_step: 2 if its rows take turns with those of another matrix.
         column_bytes: If it lies transposed, how far each column is from the next. No read can
             bring such a matrix in.
+        in_blocks: As in a GGUF file: `codes` holds the scales too, one in each block.
     """
 
     name: str
@@ -115,13 +116,19 @@ class StoredMatrix(NamedTuple):
     block_scales: BlockScales | None = None
     row_step: int = 1
     column_bytes: int = 0
+    in_blocks: bool = False
+    biases: Extent | None = None
 
     @property
     def is_verbatim(self) -> bool:
         """Whether its planes lie on disk as `layout` holds them."""
-        return (
-            not (self.narrow_bits or self.block_scales or self.column_bytes) and self.row_step == 1
-        )
+        rearranged = self.narrow_bits or self.block_scales or self.column_bytes or self.in_blocks
+        return not rearranged and self.row_step == 1
+
+    @property
+    def code_row_bytes(self) -> int:
+        """Of a row of `codes`, unless they are narrow."""
+        return self.layout.code_row_bytes + self.in_blocks * self.layout.scale_row_bytes
 
     def rows(self, first: int, count: int, step: int = 1) -> "StoredMatrix":
         """Some of its rows, unless it has narrow codes, block scales or `column_bytes`."""
@@ -135,9 +142,11 @@ class StoredMatrix(NamedTuple):
         return StoredMatrix(
             self.name,
             MatrixLayout.packed(layout.format, count, layout.cols, layout.group),
-            cut(self.codes, layout.code_row_bytes),
+            cut(self.codes, self.code_row_bytes),
             cut(self.scales, layout.scale_row_bytes) if self.scales else None,
             row_step=step if count > 1 else 1,
+            in_blocks=self.in_blocks,
+            biases=cut(self.biases, layout.scale_row_bytes) if self.biases else None,
         )
 
     def planes(self, held: MatrixLayout) -> Iterator[tuple[Extent, int]]:
@@ -145,6 +154,8 @@ class StoredMatrix(NamedTuple):
         yield self.codes, held.codes
         if self.scales:
             yield self.scales, held.scales
+        if self.biases:
+            yield self.biases, held.scales + held.bias_distance
 
     def fill(self, target: Matrix, loading: Loading) -> None:
         loading.read(self.transfers(target))
@@ -157,20 +168,24 @@ class StoredMatrix(NamedTuple):
                 place = Matrix(target.buffer, target.layout.row_range(row, 1))
                 yield from self.rows(row, 1).transfers(place)
             return
-        if same_format(target.layout, self.layout):
+        is_kept = same_format(target.layout, self.layout)
+        if is_kept and not self.in_blocks:
             yield from self._unconverted(target, whole_planes)
             return
-        if is_quantized(self.layout):
+        if is_quantized(self.layout) and not is_kept:
             raise CheckpointError(
                 f"{self.codes.path}: {self.name} is not in the format of the matrices beside it"
             )
-        row_bytes = self.layout.code_row_bytes
-        step = max(1, _PIECE_BYTES // row_bytes)
+        row_bytes = self.code_row_bytes
+        step = self.layout.rows if whole_planes else max(1, _PIECE_BYTES // row_bytes)
         for first in range(0, self.layout.rows, step):
             rows = target.layout.row_range(first, min(step, self.layout.rows - first))
             source = self.codes.file, self.codes.offset + first * row_bytes
             piece = Matrix(target.buffer, rows)
-            yield Transfer.convert(*source, self.layout.format, piece, self.name)
+            if self.in_blocks:
+                yield Transfer.split_blocks(*source, piece)
+            else:
+                yield Transfer.convert(*source, self.layout.format, piece, self.name)
 
     def _unconverted(self, target: Matrix, whole_planes: bool) -> Iterator[Transfer]:
         for extent, offset in self.planes(target.layout):
