@@ -182,22 +182,14 @@ def test_a_look_at_a_model_fetches_the_config_or_nothing(hub):
     assert hub.cached() == {"config.json"}
 
 
-@pytest.mark.parametrize(
-    ("kind", "files"),
-    [
-        ("MLX", {"config.json": b'{"quantization": {}}', "1.safetensors": b"1"}),
-        ("GGUF", {"config.json": b"{}", "Q4/model.gguf": b"1"}),
-        ("GGUF", {"model.gguf": b"1"}),
-    ],
-)
-def test_other_engines_conversions_are_not_downloaded(hub, kind, files):
-    hub.files = files
-    with pytest.raises(CheckpointError, match=f"{kind} format"):
+def test_nvfp4_is_not_downloaded(hub):
+    hub.files["config.json"] = b'{"quantization_config": {"format": "nvfp4-pack-quantized"}}'
+    with pytest.raises(CheckpointError, match="NVFP4 format"):
         locate(HUB_ID)
-    assert {sent[0] for sent in hub.sent} <= {"config.json"}
+    assert shards_sent(hub) == []
 
 
-def test_a_gguf_file_is_refused_by_name(tmp_path):
-    (tmp_path / "model.gguf").touch()
-    with pytest.raises(CheckpointError, match="GGUF format"):
-        locate(tmp_path / "model.gguf")
+def test_an_mlx_model_is_fetched_as_any_other(hub):
+    hub.files["config.json"] = b'{"quantization": {"bits": 4, "group_size": 64}}'
+    locate(HUB_ID)
+    assert hub.cached() == NEEDED

@@ -184,10 +184,8 @@ def test_format_6_decodes_to_unrotated_values(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "files"),
     [
-        ("MLX", {"config.json": {"quantization": {"bits": 4}}}),
         ("NVFP4", {"config.json": {"quantization_config": {"format": "nvfp4-pack-quantized"}}}),
         ("NVFP4", {"config.json": {}, "hf_quant_config.json": {"quant_algo": "NVFP4"}}),
-        ("GGUF", {"model.gguf": {}}),
     ],
 )
 def test_other_engines_conversions_are_refused_by_name(tmp_path, kind, files):

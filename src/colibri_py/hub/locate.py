@@ -10,7 +10,7 @@ from pathlib import Path
 
 from colibri_py.errors import CheckpointError
 from colibri_py.files import Folder, expand_folder, read_file
-from colibri_py.weights.sources import foreign
+from colibri_py.hub.quantizations import choose, parts_of, sizes_in
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -69,10 +69,11 @@ def _as_folder(model: Folder) -> Path | None:
             path = path.parent
         if path.is_dir():
             path = _snapshot_within(path.absolute())
-            foreign.refuse_gguf_folder(path)
+            if not any(path.glob("*.safetensors")) and (sizes := sizes_in(path)):
+                return path / choose(name, sizes, None).files[0]
             return path
-        if name.lower().endswith((".gguf", "-gguf")):
-            raise foreign.foreign_model(name, "GGUF")
+        if path.is_file() and path.suffix.lower() == ".gguf":
+            return path.absolute().with_name(parts_of(path.name)[0])
         if path.exists():
             raise CheckpointError(f"{path} is a file: give the folder that holds config.json")
     except (OSError, RuntimeError) as error:  # RuntimeError: "~nobody" has no home

@@ -100,7 +100,6 @@ def _choose_commit(
     if snapshot is None:
         snapshot = Snapshot(hub.hub_id, hub.latest_commit())
         listing = hub.listing(snapshot.commit)
-    foreign.refuse_gguf(hub.hub_id, listing)
     if "config.json" not in listing:
         raise CheckpointError(f"{hub.hub_id} has no config.json on Hugging Face")
     snapshot.make_current(listing)

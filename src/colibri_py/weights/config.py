@@ -9,7 +9,7 @@ from typing import Any, Final, Self
 from colibri_py.errors import CheckpointError
 from colibri_py.files import read_json
 from colibri_py.weights.sources.container import check_usable
-from colibri_py.weights.sources.foreign import refuse_foreign_config, refuse_gguf_folder
+from colibri_py.weights.sources.foreign import refuse_foreign_config
 
 MOST_SIZE: Final = 2**22  # of a size in the config, and of a matrix's rows or columns
 _QUANT_METHODS = ("fp8", "mxfp4", "compressed-tensors")  # Kimi K3's MXFP4 goes by the last
@@ -36,7 +36,6 @@ class Config:
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / "config.json"
-        refuse_gguf_folder(folder)
         top = read_json(path)
         refuse_foreign_config(folder, top)
         check_usable(path, top)
