@@ -75,6 +75,17 @@ def test_formats_may_differ_within_an_expert_and_within_a_stack(mixed):
     assert_runs_like(*mixed)
 
 
+@pytest.mark.parametrize("bits", [4, 16])
+def test_a_mixed_stack_is_held_as_it_is_stored_and_streams_with_its_layer(mixed, bits):
+    matrices = Footprint(*from_files(mixed[0]), bits, context=512).layouts.matrices
+    stacks = {entry: held for entry, held in matrices.items() if len(held.runs) > 1}
+    assert stacks
+    for entry, held in stacks.items():
+        assert [run.format for run in held.runs] == [part.layout.format for part in held.stored]
+        assert 0 <= held.size - sum(part.layout.end for part in held.stored) < 256
+        assert held.streams_with == entry.layer
+
+
 @pytest.mark.parametrize("number", [1, 4])
 def test_the_k3_repack(tiny_k3, tmp_path, number):
     def choose(name):

@@ -11,6 +11,7 @@ from colibri_py.runtime.bus import PinnedMemory
 from colibri_py.runtime.handles import Weight
 from colibri_py.runtime.moe_block import Experts
 from colibri_py.runtime.slots import CacheMemory
+from colibri_py.runtime.stack import Stack, runs_of
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.streaming.cache import ExpertCache
 from colibri_py.streaming.card import Card
@@ -42,7 +43,7 @@ class Placement:
         self, manifest: Manifest, source: Source, backend: Backend, plan: Plan, threads: int
     ) -> None:
         self.plan = plan
-        self.weights: dict[Weight, Matrix | Tensor | Experts] = {}
+        self.weights: dict[Weight, Matrix | Stack | Tensor | Experts] = {}
         self.layer_steps: dict[int, Step] = {}
         self._manifest = manifest
         self._source = source
@@ -133,8 +134,8 @@ class Placement:
 
         def place(held: Held) -> Room:
             if self._trunk and held.streams_with in plan.streamed_layer_bytes:
-                return self._trunk.place(held.streams_with, held.layout.end, loading)
-            return Room(*backend.lasting(held.layout.end), loading)
+                return self._trunk.place(held.streams_with, held.size, loading)
+            return Room(*backend.lasting(held.size), loading)
 
         matrices = self._layouts.matrices
         self.weights |= load_trunk(self._manifest, matrices, source, backend, loading, place)
@@ -173,12 +174,12 @@ class Placement:
                 self.weights[entry] = hold_experts(group, backend, loading)
         return card or self._streamer
 
-    def _matrices(self, *, streamed: bool) -> dict[MatrixEntry, Matrix]:
+    def _matrices(self, *, streamed: bool) -> dict[MatrixEntry, Matrix | Stack]:
         """Those that were read, and not computed from floats that are checked themselves."""
         trunk = self._trunk
         return {
             entry: matrix
             for entry, held in self._layouts.matrices.items()
-            if held.stored and isinstance(matrix := self.weights[entry], Matrix)
-            if streamed == (trunk is not None and trunk.owns(matrix.buffer))
+            if held.stored and isinstance(matrix := self.weights[entry], Matrix | Stack)
+            if streamed == (trunk is not None and trunk.owns(runs_of(matrix)[0].buffer))
         }

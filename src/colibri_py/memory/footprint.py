@@ -13,6 +13,7 @@ from colibri_py.runtime.moe_block import Experts
 from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.scratch import Scratch
 from colibri_py.runtime.shape import Shape
+from colibri_py.runtime.stack import Stack
 from colibri_py.runtime.state_layout import StateLayout, StateMemory
 from colibri_py.streaming.resident import resident_size
 from colibri_py.streaming.trunk import padded
@@ -122,12 +123,12 @@ class Footprint:
         ForwardPass(self._network, self._memory, scratch, shape)
         return scratch.held_bytes
 
-    def _count_matrix(self, held: Held) -> Matrix:
-        size = held.layout.end
+    def _count_matrix(self, held: Held) -> Matrix | Stack:
+        size = held.size
         if held.streams_with is None:
-            return placed_matrix(held.layout, *self._memory.lasting(size))
+            return placed_matrix(held, *self._memory.lasting(size))
         self.layer_bytes[held.streams_with] += padded(size)
-        return placed_matrix(held.layout, self._memory.buffer(padded(size)), 0)
+        return placed_matrix(held, self._memory.buffer(padded(size)), 0)
 
     def _count_experts(self, group: ExpertGroup) -> Experts:
         return Experts(group.layout, self._memory.lasting_tensor(1, 2 * group.count), [], None)

@@ -28,12 +28,13 @@ from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.program import Program
 from colibri_py.runtime.scratch import Scratch
 from colibri_py.runtime.shape import Shape, Stretch, stretches
+from colibri_py.runtime.stack import Stack, products, stacked_rows
 from colibri_py.runtime.state_layout import StateTables
 from colibri_py.runtime.tensor import Tensor
 
 MatrixLike = Matrix | Weight
 TensorLike = Tensor | Weight
-Placed = Mapping[Weight, Matrix | Tensor | Experts]
+Placed = Mapping[Weight, Matrix | Stack | Tensor | Experts]
 
 SILU = Activation(ActivationKind.SILU)
 SIGMOID = Activation(ActivationKind.SIGMOID)
@@ -261,8 +262,10 @@ class Graph:
     def matmul(
         self, x: Tensor, weights: MatrixLike, *, heads: int = 1, out: Tensor | None = None
     ) -> Tensor:
-        out = out or self.empty(x.rows, self._placed(weights).layout.rows // heads)
-        self._record("matmul", x, weights, heads, out)
+        placed = self._placed(weights)
+        out = out or self.empty(x.rows, stacked_rows(placed) // heads)
+        for matrix, columns in products(placed, out):
+            self._record("matmul", x, matrix, heads, columns)
         return out
 
     def copy(self, x: Tensor, out: Tensor) -> None:
@@ -424,10 +427,11 @@ class Graph:
     def early_router(self, x: Tensor, router: Router) -> EarlyRouter:
         """For the `moe_block_begin` that is recorded next."""
         matrix = self._placed(router.matrix)
-        logits = self.empty(x.rows, matrix.layout.rows)
+        logits = self.empty(x.rows, stacked_rows(matrix))
         routing = self._routing(x.rows, router.top_k, router.shared)
         early = self.new_recording()
-        early.matmul(x, matrix, 1, logits)
+        for run, columns in products(matrix, logits):
+            early.matmul(x, run, 1, columns)
         if router.logit_bias:
             early.add(logits, self._placed(router.logit_bias), 1.0, logits)
         early.route(logits, self._placed(router.bias), router.scoring, False, 1.0, *routing, None)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from colibri_py._native import MatrixLayout
 from colibri_py.weights.layouts import Held, lay_out
 from colibri_py.weights.manifest import ExpertsEntry, Manifest, MatrixEntry
-from colibri_py.weights.matrices import Part, Precision, StoredMatrix, held_layout, is_mixed
+from colibri_py.weights.matrices import Part, Precision, StoredMatrix, held_layout
 from colibri_py.weights.source import LazyFloats, evaluate
 from colibri_py.weights.sources.folder import FolderSource
 from colibri_py.weights.sources.open_files import FileStamp, digest, opened_stamp
@@ -80,13 +80,11 @@ def fingerprint(items: Iterable[HeldMatrix | StoredTensor], config_stamp: FileSt
 
 
 def _parts(entry: MatrixEntry, held: Held, source: FolderSource) -> Iterator[HeldMatrix]:
-    for part in entry.parts:
-        if entry.formula:
-            yield _held(part, held.layout, partial(evaluate, entry.formula, source))
-        else:
-            stored = source.find(part, entry)
-            # Mixed parts are kept as they are: as floats, they would be quantized on loading.
-            yield _held(part, stored.layout if is_mixed(held.stored) else held.layout, stored)
+    if entry.formula:
+        yield _held(entry.parts[0], held.runs[0], partial(evaluate, entry.formula, source))
+        return
+    for part, layout in zip(entry.parts, held.part_layouts(), strict=True):
+        yield _held(part, layout, source.find(part, entry))
 
 
 def _held(part: Part, held: MatrixLayout, source: StoredMatrix | LazyFloats) -> HeldMatrix:

@@ -8,21 +8,25 @@ from functools import partial
 
 from colibri_py._native import Matrix, Recording, all_finite
 from colibri_py.runtime.backend import Backend, Step
+from colibri_py.runtime.stack import Stack, products
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.manifest import MatrixEntry
 from colibri_py.weights.source import not_finite
 
 
-def require_finite(backend: Backend, matrices: Mapping[MatrixEntry, Matrix], model: str) -> None:
+def require_finite(
+    backend: Backend, matrices: Mapping[MatrixEntry, Matrix | Stack], model: str
+) -> None:
     """Multiply each by zeros, which reads the trunk once, as every token does."""
     if not matrices:
         return
     zeros = backend.tensor(1, max(entry.cols for entry in matrices))
-    products = backend.tensor(1, max(entry.rows for entry in matrices))
+    results = backend.tensor(1, max(entry.rows for entry in matrices))
     for entry, matrix in matrices.items():
-        out = _first_columns(products, entry.rows)
+        out = _first_columns(results, entry.rows)
         recording = Recording()
-        recording.matmul(_first_columns(zeros, entry.cols), matrix, 1, out)
+        for run, columns in products(matrix, out):
+            recording.matmul(_first_columns(zeros, entry.cols), run, 1, columns)
         backend.compile(recording)()
         rows, first = backend.read(out), 0
         for part in entry.parts:
@@ -32,7 +36,10 @@ def require_finite(backend: Backend, matrices: Mapping[MatrixEntry, Matrix], mod
 
 
 def checking_on_arrival(
-    steps: dict[int, Step], backend: Backend, streamed: Mapping[MatrixEntry, Matrix], model: str
+    steps: dict[int, Step],
+    backend: Backend,
+    streamed: Mapping[MatrixEntry, Matrix | Stack],
+    model: str,
 ) -> dict[int, Step]:
     """The steps that bring streamed layers in, each followed by a check the first time."""
     checked: set[int] = set()

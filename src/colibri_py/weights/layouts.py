@@ -6,27 +6,56 @@ from typing import NamedTuple
 
 from colibri_py._native import Format, MatrixLayout
 from colibri_py.errors import CheckpointError, InputError
+from colibri_py.runtime.backend import round_up
 from colibri_py.weights.config import Config
 from colibri_py.weights.experts import ExpertGroup
 from colibri_py.weights.manifest import ExpertsEntry, Manifest, MatrixEntry
-from colibri_py.weights.matrices import Precision, Stored, format_for_floats, held_layout, is_mixed
+from colibri_py.weights.matrices import (
+    Precision,
+    Stored,
+    format_for_floats,
+    held_runs,
+    is_quantized,
+)
 from colibri_py.weights.source import Source
 
 AS_STORED = 16  # the bits at which nothing is converted
+_RUN_ALIGNMENT = 256
 
 
 class Held(NamedTuple):
     """A matrix of the trunk.
 
     Attributes:
-        layout: Packed, so that its `end` is its size.
+        runs: Packed. There are several only if its parts are stored in different formats.
         stored: Each of its parts, or nothing if it is computed on loading.
         streams_with: The layer with which it may be left on disk.
     """
 
-    layout: MatrixLayout
+    runs: list[MatrixLayout]
     stored: list[Stored]
     streams_with: int | None = None
+
+    @property
+    def size(self) -> int:
+        return self.placed(0)[-1].end
+
+    def placed(self, offset: int) -> list[MatrixLayout]:
+        """Its runs, one after another from `offset` on."""
+        placed = []
+        for run in self.runs:
+            placed.append(run.placed(offset, offset + run.scales))
+            offset += round_up(run.end, _RUN_ALIGNMENT)
+        return placed
+
+    def part_layouts(self, offset: int = 0) -> Iterator[MatrixLayout]:
+        """Where the rows of each of `stored` are in `placed(offset)`."""
+        runs, first = self.placed(offset), 0
+        for stored in self.stored:
+            if first == runs[0].rows:
+                runs, first = runs[1:], 0
+            yield runs[0].row_range(first, stored.layout.rows)
+            first += stored.layout.rows
 
 
 class Layouts(NamedTuple):
@@ -38,7 +67,7 @@ class Layouts(NamedTuple):
     @property
     def formats(self) -> frozenset[Format]:
         experts = [group.layout for group in self.experts.values()]
-        layouts = [held.layout for held in self.matrices.values()]
+        layouts = [run for held in self.matrices.values() for run in held.runs]
         layouts += [matrix for each in experts for matrix in (each.gate, each.up, each.down)]
         return frozenset(layout.format for layout in layouts)
 
@@ -74,8 +103,10 @@ def _held(entry: MatrixEntry, source: Source, bits: int) -> Held:
     if entry.formula:
         held_as = format_for_floats(Format.F32, entry.cols, bits, entry.precision)
         kept = [source.find(part, entry) for part in entry.parts if source.has(part.own_tensor)]
-        return Held(MatrixLayout.packed(held_as, entry.rows, entry.cols), kept)
+        if kept and is_quantized(kept[0].layout):
+            return Held(held_runs(kept, bits, entry.precision), kept)
+        return Held([MatrixLayout.packed(held_as, entry.rows, entry.cols)], kept)
     stored = [source.find(part, entry) for part in entry.parts]
     # Routers and their like stay in memory: they are small, and may be run a layer early.
-    stays = entry.precision is Precision.FULL or is_mixed(stored)
-    return Held(held_layout(stored, bits, entry.precision), stored, None if stays else entry.layer)
+    stays = entry.precision is Precision.FULL
+    return Held(held_runs(stored, bits, entry.precision), stored, None if stays else entry.layer)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -218,18 +219,21 @@ def same_format(first: MatrixLayout, second: MatrixLayout) -> bool:
     return (first.format, first.group) == (second.format, second.group)
 
 
-def is_mixed(stored: Sequence[Stored]) -> bool:
-    """Whether some are quantized, and yet they have no format in common."""
-    differ = any(not same_format(matrix.layout, stored[0].layout) for matrix in stored[1:])
-    return differ and any(is_quantized(matrix.layout) for matrix in stored)
+def held_runs(stored: Sequence[Stored], bits: int, precision: Precision) -> list[MatrixLayout]:
+    """How to hold a stack of matrices: neighbours that can be held alike make one run.
+
+    Floats beside a quantized matrix stay as they are, since its maker chose to spare them.
+    """
+    if not any(is_quantized(matrix.layout) for matrix in stored):
+        return [held_layout(stored, bits, precision)]
+    runs = groupby(stored, lambda matrix: (matrix.layout.format, matrix.layout.group))
+    return [held_layout([*run], bits, Precision.FULL) for _, run in runs]
 
 
 def held_layout(stored: Sequence[Stored], bits: int, precision: Precision) -> MatrixLayout:
-    """How to hold some matrices of equal width, stacked. Quantized ones are never re-encoded."""
+    """For floats, or matrices of one quantized format, stacked. Those are never re-encoded."""
     first = stored[0].layout
     rows = sum(matrix.layout.rows for matrix in stored)
-    if is_mixed(stored):
-        return MatrixLayout.packed(Format.F32, rows, first.cols)
     if is_quantized(first):
         return MatrixLayout.packed(first.format, rows, first.cols, first.group)
     alike = all(matrix.layout.format == first.format for matrix in stored)

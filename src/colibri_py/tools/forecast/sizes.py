@@ -11,10 +11,10 @@ from colibri_py.weights.sources.container import CONFIG_KEY
 
 def token_work(model: Architecture, source: Source, plan: Plan) -> TokenWork:
     matrices, experts = lay_out(model.manifest, source, plan.bits)
-    shared = sum(matrices[entry].layout.end for entry in model.manifest.shared_experts)
+    shared = sum(matrices[entry].size for entry in model.manifest.shared_experts)
     # A token takes one row of the embedding, unless that is the head as well.
     embedding, head = model.network.vocabulary.embedding, model.network.vocabulary.head
-    unread = 0 if embedding is head else matrices[embedding].layout.end
+    unread = 0 if embedding is head else matrices[embedding].size
     return TokenWork(
         serial_bytes=plan.trunk_bytes - unread - shared,
         shared_bytes=shared,
@@ -31,7 +31,7 @@ def prepared_bytes(manifest: Manifest, source: Source, bits: int) -> int:
 
     def sizes(at: int) -> list[int]:
         matrices, experts = lay_out(manifest, source, at)
-        trunk = [held.layout.end for held in matrices.values()]
+        trunk = [held.size for held in matrices.values()]
         return trunk + [group.count * group.size for group in experts.values()]
 
     pairs = zip(sizes(bits), sizes(AS_STORED), strict=True)
