@@ -12,6 +12,7 @@ from colibri_py.ops import Format
 from colibri_py.selfcheck.compare import compare_kernels
 from colibri_py.selfcheck.tolerance import Tolerance
 from tests.arm.sources import FLAGS
+from tests.ops import test_blocks as blocks
 from tests.ops import test_int8_pages as int8_pages
 from tests.ops import test_matmul as products
 from tests.ops import test_spans as spans
@@ -23,7 +24,8 @@ pytestmark = pytest.mark.slow
 # The plainest processor that has each set. It traps on any instruction of a later one.
 PROCESSORS = {"portable": "cortex-a72", "dotprod": "neoverse-n1", "i8mm": "max"}
 FAST_KERNELS = {"integer_products", "tiled_integer_products", "float_products"}
-ENCODED_FORMATS = sorted(set(Format) - {Format.MXFP4, Format.FP8, Format.BF16, Format.F16})
+FAST_KERNELS |= {"block_products", "tiled_block_products"}
+ENCODED_FORMATS = sorted({Format.F32, Format.LATTICE, *INTEGER_FORMATS} - {Format.MXFP4})
 
 each_set = pytest.mark.parametrize("instruction_set", FLAGS)
 each_tuned_set = pytest.mark.parametrize("instruction_set", list(FLAGS)[1:])
@@ -92,6 +94,16 @@ def test_integer_products_at_their_edges(rng, arm_backend, instruction_set, form
     for poison in np.nan, np.inf:
         products.test_a_non_finite_input_spoils_its_row_alone(rng, format, poison, fast)
     assert fast.counters().keys() >= {"integer_products", "tiled_integer_products"}
+
+
+@pytest.mark.parametrize("format", blocks.SAMPLE, ids=format_name)
+def test_block_products_at_their_edges(rng, arm_backend, format):
+    """The two tuned sets share these kernels."""
+    fast = arm_backend(PROCESSORS["dotprod"], "dotprod", exact=False)
+    for batch in 1, 7, 23:
+        blocks.test_inputs_on_the_int8_grid_lose_nothing(rng, format, batch, fast)
+    blocks.test_the_largest_codes_and_inputs_overflow_no_sum(rng, format, fast)
+    assert fast.counters().keys() >= {"block_products", "tiled_block_products"}
 
 
 @each_tuned_set

@@ -7,7 +7,7 @@ import numpy as np
 from colibri_py import ops
 from colibri_py.ops import Format
 from tests.ops.bounds import normal
-from tests.ops.matrices import random_weights
+from tests.ops.matrices import DISTINCT_FORMATS, random_weights
 
 
 def kda_arguments(rng, rows, heads, dim):
@@ -64,7 +64,7 @@ def _every_operation():
         "route-softmax": partial(ops.route, x, 8, scoring="softmax"),
         "moe_block": partial(moe_block, *moe_arguments(rng, Format.MXFP4, 7), situ_caps=(4, 25)),
     }
-    for format in Format:
+    for format in DISTINCT_FORMATS:
         weights = random_weights(rng, format, 203, 768)
         for rows in 1, 9:
             calls[f"matmul-{format.name}-{rows}"] = partial(ops.matmul, x[:rows, :768], weights)

@@ -4,6 +4,7 @@ import numpy as np
 
 from colibri_py.ops import Format, Weights
 from colibri_py.ops.narrow_formats import NarrowFormat
+from tests.ops import blocks
 from tests.ops.bounds import U, normal
 from tests.reference import formats
 
@@ -11,6 +12,16 @@ INTEGER_FORMATS = [Format.INT8_ROW, Format.INT4_GROUPED, Format.MXFP4, Format.Q8
 FINITE_FP8_CODES = np.setdiff1d(np.arange(256), [0x7F, 0xFF]).astype(np.uint8)
 FEW_ROWS = 1  # with more, a GPU takes its matrix units
 COLUMN_STEPS = {Format.LATTICE: 256, Format.Q8: 32, Format.Q4: 32}
+COLUMN_STEPS |= {format: blocks.block_cols(format) for format in blocks.BLOCKS}
+COLUMN_STEPS |= dict.fromkeys(blocks.AFFINE, 32)
+BLOCK_FORMATS = [*blocks.BLOCKS, *blocks.AFFINE]
+# The affine formats differ in their codes and in their scales. These have every kind of each.
+_AFFINE_SAMPLE = ["2_F16", "3_F32", "4_BF16", "5_F16", "6_F32", "8_BF16"]
+DISTINCT_FORMATS = [
+    format
+    for format in Format
+    if format not in blocks.AFFINE or format.name.removeprefix("AFFINE") in _AFFINE_SAMPLE
+]
 
 
 def format_name(value):
@@ -19,16 +30,20 @@ def format_name(value):
 
 def random_weights(rng, format, rows, cols, group=64):
     """Codes are drawn as bytes, so those that no quantizer makes occur too."""
+    if format in blocks.BLOCKS:
+        return blocks.from_blocks(format, blocks.random_blocks(rng, format, rows, cols))
+    if format in blocks.AFFINE:
+        return blocks.random_affine(rng, format, rows, cols, group)
     if format in (Format.F32, Format.F16):
         return Weights(format, normal(rng, rows, cols), cols=cols)
     if format == Format.BF16:
         bits = normal(rng, rows, cols).view(np.uint32) >> 16
         return Weights(format, bits.astype(np.uint16), cols=cols)
     if format == Format.LATTICE:
-        blocks = rng.integers(256, size=(rows, cols // 256, 98), dtype=np.uint8)
+        codes = rng.integers(256, size=(rows, cols // 256, 98), dtype=np.uint8)
         scales = rng.uniform(0.001, 0.01, (rows, cols // 256, 1))
-        blocks[..., 96:] = scales.astype(np.float16).view(np.uint8)
-        return Weights(format, blocks.reshape(rows, -1), cols=cols)
+        codes[..., 96:] = scales.astype(np.float16).view(np.uint8)
+        return Weights(format, codes.reshape(rows, -1), cols=cols)
     if format == Format.FP8:
         codes = rng.choice(FINITE_FP8_CODES, (rows, cols))
         scales = rng.uniform(0.0005, 0.005, (-(-rows // 128), -(-cols // 128)))
@@ -47,6 +62,8 @@ def random_weights(rng, format, rows, cols, group=64):
 
 def decoded(weights, group=64):
     codes, scales, cols = weights.codes, weights.scales, weights.shape[1]
+    if weights.format in BLOCK_FORMATS:
+        return blocks.decoded_blocks(weights, group).astype(np.float64)
     match weights.format:
         case Format.F32 | Format.F16:
             return codes.astype(np.float64)
@@ -131,6 +148,8 @@ def product(x, weights, *, exact, backend=None, group=64, on_grid=False):
             input_error = int8_bound(x)
         if backend and "(amx," in backend.description and len(x) > 4:
             input_error = input_error + bfloat16_weight_bound(x, weights.format)
+    elif weights.format in BLOCK_FORMATS and not (exact or fast_on_gpu or on_grid):
+        input_error = int8_bound(x)
     elif weights.format == Format.FP8 and fast_on_gpu and len(x) <= FEW_ROWS:
         input_error = half_bound(x)
     # The canonical order has 32 lanes of runs of 8, a butterfly, and a rounding in decoding.
@@ -146,6 +165,8 @@ def product(x, weights, *, exact, backend=None, group=64, on_grid=False):
 
 def _offset_terms(weights, group):
     """Fast kernels may add an offset to make 4-bit codes unsigned, and take it away as a float."""
+    if weights.format in BLOCK_FORMATS:
+        return blocks.largest_terms(weights, group)
     if weights.format == Format.MXFP4:
         codes = np.full_like(weights.codes, 0x77)  # the offset is the largest magnitude
     elif weights.format in (Format.INT4_GROUPED, Format.Q4):

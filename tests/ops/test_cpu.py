@@ -12,7 +12,15 @@ from colibri_py import ops
 from colibri_py.ops import Format
 from tests.ops.bounds import U, assert_same_bits, assert_within, normal
 from tests.ops.cases import EVERY_OPERATION
-from tests.ops.matrices import INTEGER_FORMATS, decoded, format_name, product, random_weights
+from tests.ops.matrices import (
+    BLOCK_FORMATS,
+    DISTINCT_FORMATS,
+    INTEGER_FORMATS,
+    decoded,
+    format_name,
+    product,
+    random_weights,
+)
 from tests.support.backends import X86_FLAGS, each_instruction_set, needs_instruction_set
 
 
@@ -34,12 +42,14 @@ def test_bits_do_not_depend_on_the_thread_count(instruction_set, exact, threads)
         assert_same_bits(operation(backend=many), operation(backend=one))
 
 
-@pytest.mark.parametrize("format", Format, ids=format_name)
+@pytest.mark.parametrize("format", DISTINCT_FORMATS, ids=format_name)
 @each_instruction_set
 def test_the_choice_of_kernel(rng, instruction_set, format):
     few, many = "float_products", "tiled_float_products"
     if format in INTEGER_FORMATS:
         few, many = "integer_products", "tiled_integer_products"
+    elif format in BLOCK_FORMATS:
+        few, many = "block_products", "tiled_block_products"
     elif format == Format.LATTICE:
         few = many = "canonical_products"
     weights = random_weights(rng, format, 5, 256)

@@ -2,10 +2,13 @@ import numpy as np
 import pytest
 
 from colibri_py import ops
+from colibri_py._native import format_info
 from colibri_py.ops import Format
+from tests.ops import blocks
 from tests.ops.bounds import assert_same_bits, assert_within, normal
 from tests.ops.matrices import (
     COLUMN_STEPS,
+    DISTINCT_FORMATS,
     FEW_ROWS,
     INTEGER_FORMATS,
     decoded,
@@ -15,7 +18,7 @@ from tests.ops.matrices import (
 )
 from tests.reference import formats
 
-every_format = pytest.mark.parametrize("format", Format, ids=format_name)
+every_format = pytest.mark.parametrize("format", DISTINCT_FORMATS, ids=format_name)
 integer_formats = pytest.mark.parametrize("format", INTEGER_FORMATS, ids=format_name)
 SHAPES = [(1, 1), (3, 7), (5, 32), (17, 73), (33, 96), (9, 255), (16, 256), (37, 800), (70, 3584)]
 BATCHES = [1, 2, 3, 4, 7, 10, 33]
@@ -23,6 +26,8 @@ BATCHES = [1, 2, 3, 4, 7, 10, 33]
 
 def matrices(rng, format):
     for rows, cols in SHAPES:
+        if format_info(format).is_in_blocks:
+            cols = min(cols, 768)  # These are many, and have no path for longer rows.
         if cols % COLUMN_STEPS.get(format, 1) == 0:
             yield random_weights(rng, format, rows, cols)
 
@@ -142,6 +147,13 @@ def test_a_non_finite_input_spoils_its_row_alone(rng, format, poison, backend):
 
 def with_one_bad_weight(weights, row, col, value):
     """`value` becomes the weight, or its scale where the code has no way to say it."""
+    if weights.format in blocks.BLOCKS:
+        stored = blocks.blocks_of(weights)
+        block = stored[row, col // COLUMN_STEPS[weights.format]]
+        halves = blocks.halves_of(weights.format, block)
+        halves[row % len(halves)] = value
+        blocks.set_halves(weights.format, block, halves)
+        return blocks.from_blocks(weights.format, stored)
     codes, scales = weights.codes.copy(), None if weights.scales is None else weights.scales.copy()
     if weights.format == Format.FP8:
         codes[row, col] = 0xFF if value < 0 else 0x7F
@@ -149,6 +161,8 @@ def with_one_bad_weight(weights, row, col, value):
         codes[row, 96:98] = np.float16([value]).view(np.uint8)
     elif weights.format == Format.BF16:
         codes[row, col] = np.float32(value).view(np.uint32) >> 16
+    elif weights.format in blocks.AFFINE:
+        scales[row % 2, row, col // 64] = blocks.as_factors(weights.format, value)
     elif scales is None:
         codes[row, col] = value
     else:
@@ -158,7 +172,7 @@ def with_one_bad_weight(weights, row, col, value):
     return ops.Weights(weights.format, codes, scales, cols=weights.shape[1], group=64)
 
 
-@pytest.mark.parametrize("format", sorted(Format), ids=format_name)
+@every_format
 @pytest.mark.parametrize("batch", [1, 3, 9])
 def test_a_non_finite_weight_or_scale_spoils_its_output_alone(rng, format, batch, fast_backend):
     sound, x = random_weights(rng, format, 19, 256), normal(rng, batch, 256)

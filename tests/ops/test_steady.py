@@ -7,12 +7,12 @@ import pytest
 
 from colibri_py import ops
 from colibri_py._native import PageType
-from colibri_py.ops import Format, call
+from colibri_py.ops import call
 from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.shape import Shape
 from colibri_py.selfcheck import batched
 from tests.ops.bounds import assert_same_bits, normal
-from tests.ops.matrices import format_name, random_weights
+from tests.ops.matrices import DISTINCT_FORMATS, format_name, random_weights
 
 CUTS = (0, 1), (1, 3), (3, 8), (8, 37)
 
@@ -27,7 +27,7 @@ def _steady(monkeypatch):
     record_steadily(monkeypatch)
 
 
-@pytest.mark.parametrize("format", Format, ids=format_name)
+@pytest.mark.parametrize("format", DISTINCT_FORMATS, ids=format_name)
 def test_products(fast_backend, rng, format):
     weights, x = random_weights(rng, format, 24, 256), normal(rng, 37, 256)
     whole = ops.matmul(x, weights, backend=fast_backend)

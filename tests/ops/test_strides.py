@@ -8,8 +8,9 @@ from colibri_py._native import Format, Matrix, MatrixLayout
 from colibri_py.ops.call import Call
 from colibri_py.ops.matrices import pack
 from colibri_py.runtime.backend import round_up
+from tests.ops.blocks import AFFINE
 from tests.ops.bounds import assert_same_bits, normal
-from tests.ops.matrices import format_name, random_weights
+from tests.ops.matrices import DISTINCT_FORMATS, format_name, random_weights
 
 
 def interleaved(backend, weights):
@@ -26,7 +27,7 @@ def interleaved(backend, weights):
     return Matrix(buffer, layout.placed(0, code_bytes).strided(stride, stride))
 
 
-@pytest.mark.parametrize("format", Format, ids=format_name)
+@pytest.mark.parametrize("format", sorted({*DISTINCT_FORMATS} - {*AFFINE}), ids=format_name)
 def test_strides_change_no_bit_of_a_product(backend, rng, format):
     weights = random_weights(rng, format, 18, 256)
     matrix = interleaved(backend, weights)
