@@ -17,7 +17,7 @@ from colibri_py.runtime.backend import cpu_backend
 from colibri_py.state.file import UnusableError
 from colibri_py.text.tokenizers.base import decode
 from colibri_py.text.tokenizers.config import TokenizerConfig
-from colibri_py.text.tokenizers.from_tiktoken import TiktokenTokenizer
+from colibri_py.text.tokenizers.from_tiktoken import read_tiktoken
 from colibri_py.tools.forecast.sizes import prepared_bytes, token_work
 from colibri_py.weights.config import Config
 from colibri_py.weights.sources.config_only import ConfigSource
@@ -121,7 +121,7 @@ class TiktokenVocabulary(Target):
 
     def read(self, data):
         self._path.write_bytes(self._start + data)
-        tokenizer = TiktokenTokenizer(self._path, self._config)
+        tokenizer = read_tiktoken(self._path, self._config)
         assert decode(tokenizer, tokenizer.encode(self.TEXT, allow_control=False)) == self.TEXT
         decode(tokenizer, range(tokenizer.vocab_size))
 

@@ -9,6 +9,8 @@ from colibri_py.files import is_present, read_json
 from colibri_py.models.families import family_of
 from colibri_py.weights.config import Config
 from colibri_py.weights.config_schema import ConfigSchema, Integer, Items
+from colibri_py.weights.sources.gguf.header import is_gguf
+from colibri_py.weights.sources.gguf.vocabulary import GgufVocabulary
 
 _TokenId = Annotated[Integer, Field(ge=0, le=2**31 - 1)]
 _ONE_OR_MANY = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
@@ -19,7 +21,12 @@ class _Stops(ConfigSchema):
 
 
 def stop_ids(folder: Path) -> frozenset[int]:
-    """Every `eos_token_id` of config.json, at both levels, and of generation_config.json."""
+    """Every `eos_token_id` of config.json, at both levels, and of generation_config.json.
+
+    For a GGUF file, they are its end tokens.
+    """
+    if is_gguf(folder):
+        return GgufVocabulary(folder).end_ids()
     config = Config.read(folder)
     files = [Config(config.path, [level]) for level in config.levels]
     generation = folder / "generation_config.json"

@@ -1,30 +1,35 @@
-"""Finds a folder's tokenizer and chat format. Each library is imported only if it is needed."""
+"""Finds a model's tokenizer and chat format. Each library is imported only if it is needed."""
 
 from importlib import import_module
 from pathlib import Path
 
-from colibri_py.files import is_present
+from colibri_py.files import is_present, read_json_table
 from colibri_py.models.chat_facts import ChatFacts
 from colibri_py.text.chat.request import ChatFormat
 from colibri_py.text.tokenizers.base import Tokenizer
 from colibri_py.text.tokenizers.config import TokenizerConfig
+from colibri_py.weights.sources.gguf.header import is_gguf
 
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:
-    """Load `tiktoken.model` or else `tokenizer.json`; None if the folder has neither."""
-    if is_present(path := folder / "tiktoken.model"):
-        from colibri_py.text.tokenizers.from_tiktoken import TiktokenTokenizer
+    """A GGUF file's, or a folder's `tiktoken.model` or `tokenizer.json`; None if there is none."""
+    if is_gguf(folder):
+        from colibri_py.text.tokenizers.gguf.tokenizer import load_gguf_tokenizer
 
-        return TiktokenTokenizer(path, TokenizerConfig(folder))
+        return load_gguf_tokenizer(folder)
+    if is_present(path := folder / "tiktoken.model"):
+        from colibri_py.text.tokenizers.from_tiktoken import read_tiktoken
+
+        return read_tiktoken(path, TokenizerConfig(folder))
     if is_present(path := folder / "tokenizer.json"):
         from colibri_py.text.tokenizers.from_json import JsonTokenizer
 
-        return JsonTokenizer(path, TokenizerConfig(folder))
+        return JsonTokenizer(read_json_table(path), path, TokenizerConfig(folder))
     return None
 
 
 def load_chat_format(folder: Path, family: ChatFacts, tokenizer: Tokenizer) -> ChatFormat | None:
-    """The family's own syntax, the folder's template or a built-in one; None if there is none."""
+    """The family's own syntax, the model's template or a built-in one; None if there is none."""
     config = TokenizerConfig(folder)
     if family.syntax:
         syntax = import_module(f"colibri_py.text.syntaxes.{family.syntax}")

@@ -1,4 +1,4 @@
-"""The settings that a model folder keeps beside its vocabulary."""
+"""The settings that a model keeps beside its vocabulary."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,24 +7,35 @@ from typing import Any
 from colibri_py.errors import CheckpointError
 from colibri_py.files import is_present, read_json
 from colibri_py.text.json_text import is_writable
+from colibri_py.text.tokenizers.gguf.settings import settings_of
+from colibri_py.weights.sources.gguf.header import is_gguf
+from colibri_py.weights.sources.gguf.vocabulary import GgufVocabulary
 
 _TOKEN_KEYS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _LIST_KEYS = ("additional_special_tokens", "extra_special_tokens")
 
 
 class TokenizerConfig:
-    """`tokenizer_config.json`, and the older files beside it. All may be absent."""
+    """`tokenizer_config.json`, and the older files beside it. All may be absent.
+
+    For a GGUF file, it is what the metadata says. No file beside that one counts.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.path = folder / "tokenizer_config.json"
-        self.settings = read_json(self.path) if is_present(self.path) else {}
+        self.has_folder = not is_gguf(folder)
+        if self.has_folder:
+            self.path = folder / "tokenizer_config.json"
+            self.settings = read_json(self.path) if is_present(self.path) else {}
+        else:
+            self.path = folder
+            self.settings = settings_of(GgufVocabulary(folder))
         self.named_tokens: dict[str, str] = {}  # such as "eos_token": "[EOS]"
         self._sources: dict[str, Path] = {}
 
         self._unnamed_tokens: list[str] = []
 
         files = [(self.path, self.settings)]
-        if is_present(token_map := folder / "special_tokens_map.json"):
+        if self.has_folder and is_present(token_map := folder / "special_tokens_map.json"):
             # The later file wins. A config that lists its added tokens supersedes the map.
             place = 0 if "added_tokens_decoder" in self.settings else 1
             files.insert(place, (token_map, read_json(token_map)))
@@ -35,7 +46,8 @@ class TokenizerConfig:
     def added_tokens(self) -> list[dict[str, Any]]:
         """Those that these files list, in the order of their ids, each with its `content`."""
         listed = self.settings.get("added_tokens_decoder")
-        if listed is None and is_present(path := self.path.with_name("added_tokens.json")):
+        path = self.path.with_name("added_tokens.json")
+        if listed is None and self.has_folder and is_present(path):
             listed = {token: {"content": text} for text, token in read_json(path).items()}
         return [listed[token] for token in sorted(listed, key=int)] if listed else []
 

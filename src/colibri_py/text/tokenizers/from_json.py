@@ -10,7 +10,6 @@ from typing import Any
 import tokenizers
 
 from colibri_py.errors import CheckpointError
-from colibri_py.files import read_json_table
 from colibri_py.text.tokenizers import sentencepiece
 from colibri_py.text.tokenizers.base import require_unicode
 from colibri_py.text.tokenizers.config import TokenizerConfig
@@ -25,8 +24,7 @@ _OVERLAP = 768  # characters, within which a tokenizer forgets where it started
 class JsonTokenizer:
     """The `Tokenizer` of a byte-level or SentencePiece-style `tokenizer.json`."""
 
-    def __init__(self, path: Path, config: TokenizerConfig) -> None:
-        description = read_json_table(path)
+    def __init__(self, description: dict[str, Any], path: Path, config: TokenizerConfig) -> None:
         self._path = path
         with blaming_tokenizer(path):
             description = sentencepiece.with_configured_spaces(description, config.settings)
@@ -175,8 +173,8 @@ def _byte_level_alphabet() -> dict[str, bytes]:
     return alphabet | {chr(0x100 + place): bytes([value]) for place, value in enumerate(hidden)}
 
 
-_BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
+BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
 
 
 def _byte_level_bytes(spelling: str) -> bytes:
-    return b"".join(_BYTE_LEVEL_ALPHABET.get(letter, letter.encode()) for letter in spelling)
+    return b"".join(BYTE_LEVEL_ALPHABET.get(letter, letter.encode()) for letter in spelling)

@@ -36,13 +36,21 @@ _PATTERN = "|".join(
 
 
 class TiktokenTokenizer:
-    """The `Tokenizer` of a `tiktoken.model` file."""
+    """The `Tokenizer` of tiktoken's ranks. With the control tokens, they leave out no id."""
 
-    def __init__(self, path: Path, config: TokenizerConfig) -> None:
-        ranks = _read_ranks(path)
-        self._control_range = range(len(ranks), len(ranks) + _CONTROL_TOKENS)
-        self.vocab_size = self._control_range.stop
-        self.control_ids = _name_control_tokens(self._control_range, config, path)
+    def __init__(
+        self,
+        ranks: dict[bytes, int],
+        control_ids: dict[str, int],
+        path: Path,
+        config: TokenizerConfig,
+    ) -> None:
+        for value in range(256):
+            if bytes([value]) not in ranks:
+                raise CheckpointError(f"{path}: there is no token for the byte 0x{value:02x}")
+        self.vocab_size = len(ranks) + len(control_ids)
+        self.control_ids = control_ids
+        self._control_tokens = frozenset(control_ids.values())
         self.stop_ids = frozenset(config.ids_named("eos_token", self.control_ids.get))
         self._encoding = tiktoken.Encoding(
             path.name, pat_str=_PATTERN, mergeable_ranks=ranks, special_tokens=self.control_ids
@@ -61,12 +69,12 @@ class TiktokenTokenizer:
         return self.encode(text, allow_control=True)
 
     def token_bytes(self, token: int) -> bytes:
-        if token >= self._control_range.stop:
+        if token >= self.vocab_size:
             return b""
         return self._encoding.decode_single_token_bytes(token)
 
     def is_control(self, token: int) -> bool:
-        return token in self._control_range
+        return token in self._control_tokens
 
     def _encode_parts(self, text: str, allow_control: bool) -> Iterator[list[int]]:
         for part in _cut_long_text(text):
@@ -75,6 +83,13 @@ class TiktokenTokenizer:
                 yield self._encoding.encode(part, allowed_special="all")
             else:
                 yield self._encoding.encode_ordinary(part)
+
+
+def read_tiktoken(path: Path, config: TokenizerConfig) -> TiktokenTokenizer:
+    """The tokenizer of a `tiktoken.model` file."""
+    ranks = _read_ranks(path)
+    control_range = range(len(ranks), len(ranks) + _CONTROL_TOKENS)
+    return TiktokenTokenizer(ranks, _name_control_tokens(control_range, config, path), path, config)
 
 
 def _read_ranks(path: Path) -> dict[bytes, int]:
@@ -93,9 +108,6 @@ def _read_ranks(path: Path) -> dict[bytes, int]:
 
     if sorted(ranks.values()) != list(range(len(lines))):
         raise CheckpointError(f"{path}: a token or an id is repeated or missing")
-    for value in range(256):
-        if bytes([value]) not in ranks:
-            raise CheckpointError(f"{path}: there is no token for the byte 0x{value:02x}")
     return ranks
 
 

@@ -39,6 +39,8 @@ def load_template_format(
         no_tools = (
             f"tools need {family.name}'s own chat template: download {TEMPLATE_FILE} from "
             f"{family.tools_template_from} on Hugging Face and put it in the model's folder"
+            if config.has_folder
+            else f"tools need {family.name}'s own chat template, which this GGUF file lacks"
         )
     require_tokens(format_type.needed_tokens, tokenizer, config.path, family.name)
     text = "".join(source.text for source in sources.values())

@@ -22,6 +22,8 @@ class TemplateSource:
 
 def find_templates(folder: Path, config: TokenizerConfig) -> dict[str, TemplateSource]:
     """The default template and the one for tools, as far as the folder has them."""
+    if not config.has_folder:
+        return _listed(config.settings.get("chat_template"), config.path)
     files = [(DEFAULT, folder / TEMPLATE_FILE)]
     files += [(name, folder / _NAMED_FOLDER / f"{name}.jinja") for name in (DEFAULT, TOOL_USE)]
     found = {name: _read(path) for name, path in files if is_present(path)}
