@@ -21,14 +21,15 @@ class TokenizerConfig:
     For a GGUF file, it is what the metadata says. No file beside that one counts.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, vocabulary: GgufVocabulary | None = None) -> None:
+        """A caller that has the file's `vocabulary` passes it, so that it is not decoded again."""
         self.has_folder = not is_gguf(folder)
         if self.has_folder:
             self.path = folder / "tokenizer_config.json"
             self.settings = read_json(self.path) if is_present(self.path) else {}
         else:
             self.path = folder
-            self.settings = settings_of(GgufVocabulary(folder))
+            self.settings = settings_of(vocabulary or GgufVocabulary(folder))
         self.named_tokens: dict[str, str] = {}  # such as "eos_token": "[EOS]"
         self._sources: dict[str, Path] = {}
 

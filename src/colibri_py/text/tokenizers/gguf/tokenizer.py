@@ -25,7 +25,7 @@ class _SingleBosTokenizer(JsonTokenizer):
 
     def __init__(self, vocabulary: GgufVocabulary) -> None:
         path = vocabulary.path
-        super().__init__(description_of(vocabulary), path, TokenizerConfig(path))
+        super().__init__(description_of(vocabulary), path, TokenizerConfig(path, vocabulary))
         self._bos = prompt_start(vocabulary)
 
     def encode_prompt(self, text: str) -> list[int]:
@@ -49,4 +49,4 @@ def _kimi_tokenizer(vocabulary: GgufVocabulary) -> Tokenizer:
         else:
             raise vocabulary.refuse("tokens", f"has {spelling[:100]!r}, which spells no bytes")
     path = vocabulary.path
-    return TiktokenTokenizer(ranks, control_ids, path, TokenizerConfig(path))
+    return TiktokenTokenizer(ranks, control_ids, path, TokenizerConfig(path, vocabulary))
