@@ -25,9 +25,8 @@ from colibri_py.weights.compared import CopyComparison
 from colibri_py.weights.config import Config
 from colibri_py.weights.loading import Progress, split_progress
 from colibri_py.weights.prepared import PreparedWeights
-from colibri_py.weights.source import Source
-from colibri_py.weights.sources.folder import FolderSource
-from colibri_py.weights.sources.shards import Checkpoint
+from colibri_py.weights.source import FileSource, Source
+from colibri_py.weights.sources.opening import open_source
 from colibri_py.weights.sources.synthetic import Synthetic
 from colibri_py.weights.sources.synthetic.source import RandomSource
 
@@ -45,7 +44,7 @@ def load_engine(
     fall_back: bool = False,
     advise: Callable[[Settings, Budget], str] | None = None,
 ) -> Engine:
-    """Load a folder, or make up a synthetic model.
+    """Load a folder or a GGUF file, or make up a synthetic model.
 
     Args:
         progress: Gets the fraction loaded.
@@ -57,7 +56,7 @@ def load_engine(
     architecture = build(source)
     snapshots = Snapshots(room=0)
     files = None
-    if isinstance(source, FolderSource):
+    if isinstance(source, FileSource):
         files = _ModelFiles(architecture, source, settings, snapshots)
     threads = settings.threads or default_threads()
 
@@ -128,12 +127,12 @@ class _ModelFiles:
     """A model's open files and its part of the cache, from which any backend can load."""
 
     def __init__(
-        self, model: Architecture, source: FolderSource, settings: Settings, snapshots: Snapshots
+        self, model: Architecture, source: FileSource, settings: Settings, snapshots: Snapshots
     ) -> None:
         self._model = model
         self._snapshots = snapshots
-        folders = [source.checkpoint.folder, *settings.shard_folders]
-        self._copies = CopyComparison(source.checkpoint.files, folders, settings.cache_dir)
+        folders = [source.path, *settings.shard_folders]
+        self._copies = CopyComparison(source.files, folders, settings.cache_dir)
         self._prepared = PreparedWeights(model.manifest, source, settings.cache_dir)
 
     def start(
@@ -163,6 +162,5 @@ def _open(model: Path | Synthetic, settings: Settings) -> tuple[Source, frozense
     """The model's weights and stop ids."""
     if isinstance(model, Synthetic):
         return RandomSource(model), frozenset()
-    config = Config.read(model)
-    family_of(config)  # an unknown family is a better message than any about its files
-    return FolderSource(config, Checkpoint(model, settings.shard_folders)), stop_ids(model)
+    family_of(Config.read(model))  # an unknown family is a better message than any about its files
+    return open_source(model, settings.shard_folders), stop_ids(model)

@@ -12,7 +12,7 @@ from colibri_py.options import DEFAULT_STATE_SIZE, Settings
 from colibri_py.state.folder import SnapshotFolder, make_folder
 from colibri_py.weights.pieces import QUANTIZER_VERSION
 from colibri_py.weights.sources.open_files import FileStamp, file_stamp
-from colibri_py.weights.sources.shards import shard_copies
+from colibri_py.weights.sources.opening import weight_files
 
 
 def prepare_state_dir(model: Path, settings: Settings) -> None:
@@ -25,7 +25,7 @@ def model_stamps(model: Path, settings: Settings) -> list[FileStamp]:
     """What state files know a model's files by. Take them before the model is loaded."""
     if settings.state_dir is None:
         return []
-    shards = shard_copies(model, settings.shard_folders)
+    shards = weight_files(model, settings.shard_folders)
     files = [model / "config.json", *(path for path, *_ in shards)]
     return sorted(file_stamp(path.resolve()) for path in files if path.exists())
 

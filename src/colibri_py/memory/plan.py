@@ -8,6 +8,7 @@ from colibri_py.memory.budget import size_text
 from colibri_py.memory.host_tier import HostTier
 from colibri_py.runtime.backend import round_up
 from colibri_py.streaming.trunk import buffer_sizes
+from colibri_py.weights.layouts import AS_STORED
 
 ContextBound = Literal["asked", "model", "budget"]
 
@@ -45,6 +46,7 @@ class Plan:
     most_expert_bytes: int
     host: HostTier
     host_if_streamed: HostTier  # should resident experts have to leave a card
+    quantized_types: tuple[str, ...] = ()  # of a quantized model, of which `bits` says nothing
 
     @property
     def first_tokens(self) -> int:
@@ -91,6 +93,8 @@ class Plan:
     def disk_trunk_bytes(self) -> int:
         return self.streamed_trunk_bytes - self.host.trunk_bytes
 
+    quantized_types: tuple[str, ...] = ()  # of a quantized model, of which `bits` says nothing
+
     @property
     def resident_trunk_bytes(self) -> int:
         return self.trunk_bytes - self.streamed_trunk_bytes
@@ -116,8 +120,13 @@ class Plan:
 
     def describe(self) -> str:
         caches = ", 8-bit caches" if self.cache_bits == 8 else ""
-        bits = f"{self.bits} bits{self.bits_reason}{caches}"
-        return f"{bits}, {self._trunk_text()}, {self._experts_text()}"
+        return f"{self.precision_text()}{caches}, {self._trunk_text()}, {self._experts_text()}"
+
+    def precision_text(self) -> str:
+        if not self.quantized_types:
+            return f"{self.bits} bits{self.bits_reason}"
+        floats = "" if self.bits == AS_STORED else f" and floats at {self.bits} bits"
+        return f"{' + '.join(self.quantized_types)} as stored{floats}"
 
     def _trunk_text(self) -> str:
         parts = []

@@ -24,6 +24,7 @@ from colibri_py.runtime.backend import TILE_ROWS
 from colibri_py.runtime.state_layout import PAGE_POSITIONS, pages_for
 from colibri_py.streaming.trunk import buffer_sizes
 from colibri_py.weights.config import Config
+from colibri_py.weights.layouts import AS_STORED
 from colibri_py.weights.source import Source
 from colibri_py.weights.sources.folder import converted_bits, describe_conversion
 
@@ -109,6 +110,7 @@ def make_plan(model: Architecture, source: Source, asked: Asked, budget: Budget)
     return Plan(
         bits=needs.bits,
         bits_reason=bits_reason,
+        quantized_types=tuple(source.config.quantized_types),
         formats=needs.layouts.formats,
         cache_bits=needs.state.bits,
         context=context,
@@ -185,6 +187,8 @@ def _choose_bits(
     )
     if bits := converted_bits(source.config, asked.bits):
         return footprint(bits), describe_conversion(source.config)
+    if source.config.quantized_types:
+        return footprint(asked.bits or AS_STORED), ""
     needs = footprint(asked.bits or 8)
     if asked.bits is not None:
         return needs, ""

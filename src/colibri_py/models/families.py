@@ -9,6 +9,7 @@ from colibri_py.weights.builder import Weights
 from colibri_py.weights.config import Config
 from colibri_py.weights.manifest import Manifest
 from colibri_py.weights.source import Source
+from colibri_py.weights.sources.gguf.source import GgufSource
 
 # Each type's file in this package. Only the one that is used gets imported.
 FAMILIES = {
@@ -59,6 +60,8 @@ def build(source: Source) -> Architecture:
     family = family_named(model_type)
     config = family.schema.of(source.config)
     network = family.network(config, weights)
+    if isinstance(source, GgufSource):
+        source.refuse_unread(weights.manifest)
     return Architecture(
         model_type, network, weights.manifest, config.vocab_size, config.context_limit
     )

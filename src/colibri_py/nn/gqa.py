@@ -16,12 +16,16 @@ from colibri_py.weights.config_schema import (
 )
 from colibri_py.weights.matrices import Part, Precision
 
+_DIVISORS = "model.rope_divisors"
+
 
 class GqaConfig(ScaledRopeConfig):
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
     attention_bias: bool = False
+    gguf_rope_interleaved: bool = False  # the rows of q and k are so ordered that neighbours pair
+    gguf_rope_divisors: bool = False  # Llama 3's scaling comes as a tensor
     use_sliding_window: bool = True
     sliding_window: Annotated[float | None, EMPTY_IS_ABSENT] = None
     attention_chunk_size: Annotated[float | None, EMPTY_IS_ABSENT] = None
@@ -97,7 +101,13 @@ class Gqa:
             precision=Precision.SENSITIVE,
         )
         self._output = linear(Part(f"{name}.o_proj", width, heads * dim))
-        self._rope = Rope(config, weights, rotary_dim)
+        self._rope = Rope(
+            config,
+            weights,
+            rotary_dim,
+            interleaved=config.gguf_rope_interleaved,
+            divisors=_DIVISORS if config.gguf_rope_divisors else None,
+        )
         self._cache = Cache(kv_heads, 2 * dim, window)
         self._sinks = weights.vector(f"{name}.sinks", heads) if sinks else None
         weights.state(self._cache)

@@ -23,6 +23,7 @@ from colibri_py.weights.config_schema import (
     only,
     spelled,
 )
+from colibri_py.weights.manifest import Array
 
 _SCALED = "linear", "llama3", "yarn"
 _NEEDED = {"linear": ["factor"], "llama3": ["factor", "low_freq_factor", "high_freq_factor"]}
@@ -266,7 +267,7 @@ def _rotation(
 
 
 class Rope:
-    """Rotary positions for heads of `dim` columns."""
+    """Rotary positions for heads of `dim` columns. The tensor `divisors` slows each pair down."""
 
     def __init__(
         self,
@@ -275,10 +276,18 @@ class Rope:
         dim: int,
         *,
         interleaved: bool = False,
+        divisors: str | None = None,
     ) -> None:
         config.radians(2)  # which refuses a bad scaling before anything is loaded
         self.dim = dim
-        self._frequencies = weights.tensor(1, dim, lambda: as_turns(config.radians(dim)))
+
+        def frequencies(slowing: NDArray[np.float32] | float = 1.0) -> NDArray[Any]:
+            if np.min(slowing) <= 0:
+                raise CheckpointError("the model's rope_freqs has a divisor that is not positive")
+            return as_turns(config.radians(dim) / slowing)
+
+        stored = [Array(divisors, (dim // 2,))] if divisors else []
+        self._frequencies = weights.tensor(1, dim, frequencies, *stored)
         self._interleaved = interleaved
 
     def __call__(

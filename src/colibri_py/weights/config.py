@@ -1,4 +1,4 @@
-"""A model's config.json as it is written. `config_schema.py` gives its values their types."""
+"""A model's config.json, or what a GGUF has for it. `config_schema.py` gives the values types."""
 
 import json
 import textwrap
@@ -10,6 +10,8 @@ from colibri_py.errors import CheckpointError
 from colibri_py.files import read_json
 from colibri_py.weights.sources.container import check_usable
 from colibri_py.weights.sources.foreign import refuse_foreign_config
+from colibri_py.weights.sources.gguf.families import translate
+from colibri_py.weights.sources.gguf.tensors import GgufTensors
 
 MOST_SIZE: Final = 2**22  # of a size in the config, and of a matrix's rows or columns
 _QUANT_METHODS = ("fp8", "mxfp4", "compressed-tensors")  # Kimi K3's MXFP4 goes by the last
@@ -21,9 +23,13 @@ class Config:
     Attributes:
         levels: `text_config`, if there is one, and then the top level.
         values: Each key's value in the first level that has it.
+        quantized_types: Those of a model that was quantized as a whole for another engine.
     """
 
-    def __init__(self, path: Path, levels: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(
+        self, path: Path, levels: Sequence[Mapping[str, Any]], quantized_types: Sequence[str] = ()
+    ) -> None:
+        self.quantized_types = quantized_types
         self.path = path
         self.levels = levels
         self.values = {
@@ -35,6 +41,10 @@ class Config:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """`folder` may also be a GGUF file, whose later parts need not be there."""
+        if names_gguf(folder):
+            tensors = GgufTensors(folder)
+            return cls(folder, [translate(tensors).config()], tensors.quantized_types())
         path = folder / "config.json"
         top = read_json(path)
         refuse_foreign_config(folder, top)
@@ -64,6 +74,11 @@ class Config:
 
     def has(self, key: str) -> bool:
         return key in self.values
+
+
+def names_gguf(model: Path) -> bool:
+    """Whether a model's path is to be read as a GGUF file, which it may then prove not to be."""
+    return model.is_file() or (model.suffix.lower() == ".gguf" and not model.is_dir())
 
 
 def wrong_value(path: Path, key: str, value: object, reason: str) -> CheckpointError:

@@ -8,7 +8,7 @@ from colibri_py._native import MatrixLayout
 from colibri_py.weights.layouts import Held, lay_out
 from colibri_py.weights.manifest import ExpertsEntry, Manifest, MatrixEntry
 from colibri_py.weights.matrices import Part, Precision, StoredMatrix, held_layout
-from colibri_py.weights.source import LazyFloats, evaluate
+from colibri_py.weights.source import FileSource, LazyFloats, evaluate
 from colibri_py.weights.sources.folder import FolderSource
 from colibri_py.weights.sources.open_files import FileStamp, digest, opened_stamp
 from colibri_py.weights.sources.safetensors import StoredTensor
@@ -49,8 +49,15 @@ def trunk_contents(
     return [*tensors.values()], [*matrices.values()]
 
 
+def trunk_matrices(manifest: Manifest, source: FileSource, bits: int) -> list[HeldMatrix]:
+    """Those that are multiplied, each once and in the manifest's order."""
+    layouts = lay_out(manifest, source, bits).matrices
+    parts = (part for entry, held in layouts.items() for part in _parts(entry, held, source))
+    return [*{part.name: part for part in parts}.values()]
+
+
 def expert_contents(
-    entry: ExpertsEntry, expert: int, source: FolderSource, bits: int
+    entry: ExpertsEntry, expert: int, source: FileSource, bits: int
 ) -> list[HeldMatrix]:
     """One expert's matrices, in the order in which they are held."""
     matrices = []
@@ -61,7 +68,7 @@ def expert_contents(
 
 
 def all_experts(
-    entries: Iterable[ExpertsEntry], source: FolderSource, bits: int
+    entries: Iterable[ExpertsEntry], source: FileSource, bits: int
 ) -> Iterator[list[HeldMatrix]]:
     for entry in entries:
         for expert in range(entry.count):
@@ -79,7 +86,7 @@ def fingerprint(items: Iterable[HeldMatrix | StoredTensor], config_stamp: FileSt
     return digest(sorted([config_stamp, *map(opened_stamp, files)]))
 
 
-def _parts(entry: MatrixEntry, held: Held, source: FolderSource) -> Iterator[HeldMatrix]:
+def _parts(entry: MatrixEntry, held: Held, source: FileSource) -> Iterator[HeldMatrix]:
     if entry.formula:
         yield _held(entry.parts[0], held.runs[0], partial(evaluate, entry.formula, source))
         return

@@ -10,13 +10,13 @@ from colibri_py.errors import CheckpointError
 from colibri_py.files import Folder
 from colibri_py.weights import cache
 from colibri_py.weights.checksums import verify_blocks
-from colibri_py.weights.contents import HeldMatrix, all_experts, expert_contents, trunk_contents
+from colibri_py.weights.contents import HeldMatrix, all_experts, expert_contents, trunk_matrices
 from colibri_py.weights.layouts import AS_STORED
 from colibri_py.weights.loading import Progress, split_progress
 from colibri_py.weights.manifest import Manifest
 from colibri_py.weights.pieces import QUANTIZER_VERSION
+from colibri_py.weights.source import FileSource
 from colibri_py.weights.sources import container
-from colibri_py.weights.sources.folder import FolderSource
 from colibri_py.weights.sources.open_files import digest, file_stamp, opened_stamp
 from colibri_py.weights.sources.safetensors import StoredTensor, read_tensors
 from colibri_py.weights.writer import ContainerFile, require_space
@@ -30,12 +30,12 @@ _log = logging.getLogger(__name__)
 class PreparedWeights:
     """One model's part of the cache. It holds open each file that it has handed out."""
 
-    def __init__(self, manifest: Manifest, source: FolderSource, cache_dir: Folder | None) -> None:
+    def __init__(self, manifest: Manifest, source: FileSource, cache_dir: Folder | None) -> None:
         self._manifest = manifest
         self._source = source
-        stamps = [opened_stamp(file) for file, *_ in source.checkpoint.files]
+        stamps = [opened_stamp(file) for file, *_ in source.files]
         self._origin = digest([file_stamp(source.config.path), *stamps])
-        self._model = source.checkpoint.folder.resolve()
+        self._model = source.path.resolve()
         self._folder = cache.prepared_folder(self._model, cache_dir)
         self._opened: dict[int, tuple[File, dict[str, StoredTensor]]] = {}  # by bits
         self._damaged: set[Path] = set()  # in case the cache cannot be told
@@ -43,7 +43,7 @@ class PreparedWeights:
 
     def open(
         self, bits: int, threads: int, progress: Progress | None
-    ) -> tuple[FolderSource, Progress | None]:
+    ) -> tuple[FileSource, Progress | None]:
         """A source that needs only copying if that can be had, and the rest of `progress`."""
         manifest, source = self._manifest, self._source
         unprepared = source, progress
@@ -61,8 +61,10 @@ class PreparedWeights:
             ]
             if not quantizing and not layers:
                 return unprepared
-            matrices = trunk_contents(manifest, source, bits)[1] if quantizing else []
+            matrices = trunk_matrices(manifest, source, bits) if quantizing else []
             trunk = [[matrix] for matrix in matrices if not matrix.is_copy]
+            if not trunk and not layers and source.config.quantized_types:
+                return unprepared
             recipe = _recipe([*trunk, *firsts.values()])
             path = self._folder / f"{self._origin}-{bits}bit-{recipe}.safetensors"
             if not self._adopt(path, bits):
@@ -73,7 +75,7 @@ class PreparedWeights:
                 except OSError as error:
                     self._give_up(error)
                     return unprepared
-        return FolderSource(source.config, source.checkpoint, self._opened[bits][1]), progress
+        return source.with_prepared(self._opened[bits][1]), progress
 
     def discard_damaged(self) -> bool:
         """After a failed read: whether a prepared file was at fault, and will be made again."""

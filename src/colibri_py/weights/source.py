@@ -1,17 +1,19 @@
 """What every way of storing a model answers. The ways themselves are in `sources/`."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_py._native import Reader
+from colibri_py._native import File, Reader
 from colibri_py.errors import CheckpointError
 from colibri_py.weights.config import Config
 from colibri_py.weights.experts import ExpertGroup
 from colibri_py.weights.manifest import Array, Entry, ExpertsEntry, Formula
-from colibri_py.weights.matrices import Part, Stored
+from colibri_py.weights.matrices import Part, Stored, StoredMatrix
+from colibri_py.weights.sources.safetensors import StoredTensor
 
 LazyFloats = Callable[[], NDArray[np.float32]]
 
@@ -46,6 +48,24 @@ class Source(Protocol):
 
     def open_reader(self) -> Reader:
         """An unbuffered reader that knows the source's drives and copies."""
+
+
+@runtime_checkable
+class FileSource(Source, Protocol):
+    """A source whose weights lie in files."""
+
+    @property
+    def path(self) -> Path:
+        """The model's folder, or its GGUF file."""
+
+    @property
+    def files(self) -> Sequence[Sequence[File]]:
+        """The copies of each shard or part, opened."""
+
+    def find(self, part: Part, entry: Entry) -> StoredMatrix: ...
+
+    def with_prepared(self, prepared: Mapping[str, StoredTensor]) -> "FileSource":
+        """The same, but these matrices, which were quantized from it, stand in for its own."""
 
 
 def evaluate(formula: Formula, source: Source) -> NDArray[Any]:

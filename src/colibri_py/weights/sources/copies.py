@@ -36,11 +36,13 @@ def find_copies(shards: Sequence[Path], dirs: Sequence[Path]) -> list[tuple[Path
     ]
 
 
-def check_copy(original: File, copy: File) -> None:
-    """Refuse a copy of another size or header. The original's header must be sound."""
+def check_copy(original: File, copy: File, header_size: int | None = None) -> None:
+    """Refuse a copy of another size or header. With no size, that is a sound safetensors one."""
     if copy.size != original.size:
         raise _not_a_copy(original, copy, f"it has {copy.size:,} bytes, not {original.size:,}")
-    header = header_bytes(original)
+    header = (
+        read_bytes(original, 0, header_size).tobytes() if header_size else header_bytes(original)
+    )
     if read_bytes(copy, 0, len(header)).tobytes() != header:
         raise _not_a_copy(original, copy, "their headers differ")
     if original.checksum_seed is not None:

@@ -57,7 +57,12 @@ class FolderSource:
         self.name = str(checkpoint.folder)
         self.config = config
         self.checkpoint = checkpoint
+        self.path = checkpoint.folder
+        self.files = checkpoint.files
         self._matrices = _Overlay(checkpoint, prepared) if prepared else checkpoint
+
+    def with_prepared(self, prepared: Mapping[str, StoredTensor]) -> "FolderSource":
+        return FolderSource(self.config, self.checkpoint, prepared)
 
     def has(self, name: str) -> bool:
         return name in self._matrices

@@ -51,10 +51,10 @@ def find_matrix(checkpoint: Tensors, part: Part) -> StoredMatrix:
     elif part.transposed:
         *stack, rows, cols = part.within
         return _as_transposed(checkpoint.tensor(name, (*stack, cols, rows)), part, rows)
-    return _as_declared(checkpoint.tensor(name, part.within or (part.rows, part.cols)), part)
+    return as_declared(checkpoint.tensor(name, part.within or (part.rows, part.cols)), part)
 
 
-def _as_declared(tensor: StoredTensor, part: Part) -> StoredMatrix:
+def as_declared(tensor: StoredTensor, part: Part) -> StoredMatrix:
     """Floats, or a matrix that one of our containers records."""
     if tensor.dtype not in _STORED_FORMATS:
         raise _wrong_dtype(tensor, "must be BF16, F16 or F32")
