@@ -9,7 +9,16 @@ import psutil
 
 from benchmarks.engines import GpuLlama, IkLlama, Llama, find_llama_bench, run_colibri, typical
 from benchmarks.report import Comparison, PeerRuns, depth_findings, markdown_table
-from benchmarks.workloads import CASES, GRANITE, GRANITE_ID, LAYER_CASES, SLICE, Case
+from benchmarks.workloads import (
+    CASES,
+    GPU_CASES,
+    GRANITE,
+    GRANITE_ID,
+    LAYER_CASES,
+    OLMOE,
+    SLICE,
+    Case,
+)
 from colibri_py.errors import ColibriError
 from colibri_py.hub.locate import locate
 from colibri_py.weights.config import Config
@@ -18,10 +27,12 @@ FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 COUNT = click.IntRange(min=1)
 CORES = psutil.cpu_count(logical=False) or os.cpu_count() or 1
 USUAL_TOKENS = 1024  # whose caches the limit on memory allows for anyway
-USUAL_ROWS = tuple(name for name in CASES if name not in {"long-prompt", *LAYER_CASES})
+USUAL_ROWS = tuple(name for name in CASES if name not in {"long-prompt", *GPU_CASES})
 
 
 def find_model(case: Case, granite: str, slice_folder: Path | None, layers: Path | None) -> Path:
+    if case.workload is OLMOE:
+        return Path()  # It exists only as a GGUF file.
     if case.workload not in (GRANITE, SLICE):
         name = case.workload.name
         if layers is None or not (layers / name).is_dir():
@@ -47,7 +58,7 @@ def require_ggufs(models: dict[Case, Path], folder: Path) -> None:
     instructions = [
         case.workload.gguf_instructions(model, folder, peer_type)
         for case, model in models.items()
-        for peer_type in case.workload.peer_types[case.bits]
+        for peer_type in case.peer_types
         if not case.workload.gguf(folder, peer_type).is_file()
     ]
     if instructions:
@@ -126,24 +137,27 @@ def main(
     """Time the engines by turns, and print a Markdown table.
 
     Exits with 1 if colibri misses a row's ratio to llama.cpp, is behind ik_llama.cpp, slows down
-    too much at depth, or takes too much memory. On a GPU only the rows of --layers run, with a
-    prompt of 2,048 tokens, and the target is to be ahead.
+    too much at depth, or takes too much memory. On a GPU only OLMoE's row and those of --layers
+    run, with a prompt of 2,048 tokens, and the target is to be ahead.
     """
     names = names or (tuple(LAYER_CASES) if layers else USUAL_ROWS)
     rows = {name: CASES[name] for name in names}
     if backend != "cpu":
-        if not rows.keys() <= LAYER_CASES.keys():
-            raise click.UsageError(f"--backend {backend} times only the rows of --layers")
+        if not rows.keys() <= GPU_CASES.keys():
+            raise click.UsageError(f"--backend {backend} times only {', '.join(GPU_CASES)}")
         rows = {name: case.on_gpu(backend) for name, case in rows.items()}
     build = Llama if backend == "cpu" else GpuLlama
     peers = [build(find_llama_bench(llama), gguf, threads)]
     granite_peers = [*peers, IkLlama(find_llama_bench(ik), gguf, threads)] if ik else peers
     models = {case: find_model(case, granite, slice_folder, layers) for case in rows.values()}
     require_ggufs(models, gguf)
+    models |= {case: case.workload.gguf(gguf, case.file_type) for case in models if case.file_type}
 
     alike: dict[object, list[Case]] = {}
     for case in models:
-        alike.setdefault((case.workload.name, case.bits, case.sizes), []).append(case)
+        alike.setdefault(
+            (case.workload.name, case.peer_types, case.file_type, case.sizes), []
+        ).append(case)
     done = {}
     for cases in alike.values():
         its_peers = granite_peers if cases[0].workload is GRANITE else peers

@@ -32,7 +32,8 @@ def typical(speeds: list[float], case: Case) -> float:
 
 def run_colibri(case: Case, model: Path, threads: int) -> ColibriRun:
     command = [sys.executable, "-m", "colibri_py", "bench", str(model), *_flags(case.sizes)]
-    command += ["-r", str(case.repeats), "--bits", str(case.bits), "--threads", str(threads)]
+    command += ["-r", str(case.repeats), "--threads", str(threads)]
+    command += [] if case.file_type else ["--bits", str(case.bits)]
     figures = run_for_json([*command, *case.options, "--backend", case.backend, "--json"])
     speeds = {phase: figures[f"{phase}_tok_s"] for phase in PHASES}
     if case.sizes.depth:
@@ -94,8 +95,7 @@ class Llama:
             return speeds[setting]
 
         flags = self.flags_to_try()
-        types = case.workload.peer_types[case.bits]
-        first = max((Setting(peer_type, flags[0]) for peer_type in types), key=trial)
+        first = max((Setting(peer_type, flags[0]) for peer_type in case.peer_types), key=trial)
         return max((first._replace(flags=each) for each in flags), key=trial)
 
     def _speeds(self, case: Case, sizes: Sizes, setting: Setting) -> Samples:

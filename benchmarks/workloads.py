@@ -21,6 +21,8 @@ class Workload:
 
     def gguf_instructions(self, model: Path, folder: Path, peer_type: str) -> str:
         source, target = str(self.gguf(folder, "BF16")), str(self.gguf(folder, peer_type))
+        if self is OLMOE:
+            return f"{target} is missing. Make it with `python -m benchmarks.make_olmoe_gguf`."
         pure = [] if peer_type == "Q4_K_M" else ["--pure"]  # Q4_K_M is by definition a mixture
         convert = ["convert_hf_to_gguf.py", str(model), "--outtype", "bf16", "--outfile", source]
         quantize = ["llama-quantize", *pure, *self.quantize_flags, source, target, peer_type]
@@ -36,6 +38,8 @@ GRANITE = Workload(
     name="granite",
     peer_types={8: ("Q8_0",), 4: ("Q4_0", "Q4_K_M")},
 )
+
+OLMOE = Workload("olmoe", {})
 
 _KEEP_EXPERTS = "--tensor-type", "exps=mxfp4"  # both engines keep the experts as stored
 
@@ -87,6 +91,11 @@ class Case:
     repeats: int = 2  # timings within a turn
     options: tuple[str, ...] = ()  # for colibri
     backend: str = "cpu"
+    file_type: str | None = None  # if all engines run one GGUF file, and `bits` only describes it
+
+    @property
+    def peer_types(self) -> tuple[str, ...]:
+        return (self.file_type,) if self.file_type else self.workload.peer_types[self.bits]
 
     def peer_sizes(self, phase: Phase) -> Sizes:
         """Filling a deep context takes a peer minutes on a CPU, so one filling serves both phases.
@@ -120,7 +129,18 @@ LAYER_CASES = {
     ),
 }
 
+
+def _same_file(title: str, workload: Workload, bits: int, file_type: str) -> Case:
+    return Case(
+        f"{title}, {file_type}", workload, bits, Sizes(512, 64), _USUAL, file_type=file_type
+    )
+
+
+GPU_CASES = LAYER_CASES | {"olmoe-q4_k_m": _same_file("OLMoE's shape", OLMOE, 4, "Q4_K_M")}
+
 CASES = {
+    "granite-q8_0": _same_file("Granite", GRANITE, 8, "Q8_0"),
+    "granite-q4_k_m": _same_file("Granite", GRANITE, 4, "Q4_K_M"),
     "granite-8": Case("Granite", GRANITE, 8, Sizes(512, 64), _USUAL),
     "granite-4": Case("Granite", GRANITE, 4, Sizes(512, 64), _USUAL),
     "rows": Case("Granite, 4 rows", GRANITE, 4, Sizes(4, 16), {"prefill": 1.5, "decode": 1.3}, 8),
@@ -139,5 +159,5 @@ CASES = {
     ),
     "slice-8": Case("The slice", SLICE, 8, Sizes(128, 16), _USUAL),
     "slice-4": Case("The slice", SLICE, 4, Sizes(128, 16), _USUAL),
-    **LAYER_CASES,
+    **GPU_CASES,
 }

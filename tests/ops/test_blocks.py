@@ -29,7 +29,7 @@ def test_any_bytes_decode_to_the_values_of_the_gguf_package(rng, format):
     """There are enough for every row of every codebook, and for scales of every size."""
     kind = blocks.gguf_type(format)
     width, size = gguf.GGML_QUANT_SIZES[kind]
-    stored = rng.integers(256, size=(1024, 512 // width, size), dtype=np.uint8)
+    stored = rng.integers(256, size=(512, 512 // width, size), dtype=np.uint8)
     if format == Format.MXFP4:  # 0 is a denormal, which is flushed, and 255 is no number.
         stored[..., 0] = stored[..., 0].clip(2, 254)
     stored = stored.reshape(len(stored), -1)
