@@ -9,6 +9,7 @@ import numpy as np
 from colibri_py._native import Format, MatrixLayout
 from colibri_py.cli.chat.saved import read_chat, write_chat
 from colibri_py.memory.budget import plannable_memory
+from colibri_py.memory.footprint import Footprint
 from colibri_py.memory.planner import make_plan
 from colibri_py.models.families import build, family_of
 from colibri_py.models.stop_ids import stop_ids
@@ -20,10 +21,14 @@ from colibri_py.text.tokenizers.config import TokenizerConfig
 from colibri_py.text.tokenizers.from_tiktoken import read_tiktoken
 from colibri_py.tools.forecast.sizes import prepared_bytes, token_work
 from colibri_py.weights.config import Config
+from colibri_py.weights.layouts import AS_STORED
 from colibri_py.weights.sources.config_only import ConfigSource
 from colibri_py.weights.sources.container import QUANTIZED_FORMATS, metadata_for, recorded_matrices
+from colibri_py.weights.sources.gguf import header as gguf_header
+from colibri_py.weights.sources.opening import open_source
 from colibri_py.weights.sources.safetensors import LENGTH_BYTES, read_header
 from tests.fuzz.target import Target, encoded
+from tests.support.gguf_files import GraniteMoe
 from tests.support.snapshots import SmallState
 from tests.support.tiny_families import WRITERS
 from tests.support.tiny_models import write_granite, write_k3
@@ -54,6 +59,34 @@ class SafetensorsHeader(Target):
 
     def _file_around(self, header):
         return len(header).to_bytes(LENGTH_BYTES, "little") + header + bytes(self.DATA_BYTES)
+
+
+class GgufFile(Target):
+    """An input is a file's start. Zeros follow it, and the model is then laid out."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+        converter = GraniteMoe(write_granite(folder / "release", vocab_size=8, **sizes), "Q4_0")
+        converter.metadata |= {
+            "tokenizer.ggml.tokens": list("abcdefgh"),
+            "granitemoe.attention.head_count_kv": [2],
+            "nested": [[1.5], [2.5]],
+        }
+        self._path = converter.write(folder / "model.gguf")
+        self._size = self._path.stat().st_size
+        self.seeds = [self._path.read_bytes()[: gguf_header.read_header(self._path).size]]
+
+    def read(self, data):
+        content = data.ljust(self._size, b"\0")
+        self._path.write_bytes(content)
+        gguf_header._remembered.cache_clear()  # two writes may get the same times
+        header = gguf_header.read_header(self._path)
+        dict(header.metadata)
+        for tensor in header.tensors.values():
+            assert header.size <= tensor.offset <= tensor.offset + tensor.nbytes <= len(content)
+        source = open_source(self._path)
+        Footprint(build(source), source, AS_STORED, context=1)
 
 
 class ContainerMetadata(Target):

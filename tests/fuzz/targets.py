@@ -4,6 +4,7 @@ from tests.fuzz import files, replies, requests
 
 TARGETS = {
     "safetensors": files.SafetensorsHeader,
+    "gguf": files.GgufFile,
     "container": files.ContainerMetadata,
     "config": files.ModelConfig,
     "tiktoken": files.TiktokenVocabulary,

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 def check(source: str, deep: bool, dirs: Sequence[str]) -> None:
     """Name each missing or short shard, and each missing tensor.
 
-    MODEL is a folder, or a Hugging Face id in the cache: nothing is downloaded. The exit status
-    is 1 if anything is wrong.
+    MODEL is a folder, a GGUF file, or a Hugging Face id in the cache: nothing is downloaded. The
+    exit status is 1 if anything is wrong.
     """
     from colibri_py.hub.locate import locate_offline
     from colibri_py.memory.budget import size_text
@@ -46,25 +46,27 @@ def _inspect(folder: Path, dirs: Sequence[Path]) -> tuple[list[str], list[Path]]
     """What is wrong, and the shards and copies that are there."""
     from colibri_py.memory.footprint import Footprint
     from colibri_py.models.families import build, family_of
-    from colibri_py.weights.config import Config
+    from colibri_py.weights.config import Config, names_gguf
     from colibri_py.weights.layouts import AS_STORED
     from colibri_py.weights.problems import tensor_problems
-    from colibri_py.weights.sources.folder import FolderSource
-    from colibri_py.weights.sources.shards import Checkpoint, shard_copies
+    from colibri_py.weights.sources.opening import open_source, weight_files
 
-    config = Config.read(folder)
-    family_of(config)
+    if not names_gguf(folder):  # A GGUF's config is in the files that may be damaged.
+        family_of(Config.read(folder))
     try:
-        checkpoint = Checkpoint(folder, dirs)
+        source = open_source(folder, dirs)
     except CheckpointError as error:
-        problems, copies = [str(error)], shard_copies(folder, dirs)
-    else:
-        source = FolderSource(config, checkpoint)
-        model = build(source)
-        problems, copies = tensor_problems(model.manifest, source), checkpoint.copies
-        if not problems:
-            Footprint(model, source, AS_STORED, context=1)  # records a pass, to check its sizes
-    return problems, [path for paths in copies for path in paths if path.is_file()]
+        try:
+            copies = weight_files(folder, dirs)
+        except CheckpointError:
+            if not names_gguf(folder):
+                raise
+            copies = []
+        return [str(error)], [path for paths in copies for path in paths if path.is_file()]
+    model = build(source)
+    if not (problems := tensor_problems(model.manifest, source)):
+        Footprint(model, source, AS_STORED, context=1)  # records a pass, to check its sizes
+    return problems, [file.path for files in source.files for file in files]
 
 
 def _read_through(files: Sequence[Path]) -> list[str]:
@@ -72,6 +74,7 @@ def _read_through(files: Sequence[Path]) -> list[str]:
     from colibri_py.runtime.machine import default_threads
     from colibri_py.weights.checksums import block_scan, recorded_sha256, run_scans, sha256_scan
     from colibri_py.weights.sources.copies import check_copy, compare_copies
+    from colibri_py.weights.sources.gguf.header import is_gguf, read_header
 
     # A copy has no record of its own, and is held to that of the shard with its name.
     recorded = {file.name: digest for file in reversed(files) if (digest := recorded_sha256(file))}
@@ -90,7 +93,9 @@ def _read_through(files: Sequence[Path]) -> list[str]:
     for file in opened:
         if (first := firsts[file.path.name]) is not file and file.path.name not in recorded:
             with suppress(CheckpointError):  # reported already
-                check_copy(first, file)
+                check_copy(
+                    first, file, read_header(first.path).size if is_gguf(first.path) else None
+                )
                 pairs.append((first, file))
     if pairs:
         with progress_bar("Comparing copies") as progress:
@@ -100,12 +105,16 @@ def _read_through(files: Sequence[Path]) -> list[str]:
 
 def _with_sound_headers(paths: Sequence[Path]) -> list["File"]:
     from colibri_py._native import File
+    from colibri_py.weights.sources.gguf.header import is_gguf, read_header
     from colibri_py.weights.sources.safetensors import read_tensors
 
     opened = []
     for path in paths:
         with suppress(CheckpointError):  # reported already
             file = File(path)
-            read_tensors(file)
+            if is_gguf(path):
+                read_header(path)
+            else:
+                read_tensors(file)
             opened.append(file)
     return opened

@@ -40,7 +40,7 @@ def convert(
 
     settings = Settings(bits=bits, threads=threads, dirs=dirs)
     conversion = Conversion(
-        locate_for("weights", source, settings, yes=yes), settings, expert_format
+        locate_for("conversion", source, settings, yes=yes), settings, expert_format
     )
     with progress_bar("Converting") as progress:
         conversion.write(expand_folder(out), progress)

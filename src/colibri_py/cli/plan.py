@@ -90,7 +90,10 @@ def _place(report: dict[str, Any]) -> str:
 
 
 def _as_text(source: str, report: dict[str, Any], drives: int) -> str:
-    title = f"{source} at {report['plan']['bits']} bits on {_place(report)}"
+    from colibri_py.memory.plan import precision_text
+
+    precision = precision_text(report["plan"]["bits"], report["plan"]["quantized_types"])
+    title = f"{source} at {precision} on {_place(report)}"
     lines = [title + (f" ({report['remark']})" if report["remark"] else "")]
     if report["from_config_alone"]:
         lines.append("The weights are absent or incomplete, so sizes follow from the config.")

@@ -16,15 +16,17 @@ from colibri_py.models.stop_ids import stop_ids
 from colibri_py.options import Settings
 from colibri_py.text import ChatRequest, load_chat_format, load_tokenizer
 from colibri_py.text.generation_config import model_sampling
-from colibri_py.weights.config import Config
+from colibri_py.weights.config import Config, names_gguf
 from colibri_py.weights.layouts import AS_STORED
 from colibri_py.weights.manifest import Manifest
 from colibri_py.weights.matrices import Part
 from colibri_py.weights.sources.config_only import ConfigSource
 from colibri_py.weights.sources.folder import converted_bits
+from colibri_py.weights.sources.opening import open_source
 from colibri_py.weights.sources.shards import INDEX_FILE, text_name
 
-Use = Literal["weights", "text", "chat"]  # each needs what the one before it does, and more
+# Each of the last three needs what the one before it does, and more.
+Use = Literal["conversion", "weights", "text", "chat"]
 
 
 def locate_for(use: Use, model: Folder, settings: Settings, *, yes: bool) -> Path:
@@ -32,13 +34,24 @@ def locate_for(use: Use, model: Folder, settings: Settings, *, yes: bool) -> Pat
     return locate(model, settings.dirs, yes=yes, check=partial(_check, use, settings))
 
 
+def refuse_converting_gguf(model: Path, called: object) -> None:
+    if names_gguf(model):
+        raise InputError(
+            f"{called} is in the GGUF format, which runs as it is and cannot be converted: "
+            "convert takes a folder of safetensors"
+        )
+
+
 def _check(use: Use, settings: Settings, folder: Path) -> None:
+    """For a GGUF model, `folder` is its first part, and only the headers may be read."""
+    if use == "conversion":
+        refuse_converting_gguf(folder, "this model")
     config = Config.read(folder)
     family = family_of(config)
     converted_bits(config, settings.bits)
     stop_ids(folder)
     listed = _listed_tensors(folder)
-    source = ConfigSource(config, listed)
+    source = open_source(folder) if names_gguf(folder) else ConfigSource(config, listed)
     model = build(source)
     Footprint(model, source, AS_STORED, context=1)
     context_limit(model, config, settings.ctx)
@@ -49,7 +62,7 @@ def _check(use: Use, settings: Settings, folder: Path) -> None:
         for array in model.manifest.arrays():
             if array.name not in listed:
                 raise CheckpointError(f"{folder / INDEX_FILE} has no tensor {array.name}")
-    if use != "weights":
+    if use in ("text", "chat"):
         _check_text(use, folder, family.chat)
 
 

@@ -1,5 +1,6 @@
 """What is held where, and how much of it. `planner` decides that."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -15,6 +16,13 @@ ContextBound = Literal["asked", "model", "budget"]
 # Set aside from the start, so that short requests move no memory: state and rows of scratch.
 FIRST_TOKENS = 1024
 FIRST_ROWS = 256
+
+
+def precision_text(bits: int, quantized_types: Sequence[str]) -> str:
+    if not quantized_types:
+        return f"{bits} bits"
+    floats = "" if bits == AS_STORED else f" and floats at {bits} bits"
+    return f"{' + '.join(quantized_types)} as stored{floats}"
 
 
 @dataclass(frozen=True)
@@ -120,13 +128,8 @@ class Plan:
 
     def describe(self) -> str:
         caches = ", 8-bit caches" if self.cache_bits == 8 else ""
-        return f"{self.precision_text()}{caches}, {self._trunk_text()}, {self._experts_text()}"
-
-    def precision_text(self) -> str:
-        if not self.quantized_types:
-            return f"{self.bits} bits{self.bits_reason}"
-        floats = "" if self.bits == AS_STORED else f" and floats at {self.bits} bits"
-        return f"{' + '.join(self.quantized_types)} as stored{floats}"
+        precision = precision_text(self.bits, self.quantized_types) + self.bits_reason
+        return f"{precision}{caches}, {self._trunk_text()}, {self._experts_text()}"
 
     def _trunk_text(self) -> str:
         parts = []

@@ -18,7 +18,7 @@ from colibri_py.memory.budget import (
 from colibri_py.memory.claims import pending_claims
 from colibri_py.memory.footprint import Footprint
 from colibri_py.memory.host_tier import plan_host_tier
-from colibri_py.memory.plan import FIRST_ROWS, FIRST_TOKENS, ContextBound, Plan
+from colibri_py.memory.plan import FIRST_ROWS, FIRST_TOKENS, ContextBound, Plan, precision_text
 from colibri_py.models.families import Architecture
 from colibri_py.runtime.backend import TILE_ROWS
 from colibri_py.runtime.state_layout import PAGE_POSITIONS, pages_for
@@ -258,8 +258,9 @@ def _largest_tile(needs: Footprint, chunk: int, room: int) -> int:
 def _too_little(
     source: Source, asked: Asked, bits: int, least: int, budget: Budget
 ) -> ComputeError:
+    precision = precision_text(bits, source.config.quantized_types)
     message = (
-        f"{source.name} needs {size_text(least)} of memory at {bits} bits with this context, "
+        f"{source.name} needs {size_text(least)} of memory at {precision} with this context, "
         f"chunk and expert cache, but only {size_text(budget.own)} are free"
     )
     claims = pending_claims()

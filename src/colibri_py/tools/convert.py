@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from colibri_py._native import File, Format, MatrixLayout, crc32c
+from colibri_py.engine.preflight import refuse_converting_gguf
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.files import (
     MOST_TABLE_BYTES,
@@ -57,6 +58,7 @@ class Conversion:
     """
 
     def __init__(self, model: Path, settings: Settings, expert_format: int | None = None) -> None:
+        refuse_converting_gguf(model, model)
         config = Config.read(model)
         family_of(config)
         config_stamp = file_stamp(config.path)

@@ -22,6 +22,11 @@ def quality_report(
     """One model is in memory at a time. The context must hold a `WINDOW`."""
     settings = replace(settings, ctx=settings.ctx or WINDOW)
     windows = _windows(model, text, most_windows)
+    if Config.read(model).quantized_types:
+        display.note(
+            "The reference is this quantized model in exact arithmetic. To see what its "
+            "quantization costs, compare the perplexity with that of the original."
+        )
     folder = cache_folder(settings.cache_dir)  # the system's temporary folder may be in RAM
     if folder.resolve().is_relative_to(model.resolve()):
         raise InputError(f"{folder} is inside the model's folder: give another --cache-dir")
@@ -41,6 +46,7 @@ def quality_report(
             return {
                 "backend": engine.backend_name,
                 "bits": engine.bits,
+                "quantized_types": engine.plan.quantized_types,
                 "cache_bits": engine.plan.cache_bits,
                 "exact": settings.exact,
                 "held_bytes": engine.held_bytes,

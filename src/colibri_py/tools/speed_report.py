@@ -44,6 +44,7 @@ def speed_report(
         report = {
             "backend": engine.backend_name,
             "bits": engine.bits,
+            "quantized_types": engine.plan.quantized_types,
             "cache_bits": engine.plan.cache_bits,
             "exact": settings.exact,
             "threads": engine.threads,

@@ -97,9 +97,10 @@ def _is_large_and_solid(shard: Path) -> bool:
 def _scratch_folder(folder: Path) -> Path:
     """A place outside the model's folder, on its drive if one can be written there."""
     folder = folder.resolve()
+    parents = folder.parents[1:] if folder.is_file() else folder.parents
     places = [
         place
-        for place in (Path(tempfile.gettempdir()).resolve(), *folder.parents)
+        for place in (Path(tempfile.gettempdir()).resolve(), *parents)
         if not place.is_relative_to(folder) and os.access(place, os.W_OK)
     ]
     if not places:

@@ -34,15 +34,15 @@ from colibri_py.tools.forecast.machine import (
 )
 from colibri_py.tools.forecast.sizes import prepared_bytes, token_work
 from colibri_py.tools.forecast.upgrades import bottleneck, speed_fields, upgrades
-from colibri_py.weights.config import Config
-from colibri_py.weights.source import Source
+from colibri_py.weights.config import Config, names_gguf
+from colibri_py.weights.source import FileSource, Source
 from colibri_py.weights.sources.config_only import ConfigSource
-from colibri_py.weights.sources.folder import FolderSource
+from colibri_py.weights.sources.opening import open_source, weight_files
 from colibri_py.weights.sources.safetensors import read_header
-from colibri_py.weights.sources.shards import Checkpoint, shard_copies
 
 _PLAN_FIELDS = (
     "bits",
+    "quantized_types",
     "cache_bits",
     "context",
     "context_bound",
@@ -74,12 +74,12 @@ class _Choice:
 
 
 def forecast(folder: Path, settings: Settings, given: Given | None = None) -> dict[str, Any]:
-    """What `colibri plan --json` prints. `folder` needs to hold only config.json."""
+    """What `colibri plan --json` prints. `folder` needs only config.json, or is a GGUF file."""
     given = given or Given()
     machine = other_machine(given, settings)
     config = Config.read(folder)
     family_of(config)
-    shards, files = _open(config, folder, settings.shard_folders)
+    shards, files = _open(folder, settings.shard_folders)
     source = files or ConfigSource(config)
     model = build(source)
 
@@ -209,13 +209,15 @@ def _meters(backend: Backend, plan: Plan, settings: Settings) -> dict[str, Calla
     return {"vram": own, "ram": host, "bus": partial(bus_bandwidth, backend)}
 
 
-def _open(config: Config, folder: Path, dirs: list[Path]) -> tuple[list[Path], FolderSource | None]:
+def _open(folder: Path, dirs: list[Path]) -> tuple[list[Path], FileSource | None]:
     """The shards that are there and whole, and their source if they all are."""
     try:
-        checkpoint = Checkpoint(folder, dirs)
+        source = open_source(folder, dirs)
     except CheckpointError:  # saying what is wrong with them is the job of `colibri check`
-        return [path for path, *_ in shard_copies(folder, dirs) if _is_whole(path)], None
-    return [path for path, *_ in checkpoint.copies], FolderSource(config, checkpoint)
+        if names_gguf(folder):  # whose sizes only its headers know
+            raise
+        return [path for path, *_ in weight_files(folder, dirs) if _is_whole(path)], None
+    return [file.path for file, *_ in source.files], source
 
 
 def _is_whole(shard: Path) -> bool:

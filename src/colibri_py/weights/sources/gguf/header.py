@@ -54,11 +54,6 @@ def read_header(path: Path) -> Header:
 
 @lru_cache(_REMEMBERED)
 def _remembered(path: Path, absolute: Path, stamp: FileStamp) -> Header:
-    return parse_header(path)
-
-
-def parse_header(path: Path) -> Header:
-    """As `read_header`, but the file is always read."""
     try:
         with open_regular(path) as file:
             return _parse(Cursor(path, file))
