@@ -73,13 +73,13 @@ def load(
     yes: bool = False,
     progress: Progress | None = None,
 ) -> "Model":
-    """Load a model from a folder, or from a Hugging Face id, which is downloaded if need be.
+    """Load a model from a folder, a GGUF file or a Hugging Face id, which is fetched if need be.
 
     `colibri_py.options.Settings` describes the arguments from `backend` to `state_size`. If a GPU
     fails later, a warning is logged and the model carries on with the CPU.
 
     Args:
-        model: The folder or id.
+        model: The path or id. A folder or id may end in a GGUF quantization, as in ":Q4_K_M".
         yes: Download more than 20 GB without asking on the terminal.
         progress: Called with the fraction of the weights loaded so far.
 
@@ -137,7 +137,7 @@ class Model:
     Sampling defaults to the model's own, if it has any.
 
     Attributes:
-        folder: Where the model's files are.
+        folder: The model's folder, or its first GGUF file.
         vocab_size: Token ids run from 0 to one less than this.
         context: The most tokens in a sequence, prompt and reply together.
         has_tokenizer: Whether the model takes and gives text, rather than ids alone.

@@ -13,7 +13,7 @@ import colibri_py
 from colibri_py.errors import CheckpointError, ColibriError
 from colibri_py.hub import client as hub_module
 from colibri_py.hub.client import MOST_TRIES, Hub
-from colibri_py.hub.locate import locate, locate_config
+from colibri_py.hub.locate import locate, preview
 from colibri_py.weights.sources.safetensors import read_header
 from colibri_py.weights.sources.shards import INDEX_FILE
 from tests.inputs.using import invoke
@@ -277,8 +277,10 @@ def test_offline_a_lost_file_is_named(hub, monkeypatch, name):
 
 
 def test_a_cache_that_a_plan_began(hub):
-    cut(locate_config(HUB_ID) / "config.json")
-    assert (locate_config(HUB_ID) / "config.json").read_bytes() == hub.files["config.json"]
+    with preview(HUB_ID) as model:
+        cut(model.path / "config.json")
+    with preview(HUB_ID) as model:
+        assert (model.path / "config.json").read_bytes() == hub.files["config.json"]
     assert hub.cached() == {"config.json"}
     assert_whole(hub)
 

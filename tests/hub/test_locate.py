@@ -12,7 +12,7 @@ from huggingface_hub.utils import are_progress_bars_disabled
 
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.hub import download
-from colibri_py.hub.locate import locate, locate_config, locate_offline
+from colibri_py.hub.locate import locate, locate_offline, preview
 from colibri_py.weights.sources.shards import INDEX_FILE
 from tests.support.mock_hub import HUB_ID, mock_hub
 
@@ -45,7 +45,7 @@ def test_a_folder_is_taken_as_given(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert locate(tmp_path) == tmp_path
     assert locate("~/owner") == tmp_path / "owner"
-    assert locate(HUB_ID) == locate_config(f"./{HUB_ID}") == tmp_path / HUB_ID
+    assert locate(HUB_ID) == locate(f"./{HUB_ID}") == tmp_path / HUB_ID
     assert hub.requests == 0
 
 
@@ -178,7 +178,8 @@ def test_a_look_at_a_model_fetches_the_config_or_nothing(hub):
     with pytest.raises(CheckpointError, match="nor in the Hugging Face cache"):
         locate_offline(HUB_ID)
     assert hub.requests == 0
-    assert locate_config(HUB_ID) == locate_offline(HUB_ID) == hub.snapshot
+    with preview(HUB_ID) as model:
+        assert model.path == locate_offline(HUB_ID) == hub.snapshot
     assert hub.cached() == {"config.json"}
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -15,7 +15,10 @@ DROP = None, {}  # the connection is closed without a reply
 
 
 class MockHub(ThreadingHTTPServer):
-    """Serves `files`, and notes in `sent` the name and first byte of each download."""
+    """Serves `files`, and notes in `sent` the name and first byte of each download.
+
+    A request for a range with an end is a look, and `looks` has its name, first byte and end.
+    """
 
     def __init__(self, cache):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -30,6 +33,7 @@ class MockHub(ThreadingHTTPServer):
         self.commit = REVISION
         self.requests = 0
         self.sent = []
+        self.looks = []
 
     def cached(self):
         return {path.name for path in self.snapshot.glob("*")}
@@ -72,13 +76,18 @@ class _Handler(BaseHTTPRequestHandler):
         hub = self.server
         content = hub.files[name]
         checksum = hashlib.sha256(content)
-        if not name.endswith(".safetensors"):  # Git itself holds the small files
+        if not name.endswith((".safetensors", ".gguf")):  # Git itself holds the small files
             checksum = hashlib.sha1(b"blob %d\0" % len(content) + content)
         headers = {"X-Repo-Commit": hub.commit, "ETag": f'"{checksum.hexdigest()}"'}
         if self.command == "HEAD":
             return self._reply(200, b"", headers | {"Content-Length": hub.size(name)})
-        first = int(self.headers.get("Range", "0").removeprefix("bytes=").partition("-")[0])
-        first = 0 if hub.ignores_ranges else first
+        first, _, last = self.headers.get("Range", "0").removeprefix("bytes=").partition("-")
+        first = 0 if hub.ignores_ranges else int(first)
+        if last and not hub.ignores_ranges:
+            hub.looks.append((name, first, end := int(last) + 1))
+            headers["Content-Range"] = f"bytes {first}-{last}/{len(content)}"
+            sent = content[first:end][: hub.most_bytes_a_reply]
+            return self._reply(206, sent, headers | {"Content-Length": end - first})
         end = min(hub.cut_off_at.get(name, len(content)), first + hub.most_bytes_a_reply)
         if first >= end:
             return self._reply(403, b"")
@@ -94,7 +103,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(key, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # the client has all that it wanted
+                self.wfile.write(body)
 
 
 @contextmanager

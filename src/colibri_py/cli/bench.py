@@ -82,7 +82,7 @@ def bench(
 ) -> None:
     """Time a model on random tokens, or measure its quality on a text.
 
-    MODEL is a folder or a Hugging Face id, and needs a tokenizer only for --quality.
+    MODEL is a folder, a GGUF file or a Hugging Face id, and needs a tokenizer only for --quality.
     """
     from colibri_py.tools.benchmark import Lengths
     from colibri_py.tools.display import Display

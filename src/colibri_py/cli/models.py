@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -32,17 +33,20 @@ _STATES = {
 @setting_option("dirs", help="A folder with shards that need no download. May be repeated.")
 @yes_option
 def pull(hub_id: str, dirs: tuple[str, ...], yes: bool) -> None:
-    """Download a model, and print its folder.
+    """Download a model, and print where it is.
 
-    ID is a Hugging Face id, owner/name. Only what a run needs is fetched. If the command is
-    interrupted, run it again: it goes on where it stopped.
+    ID is a Hugging Face id: owner/name, or owner/name:Q4_K_M for one GGUF quantization. Only what
+    a run needs is fetched. If the command is interrupted, run it again to go on from there.
     """
     from colibri_py.engine.preflight import locate_for
+    from colibri_py.hub.names import hub_name, local_model
     from colibri_py.models.families import family_of
     from colibri_py.weights.config import Config
 
-    if hub_id and expand_folder(hub_id).is_dir():
-        raise click.UsageError(f"{hub_id} is a folder here, so a run needs no download")
+    if not hub_name(hub_id):
+        is_folder = (hub_id and expand_folder(hub_id).is_dir()) or local_model(hub_id).is_dir()
+        kind = "folder" if is_folder else "file"
+        raise click.UsageError(f"{hub_id} is a {kind} here, so a run needs no download")
     folder = locate_for("text", hub_id, Settings(dirs=dirs), yes=yes)
     family_of(Config.read(folder))  # another program may have downloaded it
     note(f"{hub_id} is ready to run")
@@ -89,8 +93,8 @@ def list_models(dirs: tuple[str, ...], cache_dir: str | None, as_json: bool) -> 
 def rm(source: str, prepared: bool, cache_dir: str | None, yes: bool) -> None:
     """Remove a model's download and prepared weights.
 
-    MODEL is a name that `colibri list` shows. A folder of your own is never touched: only the
-    weights that were prepared from it are removed.
+    MODEL is a name that `colibri list` shows. An id without a quantization takes all of them with
+    it. Files of your own are never touched: only the weights prepared from them are removed.
     """
     from colibri_py.hub.stored import find_stored, remove
 
@@ -114,17 +118,24 @@ def _row(model: dict[str, Any]) -> tuple[str, ...]:
         _size(model["download_bytes"]),
         _size(model["prepared_bytes"]),
         ", ".join(map(str, bits)) or "-",
-        _STATES[model["state"]],
+        "your own file" if os.path.isfile(model["name"]) else _STATES[model["state"]],  # noqa: PTH113
     )
 
 
 def _to_be_removed(model: Stored) -> str:
+    from colibri_py.hub.gguf_cache import stored_copies
+
     rows = [(_size(f.size), f"prepared at {f.bits} bits", str(f.path)) for f in model.prepared]
     if model.download is None:
         ending = f"The files of {model.name} stay as they are."
     else:
         what = "a link, but not its target" if model.download.is_symlink() else "the download"
-        rows.insert(0, (_size(model.download_bytes), what, str(model.download)))
+        place = model.copies[0].paths[0] if model.copies else model.download
+        if model.copies:
+            what = f"the download of {model.copies[0].quantization.name}"
+        elif not model.download.is_symlink() and (copies := stored_copies(model.name)):
+            what += f", with {', '.join(sorted({copy.quantization.name for copy in copies}))}"
+        rows.insert(0, (_size(model.download_bytes), what, str(place)))
         ending = "Other programs that use the Hugging Face cache lose the download too."
     return "\n".join(["This removes:", *(f"  {row}" for row in columns(rows, "><<")), ending])
 

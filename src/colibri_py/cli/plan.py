@@ -63,11 +63,11 @@ def _figure(*names: str, unit: str, **attributes: Any) -> Decorator:
 def plan(source: str, settings: Settings, as_json: bool, **figures: Any) -> None:
     """Show what goes where, and estimate the speed.
 
-    MODEL is a folder, which needs only config.json, or a Hugging Face id, of which only the config
-    is fetched. With --total-ram, or with --ram and a speed, the plan is for another machine, and
-    nothing is measured.
+    MODEL is a folder, which needs only config.json, a GGUF file, or a Hugging Face id, of which no
+    weights are fetched. With --total-ram, or with --ram and a speed, the plan is for another
+    machine, and nothing is measured.
     """
-    from colibri_py.hub.locate import locate_config
+    from colibri_py.hub.locate import preview
     from colibri_py.tools.forecast.machine import Given, other_machine
     from colibri_py.tools.forecast.report import forecast
 
@@ -75,7 +75,10 @@ def plan(source: str, settings: Settings, as_json: bool, **figures: Any) -> None
     with as_usage_error():
         other_machine(given, settings)
     warn_unused(["cache_dir"], "on a plan, which prepares no weights")
-    report = forecast(locate_config(source), settings, given)
+    with preview(source, settings.dirs) as model:
+        report = forecast(model.path, settings, given)
+    if model.download_bytes and not report["machine"]:
+        report["disk"]["download_bytes"] = model.download_bytes
     if "vram" not in report["origins"]:
         warn_unused(["vram_speed", "bus_speed"], "without a card")
     drives = len(given.drive_speeds)

@@ -86,7 +86,8 @@ def run(
 ) -> None:
     """Answer a prompt, or a file of them.
 
-    MODEL is a folder or a Hugging Face id. PROMPT is a chat turn if the model has a chat format.
+    MODEL is a folder, a GGUF file or a Hugging Face id, which may end in a quantization: ID:Q4_K_M.
+    PROMPT is a chat turn if the model has a chat format.
     Text that is piped in follows it, and - waits for such text however long it takes. The answer
     goes to stdout and all else to stderr.
     """

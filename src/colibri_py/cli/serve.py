@@ -48,7 +48,7 @@ def serve(
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs, and a page to chat in.
 
-    MODEL is a folder or a Hugging Face id. It stays loaded until SIGTERM or Ctrl-C.
+    MODEL is a folder, a GGUF file or a Hugging Face id. It stays loaded until SIGTERM or Ctrl-C.
     The sampling options and --think are defaults, which a request overrides.
     """
     from colibri_py.server import listening
@@ -61,6 +61,7 @@ def serve(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
     from colibri_py.api import load_model
+    from colibri_py.hub.names import short_name
     from colibri_py.server.paths import PathHider
     from colibri_py.server.running import run_server
     from colibri_py.server.served_model import ServedModel
@@ -71,14 +72,16 @@ def serve(
         with progress_bar("Loading") as progress:
             model = load_model(source, settings, yes=yes, progress=progress)
         with model:
-            served = ServedModel(model, options.model_id or _model_name(source), sampling, think)
+            name = options.model_id or short_name(source, model.folder)
+            served = ServedModel(model, name, sampling, think)
             listener.listen()
             note(model.summary)
             url = listening.url_of(listener)
             note(f"Serving {served.name} at {url}")
             if model.can_chat:
                 note(f"Chat in a browser: {url}/ui")
-            paths = PathHider(model.folder, _folders(settings))
+            beside = [model.folder.parent] if model.folder.is_file() else []
+            paths = PathHider(model.folder, [*beside, *_folders(settings)])
             run_server(served, listener, options, paths, log=note)
 
 
@@ -88,14 +91,6 @@ def _require_extra() -> None:
             f"serving needs {', '.join(missing)}: install colibri with its serve extra, "
             "as in pip install '.[serve]'"
         )
-
-
-def _model_name(source: str) -> str:
-    """A Hugging Face id as it is, but of a path only the folder's name."""
-    path = expand_folder(source)
-    if not path.exists():
-        return source
-    return (path if path.is_dir() else path.parent).resolve().name
 
 
 def _folders(settings: Settings) -> list[Path]:

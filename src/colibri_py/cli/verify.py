@@ -38,7 +38,7 @@ def verify(
 ) -> None:
     """Compare a backend with the CPU.
 
-    With MODEL, a folder or a Hugging Face id, this compares each layer's tensors, the logits and
+    With MODEL, a path or a Hugging Face id, this compares each layer's tensors, the logits and
     the greedy tokens. Without, it compares every kernel and a generated model of 93 layers.
     The exit status is 1 if anything diverges.
     """
@@ -58,6 +58,7 @@ def _compare(
     source: str | None, report_file: Path | None, settings: Settings, yes: bool, as_json: bool
 ) -> None:
     from colibri_py.engine.preflight import locate_for
+    from colibri_py.hub.names import own_paths
     from colibri_py.tools.verify import report
     from colibri_py.tools.verify.bug_report import add_findings, writing_report
     from colibri_py.tools.verify.sides import choose_sides
@@ -68,7 +69,7 @@ def _compare(
         warn_unused(["dirs", "cache_dir", "yes"], "without a MODEL")
         settings = replace(settings, dirs=(), cache_dir=None)
     folder = None if source is None else locate_for("weights", source, settings, yes=yes)
-    model_folders = [*filter(None, [folder]), *settings.shard_folders]
+    model_folders = [*(own_paths(folder) if folder else ()), *settings.shard_folders]
     if report_file and any(
         report_file.resolve().is_relative_to(each.resolve()) for each in model_folders
     ):

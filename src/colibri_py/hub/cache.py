@@ -17,7 +17,7 @@ from colibri_py.files import open_regular, read_file, read_json, replacing, unre
 from colibri_py.weights.checksums import SHA256
 
 GIT_HASH = re.compile(r"[0-9a-f]{40}")
-_SHARD_OPENING = re.compile(rb"(?s).{4}\0{4}\{")  # a header's length, and its first byte
+_SHARD_OPENING = re.compile(rb"(?s)GGUF|.{4}\0{4}\{")  # or a header's length and first byte
 
 Listing = dict[str, int]  # the size of each file of a commit
 
@@ -40,6 +40,14 @@ class Snapshot:
                 return cls(hub_id, commit)
         return None
 
+    @classmethod
+    def all(cls, hub_id: str) -> list[Self]:
+        """The current one first."""
+        folders = sorted(model_root(hub_id).glob("snapshots/*"))
+        found = [cls(hub_id, folder.name) for folder in folders if GIT_HASH.fullmatch(folder.name)]
+        current = cls.current(hub_id)
+        return sorted(found, key=lambda snapshot: snapshot != current)
+
     @property
     def folder(self) -> Path:
         return model_root(self.hub_id) / "snapshots" / self.commit
@@ -48,12 +56,22 @@ class Snapshot:
     def blobs(self) -> Path:
         return model_root(self.hub_id) / "blobs"
 
+    @property
+    def notes(self) -> Path:
+        """Our own folder, which other programs pass over."""
+        return model_root(self.hub_id) / "colibri"
+
     def make_current(self, listing: Listing) -> None:
-        """Keep the listing too, since only it can show offline that an optional file is lost."""
+        self.keep(listing)
+        _write(model_root(self.hub_id) / "refs" / "main", self.commit)
+
+    def keep(self, listing: Listing) -> None:
+        """Only the listing can show offline that an optional file is lost."""
         for folder in self.folder, self.blobs:
             folder.mkdir(parents=True, exist_ok=True)
         _write(self._listing_path, json.dumps(listing))
-        _write(model_root(self.hub_id) / "refs" / "main", self.commit)
+        if self.current(self.hub_id) is None:
+            _write(model_root(self.hub_id) / "refs" / "main", self.commit)
 
     def listing(self) -> Listing | None:
         """As we kept it, or else as huggingface_hub did."""
@@ -68,9 +86,22 @@ class Snapshot:
         path = self.folder / name
         return is_intact(path, size, path.readlink().name if path.is_symlink() else "")
 
+    def expect(self, name: str, blob: Path) -> None:
+        """Note whose download a blob is, since no link shows that until it is whole."""
+        _write(self.expectation(name), blob.name)
+
+    def expected_blob(self, name: str) -> Path | None:
+        with suppress(CheckpointError):
+            if (checksum := read_file(self.expectation(name)).decode(errors="replace")).isalnum():
+                return self.blobs / checksum
+        return None
+
+    def expectation(self, name: str) -> Path:
+        return self.notes / self.commit / f"{name}.blob"
+
     def link(self, name: str, blob: Path) -> None:
         path = self.folder / name
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)
         if not constants.HF_HUB_DISABLE_SYMLINKS:
             with suppress(OSError):
@@ -79,7 +110,7 @@ class Snapshot:
 
     @property
     def _listing_path(self) -> Path:
-        return model_root(self.hub_id) / "colibri" / f"{self.commit}.json"
+        return self.notes / f"{self.commit}.json"
 
 
 def is_intact(path: Path, size: int | None, checksum: str) -> bool:
@@ -116,6 +147,6 @@ def model_root(hub_id: str) -> Path:
 
 
 def _write(path: Path, text: str) -> None:
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path, sync=False) as file:
         file.write(text.encode("ascii"))

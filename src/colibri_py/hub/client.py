@@ -37,12 +37,13 @@ class Hub:
 
     Attributes:
         stop: Once set, threads that wait or download raise CancelledError.
+        has_answered: Whether the hub has been reached.
     """
 
     def __init__(self, hub_id: str) -> None:
         self.hub_id = hub_id
         self.stop = threading.Event()
-        self._has_answered = False
+        self.has_answered = False
 
     def latest_commit(self) -> str:
         ask = huggingface_hub.HfApi().model_info
@@ -69,11 +70,13 @@ class Hub:
         return sizes
 
     @contextmanager
-    def get(self, url: str, first_byte: int = 0) -> Iterator[httpx.Response]:
+    def get(
+        self, url: str, first_byte: int = 0, end: int | None = None
+    ) -> Iterator[httpx.Response]:
         """One try. The client drops the token where a redirect leaves the hub."""
         headers = utils.build_hf_headers() | {"Accept-Encoding": "identity"}
-        if first_byte:
-            headers["Range"] = f"bytes={first_byte}-"
+        if first_byte or end:
+            headers["Range"] = f"bytes={first_byte}-{end - 1 if end else ''}"
         client = huggingface_hub.get_session()
         with client.stream("GET", url, headers=headers, timeout=_timeout_s()) as response:
             huggingface_hub.hf_raise_for_status(response)
@@ -102,18 +105,18 @@ class Hub:
                     _log.warning("%s; trying again in %.0f s", _first_line(error), wait_s)
                 self._sleep(wait_s)
             else:
-                self._has_answered = True
+                self.has_answered = True
                 return result
 
     def _wait_after(self, error: Exception, failures: int) -> float | None:
         """None if another try would not help."""
         asked_s = 0.0
-        self._has_answered |= not isinstance(error, _NO_CONNECTION)
+        self.has_answered |= not isinstance(error, _NO_CONNECTION)
         if isinstance(error, errors.HfHubHTTPError):
             if error.response.status_code not in _PASSING_STATUSES:
                 return None
             asked_s = _asked_wait_s(error.response)
-        if failures >= (MOST_TRIES if self._has_answered else _MOST_FIRST_CONTACTS):
+        if failures >= (MOST_TRIES if self.has_answered else _MOST_FIRST_CONTACTS):
             return None
         return max(asked_s, FIRST_WAIT_S * 2.0 ** (failures - 1))
 

@@ -112,6 +112,8 @@ def _fetch(hub: Hub, snapshot: Snapshot, file: _File, advance: _Advance) -> None
             return
         if not file.has_blob():
             file.blob.unlink(missing_ok=True)
+            if file.name.lower().endswith(".gguf"):  # each quantization is listed on its own
+                snapshot.expect(file.name, file.blob)
             if file.size > MAX_HTTP_DOWNLOAD_SIZE:  # the hub serves these only in its own way
                 (snapshot.folder / file.name).unlink(missing_ok=True)
                 huggingface_hub.hf_hub_download(hub.hub_id, file.name, revision=snapshot.commit)

@@ -1,18 +1,22 @@
-"""Turn what a user calls a model, a folder or a Hugging Face id, into an absolute folder.
+"""Turn what a user calls a model into its place: an absolute folder, or a GGUF file.
 
-What needs huggingface_hub is imported late, so that a run from a folder does not wait for it.
+What needs huggingface_hub is imported late, so that a run from a path does not wait for it.
 """
 
 import os
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from colibri_py.errors import CheckpointError
-from colibri_py.files import Folder, expand_folder, read_file
-from colibri_py.hub.quantizations import choose, parts_of, sizes_in
+from colibri_py.files import Folder, expand_folder
+from colibri_py.hub.names import hub_name, local_model
 
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+class Preview(NamedTuple):
+    path: Path  # a model whose weights must not be read
+    download_bytes: int | None = None  # where the files at `path` cannot show it
 
 
 def locate(
@@ -22,76 +26,50 @@ def locate(
     yes: bool = False,
     check: Callable[[Path], None] | None = None,
 ) -> Path:
-    """The folder `model`, or else the cached copy of the Hugging Face model "owner/name".
+    """The path `model`, or else the cached copy of "owner/name" or "owner/name:Q4_K_M".
 
     Only what the cache and `dirs` lack is downloaded: settings, tokenizer and text weights, never
     code. A large download needs `yes`, or the user's consent on a terminal.
 
     Args:
-        check: Gets the folder with all its small files, and may raise before a shard is fetched.
+        check: Gets the model with all but its weights, and may raise before those are fetched.
     """
-    if folder := _as_folder(model):
-        return folder
+    if not (name := hub_name(os.fspath(model))):
+        return local_model(model)
+    from colibri_py.hub.gguf_model import whole_gguf
     from colibri_py.hub.model import whole_model
 
-    return whole_model(os.fspath(model), [expand_folder(other) for other in dirs], yes, check)
+    others = [expand_folder(other) for other in dirs]
+    folder = None if name.quantization else whole_model(name.hub_id, others, yes, check)
+    return folder or whole_gguf(name, others, yes, check)
 
 
-def locate_config(model: Folder) -> Path:
-    """As `locate`, but at most the config is downloaded."""
-    if folder := _as_folder(model):
-        return folder
+@contextmanager
+def preview(model: Folder, dirs: Sequence[Folder] = ()) -> Iterator[Preview]:
+    """As `locate`, but at most the config is downloaded, or the headers of GGUF files."""
+    if not (name := hub_name(os.fspath(model))):
+        yield Preview(local_model(model))
+        return
+    from colibri_py.hub.gguf_model import outlined_gguf
     from colibri_py.hub.model import config_folder
 
-    return config_folder(os.fspath(model))
+    if folder := None if name.quantization else config_folder(name.hub_id):
+        yield Preview(folder)
+        return
+    with outlined_gguf(name, [expand_folder(other) for other in dirs]) as outlined:
+        yield Preview(*outlined)
 
 
 def locate_offline(model: Folder) -> Path:
-    """As `locate`, but nothing is downloaded, and so the folder may be incomplete."""
-    if folder := _as_folder(model):
-        return folder
+    """As `locate`, but nothing is downloaded, and so the model may be incomplete."""
+    if not (name := hub_name(os.fspath(model))):
+        return local_model(model)
     from colibri_py.hub.cache import Snapshot
+    from colibri_py.hub.gguf_cache import begun_copies, has_only_gguf
 
-    cached = Snapshot.current(os.fspath(model))
-    if cached is None or not cached.folder.is_dir():
-        raise CheckpointError(f"{model} is neither a folder nor in the Hugging Face cache")
-    return cached.folder
-
-
-def _as_folder(model: Folder) -> Path | None:
-    """None for a Hugging Face id."""
-    name = os.fspath(model)
-    if not name:
-        raise CheckpointError("the model's name is empty: give a folder or a Hugging Face id")
-    try:
-        path = Path(name).expanduser()
-        if path.name == "config.json" and path.is_file():
-            path = path.parent
-        if path.is_dir():
-            path = _snapshot_within(path.absolute())
-            if not any(path.glob("*.safetensors")) and (sizes := sizes_in(path)):
-                return path / choose(name, sizes, None).files[0]
-            return path
-        if path.is_file() and path.suffix.lower() == ".gguf":
-            return path.absolute().with_name(parts_of(path.name)[0])
-        if path.exists():
-            raise CheckpointError(f"{path} is a file: give the folder that holds config.json")
-    except (OSError, RuntimeError) as error:  # RuntimeError: "~nobody" has no home
-        raise CheckpointError(f"{name} cannot be opened: {error}") from None
-    if not HUB_ID.fullmatch(name):
-        raise CheckpointError(f"{name} is neither a folder nor a Hugging Face id (owner/name)")
-    return None
-
-
-def _snapshot_within(folder: Path) -> Path:
-    """For the cache's "models--owner--name", its current revision; any other folder as it is."""
-    snapshots = folder / "snapshots"
-    if (folder / "config.json").exists() or not snapshots.is_dir():
-        return folder
-    revisions = {config.parent.name for config in snapshots.glob("*/config.json")}
-    if (main := folder / "refs" / "main").exists():
-        current = read_file(main).decode(errors="replace").strip()
-        revisions = revisions & {current} or revisions
-    if len(revisions) > 1:
-        raise CheckpointError(f"{snapshots} holds several revisions: give the folder of one")
-    return snapshots / revisions.pop() if revisions else folder
+    if name.quantization or has_only_gguf(name.hub_id):
+        if copies := begun_copies(name):
+            return copies[0].paths[0]
+    elif (cached := Snapshot.current(name.hub_id)) and cached.folder.is_dir():
+        return cached.folder
+    raise CheckpointError(f"{model} is neither a folder nor in the Hugging Face cache")

@@ -12,6 +12,8 @@ from colibri_py.files import MOST_TABLE_BYTES, is_present, read_json
 from colibri_py.hub.cache import Listing, Snapshot
 from colibri_py.hub.client import Hub, talking_to_hub
 from colibri_py.hub.download import download
+from colibri_py.hub.gguf_cache import has_only_gguf
+from colibri_py.hub.quantizations import is_only_gguf
 from colibri_py.weights.sources import foreign
 from colibri_py.weights.sources.safetensors import read_header
 from colibri_py.weights.sources.shards import INDEX_FILE, SINGLE_FILE, needed_shards, shard_files
@@ -34,15 +36,22 @@ _NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[^/]+\.jinja")
 
 def whole_model(
     hub_id: str, dirs: Sequence[Path], yes: bool, check: Callable[[Path], None] | None
-) -> Path:
-    """The model's folder in the cache, after fetching whatever is missing or damaged there."""
+) -> Path | None:
+    """The model's folder in the cache, after fetching whatever is missing or damaged there.
+
+    None if the repository has GGUF files in place of safetensors.
+    """
     cached = Snapshot.current(hub_id)
+    if _is_listed_as_gguf(cached):
+        return None
     if cached and cached.listing() is not None and not lacking_files(cached, dirs):
         return cached.folder
     try:
         with talking_to_hub(hub_id):
             return _complete(Hub(hub_id), cached, dirs, yes, check)
     except CheckpointError as error:
+        if has_only_gguf(hub_id):  # which another program has fetched
+            return None
         if cached is None:
             raise
         needed = [name for name in lacking_files(cached, dirs) if not _is_spared(cached, name)]
@@ -54,18 +63,31 @@ def whole_model(
         raise CheckpointError(f"{path} is missing or damaged: {error}") from None
 
 
-def config_folder(hub_id: str) -> Path:
-    """A folder in the cache that holds at least the model's config."""
+def config_folder(hub_id: str) -> Path | None:
+    """A folder in the cache that holds at least the model's config. None as in `whole_model`."""
     cached = Snapshot.current(hub_id)
+    if _is_listed_as_gguf(cached):
+        return None
     if cached:
         listing = cached.listing() or {}
         if not _unsound(cached, listing, {"config.json", *_CONFIG_FILES.intersection(listing)}):
             return cached.folder
-    with talking_to_hub(hub_id):
-        hub = Hub(hub_id)
-        snapshot, listing = _choose_commit(hub, cached, ())
-        _fetch_small_files(hub, snapshot, listing, _CONFIG_FILES.intersection(listing))
+    try:
+        with talking_to_hub(hub_id):
+            hub = Hub(hub_id)
+            snapshot, listing = _choose_commit(hub, cached, ())
+            if is_only_gguf(listing):
+                return None
+            _fetch_small_files(hub, snapshot, listing, _CONFIG_FILES.intersection(listing))
+    except CheckpointError:
+        if has_only_gguf(hub_id):
+            return None
+        raise
     return snapshot.folder
+
+
+def _is_listed_as_gguf(cached: Snapshot | None) -> bool:
+    return cached is not None and is_only_gguf(cached.listing() or ())
 
 
 def _complete(
@@ -74,9 +96,11 @@ def _complete(
     dirs: Sequence[Path],
     yes: bool,
     check: Callable[[Path], None] | None,
-) -> Path:
+) -> Path | None:
     """The small files come first: they show whether the model can run, and which shards it has."""
     snapshot, listing = _choose_commit(hub, cached, dirs)
+    if is_only_gguf(listing):
+        return None
     _fetch_small_files(hub, snapshot, listing, _small_files(listing))
     foreign.refuse_foreign_config(snapshot.folder, read_json(snapshot.folder / "config.json"))
     shards = _lacking_shards(snapshot, listing, dirs)
@@ -100,6 +124,9 @@ def _choose_commit(
     if snapshot is None:
         snapshot = Snapshot(hub.hub_id, hub.latest_commit())
         listing = hub.listing(snapshot.commit)
+    if is_only_gguf(listing):
+        snapshot.keep(listing)
+        return snapshot, listing
     if "config.json" not in listing:
         raise CheckpointError(f"{hub.hub_id} has no config.json on Hugging Face")
     snapshot.make_current(listing)

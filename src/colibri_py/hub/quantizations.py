@@ -5,7 +5,7 @@ Only the files' names count, so that a repository can be judged by its listing.
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
@@ -65,6 +65,11 @@ def sizes_in(folder: Path) -> dict[str, int]:
             with suppress(OSError):  # a broken link, which is reported if it is chosen
                 sizes[name] = path.stat().st_size
     return sizes
+
+
+def is_only_gguf(files: Iterable[str]) -> bool:
+    suffixes = {PurePosixPath(file).suffix.lower() for file in files}
+    return ".gguf" in suffixes and ".safetensors" not in suffixes
 
 
 def quantizations(sizes: Mapping[str, int]) -> list[Quantization]:
@@ -132,7 +137,7 @@ def _sets(sizes: Mapping[str, int]) -> list[Quantization]:
     found: list[Quantization] = []
     seen: set[str] = set()
     for file in sorted(sizes):
-        is_hidden = any(part.startswith(".") for part in file.split("/"))  # as macOS's "._NAME"
+        is_hidden = any(part[:1] in ("", ".") for part in file.split("/"))  # as macOS's "._NAME"
         if _FILE.fullmatch(file) and not is_hidden and file not in seen:
             files = parts_of(file)
             seen.update(files)

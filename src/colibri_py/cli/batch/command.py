@@ -19,6 +19,7 @@ from colibri_py.engine.preflight import locate_for
 from colibri_py.errors import ComputeError, DeviceError, InputError
 from colibri_py.files import expand_folder
 from colibri_py.generate.stream import Stream
+from colibri_py.hub.names import hub_name, own_paths
 from colibri_py.options import Settings
 from colibri_py.text import load_tokenizer
 from colibri_py.text.chat.conversation import ResponseFormat
@@ -38,9 +39,9 @@ def run_batch(
     if not sum(1 for _ in read_requests(path, defaults)):  # before a download
         raise InputError(f"{path} holds no requests")
     folder = locate_for("text", defaults.model, settings, yes=yes)
-    if os.path.exists(os.path.expanduser(defaults.model)):  # noqa: PTH110, PTH111 (never raise)
+    if not hub_name(defaults.model):
         defaults = replace(defaults, model=str(folder.resolve()))  # however it was spelled
-    target = _target(path, output, [folder, *settings.shard_folders])
+    target = _target(path, output, [*own_paths(folder), *settings.shard_folders])
     with open_answers(path, target) as answers:
         _expect_all(path, defaults, folder, answers)
         if target:

@@ -52,7 +52,8 @@ def chat(
 ) -> None:
     """Talk with a model.
 
-    MODEL is a folder or a Hugging Face id. In the chat, /help lists the commands and keys. If stdin
+    MODEL is a folder, a GGUF file or a Hugging Face id, which may end in a quantization: ID:Q4_K_M.
+    In the chat, /help lists the commands and keys. If stdin
     is not a terminal, each of its lines is a turn.
     """
     from colibri_py.api import load_model

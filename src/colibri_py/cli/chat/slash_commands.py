@@ -67,8 +67,10 @@ def _think(session: ChatSession, argument: str) -> None:
 
 
 def _save(session: ChatSession, argument: str) -> None:
+    from colibri_py.hub.names import own_paths
+
     path = _path("/save", argument)
-    if path.is_relative_to(session.model.folder.resolve()):
+    if any(path.is_relative_to(own.resolve()) for own in own_paths(session.model.folder)):
         raise InputError(f"{path} is in the model's folder, which colibri never writes to")
     write_chat(path, SavedChat(session.messages, session.think))
     note(f"Saved to {path}.")

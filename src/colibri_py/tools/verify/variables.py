@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from colibri_py.errors import InputError
-from colibri_py.hub.locate import locate_config
+from colibri_py.hub.locate import preview
 from colibri_py.models.families import family_of
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.hook import Hook
@@ -102,7 +102,8 @@ def _embeddings(source: str, variables: dict[str, str]) -> EmbeddingFile | None:
             "K3_X0 names a file of embeddings, and has no mode 0: "
             "to compare a GPU with the CPU, run `colibri verify`"
         )
-    config = Config.read(locate_config(source))
+    with preview(source) as model:
+        config = Config.read(model.path)
     hidden = family_of(config).schema.of(config).hidden_size
     return EmbeddingFile(Path(variables["K3_X0"]), hidden)
 

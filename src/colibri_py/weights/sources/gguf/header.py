@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from colibri_py.errors import CheckpointError
 from colibri_py.files import lfs_pointer, open_regular, unreadable
@@ -59,6 +59,11 @@ def _remembered(path: Path, absolute: Path, stamp: FileStamp) -> Header:
             return _parse(Cursor(path, file))
     except OSError as error:
         raise unreadable(path, error) from None
+
+
+def parse_opened(path: Path, file: BinaryIO) -> Header:
+    """Of `file`, only `read` is called, and `fileno` for its length."""
+    return _parse(Cursor(path, file))
 
 
 def _parse(cursor: Cursor) -> Header:
