@@ -31,6 +31,27 @@ class MlaConfig(ModelConfig):
     attention_bias: NoBias = False
 
 
+def _maps(config: MlaConfig, weights: Weights, name: str) -> list[Weight]:
+    """Each head's key map, transposed, and its value map. A release has them in one matrix."""
+    heads, rank = config.num_attention_heads, config.kv_lora_rank
+    own, value_dim = config.qk_nope_head_dim, config.v_head_dim
+    keys = Part(f"{name}.key_maps_transposed", heads * rank, own)
+    values = Part(f"{name}.value_maps", heads * value_dim, rank)
+    both = Array(f"{name}.kv_b_proj.weight", (heads * (own + value_dim), rank))
+    if not weights.has(both.name) and weights.has(keys.own_tensor):
+        # They were parted before they were quantized, so they are used as they are.
+        return [weights.matrix(part, precision=Precision.SENSITIVE) for part in (keys, values)]
+
+    def by_head(maps: Floats) -> Floats:
+        return maps.reshape(heads, own + value_dim, rank)
+
+    formulas = {
+        keys: Formula((both,), lambda maps: by_head(maps)[:, :own].swapaxes(1, 2)),
+        values: Formula((both,), lambda maps: by_head(maps)[:, own:]),
+    }
+    return [weights.derived_matrix(*each, Precision.SENSITIVE) for each in formulas.items()]
+
+
 class Mla:
     """The config says whether queries have a latent too.
 
@@ -75,21 +96,7 @@ class Mla:
         self._input_widths = [part.rows for part in inputs]
         self._output = weights.matrix(Part(f"{name}.o_proj", width, heads * value_dim))
 
-        kv_up = (Array(f"{name}.kv_b_proj.weight", (heads * (own + value_dim), rank)),)
-
-        def by_head(maps: Floats) -> Floats:
-            return maps.reshape(heads, own + value_dim, rank)
-
-        self._key_maps_transposed = weights.derived_matrix(
-            Part(f"{name}.key_maps_transposed", heads * rank, own),
-            Formula(kv_up, lambda maps: by_head(maps)[:, :own].swapaxes(1, 2)),
-            Precision.SENSITIVE,
-        )
-        self._value_maps = weights.derived_matrix(
-            Part(f"{name}.value_maps", heads * value_dim, rank),
-            Formula(kv_up, lambda maps: by_head(maps)[:, own:]),
-            Precision.SENSITIVE,
-        )
+        self._key_maps_transposed, self._value_maps = _maps(config, weights, name)
         self._cache = Cache(1, rank + shared)
         weights.state(self._cache, *(selection.caches if selection else ()))
 
