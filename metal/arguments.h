@@ -188,6 +188,8 @@ struct CbKdaArguments {
   uint key_heads;
   uint head_decays;
   uint silu_gate;
+  uint cyclic_keys;
+  uint unused;
   float log_floor;
   float epsilon;
 };

@@ -62,13 +62,15 @@ inline CbChannel cb_channel(device const float* x, uint x_stride, device float* 
   return channel;
 }
 
-// Column i of a head's q, k or v. Its input may be one that neighbouring heads share.
+// Column i of a head's q, k or v. Its input may be one that several heads share.
 inline CbChannel cb_head_channel(constant CbKdaArguments& args, device const float* qkv,
                                  device float* window, uint head, uint part, uint i) {
   uint inner = args.heads * args.dim;
   uint index = part * inner + head * args.dim + i;
   CbChannel channel = cb_channel(qkv, args.q_stride, window, 3 * inner, args.taps, index);
-  uint source = part < 2 ? head * args.key_heads / args.heads : head;
+  uint key_head =
+      args.cyclic_keys != 0u ? head % args.key_heads : head * args.key_heads / args.heads;
+  uint source = part < 2 ? key_head : head;
   channel.x = qkv + (part * args.key_heads + source) * args.dim + i;
   return channel;
 }

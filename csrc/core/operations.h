@@ -254,7 +254,8 @@ struct KdaStep {
   Tensor norm_weight;  // [1, dim]
   float log_floor;     // of the decay; minus infinity for the unbounded form, by softplus
   float epsilon;
-  bool silu_gate;  // or else the output's gate is a sigmoid
+  bool silu_gate;    // or else the output's gate is a sigmoid
+  bool cyclic_keys;  // head i takes key head i mod key_heads, and neighbours share none
   Slots slots;
   Index window_offset;  // bytes from a slot to its [width - 1, 3 * heads * dim]
   Index state_offset;   // and to its [heads * dim keys, dim values]

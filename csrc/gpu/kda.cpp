@@ -74,6 +74,7 @@ void encode(const KdaStep& op, Encoder& encoder) {
   arguments.key_heads = narrow(op.key_heads());
   arguments.head_decays = narrow(op.head_decays());
   arguments.silu_gate = op.silu_gate;
+  arguments.cyclic_keys = op.cyclic_keys;
   arguments.log_floor = op.log_floor;
   arguments.epsilon = op.epsilon;
   const HalfInput wanted =

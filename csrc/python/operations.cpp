@@ -110,10 +110,10 @@ void bind_kda(RecordingClass& recording) {
   bind<KdaState, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>(
       recording, "kda_state", "q"_a, "k"_a, "v"_a, "decay"_a, "beta"_a, "state"_a, "out"_a);
   bind<KdaStep, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float, float, bool,
-       Slots, Index, Index, bool, Tensor>(
+       bool, Slots, Index, Index, bool, Tensor>(
       recording, "kda_step", "qkv"_a, "decay_logit"_a, "beta_logit"_a, "gate_logit"_a, "taps"_a,
       "decay_bias"_a, "log_rate"_a, "norm_weight"_a, "log_floor"_a, "epsilon"_a, "silu_gate"_a,
-      "slots"_a, "window_offset"_a, "state_offset"_a, "advance"_a, "out"_a);
+      "cyclic_keys"_a, "slots"_a, "window_offset"_a, "state_offset"_a, "advance"_a, "out"_a);
 }
 
 void bind_attention(RecordingClass& recording) {

@@ -194,6 +194,28 @@ def test_kda_step(rng, rows, advance, backend):
         assert_same_bits(new_windows[span], window if advance else windows[span])
 
 
+def test_kda_heads_may_take_their_keys_in_turn(rng, backend):
+    """Six heads share two keys. Reordering the heads only reorders what comes out."""
+    rows, dim, order = 5, 24, [0, 3, 1, 4, 2, 5]
+
+    def step(order, cyclic_keys):
+        def heads(a):
+            return a[..., order, :].reshape(len(a), -1)
+
+        qkv = np.hstack([qk, heads(v)])
+        inputs = [qkv, *map(heads, (decay, beta, gate, taps, bias, rate)), norm_weight]
+        options = {"advance": True, "cyclic_keys": cyclic_keys, "backend": backend}
+        return batched.kda_step(state[:, order], heads(window)[None], inputs, **options)[0]
+
+    qk, norm_weight = normal(rng, rows, 4 * dim), normal(rng, 1, dim)
+    v, gate = normal(rng, 2, rows, 6, dim)
+    (decay, beta), (bias, rate) = normal(rng, 2, rows, 6, 1), normal(rng, 2, 1, 6, 1)
+    taps, window = normal(rng, 4, 3, 6, dim), normal(rng, 3, 3, 6, dim)
+    state = normal(rng, 1, 6, dim, dim)
+    by_neighbours = step(sorted(order), False).reshape(rows, 6, dim)
+    assert_same_bits(step(order, True).reshape(rows, 6, dim), by_neighbours[:, order])
+
+
 def test_kda_replays_the_rows_that_were_kept(rng, backend):
     """As after a draft: all rows are tried, and then the first two move the state."""
     by_row = "qkv", "decay_logits", "beta_logits", "gate_logits"

@@ -135,7 +135,8 @@ void delta_rule(const HeadInput& in, Index dim, float* state, float* out) {
 // Where a head's q, k or v starts in a row of qkv.
 Index input_column(const KdaStep& op, Index head, Index part) {
   const Index key_heads = op.key_heads();
-  return (part * key_heads + (part < 2 ? head / (op.heads() / key_heads) : head)) * op.dim();
+  const Index key_head = op.cyclic_keys ? head % key_heads : head / (op.heads() / key_heads);
+  return (part * key_heads + (part < 2 ? key_head : head)) * op.dim();
 }
 
 [[gnu::always_inline]] inline void prefetch_row(const KdaStep& op, Index row, Index head,

@@ -19,6 +19,8 @@ class GatedDeltaConfig(ModelConfig):
     linear_value_head_dim: Size = 128
     linear_num_key_heads: Size = 16
     linear_num_value_heads: Size = 32
+    # Our own key, for GGUF's order: value head i has key head i mod n. Otherwise neighbours share.
+    gguf_cyclic_keys: bool = False
 
 
 class GatedDelta:
@@ -26,13 +28,14 @@ class GatedDelta:
         width, taps = config.hidden_size, config.linear_conv_kernel_dim
         self._heads = heads = config.linear_num_value_heads
         self._dim = dim = config.linear_value_head_dim
-        sharing, left_over = divmod(heads, config.linear_num_key_heads)
+        key_heads, cyclic = config.linear_num_key_heads, config.gguf_cyclic_keys
+        sharing, left_over = divmod(heads, key_heads)
         if left_over:
             raise config.refuse("linear_num_key_heads", f"it must divide the {heads} value heads")
         if config.linear_key_head_dim != dim:
             raise config.refuse("linear_key_head_dim", "it must equal linear_value_head_dim")
         inner = heads * dim
-        self._qk_width = qk_width = 2 * config.linear_num_key_heads * dim
+        self._qk_width = qk_width = 2 * key_heads * dim
 
         self._qkv_gate = weights.matrix(
             Part(f"{name}.in_proj_qkv", qk_width + inner, width),
@@ -45,8 +48,9 @@ class GatedDelta:
         self._output = weights.matrix(Part(f"{name}.out_proj", width, inner))
 
         def shared_taps(filters: Floats) -> Floats:
-            qk, values = np.split(filters.reshape(-1, dim, taps), [qk_width // dim])
-            return np.concatenate([qk.repeat(sharing, axis=0), values]).reshape(-1, taps).T
+            q, k, v = np.split(filters.reshape(-1, dim, taps), [key_heads, 2 * key_heads])
+            shared = np.arange(heads) % key_heads if cyclic else np.arange(heads) // sharing
+            return np.concatenate([q[shared], k[shared], v]).reshape(-1, taps).T
 
         filters = Array(f"{name}.conv1d.weight", (qk_width + inner, 1, taps))
         self._step = KdaWeights(
@@ -57,6 +61,7 @@ class GatedDelta:
             log_floor=-np.inf,
             epsilon=config.rms_norm_eps,
             silu_gate=True,
+            cyclic_keys=cyclic,
         )
         self._window, self._matrices = Recurrent(taps - 1, 3 * inner), Recurrent(inner, dim)
         weights.state(self._window, self._matrices)

@@ -117,6 +117,7 @@ def kda_step(
         lower_bound,
         eps,
         False,
+        False,
         slots,
         window_offset,
         state_offset,

@@ -59,6 +59,7 @@ class KdaWeights(NamedTuple):
     log_floor: float
     epsilon: float
     silu_gate: bool = False
+    cyclic_keys: bool = False
 
 
 class Graph:

@@ -179,6 +179,7 @@ def kda_step(
     *,
     advance: bool,
     silu_gate: bool = False,
+    cyclic_keys: bool = False,
     backend: Backend,
 ) -> tuple[Floats, Floats, Floats]:
     """`inputs` are the native operation's tensors, from `qkv` to `norm_weight`."""
@@ -188,7 +189,7 @@ def kda_step(
     offsets = _LEAD_BYTES, _LEAD_BYTES + windows[0].nbytes
     qkv, decay, beta, gate, taps, bias, log_rate, norm_weight = map(call.upload, inputs)
     out = call.g.like(gate)
-    weights = taps, bias, log_rate, norm_weight, -5.0, 1e-5, silu_gate
+    weights = taps, bias, log_rate, norm_weight, -5.0, 1e-5, silu_gate, cyclic_keys
     call.g.recording.kda_step(qkv, decay, beta, gate, *weights, slots, *offsets, advance, out)
     new_windows, new_states = np.hsplit(memory.read(), [windows[0].size])
     output = call.result(out, out.rows, out.cols)
