@@ -74,6 +74,7 @@ class Gemma4Config(RopeByKindConfig):
     attention_k_eq_v: bool = False
     attention_bias: bool = False
     sliding_window: Size = 512
+    gguf_rope_divisors: bool = False  # a tensor says which pairs the global layers turn
     use_bidirectional_attention: Annotated[
         str | None, only("vision", reason="only causal attention is supported")
     ] = None
@@ -160,7 +161,8 @@ class _Attention:
         self._key_norm = Norm(weights, f"{name}.k_norm", dim, epsilon)
         self._value_norm = _BareNorm(weights, dim, epsilon)
         rotation = config.rotation(kind)
-        self._rope = Rope(rotation, weights, dim)
+        divisors = "model.rope_divisors" if config.gguf_rope_divisors and kind == _FULL else None
+        self._rope = Rope(rotation, weights, dim, divisors=divisors)
         self._scale = rotation.lengthening**2  # The width of a head does not scale the scores.
         self._cache = Cache(kv_heads, 2 * dim, config.sliding_window if kind == _SLIDING else None)
         weights.state(self._cache)

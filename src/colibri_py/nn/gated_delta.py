@@ -19,8 +19,7 @@ class GatedDeltaConfig(ModelConfig):
     linear_value_head_dim: Size = 128
     linear_num_key_heads: Size = 16
     linear_num_value_heads: Size = 32
-    # Our own key, for GGUF's order: value head i has key head i mod n. Otherwise neighbours share.
-    gguf_cyclic_keys: bool = False
+    gguf_cyclic_keys: bool = False  # value head i has key head i mod n, not that of its neighbours
 
 
 class GatedDelta:
