@@ -141,6 +141,12 @@ def test_a_key_that_cannot_be_honoured_is_named(converter, tmp_path, key, value)
         load(converter.write(tmp_path / "model.gguf"))
 
 
+def test_a_head_does_not_stand_in_for_the_embedding(converter, tmp_path):
+    converter.tensors["output.weight"] = converter.tensors.pop("token_embd.weight")
+    with pytest.raises(CheckpointError, match="has no tensor token_embd"):
+        load(converter.write(tmp_path / "model.gguf"))
+
+
 def test_check_names_a_missing_tensor_as_the_file_would(converter, tmp_path):
     del converter.tensors["blk.1.ffn_gate_exps.weight"]
     checked = colibri("check", converter.write(tmp_path / "model.gguf"))

@@ -35,6 +35,7 @@ class GgufSource:
         self._tensors = tensors = GgufTensors(path, dirs)
         tensors.require_whole()
         self._translation = translate(tensors)
+        tensors.shape("token_embd.weight")  # Without it, the head would be taken for the embedding.
         self._prepared: Mapping[str, StoredTensor] = {}
         self.name = str(path)
         self.path = path
