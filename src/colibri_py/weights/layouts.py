@@ -13,6 +13,7 @@ from colibri_py.weights.manifest import ExpertsEntry, Manifest, MatrixEntry
 from colibri_py.weights.matrices import (
     Precision,
     Stored,
+    StoredMatrix,
     format_for_floats,
     held_runs,
     is_quantized,
@@ -103,7 +104,8 @@ def _held(entry: MatrixEntry, source: Source, bits: int) -> Held:
     if entry.formula:
         held_as = format_for_floats(Format.F32, entry.cols, bits, entry.precision)
         kept = [source.find(part, entry) for part in entry.parts if source.has(part.own_tensor)]
-        if kept and is_quantized(kept[0].layout):
+        # A container has it ready. A config alone only implies a format, which is not this one's.
+        if kept and isinstance(kept[0], StoredMatrix) and is_quantized(kept[0].layout):
             return Held(held_runs(kept, bits, entry.precision), kept)
         return Held([MatrixLayout.packed(held_as, entry.rows, entry.cols)], kept)
     stored = [source.find(part, entry) for part in entry.parts]
