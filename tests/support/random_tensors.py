@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-ITEM_BYTES = {"F32": 4, "BF16": 2, "U8": 1}
+ITEM_BYTES = {"F32": 4, "U32": 4, "BF16": 2, "F16": 2, "U8": 1}
 MXFP4_RMS = 2.93  # of the sixteen values that a code can stand for
 
 

@@ -22,6 +22,7 @@ from colibri_py.weights.manifest import Manifest
 from colibri_py.weights.matrices import Part
 from colibri_py.weights.sources.config_only import ConfigSource
 from colibri_py.weights.sources.folder import converted_bits
+from colibri_py.weights.sources.mlx.names import array_place, matrix_place, parted
 from colibri_py.weights.sources.opening import open_source
 from colibri_py.weights.sources.shards import INDEX_FILE, text_name
 
@@ -57,11 +58,12 @@ def _check(use: Use, settings: Settings, folder: Path) -> None:
     context_limit(model, config, settings.ctx)
     if listed is not None:
         for part in _matrices(model.manifest):
-            if listed.isdisjoint(_possible_names(part)):
+            if listed.isdisjoint(_possible_names(part)) and not matrix_place(listed, part):
                 raise CheckpointError(f"{folder / INDEX_FILE} has no tensor {part.name}.weight")
         for array in model.manifest.arrays():
-            if array.name not in listed:
-                raise CheckpointError(f"{folder / INDEX_FILE} has no tensor {array.name}")
+            for name, *_ in parted(listed, array):
+                if array_place(listed, name).name not in listed:
+                    raise CheckpointError(f"{folder / INDEX_FILE} has no tensor {name}")
     if use in ("text", "chat"):
         _check_text(use, folder, family.chat)
 

@@ -12,6 +12,7 @@ from colibri_py.weights.sources.container import check_usable
 from colibri_py.weights.sources.foreign import refuse_foreign_config
 from colibri_py.weights.sources.gguf.families import translate
 from colibri_py.weights.sources.gguf.tensors import GgufTensors
+from colibri_py.weights.sources.mlx.quantization import Quantization, read_quantization
 
 MOST_SIZE: Final = 2**22  # of a size in the config, and of a matrix's rows or columns
 _QUANT_METHODS = ("fp8", "mxfp4", "compressed-tensors")  # Kimi K3's MXFP4 goes by the last
@@ -53,8 +54,14 @@ class Config:
         if not isinstance(inner, dict | None):
             raise wrong_value(path, "text_config", inner, "need an object")
         config = cls(path, [top] if inner is None else [inner, top])
-        config._refuse_other_quantization()
+        if mlx := config.mlx_quantization():
+            config.quantized_types = mlx.types
+        else:
+            config._refuse_other_quantization()
         return config
+
+    def mlx_quantization(self) -> Quantization | None:
+        return read_quantization(self.path, {**self.values, **self.levels[-1]})
 
     def _refuse_other_quantization(self) -> None:
         """Or else GPTQ, AWQ and their like would show only as tensors that are missing."""

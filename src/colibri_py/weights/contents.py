@@ -10,6 +10,7 @@ from colibri_py.weights.manifest import ExpertsEntry, Manifest, MatrixEntry
 from colibri_py.weights.matrices import Part, Precision, StoredMatrix, held_layout
 from colibri_py.weights.source import FileSource, LazyFloats, evaluate
 from colibri_py.weights.sources.folder import FolderSource
+from colibri_py.weights.sources.mlx.names import parted
 from colibri_py.weights.sources.open_files import FileStamp, digest, opened_stamp
 from colibri_py.weights.sources.safetensors import StoredTensor
 
@@ -38,7 +39,8 @@ def trunk_contents(
     tensors: dict[str, StoredTensor] = {}
     matrices: dict[str, HeldMatrix] = {}
     for entry in manifest.trunk:
-        for array in entry.formula.inputs if entry.formula else ():
+        inputs = entry.formula.inputs if entry.formula else ()
+        for array in (part for each in inputs for part in parted(source.checkpoint, each)):
             stored = source.find_array(array)
             if isinstance(stored, StoredMatrix):
                 matrices[array.name] = HeldMatrix(array.name, stored.layout, stored)
@@ -82,7 +84,7 @@ def fingerprint(items: Iterable[HeldMatrix | StoredTensor], config_stamp: FileSt
         if isinstance(item, StoredTensor):
             files.add(item.file)
         elif isinstance(stored := item.source, StoredMatrix):
-            files.update(extent.file for extent in (stored.codes, stored.scales) if extent)
+            files.update(extent.file for extent, _ in stored.planes(stored.layout))
     return digest(sorted([config_stamp, *map(opened_stamp, files)]))
 
 

@@ -21,6 +21,7 @@ from colibri_py.weights.loading import Loading
 from colibri_py.weights.manifest import Array, Entry, ExpertsEntry, Manifest, MatrixEntry
 from colibri_py.weights.matrices import Part, Precision, held_layout
 from colibri_py.weights.source import LazyFloats
+from colibri_py.weights.sources.mlx.names import possible_places, renamed
 from colibri_py.weights.sources.upstream import FP8_BLOCK
 
 _DTYPES = {"bfloat16": Format.BF16, "float16": Format.F16, "float32": Format.F32}
@@ -86,17 +87,22 @@ class ConfigSource:
         storage = _Storage.of(config)
         self._float_format = _DTYPES.get(storage.dtype, Format.BF16)
         self._float_bytes = 4 if self._float_format == Format.F32 else 2
-        self._quantized = storage.quantized_format()
+        self._mlx = config.mlx_quantization()
+        self._quantized = None if self._mlx else storage.quantized_format()
 
     def has(self, name: str) -> bool:
         if self._listed is not None:
-            return name in self._listed
+            return name in self._listed or renamed(name) in self._listed
+        if self._mlx and name.endswith(".kv_b_proj.weight"):  # mlx-lm parts it
+            return False
         return not name.startswith("lm_head.")  # all that the config implies, and so no tied head
 
     def rows_of(self, name: str) -> None:
         return None
 
     def find(self, part: Part, entry: Entry) -> _Implied:
+        if mlx := self._mlx_layout(part):
+            return _Implied(mlx)
         return _Implied(MatrixLayout.packed(self._format_of(entry), part.rows, part.cols))
 
     def floats(self, array: Array) -> LazyFloats:
@@ -122,6 +128,19 @@ class ConfigSource:
             total += entry.count * sum(self._matrix_bytes(part, entry) for part in entry.parts(0))
         return total + sum(copies * self.release_bytes(rest) for rest, copies in manifest.unread)
 
+    def _mlx_layout(self, part: Part) -> MatrixLayout | None:
+        """None for a matrix that mlx-lm leaves as floats."""
+        if self._mlx is None:
+            return None
+        default, overrides = self._mlx
+        modules = [part.name, *(place.name for place in possible_places(part))]
+        if self._listed and not any(f"{module}.scales" in self._listed for module in modules):
+            return None
+        scheme = next((overrides[module] for module in modules if module in overrides), default)
+        if scheme is None or part.cols % scheme.group:
+            return None
+        return scheme.layout(part.rows, part.cols, self._float_format.name)
+
     def _format_of(self, entry: Entry) -> Format:
         if isinstance(entry, ExpertsEntry):
             return self._quantized or self._float_format
@@ -131,6 +150,8 @@ class ConfigSource:
         return self._float_format
 
     def _matrix_bytes(self, part: Part, entry: Entry) -> int:
+        if mlx := self._mlx_layout(part):
+            return mlx.end
         stored = self._format_of(entry)
         if stored == self._float_format:
             return part.rows * part.cols * self._float_bytes

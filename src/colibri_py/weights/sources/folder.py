@@ -1,9 +1,12 @@
-"""A folder of safetensors files as a source: a release, or a container of ours or upstream's."""
+"""A folder of safetensors files as a source: a release, a container or an MLX conversion."""
 
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
 
 from colibri_py._native import Reader
 from colibri_py.errors import CheckpointError, InputError
@@ -17,6 +20,9 @@ from colibri_py.weights.source import LazyFloats
 from colibri_py.weights.sources.container import CONFIG_KEY
 from colibri_py.weights.sources.drives import open_reader
 from colibri_py.weights.sources.lookup import find_matrix
+from colibri_py.weights.sources.mlx.names import array_place, parted, renamed
+from colibri_py.weights.sources.mlx.tensors import array_tensor, is_raised
+from colibri_py.weights.sources.open_files import read_floats
 from colibri_py.weights.sources.safetensors import StoredTensor
 from colibri_py.weights.sources.shards import Checkpoint, require_floats
 from colibri_py.weights.sources.upstream import Numbered
@@ -65,12 +71,13 @@ class FolderSource:
         return FolderSource(self.config, self.checkpoint, prepared)
 
     def has(self, name: str) -> bool:
-        return name in self._matrices
+        return name in self._matrices or renamed(name) in self._matrices
 
     def rows_of(self, name: str) -> int | None:
-        if f"{name}.weight" not in self.checkpoint:
+        stored = array_place(self.checkpoint, f"{name}.weight").name
+        if stored not in self.checkpoint:
             return None
-        return next(iter(self.checkpoint.tensor(f"{name}.weight").shape), 0)
+        return next(iter(self.checkpoint.tensor(stored).shape), 0)
 
     def find(self, part: Part, entry: Entry) -> StoredMatrix:
         return find_matrix(self._matrices, part)
@@ -81,18 +88,26 @@ class FolderSource:
         if len(shape) == 2 and self.checkpoint.tensor(name).dtype not in FLOAT_FORMATS:
             part = Part(name.removesuffix(".weight"), shape[0], shape[1])
             return find_matrix(self.checkpoint, part)
-        tensor = self.checkpoint.tensor(name, None if leading else shape)
+        tensor = array_tensor(self.checkpoint, name, None if leading else shape)
         require_floats(tensor)
         if leading and math.prod(tensor.shape) < shape[0]:
             raise CheckpointError(f"{tensor.path}: tensor {name} has fewer than {shape[0]} values")
         return tensor
 
     def floats(self, array: Array) -> LazyFloats:
-        if isinstance(stored := self.find_array(array), StoredMatrix):
-            return partial(decoded, stored)
-        if array.leading:
-            return lambda: self.checkpoint.floats(array.name).ravel()[: array.shape[0]]
-        return lambda: self.checkpoint.floats(array.name, array.shape)
+        parts = parted(self.checkpoint, array)
+        reads = [partial(self._values, part, self.find_array(part)) for part in parts]
+        if len(reads) == 1:
+            return reads[0]
+        return lambda: np.stack([read() for read in reads], axis=-1).reshape(array.shape)
+
+    def _values(self, array: Array, stored: StoredTensor | StoredMatrix) -> NDArray[np.float32]:
+        if isinstance(stored, StoredMatrix):
+            return decoded(stored)
+        values = read_floats(stored.file, stored.offset, stored.nbytes, stored.dtype)
+        if is_raised(self.checkpoint, array.name):
+            values -= 1
+        return values[: array.shape[0]] if array.leading else values.reshape(array.shape)
 
     def experts(self, entry: ExpertsEntry, bits: int) -> StoredExperts:
         return StoredExperts(partial(find_matrix, self._matrices), entry.count, entry.parts, bits)

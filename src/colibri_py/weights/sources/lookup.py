@@ -18,6 +18,8 @@ from colibri_py.weights.matrices import (
 )
 from colibri_py.weights.sources import upstream
 from colibri_py.weights.sources.container import QUANTIZED_FORMATS
+from colibri_py.weights.sources.mlx.names import Place, matrix_place
+from colibri_py.weights.sources.mlx.tensors import CODES_DTYPE, mlx_matrix
 from colibri_py.weights.sources.safetensors import StoredTensor
 from colibri_py.weights.sources.shards import BLOCKS_SUFFIX, require_floats, text_name
 from colibri_py.weights.sources.upstream import Numbered
@@ -33,6 +35,8 @@ _ROW_GROUP_STEP = 32  # a scale for a row is held as one group, which kernels wa
 def find_matrix(checkpoint: Tensors, part: Part) -> StoredMatrix:
     if f"{part.name}.weight_packed" in checkpoint:
         return _find_mxfp4(checkpoint, part)
+    if place := matrix_place(checkpoint, part):
+        return mlx_matrix(checkpoint, place, part)
     if part.within and part.own_tensor in checkpoint:
         part = Part(part.own_tensor.removesuffix(".weight"), part.rows, part.cols)
     name = f"{part.name}.weight"
@@ -42,6 +46,8 @@ def find_matrix(checkpoint: Tensors, part: Part) -> StoredMatrix:
             tensor = checkpoint.tensor(name)
             if tensor.dtype in ("U8", "I8", "F8_E4M3"):
                 return _find_with_scales(checkpoint, part, tensor)
+            if tensor.dtype == CODES_DTYPE:
+                return mlx_matrix(checkpoint, Place(part.name), part)
         elif role in _MERGED_ORDER and f"{expert}.merged_weight" in checkpoint:
             return _find_merged(checkpoint, part, expert, role)
     elif part.name + _STACKED_SCALES_SUFFIX in checkpoint or (
@@ -63,6 +69,8 @@ def as_declared(tensor: StoredTensor, part: Part) -> StoredMatrix:
     codes = Extent(tensor.file, tensor.offset, rows * layout.code_row_bytes)
     scales = Extent(tensor.file, tensor.offset + layout.scales, rows * layout.scale_row_bytes)
     whole = StoredMatrix(tensor.name, layout, codes, scales if scales.size else None)
+    if layout.bias_distance:
+        whole = whole._replace(biases=scales._replace(offset=scales.offset + layout.bias_distance))
     return whole.rows(part.first_row, part.rows, part.row_step) if part.within else whole
 
 

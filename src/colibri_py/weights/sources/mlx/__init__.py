@@ -1,0 +1,1 @@
+"""What is particular to the safetensors files that mlx-lm writes."""
