@@ -1,7 +1,6 @@
 """Kimi Linear, K3 and K3.1. A layer with no key heads is one of KDA."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -107,7 +106,7 @@ class KimiK3(KimiLinear):
 
     def floats(self, array: Array) -> LazyFloats:
         if array.name.endswith("_res_norm.weight"):  # which is multiplied into its projection
-            return partial(np.ones, array.shape, np.float32)
+            return lambda: np.ones(array.shape, np.float32)
         return super().floats(array)
 
 
