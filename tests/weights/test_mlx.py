@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from colibri_py.engine.preflight import _check
+from colibri_py.engine.preflight import locate_for
 from colibri_py.errors import CheckpointError
 from colibri_py.memory.budget import Budget
 from colibri_py.memory.footprint import Footprint
@@ -19,6 +19,7 @@ from colibri_py.weights.problems import tensor_problems
 from tests.engine.running import assert_same_bits, fixed_bytes, load, prefill_then_decode, prompt
 from tests.support.building import from_config, from_files
 from tests.support.mlx_files import write_mlx, write_tensors
+from tests.support.mock_hub import HUB_ID, mock_hub
 from tests.support.random_tensors import write_json
 from tests.support.tiny_families import ALL_WRITERS
 from tests.support.tiny_gpt_oss import write_gpt_oss
@@ -53,7 +54,6 @@ def problems(folder):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_streams_from_its_files(converted, family, tmp_path):
     mlx, twin = converted(family)
-    _check("weights", Settings(), mlx)
     assert problems(mlx) == []
     assert_same_bits(logits(mlx, bits=None, expert_cache=0, cache_dir=tmp_path), logits(twin))
     assert not list(tmp_path.rglob("*.safetensors"))
@@ -71,6 +71,14 @@ def test_a_container_keeps_what_was_undone(converted, family, tmp_path):
     mlx, _ = converted(family)
     Conversion(mlx, Settings(bits=8)).write(tmp_path / "out", lambda done: None)
     assert_same_bits(logits(tmp_path / "out", bits=8, expert_cache=0), logits(mlx, bits=8))
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "kimi_k3"])
+def test_an_index_with_mlx_names_passes_the_check_before_a_download(converted, family, tmp_path):
+    files = {path.name: path.read_bytes() for path in converted(family)[0].iterdir()}
+    with mock_hub(tmp_path) as hub:
+        hub.files = files
+        assert problems(locate_for("weights", HUB_ID, Settings(), yes=True)) == []
 
 
 def test_mixed_stacks_stream_with_their_layers(converted, monkeypatch):

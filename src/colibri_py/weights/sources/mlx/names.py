@@ -38,7 +38,7 @@ class Place(NamedTuple):
     """
 
     name: str
-    index: int = 0
+    number: int = 0
     pieces: int | None = 1
 
 

@@ -26,7 +26,7 @@ def mlx_matrix(tensors: Tensors, place: Place, part: Part) -> StoredMatrix:
     if place.pieces:
         fits = len(weight.shape) > 1 and rows == place.pieces * part.rows
     else:
-        fits = weight.shape[1:-1] == (part.rows,) and place.index < weight.shape[0]
+        fits = weight.shape[1:-1] == (part.rows,) and place.number < weight.shape[0]
     if not fits:
         raise _misshapen(weight, place, part)
     if weight.dtype == CODES_DTYPE:
@@ -37,7 +37,7 @@ def mlx_matrix(tensors: Tensors, place: Place, part: Part) -> StoredMatrix:
             raise _misshapen(weight, place, part)
         layout = MatrixLayout.packed(FLOAT_FORMATS[weight.dtype], rows, part.cols)
         whole = StoredMatrix(weight.name, layout, _whole(weight), None)
-    return whole.rows(place.index * part.rows, part.rows)
+    return whole.rows(place.number * part.rows, part.rows)
 
 
 def _quantized(tensors: Tensors, codes: StoredTensor, place: Place, part: Part) -> StoredMatrix:
@@ -81,7 +81,7 @@ def array_tensor(tensors: Tensors, name: str, shape: tuple[int, ...] | None) -> 
     if pieces == 1:
         return whole
     size = whole.nbytes // pieces
-    return whole._replace(offset=whole.offset + place.index * size, nbytes=size, shape=shape)
+    return whole._replace(offset=whole.offset + place.number * size, nbytes=size, shape=shape)
 
 
 def is_raised(tensors: Tensors, name: str) -> bool:
