@@ -101,8 +101,6 @@ class Plan:
     def disk_trunk_bytes(self) -> int:
         return self.streamed_trunk_bytes - self.host.trunk_bytes
 
-    quantized_types: tuple[str, ...] = ()  # of a quantized model, of which `bits` says nothing
-
     @property
     def resident_trunk_bytes(self) -> int:
         return self.trunk_bytes - self.streamed_trunk_bytes
