@@ -44,8 +44,10 @@ METAL_ONLY = [
 # registers of a thread. Left to itself, ptxas saves them by issuing a kernel's loads one at a time.
 LAUNCH_BOUNDS = {
     "cb_half_product": (128, 8),
+    "cb_half_product_of_blocks": (128, 6),
     "cb_narrow_product": (256, 3),
     "cb_small_matrix_product": (128, 4),
+    "cb_small_matrix_product_of_blocks": (128, 4),
     "cb_strip_attend": (128, 3),
 }
 USUAL_BOUNDS = (256, 2)

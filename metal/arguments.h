@@ -35,6 +35,13 @@ constant uint cb_no_halves = 0;
 constant uint cb_halves_by_group = 1;  // a scale for each 32 columns, for cb_half_product
 constant uint cb_halves_by_step = 2;   // one for each 128, for cb_narrow_product
 
+// Where the tables of colibri::Codebooks start, in words. That of IQ3_XXS and format 6 is first.
+constant uint cb_iq3_s_rows = 256;
+constant uint cb_iq2_xxs_rows = 768;
+constant uint cb_iq2_xs_rows = 1280;
+constant uint cb_iq2_s_rows = 2304;
+constant uint cb_iq1_rows = 4352;
+
 struct CbRowsArguments {
   uint rows;
   uint cols;
@@ -94,6 +101,7 @@ struct CbAttnResArguments {
 struct CbMatrix {
   ulong codes;
   ulong scales;
+  ulong bias_distance;
   uint format;
   uint rows;  // of one head
   uint cols;
@@ -105,6 +113,8 @@ struct CbMatrix {
 struct CbEmbedArguments {
   CbMatrix table;
   CbRowsArguments rows;
+  uint in_blocks;
+  uint unused;
 };
 
 // Input i is row i / inputs_per_row of x, and its result is row i of out.
@@ -124,11 +134,11 @@ struct CbProductArguments {
   uint splits;   // simdgroups that share the columns of a row, with few inputs
   uint heads;    // input i meets the stacked matrix number i % heads
   uint routed;   // or, if this is set, the matrix of expert ids[i]
-  uint regular;  // the format is tuned, the columns come in eights, and x suits vector loads
+  uint regular;  // the format has runs, the columns come in eights, and x suits vector loads
   uint x_stride;
   uint out_stride;
   uint bias_stride;  // from one expert's biases to the next's, or 0 without any
-  uint unused;
+  uint row_bytes;    // of codes
 };
 
 struct CbHalveArguments {

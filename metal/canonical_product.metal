@@ -15,6 +15,26 @@ struct CbTile {
   float sums[kInputs * kRows];
 };
 
+inline float4 cb_four_inputs(device const float* x, bool aligned) {
+  return aligned ? cb_load4(x) : float4(x[0], x[1], x[2], x[3]);
+}
+
+// weights: a run of each row. `aligned` is said of the inputs.
+template <uint kRows, uint kInputs>
+inline void cb_add_weights(thread const CbRun* weights, uint run, bool aligned,
+                           thread CbTile<kRows, kInputs>& tile) {
+#pragma unroll
+  for (uint input = 0; input < kInputs; ++input) {
+    float4 low = cb_four_inputs(tile.inputs[input] + 8 * run, aligned);
+    float4 high = cb_four_inputs(tile.inputs[input] + 8 * run + 4, aligned);
+#pragma unroll
+    for (uint row = 0; row < kRows; ++row) {
+      thread float& sum = tile.sums[input * kRows + row];
+      sum = cb_add_products(weights[row].high, high, cb_add_products(weights[row].low, low, sum));
+    }
+  }
+}
+
 template <uint kRows, uint kInputs>
 inline void cb_add_run(uint format, constant CbMatrix& matrix, device const uint* codebook,
                        uint run, thread CbTile<kRows, kInputs>& tile) {
@@ -23,16 +43,7 @@ inline void cb_add_run(uint format, constant CbMatrix& matrix, device const uint
   for (uint row = 0; row < kRows; ++row) {
     weights[row] = cb_weight_run(format, matrix, tile.rows[row], run, codebook);
   }
-#pragma unroll
-  for (uint input = 0; input < kInputs; ++input) {
-    float4 low = cb_load4(tile.inputs[input] + 8 * run);
-    float4 high = cb_load4(tile.inputs[input] + 8 * run + 4);
-#pragma unroll
-    for (uint row = 0; row < kRows; ++row) {
-      thread float& sum = tile.sums[input * kRows + row];
-      sum = cb_add_products(weights[row].high, high, cb_add_products(weights[row].low, low, sum));
-    }
-  }
+  cb_add_weights(weights, run, true, tile);
 }
 
 template <uint kFormat, uint kRows, uint kInputs>
@@ -71,11 +82,25 @@ inline void cb_add_irregular(constant CbMatrix& matrix, uint lane,
 }
 
 template <uint kRows, uint kInputs>
+inline void cb_add_blocks(constant CbProductArguments& args, device const uint* codebook, uint lane,
+                          thread CbTile<kRows, kInputs>& tile) {
+#pragma unroll 1
+  for (uint run = lane; run < args.matrix.cols / 8; run += cb_lanes) {
+    CbRun weights[kRows];
+    cb_decode_runs<kRows>(args.matrix, tile.rows, run, codebook, weights);
+    cb_add_weights(weights, run, args.regular != 0u, tile);
+  }
+}
+
+template <bool kInBlocks, uint kRows, uint kInputs>
 inline void cb_sum_tile(constant CbProductArguments& args, device const uint* codebook, uint lane,
                         thread CbTile<kRows, kInputs>& tile) {
 #pragma unroll
   for (uint i = 0; i < kInputs * kRows; ++i) {
     tile.sums[i] = 0.0f;
+  }
+  if (kInBlocks) {
+    return cb_add_blocks(args, codebook, lane, tile);
   }
   if (args.regular == 0u) {
     return cb_add_irregular(args.matrix, lane, tile);
@@ -108,6 +133,43 @@ inline void cb_sum_tile(constant CbProductArguments& args, device const uint* co
 
 constant uint cb_few_rows = 1024;
 
+inline CbTile<1, 1> cb_single_tile(constant CbProductArguments& args, device const float* x,
+                                   CbShare share) {
+  CbTile<1, 1> tile = {};
+  tile.inputs[0] = x + ulong(share.item / args.inputs_per_row) * args.x_stride;
+  return tile;
+}
+
+// Asks for the first `bytes` of the row. False if its expert is not in memory.
+inline bool cb_find_row(constant CbProductArguments& args, device const uchar* weights,
+                        device const CbExpert* table, device const uint* ids, CbShare share,
+                        uint bytes, uint lane, thread CbRow& row) {
+  if (!cb_find_matrix(args, weights, table, ids, share.item, row)) {
+    return false;
+  }
+  row = cb_row_after(row, args.matrix, min(share.first_row, args.matrix.rows - 1));
+  for (uint byte = 128 * lane; byte < bytes; byte += 128 * cb_lanes) {
+    cb_prefetch(row.codes + byte);
+  }
+  return true;
+}
+
+template <bool kInBlocks>
+inline void cb_multiply_row(constant CbProductArguments& args, device const uint* ids,
+                            device const uint* codebook, device float* out,
+                            device const float* biases, CbShare share, uint lane,
+                            thread CbTile<1, 1>& tile) {
+  if (share.first_row >= args.matrix.rows) {
+    return;
+  }
+  cb_sum_tile<kInBlocks>(args, codebook, lane, tile);
+  float sum = cb_join_lanes(tile.sums[0]);
+  if (lane == 0) {
+    out[ulong(share.item) * args.out_stride + share.first_row] =
+        sum + cb_bias(args, biases, ids, share.item, share.first_row, 0);
+  }
+}
+
 // For a few inputs: a simdgroup makes one result.
 kernel void cb_product(
     constant CbProductArguments& args [[buffer(0)]], device const float* x [[buffer(1)]],
@@ -117,33 +179,43 @@ kernel void cb_product(
     uint group [[threadgroup_position_in_grid]], uint simd_id [[simdgroup_index_in_threadgroup]],
     uint lane [[thread_index_in_simdgroup]]) {
   CbShare share = cb_share(args, group, simd_id, 1);
-  CbTile<1, 1> tile;
-  tile.inputs[0] = x + ulong(share.item / args.inputs_per_row) * args.x_stride;
+  CbTile<1, 1> tile = cb_single_tile(args, x, share);
+  // A router has so few rows that nothing else would hide the wait for each piece of one.
+  bool is_small =
+      args.routed == 0u && args.matrix.rows <= cb_few_rows && args.matrix.format == cb_bf16;
+  uint bytes = is_small ? 2 * args.matrix.cols : 0u;
   if (args.routed != 0u) {
     cb_await_inputs();
   }
-  CbRow first;
-  if (!cb_find_matrix(args, weights, table, ids, share.item, first)) {
+  if (!cb_find_row(args, weights, table, ids, share, bytes, lane, tile.rows[0])) {
     return;
   }
-  tile.rows[0] = cb_row_after(first, args.matrix, min(share.first_row, args.matrix.rows - 1));
   if (args.routed == 0u) {
-    // A router has so few rows that nothing else would hide the wait for each piece of one.
-    bool is_small = args.matrix.rows <= cb_few_rows && args.matrix.format == cb_bf16;
-    for (uint byte = 128 * lane; is_small && byte < 2 * args.matrix.cols; byte += 128 * cb_lanes) {
-      cb_prefetch(tile.rows[0].codes + byte);
-    }
     cb_await_inputs();
   }
-  if (share.first_row >= args.matrix.rows) {
+  cb_multiply_row<false>(args, ids, codebook, out, biases, share, lane, tile);
+}
+
+kernel void cb_product_of_blocks(
+    constant CbProductArguments& args [[buffer(0)]], device const float* x [[buffer(1)]],
+    device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
+    device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
+    device const CbExpert* table [[buffer(6)]], device const float* biases [[buffer(9)]],
+    uint group [[threadgroup_position_in_grid]], uint simd_id [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
+  CbShare share = cb_share(args, group, simd_id, 1);
+  CbTile<1, 1> tile = cb_single_tile(args, x, share);
+  uint bytes = args.row_bytes;  // The decoder's branches keep its loads apart.
+  if (args.routed != 0u) {
+    cb_await_inputs();
+  }
+  if (!cb_find_row(args, weights, table, ids, share, bytes, lane, tile.rows[0])) {
     return;
   }
-  cb_sum_tile(args, codebook, lane, tile);
-  float sum = cb_join_lanes(tile.sums[0]);
-  if (lane == 0) {
-    out[ulong(share.item) * args.out_stride + share.first_row] =
-        sum + cb_bias(args, biases, ids, share.item, share.first_row, 0);
+  if (args.routed == 0u) {
+    cb_await_inputs();
   }
+  cb_multiply_row<true>(args, ids, codebook, out, biases, share, lane, tile);
 }
 
 // The canonical butterfly of 32 sums at once. At each step a lane hands half of its sums to its
@@ -167,14 +239,12 @@ inline float cb_join_each(thread float* sums, uint lane) {
 
 // For many inputs. Rows and inputs beyond the end repeat a valid one, and their results are
 // dropped.
-kernel void cb_tiled_product(
-    constant CbProductArguments& args [[buffer(0)]], device const float* x [[buffer(1)]],
-    device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
-    device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
-    device const CbExpert* table [[buffer(6)]], device const uint* gathered [[buffer(7)]],
-    device const float* biases [[buffer(9)]], uint group [[threadgroup_position_in_grid]],
-    uint simd_id [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
-  CbShare share = cb_share(args, group, simd_id, cb_tile_rows);
+template <bool kInBlocks>
+inline void cb_multiply_canonical_tile(constant CbProductArguments& args, device const float* x,
+                                       device const uchar* weights, device const uint* ids,
+                                       device const uint* codebook, device float* out,
+                                       device const CbExpert* table, device const uint* gathered,
+                                       device const float* biases, CbShare share, uint lane) {
   uint first_input = cb_tile_input(args, gathered, share.item, 0);
   CbRow first;
   if (share.first_row >= args.matrix.rows || first_input == cb_no_input ||
@@ -193,7 +263,7 @@ kernel void cb_tiled_product(
     input = input == cb_no_input ? first_input : input;
     tile.inputs[place] = x + ulong(input / args.inputs_per_row) * args.x_stride;
   }
-  cb_sum_tile(args, codebook, lane, tile);
+  cb_sum_tile<kInBlocks>(args, codebook, lane, tile);
 
   float sum = cb_join_each(tile.sums, lane);
   uint input = cb_tile_input(args, gathered, share.item, lane / cb_tile_rows);
@@ -201,4 +271,26 @@ kernel void cb_tiled_product(
   if (input != cb_no_input && row < args.matrix.rows) {
     out[ulong(input) * args.out_stride + row] = sum + cb_bias(args, biases, ids, input, row, 0);
   }
+}
+
+kernel void cb_tiled_product(
+    constant CbProductArguments& args [[buffer(0)]], device const float* x [[buffer(1)]],
+    device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
+    device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
+    device const CbExpert* table [[buffer(6)]], device const uint* gathered [[buffer(7)]],
+    device const float* biases [[buffer(9)]], uint group [[threadgroup_position_in_grid]],
+    uint simd_id [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
+  cb_multiply_canonical_tile<false>(args, x, weights, ids, codebook, out, table, gathered, biases,
+                                    cb_share(args, group, simd_id, cb_tile_rows), lane);
+}
+
+kernel void cb_tiled_product_of_blocks(
+    constant CbProductArguments& args [[buffer(0)]], device const float* x [[buffer(1)]],
+    device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
+    device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
+    device const CbExpert* table [[buffer(6)]], device const uint* gathered [[buffer(7)]],
+    device const float* biases [[buffer(9)]], uint group [[threadgroup_position_in_grid]],
+    uint simd_id [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
+  cb_multiply_canonical_tile<true>(args, x, weights, ids, codebook, out, table, gathered, biases,
+                                   cb_share(args, group, simd_id, cb_tile_rows), lane);
 }

@@ -1,7 +1,8 @@
 // Stored weights to float32, with the same values as on the CPU. docs/formats.md has the encodings.
 //
 // A format needs only its number and a case in cb_weight_at. The rest serves the tuned kernels,
-// which the host chooses for the formats that its table marks as kTunedOnGpu.
+// which the host chooses for the formats that its table marks as kTunedOnGpu. Those of GGUF and MLX
+// are in block_formats.metal.
 
 // The numbers of colibri::Format.
 constant uint cb_f32 = 0;
@@ -205,6 +206,17 @@ struct CbRun {
   float4 high;
 };
 
+inline CbRun cb_widen_pairs(CbCodePairs codes) {
+  float2 a = float2(codes.pairs[0]);
+  float2 b = float2(codes.pairs[1]);
+  float2 c = float2(codes.pairs[2]);
+  float2 d = float2(codes.pairs[3]);
+  CbRun weights;
+  weights.low = float4(a.x, b.x, c.x, d.x);
+  weights.high = float4(a.y, b.y, c.y, d.y);
+  return weights;
+}
+
 inline CbRun cb_integer_run(uint format, constant CbMatrix& matrix, CbRow row, uint run) {
   CbCodePairs codes;
   if (cb_has_byte_codes(format)) {
@@ -219,13 +231,7 @@ inline CbRun cb_integer_run(uint format, constant CbMatrix& matrix, CbRow row, u
       codes.pairs[i] = cb_restore_nans(codes.pairs[i]);
     }
   }
-  float2 a = float2(codes.pairs[0]);
-  float2 b = float2(codes.pairs[1]);
-  float2 c = float2(codes.pairs[2]);
-  float2 d = float2(codes.pairs[3]);
-  CbRun weights;
-  weights.low = float4(a.x, b.x, c.x, d.x);
-  weights.high = float4(a.y, b.y, c.y, d.y);
+  CbRun weights = cb_widen_pairs(codes);
   if (format == cb_mxfp4 || format == cb_fp8) {
     weights.low *= cb_code_unit(format);
     weights.high *= cb_code_unit(format);

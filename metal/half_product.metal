@@ -49,6 +49,11 @@ struct CbHalfTile {
   uint first_group;
   uint stride;  // in groups
   float sums[cb_half_rows];
+  uint input;
+  uint first_row;
+  uint own_rows;  // of the result
+  uint split;
+  float bias;  // of the row that this lane will finish
 };
 
 // With the format and the alignment known, the loop has no branch to keep its loads apart.
@@ -66,7 +71,6 @@ inline void cb_add_groups(constant CbMatrix& matrix, thread CbHalfTile& tile) {
     for (uint i = 0; i < cb_half_rows; ++i) {
       CbRow row = tile.rows[i];
       row.aligned = kAligned;
-      row.once = true;
       float scale = cb_scale_at(kFormat, matrix, row, 32 * group) * tile.scales[group];
       tile.sums[i] = fma(cb_half_dot(kFormat, row, group, x), scale, tile.sums[i]);
     }
@@ -93,56 +97,116 @@ inline void cb_sum_half_tile(constant CbMatrix& matrix, thread CbHalfTile& tile)
   }
 }
 
-// Rows beyond the end repeat the last, and their results are dropped.
-kernel void cb_half_product(
-    constant CbProductArguments& args [[buffer(0)]], device const uint4* halves [[buffer(1)]],
-    device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
-    device float* out [[buffer(5)]], device const CbExpert* table [[buffer(6)]],
-    device const float* scales [[buffer(8)]], device const float* biases [[buffer(9)]],
-    uint group [[threadgroup_position_in_grid]], uint simd_id [[simdgroup_index_in_threadgroup]],
-    uint lane [[thread_index_in_simdgroup]]) {
-  threadgroup float partials[cb_product_simdgroups * cb_half_rows];
-  uint own_rows = args.gated != 0u ? cb_half_side : cb_half_rows;
+// The sum of a side's 16 products. x: the four runs of its piece.
+inline float cb_side_dot(CbCodePairs first, CbCodePairs second, thread const uint4* x, uint side) {
+  half2 zero = as_type<half2>(0u);
+  float2 sums = float2(cb_add_pairs(second, x[2 + side], cb_add_pairs(first, x[side], zero)));
+  return sums.x + sums.y;
+}
+
+// A lane takes a piece in place of a group. Offsets meet the sums of the inputs, which rows share.
+template <uint kFormat>
+inline void cb_add_pieces(constant CbMatrix& matrix, thread CbHalfTile& tile) {
+  uint groups = matrix.cols / 32;
+  half2 one = as_type<half2>(0x3C003C00u);
+  CbCodePairs ones = {{one, one, one, one}};
+#pragma unroll 1
+  for (uint piece = tile.first_group; piece < groups; piece += tile.stride) {
+    CbPiece pieces[cb_half_rows];
+    cb_fetch_pieces<kFormat>(matrix, tile.rows, piece, pieces);
+    uint4 x[4];
+    float x_scales[2];
+#pragma unroll
+    for (uint i = 0; i < 4; ++i) {
+      CbRunPlace place = cb_run_place(kFormat, piece, i);
+      x[i] = tile.halves[place.run * groups + place.group];
+      x_scales[i % 2] = tile.scales[place.group];
+    }
+#pragma unroll
+    for (uint i = 0; i < 2 * cb_half_rows; ++i) {
+      uint side = i % 2;
+      CbPiece own = pieces[i / 2];
+      float2 factors = cb_side_factors(kFormat, matrix, own.header, piece, side);
+      float dot = cb_side_dot(cb_side_codes(kFormat, own.slices[0], piece, side),
+                              cb_side_codes(kFormat, own.slices[1], piece, side), x, side);
+      thread float& sum = tile.sums[i / 2];
+      sum = fma(dot, factors.x * x_scales[side], sum);
+      if (cb_has_offsets(kFormat)) {
+        sum = fma(factors.y, cb_side_dot(ones, ones, x, side) * x_scales[side], sum);
+      }
+    }
+  }
+}
+
+inline void cb_sum_half_pieces(constant CbMatrix& matrix, thread CbHalfTile& tile) {
+  switch (cb_piece_format(matrix.format)) {
+    case cb_q4_k:
+      return cb_add_pieces<cb_q4_k>(matrix, tile);
+    case cb_q5_k:
+      return cb_add_pieces<cb_q5_k>(matrix, tile);
+    case cb_q6_k:
+      return cb_add_pieces<cb_q6_k>(matrix, tile);
+    case cb_iq4_xs:
+      return cb_add_pieces<cb_iq4_xs>(matrix, tile);
+    case cb_affine4:
+      return cb_add_pieces<cb_affine4>(matrix, tile);
+    default:
+      return cb_add_pieces<cb_affine8>(matrix, tile);
+  }
+}
+
+// All of a tile that does not depend on the router.
+inline CbHalfTile cb_half_tile(constant CbProductArguments& args, device const uint4* halves,
+                               device const float* scales, uint group, uint simd_id, uint lane) {
+  CbHalfTile tile = {};
+  tile.own_rows = args.gated != 0u ? cb_half_side : cb_half_rows;
   uint halvings = args.splits / 2;  // The splits are 1, 2 or 4.
-  uint split = simd_id & (args.splits - 1);
-  uint group_rows = (cb_product_simdgroups >> halvings) * own_rows;
+  tile.split = simd_id & (args.splits - 1);
+  uint group_rows = (cb_product_simdgroups >> halvings) * tile.own_rows;
   uint groups_per_input = cb_ceil_div(args.matrix.rows, group_rows);
-  uint input = group / groups_per_input;
-  uint first_row = group % groups_per_input * group_rows + (simd_id >> halvings) * own_rows;
-  CbHalfTile tile;
-  ulong groups_before = ulong(input / args.inputs_per_row) * (args.matrix.cols / 32);
+  tile.input = group / groups_per_input;
+  tile.first_row = group % groups_per_input * group_rows + (simd_id >> halvings) * tile.own_rows;
+  ulong groups_before = ulong(tile.input / args.inputs_per_row) * (args.matrix.cols / 32);
   tile.halves = halves + 4 * groups_before;
   tile.scales = scales + groups_before;
-  tile.first_group = split * cb_lanes + lane;
+  tile.first_group = tile.split * cb_lanes + lane;
   tile.stride = args.splits * cb_lanes;
+  return tile;
+}
 
-  if (args.routed != 0u) {
-    cb_await_inputs();
-  }
+// Also asks for their first bytes. False if the expert is not in memory. Rows beyond the end repeat
+// the last, and their results are dropped.
+template <bool kInBlocks>
+inline bool cb_find_half_rows(constant CbProductArguments& args, device const uchar* weights,
+                              device const CbExpert* table, device const uint* ids,
+                              device const float* biases, uint lane, thread CbHalfTile& tile) {
   CbRow first;
-  if (!cb_find_matrix(args, weights, table, ids, input, first)) {
-    return;
+  if (!cb_find_matrix(args, weights, table, ids, tile.input, first)) {
+    return false;
   }
-  uint first_byte = 16 * min(tile.first_group, args.matrix.cols / 32 - 1);
+  first.once = true;
+  uint format = args.matrix.format;
+  uint group_bytes = kInBlocks                   ? cb_piece_bytes(cb_piece_format(format))
+                     : cb_has_byte_codes(format) ? 32
+                                                 : 16;
+  uint first_byte = group_bytes * min(tile.first_group, args.matrix.cols / 32 - 1);
 #pragma unroll
   for (uint i = 0; i < cb_half_rows; ++i) {
-    uint row = first_row + i % cb_half_side;
+    uint row = tile.first_row + i % cb_half_side;
     tile.rows[i] = cb_paired_row(args, first, row, i / cb_half_side, cb_half_side);
-    tile.sums[i] = 0.0f;
-    cb_prefetch(tile.rows[i].codes + (cb_has_byte_codes(args.matrix.format) ? 2 : 1) * first_byte);
-    cb_prefetch(tile.rows[i].scales);
+    cb_prefetch(tile.rows[i].codes + first_byte);
+    cb_prefetch(tile.rows[i].scales + (kInBlocks && lane % 2 == 1 ? args.matrix.bias_distance : 0));
   }
-  uint row = lane / 8;  // that this lane will finish
-  float bias = cb_bias(args, biases, ids, input, first_row + row % own_rows, row / own_rows);
-  if (args.routed == 0u) {
-    cb_await_inputs();
-  }
-  if (first.aligned) {
-    cb_sum_half_tile<true>(args.matrix, tile);
-  } else {
-    cb_sum_half_tile<false>(args.matrix, tile);
-  }
+  uint row = lane / 8;
+  tile.bias = cb_bias(args, biases, ids, tile.input, tile.first_row + row % tile.own_rows,
+                      row / tile.own_rows);
+  return true;
+}
 
+inline void cb_finish_half_tile(constant CbProductArguments& args, thread const CbHalfTile& tile,
+                                uint simd_id, uint lane, threadgroup float* partials,
+                                device float* out) {
+  uint row = lane / 8;
   // A lane hands half of its sums to its partner, twice. Each eight lanes then share one row.
   bool upper = lane >= 16;
   float even = upper ? tile.sums[2] : tile.sums[0];
@@ -160,14 +224,64 @@ kernel void cb_half_product(
       partials[simd_id * cb_half_rows + row] = own;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    for (uint i = 1; split == 0 && i < args.splits; ++i) {
+    for (uint i = 1; tile.split == 0 && i < args.splits; ++i) {
       own += partials[(simd_id + i) * cb_half_rows + row];
     }
   }
-  own = fma(own, cb_code_unit(args.matrix.format), bias);
+  own = fma(own, cb_code_unit(args.matrix.format), tile.bias);
   float twin = simd_shuffle_xor(own, ushort(16));
-  if (split == 0 && lane % 8 == 0 && row < own_rows && first_row + row < args.matrix.rows) {
-    out[ulong(input) * args.out_stride + first_row + row] =
+  if (tile.split == 0 && lane % 8 == 0 && row < tile.own_rows &&
+      tile.first_row + row < args.matrix.rows) {
+    out[ulong(tile.input) * args.out_stride + tile.first_row + row] =
         args.gated != 0u ? cb_activate(args.activation, own, twin) : own;
   }
+}
+
+kernel void cb_half_product(
+    constant CbProductArguments& args [[buffer(0)]], device const uint4* halves [[buffer(1)]],
+    device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
+    device float* out [[buffer(5)]], device const CbExpert* table [[buffer(6)]],
+    device const float* scales [[buffer(8)]], device const float* biases [[buffer(9)]],
+    uint group [[threadgroup_position_in_grid]], uint simd_id [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
+  threadgroup float partials[cb_product_simdgroups * cb_half_rows];
+  CbHalfTile tile = cb_half_tile(args, halves, scales, group, simd_id, lane);
+  if (args.routed != 0u) {
+    cb_await_inputs();
+  }
+  if (!cb_find_half_rows<false>(args, weights, table, ids, biases, lane, tile)) {
+    return;
+  }
+  if (args.routed == 0u) {
+    cb_await_inputs();
+  }
+  if (tile.rows[0].aligned) {
+    cb_sum_half_tile<true>(args.matrix, tile);
+  } else {
+    cb_sum_half_tile<false>(args.matrix, tile);
+  }
+  cb_finish_half_tile(args, tile, simd_id, lane, partials, out);
+}
+
+// Only for the formats that are in pieces.
+kernel void cb_half_product_of_blocks(
+    constant CbProductArguments& args [[buffer(0)]], device const uint4* halves [[buffer(1)]],
+    device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
+    device float* out [[buffer(5)]], device const CbExpert* table [[buffer(6)]],
+    device const float* scales [[buffer(8)]], device const float* biases [[buffer(9)]],
+    uint group [[threadgroup_position_in_grid]], uint simd_id [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
+  threadgroup float partials[cb_product_simdgroups * cb_half_rows];
+  CbHalfTile tile = cb_half_tile(args, halves, scales, group, simd_id, lane);
+  if (args.routed != 0u) {
+    cb_await_inputs();
+  }
+  if (!cb_find_half_rows<true>(args, weights, table, ids, biases, lane, tile)) {
+    return;
+  }
+  if (args.routed == 0u) {
+    cb_await_inputs();
+  }
+  cb_sum_half_pieces(args.matrix, tile);
+  cb_finish_half_tile(args, tile, simd_id, lane, partials, out);
 }

@@ -1,8 +1,19 @@
-// Plain here, and single instructions in csrc/gpu/cuda/instructions.h.
+// Plain here, and special instructions in csrc/gpu/cuda/instructions.h.
 
 // The bits of `first` where the mask has ones, and those of `second` elsewhere.
 inline uint cb_select_bits(uint mask, uint first, uint second) {
   return (first & mask) | (second & ~mask);
+}
+
+// From a table of 16 bytes: the entries for the low nibbles of a word's bytes, and for the high.
+inline uint2 cb_look_up_nibbles(constant uint* table, uint word) {
+  uint2 entries = uint2(0u);
+#pragma unroll
+  for (uint shift = 0; shift < 32; shift += 8) {
+    entries.x |= table[(word >> shift) & 15u] << shift;
+    entries.y |= table[(word >> (shift + 4)) & 15u] << shift;
+  }
+  return entries;
 }
 
 // For bytes that a token reads once. In a cache they would only push out what it needs again: the

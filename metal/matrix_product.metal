@@ -18,6 +18,13 @@ struct CbBlock {
   bool wide;                   // the second half of the inputs is in use
 };
 
+// Which of a step's 16 cells of inputs a lane's weights meet. It is the lane's part plus the
+// stage's.
+inline uint cb_cell_in_step(uint format, uint piece, uint stage) {
+  CbRunPlace place = cb_run_place(format, piece, stage);
+  return 4 * place.run + place.group;
+}
+
 template <uint kFormat, uint kSide>
 inline void cb_fetch_stage(constant CbMatrix& matrix, uint step, uint stage, uint id,
                            thread CbBlock<kSide>& block) {
@@ -25,7 +32,7 @@ inline void cb_fetch_stage(constant CbMatrix& matrix, uint step, uint stage, uin
   uint group = min(4 * step + id % 4, matrix.cols / 32 - 1);
 #pragma unroll
   for (uint side = 0; side < 2; ++side) {
-    block.fetched[side] = block.inputs[side][16 * step + 4 * stage];
+    block.fetched[side] = block.inputs[side][16 * step + cb_cell_in_step(kFormat, 0, stage)];
     cb_fetch_weights<kFormat>(matrix, group, stage, block.weights[side]);
   }
 }
@@ -79,18 +86,11 @@ inline void cb_multiply_stage(threadgroup const uint4* panels, uint stage, uint 
   }
 }
 
-// Leaves each row's unit in place of its factor.
+// The first stage has been fetched.
 template <uint kFormat, uint kSide>
-inline void cb_sum_block_as(constant CbMatrix& matrix, device const uint* codebook, uint id,
-                            thread CbBlock<kSide>& block, threadgroup uint4* panels) {
-  cb_fetch_stage<kFormat>(matrix, 0, 0, id, block);
-#pragma unroll
-  for (uint side = 0; side < 2; ++side) {
-    thread CbWeightFeed& feed = block.weights[side];
-    feed.factor = cb_row_factor<kFormat>(matrix, feed.row, codebook, id);
-  }
+inline void cb_sum_stages(constant CbMatrix& matrix, device const uint* codebook, uint id,
+                          thread CbBlock<kSide>& block, threadgroup uint4* panels) {
   cb_store_stage<kFormat>(matrix, codebook, 0, 0, id, block, panels);
-
   uint steps = cb_ceil_div(matrix.cols, cb_step_cols);
 #pragma unroll 1
   for (uint step = 0; step < steps; ++step) {
@@ -103,18 +103,68 @@ inline void cb_sum_block_as(constant CbMatrix& matrix, device const uint* codebo
       cb_store_stage<kFormat>(matrix, codebook, next_step, (stage + 1) % 4, id, block, panels);
     }
   }
+}
+
+// The same with no stage unrolled, since each would have copies of the whole decoder.
+template <uint kSide>
+inline void cb_sum_stages_in_turn(constant CbMatrix& matrix, device const uint* codebook, uint id,
+                                  thread CbBlock<kSide>& block, threadgroup uint4* panels) {
+  uint stages = 4 * cb_ceil_div(matrix.cols, cb_step_cols);
+#pragma unroll 1
+  for (uint stage = 0; stage < stages; ++stage) {
+    cb_store_stage<cb_any_blocks>(matrix, codebook, stage / 4, stage % 4, id, block, panels);
+    uint next = min(stage + 1, stages - 1);
+    cb_fetch_stage<cb_any_blocks>(matrix, next / 4, next % 4, id, block);
+    cb_multiply_stage(panels, stage % 4, id, block);
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+
+// Leaves each row's unit in place of its factor.
+template <uint kFormat, uint kSide>
+inline void cb_sum_block_as(constant CbMatrix& matrix, device const uint* codebook, uint id,
+                            thread CbBlock<kSide>& block, threadgroup uint4* panels) {
+  cb_fetch_stage<kFormat>(matrix, 0, 0, id, block);
+#pragma unroll
+  for (uint side = 0; side < 2; ++side) {
+    thread CbWeightFeed& feed = block.weights[side];
+    feed.factor = cb_row_factor<kFormat>(matrix, feed.row, codebook, id);
+  }
+  if (kFormat == cb_any_blocks) {
+    cb_sum_stages_in_turn(matrix, codebook, id, block, panels);
+  } else {
+    cb_sum_stages<kFormat>(matrix, codebook, id, block, panels);
+  }
 #pragma unroll
   for (uint side = 0; side < 2; ++side) {
     block.weights[side].factor = cb_row_unit(kFormat, block.weights[side].factor);
   }
 }
 
-template <uint kSide>
+template <bool kInBlocks, uint kSide>
 inline void cb_sum_block(constant CbMatrix& matrix, device const uint* codebook, uint id,
                          thread CbBlock<kSide>& block, threadgroup uint4* panels) {
 #pragma unroll
   for (uint i = 0; i < kSide / 16; ++i) {
     cb_clear_sums(block.sums[i / 2][i % 2]);
+  }
+  if (kInBlocks) {
+    switch (cb_piece_format(matrix.format)) {
+      case cb_q4_k:
+        return cb_sum_block_as<cb_q4_k>(matrix, codebook, id, block, panels);
+      case cb_q5_k:
+        return cb_sum_block_as<cb_q5_k>(matrix, codebook, id, block, panels);
+      case cb_q6_k:
+        return cb_sum_block_as<cb_q6_k>(matrix, codebook, id, block, panels);
+      case cb_iq4_xs:
+        return cb_sum_block_as<cb_iq4_xs>(matrix, codebook, id, block, panels);
+      case cb_affine4:
+        return cb_sum_block_as<cb_affine4>(matrix, codebook, id, block, panels);
+      case cb_affine8:
+        return cb_sum_block_as<cb_affine8>(matrix, codebook, id, block, panels);
+      default:
+        return cb_sum_block_as<cb_any_blocks>(matrix, codebook, id, block, panels);
+    }
   }
   switch (matrix.format) {
     case cb_int8_row:
@@ -176,7 +226,7 @@ inline void cb_write_tile(constant CbProductArguments& args,
 
 // By 2 * kSide threads. Rows and inputs beyond the end repeat a valid one, and their results are
 // dropped.
-template <uint kSide>
+template <bool kInBlocks, uint kSide>
 inline void cb_multiply_block(constant CbProductArguments& args, CbProductBuffers buffers,
                               uint group, uint id, threadgroup uint4* panels) {
   device const uint* gathered = buffers.gathered;
@@ -194,16 +244,18 @@ inline void cb_multiply_block(constant CbProductArguments& args, CbProductBuffer
   CbBlock<kSide> block;
   block.wide = cb_tile_input(args, gathered, item, kSide / 2) != cb_no_input;
   uint padded_runs = cb_ceil_div(args.matrix.cols, cb_step_cols) * (cb_step_cols / 8);
+  uint own_cell =
+      kInBlocks ? cb_cell_in_step(cb_piece_format(args.matrix.format), id % 4, 0) : id % 4;
 #pragma unroll
   for (uint side = 0; side < 2; ++side) {
     uint place = side * kSide / 2 + id / 4;
     uint input = cb_tile_input(args, gathered, item, place);
     uint row = input == cb_no_input ? cb_row_of_x(args, item, 0, first_input)
                                     : cb_row_of_x(args, item, place, input);
-    block.inputs[side] = buffers.halves + ulong(row) * padded_runs + id % 4;
+    block.inputs[side] = buffers.halves + ulong(row) * padded_runs + own_cell;
     block.weights[side].row = cb_paired_row(args, first, first_row + id / 4, side, kSide / 2);
   }
-  cb_sum_block(args.matrix, buffers.codebook, id, block, panels);
+  cb_sum_block<kInBlocks>(args.matrix, buffers.codebook, id, block, panels);
 
   threadgroup CbBlockResults<kSide>& results =
       *reinterpret_cast<threadgroup CbBlockResults<kSide>*>(panels);
@@ -243,7 +295,7 @@ kernel void cb_matrix_product(
     uint group [[threadgroup_position_in_grid]], uint id [[thread_index_in_threadgroup]]) {
   threadgroup uint4 panels[cb_block_cells];
   CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales, biases};
-  cb_multiply_block<cb_block_side>(args, buffers, group, id, panels);
+  cb_multiply_block<false, cb_block_side>(args, buffers, group, id, panels);
 }
 
 kernel void cb_small_matrix_product(
@@ -255,5 +307,29 @@ kernel void cb_small_matrix_product(
     uint group [[threadgroup_position_in_grid]], uint id [[thread_index_in_threadgroup]]) {
   threadgroup uint4 panels[cb_small_block_cells];
   CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales, biases};
-  cb_multiply_block<cb_small_block_side>(args, buffers, group, id, panels);
+  cb_multiply_block<false, cb_small_block_side>(args, buffers, group, id, panels);
+}
+
+kernel void cb_matrix_product_of_blocks(
+    constant CbProductArguments& args [[buffer(0)]], device const uint4* halves [[buffer(1)]],
+    device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
+    device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
+    device const CbExpert* table [[buffer(6)]], device const uint* gathered [[buffer(7)]],
+    device const float* scales [[buffer(8)]], device const float* biases [[buffer(9)]],
+    uint group [[threadgroup_position_in_grid]], uint id [[thread_index_in_threadgroup]]) {
+  threadgroup uint4 panels[cb_block_cells];
+  CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales, biases};
+  cb_multiply_block<true, cb_block_side>(args, buffers, group, id, panels);
+}
+
+kernel void cb_small_matrix_product_of_blocks(
+    constant CbProductArguments& args [[buffer(0)]], device const uint4* halves [[buffer(1)]],
+    device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
+    device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
+    device const CbExpert* table [[buffer(6)]], device const uint* gathered [[buffer(7)]],
+    device const float* scales [[buffer(8)]], device const float* biases [[buffer(9)]],
+    uint group [[threadgroup_position_in_grid]], uint id [[thread_index_in_threadgroup]]) {
+  threadgroup uint4 panels[cb_small_block_cells];
+  CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales, biases};
+  cb_multiply_block<true, cb_small_block_side>(args, buffers, group, id, panels);
 }

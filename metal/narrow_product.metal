@@ -27,17 +27,20 @@ struct CbNarrowInputs {
   float2 scales[kEights];
 };
 
-template <uint kEights>
+template <uint kFormat, uint kEights>
 inline CbNarrowInputs<kEights> cb_fetch_inputs(thread const CbNarrowTile<kEights>& tile,
                                                uint groups, uint group) {
   CbNarrowInputs<kEights> inputs = {};
 #pragma unroll
   for (uint eight = 0; eight < kEights; ++eight) {
     if (group < groups) {
-      device const uint4* halves = tile.halves + (4 * ulong(tile.fed[eight]) + group);
+      CbRunPlace first = cb_run_place(kFormat, group, 0);
+      device const uint4* halves =
+          tile.halves + (4 * ulong(tile.fed[eight]) + (first.run * groups + first.group));
 #pragma unroll
       for (uint run = 0; run < 4; ++run) {
-        inputs.runs[run][eight] = halves[run * groups];
+        CbRunPlace further = cb_run_place(kFormat, 0, run);
+        inputs.runs[run][eight] = halves[further.run * groups + further.group];
       }
     }
     inputs.scales[eight] = float2(tile.scales[tile.summed[eight][0] + group / 4 * 4],
@@ -124,7 +127,7 @@ inline void cb_sum_coded_step(constant CbMatrix& matrix, uint group, uint lane,
     row.once = false;  // The next steps' scales share its line.
     scales[i] = cb_scale_at(kFormat, matrix, row, 32 * fetched);
   }
-  CbNarrowInputs<kEights> inputs = cb_fetch_inputs(tile, matrix.cols / 32, group);
+  CbNarrowInputs<kEights> inputs = cb_fetch_inputs<kFormat>(tile, matrix.cols / 32, group);
 #pragma unroll
   for (uint i = 0; i < 4; ++i) {
     units[i] = cb_step_unit(cb_magnitude(scales[i]));
@@ -146,28 +149,64 @@ inline void cb_sum_coded_step(constant CbMatrix& matrix, uint group, uint lane,
   cb_add_step(sums, units, inputs.scales, tile);
 }
 
+template <uint kFormat, uint kEights>
+inline void cb_sum_piece_step(constant CbMatrix& matrix, uint piece, uint lane,
+                              thread CbNarrowTile<kEights>& tile) {
+  uint fetched = min(piece, matrix.cols / 32 - 1);
+  CbPiece pieces[4];
+  cb_fetch_pieces<kFormat>(matrix, tile.rows, fetched, pieces);
+  CbNarrowInputs<kEights> inputs = cb_fetch_inputs<kFormat>(tile, matrix.cols / 32, piece);
+  uint factors[4][2];
+  float units[4];
+#pragma unroll
+  for (uint i = 0; i < 4; ++i) {
+    float2 first = cb_side_factors(kFormat, matrix, pieces[i].header, fetched, 0);
+    float2 second = cb_side_factors(kFormat, matrix, pieces[i].header, fetched, 1);
+    float middle = float(cb_middle_code(kFormat));
+    units[i] = cb_step_unit(max(cb_bound_of(first, middle), cb_bound_of(second, middle)));
+    float factor = cb_inverse_unit(units[i]) * cb_weight_reach(kFormat);
+    factors[i][0] = cb_pack_halves(first.x * factor, first.y * factor);
+    factors[i][1] = cb_pack_halves(second.x * factor, second.y * factor);
+  }
+  float4 sums[2 * kEights] = {};
+#pragma unroll
+  for (uint run = 0; run < 4; ++run) {
+    uint4 weights[4];
+#pragma unroll
+    for (uint i = 0; i < 4; ++i) {
+      weights[i] = cb_side_weights(kFormat, pieces[i].slices[run / 2], fetched, run % 2,
+                                   factors[i][run % 2]);
+    }
+    cb_multiply_run<kEights>(weights, inputs.runs[run], lane, sums);
+  }
+  cb_add_step(sums, units, inputs.scales, tile);
+}
+
 // Without scales to go by, each run finds its own unit.
-template <uint kEights>
+template <uint kFormat, uint kEights>
 inline void cb_sum_other_step(constant CbMatrix& matrix, device const uint* codebook, uint group,
                               uint lane, thread CbNarrowTile<kEights>& tile) {
-  CbNarrowInputs<kEights> inputs = cb_fetch_inputs(tile, matrix.cols / 32, group);
+  CbNarrowInputs<kEights> inputs = cb_fetch_inputs<kFormat>(tile, matrix.cols / 32, group);
 #pragma unroll 1
   for (uint run = 0; run < 4; ++run) {
     uint fetched = 4 * min(group, matrix.cols / 32 - 1) + run;
     uint4 weights[4];
     float units[4];
     CbRun values[4];
+    if (kFormat == cb_any_blocks) {
+      cb_decode_runs<4>(matrix, tile.rows, fetched, codebook, values);
+    } else {
 #pragma unroll
-    for (uint i = 0; i < 4; ++i) {
-      CbRow row = tile.rows[i];
-      row.once = false;  // The next runs share its line.
-      values[i] = cb_uncoded_run(matrix.format, row, fetched, codebook);
+      for (uint i = 0; i < 4; ++i) {
+        CbRow row = tile.rows[i];
+        row.once = false;  // The next runs share its line.
+        values[i] = cb_uncoded_run(matrix.format, row, fetched, codebook);
+      }
     }
 #pragma unroll
     for (uint i = 0; i < 4; ++i) {
       units[i] = cb_step_unit(cb_largest_of_run(values[i]));
-      weights[i] =
-          cb_pack_run(values[i], cb_inverse_unit(units[i]) * cb_weight_reach(cb_other_format));
+      weights[i] = cb_pack_run(values[i], cb_inverse_unit(units[i]) * cb_weight_reach(kFormat));
     }
     float4 sums[2 * kEights] = {};
     cb_multiply_run<kEights>(weights, inputs.runs[0], lane, sums);
@@ -188,8 +227,10 @@ inline float cb_sum_steps(constant CbProductArguments& args, device const uint* 
 #pragma unroll 1
   for (uint step = split; step < steps; step += args.splits) {
     uint group = 4 * step + cb_lane_pair(lane);
-    if (kFormat == cb_other_format) {
-      cb_sum_other_step(args.matrix, codebook, group, lane, tile);
+    if (kFormat == cb_other_format || kFormat == cb_any_blocks) {
+      cb_sum_other_step<kFormat>(args.matrix, codebook, group, lane, tile);
+    } else if (cb_is_in_pieces(kFormat)) {
+      cb_sum_piece_step<kFormat>(args.matrix, group, lane, tile);
     } else {
       cb_sum_coded_step<kFormat>(args.matrix, group, lane, tile);
     }
@@ -197,9 +238,27 @@ inline float cb_sum_steps(constant CbProductArguments& args, device const uint* 
   return cb_code_unit(kFormat) / cb_weight_reach(kFormat);
 }
 
-template <uint kEights>
+template <bool kInBlocks, uint kEights>
 inline float cb_sum_narrow_tile(constant CbProductArguments& args, device const uint* codebook,
                                 uint split, uint lane, thread CbNarrowTile<kEights>& tile) {
+  if (kInBlocks) {
+    switch (cb_piece_format(args.matrix.format)) {
+      case cb_q4_k:
+        return cb_sum_steps<cb_q4_k>(args, codebook, split, lane, tile);
+      case cb_q5_k:
+        return cb_sum_steps<cb_q5_k>(args, codebook, split, lane, tile);
+      case cb_q6_k:
+        return cb_sum_steps<cb_q6_k>(args, codebook, split, lane, tile);
+      case cb_iq4_xs:
+        return cb_sum_steps<cb_iq4_xs>(args, codebook, split, lane, tile);
+      case cb_affine4:
+        return cb_sum_steps<cb_affine4>(args, codebook, split, lane, tile);
+      case cb_affine8:
+        return cb_sum_steps<cb_affine8>(args, codebook, split, lane, tile);
+      default:
+        return cb_sum_steps<cb_any_blocks>(args, codebook, split, lane, tile);
+    }
+  }
   switch (args.matrix.format) {
     case cb_int8_row:
       return cb_sum_steps<cb_int8_row>(args, codebook, split, lane, tile);
@@ -237,7 +296,7 @@ inline void cb_store_narrow_sums(thread const CbNarrowTile<kEights>& tile, float
 }
 
 // Rows and inputs beyond the end repeat a valid one, and their results are dropped.
-template <uint kEights>
+template <bool kInBlocks, uint kEights>
 inline void cb_multiply_narrow(constant CbProductArguments& args, CbProductBuffers buffers,
                                uint group, uint simd_id, uint lane, threadgroup float* partials) {
   uint places = 8 * kEights;
@@ -253,7 +312,7 @@ inline void cb_multiply_narrow(constant CbProductArguments& args, CbProductBuffe
       !cb_find_matrix(args, buffers.weights, buffers.table, buffers.ids, first_input, first)) {
     return;
   }
-  first.once = kEights == 1;
+  first.once = kEights == 1 && !kInBlocks;  // Two steps share a block.
 
   CbNarrowTile<kEights> tile = {};
   tile.halves = buffers.halves;
@@ -275,7 +334,7 @@ inline void cb_multiply_narrow(constant CbProductArguments& args, CbProductBuffe
     tile.summed[eight][1] = simd_shuffle(own_group, ushort(pair + 1));
   }
   if (first_row < args.matrix.rows) {
-    float unit = cb_sum_narrow_tile(args, buffers.codebook, split, lane, tile);
+    float unit = cb_sum_narrow_tile<kInBlocks>(args, buffers.codebook, split, lane, tile);
     cb_store_narrow_sums(tile, unit, lane, partials + simd_id * places * cb_narrow_stride);
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -314,7 +373,7 @@ kernel void cb_narrow_product(
     uint lane [[thread_index_in_simdgroup]]) {
   threadgroup float partials[cb_narrow_partials];
   CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales, biases};
-  cb_multiply_narrow<1>(args, buffers, group, simd_id, lane, partials);
+  cb_multiply_narrow<false, 1>(args, buffers, group, simd_id, lane, partials);
 }
 
 kernel void cb_double_product(
@@ -327,5 +386,31 @@ kernel void cb_double_product(
     uint lane [[thread_index_in_simdgroup]]) {
   threadgroup float partials[2 * cb_narrow_partials];
   CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales, biases};
-  cb_multiply_narrow<2>(args, buffers, group, simd_id, lane, partials);
+  cb_multiply_narrow<false, 2>(args, buffers, group, simd_id, lane, partials);
+}
+
+kernel void cb_narrow_product_of_blocks(
+    constant CbProductArguments& args [[buffer(0)]], device const uint4* halves [[buffer(1)]],
+    device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
+    device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
+    device const CbExpert* table [[buffer(6)]], device const uint* gathered [[buffer(7)]],
+    device const float* scales [[buffer(8)]], device const float* biases [[buffer(9)]],
+    uint group [[threadgroup_position_in_grid]], uint simd_id [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
+  threadgroup float partials[cb_narrow_partials];
+  CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales, biases};
+  cb_multiply_narrow<true, 1>(args, buffers, group, simd_id, lane, partials);
+}
+
+kernel void cb_double_product_of_blocks(
+    constant CbProductArguments& args [[buffer(0)]], device const uint4* halves [[buffer(1)]],
+    device const uchar* weights [[buffer(2)]], device const uint* ids [[buffer(3)]],
+    device const uint* codebook [[buffer(4)]], device float* out [[buffer(5)]],
+    device const CbExpert* table [[buffer(6)]], device const uint* gathered [[buffer(7)]],
+    device const float* scales [[buffer(8)]], device const float* biases [[buffer(9)]],
+    uint group [[threadgroup_position_in_grid]], uint simd_id [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
+  threadgroup float partials[2 * cb_narrow_partials];
+  CbProductBuffers buffers = {halves, weights, ids, codebook, out, table, gathered, scales, biases};
+  cb_multiply_narrow<true, 2>(args, buffers, group, simd_id, lane, partials);
 }

@@ -1,4 +1,7 @@
 // What the product kernels share: finding the matrix that an input meets, and a simdgroup's rows.
+//
+// Each kernel has a twin, named `_of_blocks`, for the formats of GGUF and MLX. A kernel takes the
+// registers of its most demanding format, so this keeps theirs from slowing the others.
 
 // An entry of an expert table. The host writes a buffer's GPU address there, or 0.
 struct CbExpert {

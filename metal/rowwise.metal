@@ -68,7 +68,8 @@ kernel void cb_layer_norm(constant CbRowsArguments& args [[buffer(0)]],
 
 kernel void cb_embed(constant CbEmbedArguments& args [[buffer(0)]],
                      device const uchar* table [[buffer(1)]], device const uint* ids [[buffer(2)]],
-                     device float* out [[buffer(3)]], uint group [[threadgroup_position_in_grid]],
+                     device float* out [[buffer(3)]], device const uint* codebook [[buffer(4)]],
+                     uint group [[threadgroup_position_in_grid]],
                      uint id [[thread_index_in_threadgroup]]) {
   CbCell at = cb_cell(group, id, args.rows.cols);
   if (at.col >= args.rows.cols) {
@@ -81,7 +82,9 @@ kernel void cb_embed(constant CbEmbedArguments& args [[buffer(0)]],
   first.once = false;
   uint token = min(ids[ulong(at.row) * args.rows.x_stride], args.table.rows - 1);
   CbRow row = cb_row_after(first, args.table, token);
-  out[cb_index(at, args.rows.out_stride)] = cb_weight_at(args.table, row, at.col);
+  out[cb_index(at, args.rows.out_stride)] =
+      args.in_blocks != 0u ? cb_block_weight_at(args.table, row, at.col, codebook)
+                           : cb_weight_at(args.table, row, at.col);
 }
 
 kernel void cb_copy(constant CbRowsArguments& args [[buffer(0)]],

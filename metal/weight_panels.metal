@@ -13,11 +13,16 @@ struct CbWeightFeed {
   float factor;  // on the row's scales, or on the weights of the other formats
   uint4 codes;   // as fetched, like the next
   uint scale_bits;
+  // In their place, for a format in pieces:
+  CbSlice slice;
+  uint4 header;
+  uint side_factors[2];  // as halves
 };
 
 // What the row's largest scale or weight is brought near to.
 inline float cb_weight_reach(uint format) {
-  if (format == cb_fp8 || format == cb_other_format) {
+  if (format == cb_fp8 || format == cb_other_format || format == cb_any_blocks ||
+      cb_is_in_pieces(format)) {
     return 16384.0f;
   }
   return format == cb_mxfp4 ? 32768.0f : 128.0f;
@@ -32,13 +37,25 @@ inline float cb_row_factor(constant CbMatrix& matrix, CbRow row, device const ui
       CbRun weights = cb_uncoded_run(matrix.format, row, run, codebook);
       largest = max(largest, cb_largest_of_run(weights));
     }
+  } else if (kFormat == cb_any_blocks) {
+    // No scale is for fewer than two runs, and no code is wider than a byte.
+#pragma unroll 1
+    for (uint run = lane % 4 * 2; run < matrix.cols / 8; run += 8) {
+      CbByteRun read = cb_read_run(matrix, row, run, codebook);
+      largest = max(largest, cb_bound_of(float2(read.scale, read.offset), 255.0f));
+    }
   } else {
-    uint groups = cb_ceil_div(matrix.cols, matrix.group);
+    bool by_block = cb_is_in_pieces(kFormat) && !cb_is_affine(kFormat);
+    uint groups = by_block ? matrix.cols / 256 : cb_ceil_div(matrix.cols, matrix.group);
     for (uint first = lane % 4; first < groups; first += 32) {
 #pragma unroll
       for (uint i = 0; i < 8; ++i) {
-        uint bits = cb_scale_bits(kFormat, row, min(first + 4 * i, groups - 1));
-        largest = max(largest, cb_magnitude(cb_scale_value(kFormat, bits)));
+        uint group = min(first + 4 * i, groups - 1);
+        largest =
+            max(largest,
+                cb_is_in_pieces(kFormat)
+                    ? cb_outer_bound(kFormat, matrix, row, group)
+                    : cb_magnitude(cb_scale_value(kFormat, cb_scale_bits(kFormat, row, group))));
       }
     }
   }
@@ -54,7 +71,18 @@ inline float cb_row_unit(uint format, float factor) {
 template <uint kFormat>
 inline void cb_fetch_weights(constant CbMatrix& matrix, uint group, uint stage,
                              thread CbWeightFeed& feed) {
-  if (kFormat == cb_other_format) {
+  if (kFormat == cb_other_format || kFormat == cb_any_blocks) {
+    return;
+  }
+  if (cb_is_in_pieces(kFormat)) {
+    CbRow row = feed.row;
+    row.aligned = false;  // which saves a branch
+    if (stage == 0) {
+      feed.header = cb_fetch_header(kFormat, matrix, row, group);
+    }
+    if (stage % 2 == 0) {
+      feed.slice = cb_fetch_slice(kFormat, row, group, stage / 2);
+    }
     return;
   }
   if (stage == 0) {
@@ -88,7 +116,21 @@ inline uint4 cb_scaled_run(uint first, uint second, float scale) {
 
 template <uint kFormat>
 inline uint4 cb_weight_cell(constant CbMatrix& matrix, device const uint* codebook, uint group,
-                            uint stage, thread const CbWeightFeed& feed) {
+                            uint stage, thread CbWeightFeed& feed) {
+  if (kFormat == cb_any_blocks) {
+    CbByteRun run = cb_read_run(matrix, feed.row, 4 * group + stage, codebook);
+    return cb_pack_run(cb_weights_of(run), feed.factor);
+  }
+  if (cb_is_in_pieces(kFormat)) {
+#pragma unroll
+    for (uint side = 0; side < 2; ++side) {
+      if (stage == 0) {
+        float2 factors = cb_side_factors(kFormat, matrix, feed.header, group, side) * feed.factor;
+        feed.side_factors[side] = cb_pack_halves(factors.x, factors.y);
+      }
+    }
+    return cb_side_weights(kFormat, feed.slice, group, stage % 2, feed.side_factors[stage % 2]);
+  }
   if (kFormat == cb_other_format) {
     CbRun weights = cb_uncoded_run(matrix.format, feed.row, 4 * group + stage, codebook);
     return cb_pack_run(weights, feed.factor);

@@ -39,8 +39,9 @@ struct Traits {
 };
 
 // These need more than 16 KB of threadgroup memory, and others can stand in for them.
-inline constexpr const char* kOptionalKernels[] = {"cb_double_product", "cb_matrix_attend",
-                                                   "cb_matrix_product"};
+inline constexpr const char* kOptionalKernels[] = {
+    "cb_double_product", "cb_double_product_of_blocks", "cb_matrix_attend", "cb_matrix_product",
+    "cb_matrix_product_of_blocks"};
 
 // Launches that run in order, each seeing what the earlier ones wrote. Keeps its device alive.
 class CommandList {

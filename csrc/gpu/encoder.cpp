@@ -57,6 +57,7 @@ CbMatrix matrix_arguments(const MatrixLayout& layout) {
   const bool int4_row = layout.format == Format::kInt4Grouped && layout.group >= layout.cols;
   return {.codes = static_cast<ulong>(layout.codes),
           .scales = static_cast<ulong>(layout.scales),
+          .bias_distance = static_cast<ulong>(layout.bias_distance),
           .format = int4_row ? kInt4Row : static_cast<uint>(layout.format),
           .rows = narrow(layout.rows),
           .cols = narrow(layout.cols),
@@ -81,7 +82,7 @@ Encoder::Encoder(Device* device, bool exact)
       tile_side_(tile_sides().front()) {}
 
 std::vector<Index> Encoder::tile_sides() const {
-  if (has("cb_matrix_product")) {
+  if (has("cb_matrix_product") && has("cb_matrix_product_of_blocks")) {
     return {cb_block_side, cb_small_block_side};
   }
   return {cb_small_block_side};
@@ -153,6 +154,11 @@ std::shared_ptr<Buffer> Encoder::allocate(Index size) {
 }
 
 Binding Encoder::codebook() {
+  static_assert(offsetof(Codebooks, iq3_s) == 4 * cb_iq3_s_rows);
+  static_assert(offsetof(Codebooks, iq2_xxs) == 4 * cb_iq2_xxs_rows);
+  static_assert(offsetof(Codebooks, iq2_xs) == 4 * cb_iq2_xs_rows);
+  static_assert(offsetof(Codebooks, iq2_s) == 4 * cb_iq2_s_rows);
+  static_assert(offsetof(Codebooks, iq1) == 4 * cb_iq1_rows);
   if (!codebook_) {
     codebook_ = constant({reinterpret_cast<const std::uint8_t*>(&kCodebooks), sizeof(kCodebooks)});
   }

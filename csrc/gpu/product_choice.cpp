@@ -40,7 +40,7 @@ ProductKernel choose_kernel(const Tensor& x, const MatrixLayout& layout, const P
   const bool in_groups = layout.cols % kScaleGroup == 0 && layout.group % kScaleGroup == 0;
   // The stride counts for a single row too, which in a steady program must do as several would.
   const bool aligned = rows_are_aligned(x) && (x.stride % 4 == 0 || !encoder.steady());
-  if (encoder.exact() || !is_tuned(layout) || !in_groups || !aligned) {
+  if (encoder.exact() || !is_read_in_runs(layout) || !in_groups || !aligned) {
     return load.most <= kFewInputs ? ProductKernel::kCanonical : ProductKernel::kCanonicalTiles;
   }
   if (encoder.steady()) {
@@ -48,10 +48,12 @@ ProductKernel choose_kernel(const Tensor& x, const MatrixLayout& layout, const P
   }
   // A short row is a single load, so a simdgroup for a few of very many would have little to do.
   const bool is_tall = layout.cols <= 8 * cb_lanes && load.matrices * load.rows >= kManyRows;
+  const bool in_blocks = is_in_blocks(layout.format);
   if (!is_tall && load.most == 1) {
-    return layout.group != 0 ? ProductKernel::kHalves : ProductKernel::kCanonical;
+    const bool has_half_codes = in_blocks ? is_tuned(layout) : layout.group != 0;
+    return has_half_codes ? ProductKernel::kHalves : ProductKernel::kCanonical;
   }
-  if (!is_tall && layout.group == 0 &&
+  if (!is_tall && !in_blocks && layout.group == 0 &&
       load.inputs * bytes_of(layout, load.rows) <= kMostRereadBytes) {
     return ProductKernel::kCanonical;
   }
@@ -59,7 +61,9 @@ ProductKernel choose_kernel(const Tensor& x, const MatrixLayout& layout, const P
     return ProductKernel::kMatrixUnits;
   }
   const bool few = load.most <= cb_narrow_inputs || load.inputs <= kMostMeanInputs * load.matrices;
-  return few || !encoder.has("cb_double_product") ? ProductKernel::kNarrow : ProductKernel::kDouble;
+  const bool has_double =
+      encoder.has(in_blocks ? "cb_double_product_of_blocks" : "cb_double_product");
+  return few || !has_double ? ProductKernel::kNarrow : ProductKernel::kDouble;
 }
 
 Index tile_inputs(ProductKernel kernel, const Encoder& encoder) {

@@ -38,13 +38,18 @@ inline bool takes_halves(ProductKernel kernel) {
   return kernel != ProductKernel::kCanonical && kernel != ProductKernel::kCanonicalTiles;
 }
 
-// Any other format is decoded a weight at a time, by the canonical kernels.
 inline bool is_tuned(const MatrixLayout& weights) {
   return info_of(weights.format).has(FormatInfo::kTunedOnGpu);
 }
 
+// Any other format is decoded a weight at a time, by the canonical kernels.
+inline bool is_read_in_runs(const MatrixLayout& weights) {
+  return is_tuned(weights) || is_in_blocks(weights.format);
+}
+
 inline Index bytes_of(const MatrixLayout& layout, Index rows) {
-  return rows * (layout.code_row_bytes() + layout.scale_row_bytes());
+  const Index planes = has_biases(layout.format) ? 2 : 1;
+  return rows * (layout.code_row_bytes() + planes * layout.scale_row_bytes());
 }
 
 }  // namespace colibri::gpu

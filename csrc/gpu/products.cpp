@@ -12,6 +12,20 @@ using Role = Encoder::Role;
 
 constexpr Index kCoreSimdgroups = 32;
 
+// A kernel, and its twin for the formats of GGUF and MLX.
+struct Twins {
+  const char* plain;
+  const char* of_blocks;
+};
+
+constexpr Twins kProduct{"cb_product", "cb_product_of_blocks"};
+constexpr Twins kTiledProduct{"cb_tiled_product", "cb_tiled_product_of_blocks"};
+constexpr Twins kHalfProduct{"cb_half_product", "cb_half_product_of_blocks"};
+constexpr Twins kNarrowProduct{"cb_narrow_product", "cb_narrow_product_of_blocks"};
+constexpr Twins kDoubleProduct{"cb_double_product", "cb_double_product_of_blocks"};
+constexpr Twins kMatrixProduct{"cb_matrix_product", "cb_matrix_product_of_blocks"};
+constexpr Twins kSmallMatrixProduct{"cb_small_matrix_product", "cb_small_matrix_product_of_blocks"};
+
 Grid simdgroup_grid(Index items, Index rows, Index rows_per_simdgroup) {
   return {items * ceil_div(rows, rows_per_simdgroup * cb_product_simdgroups),
           cb_product_simdgroups * cb_lanes};
@@ -36,8 +50,9 @@ bool scales_are_aligned(const MatrixLayout& layout) {
 
 CbProductArguments product_arguments(const ProductInput& input, const MatrixLayout& layout,
                                      const Selection& selection, const Tensor& out) {
-  require(layout.codes % 8 == 0 && scales_are_aligned(layout), "matmul",
-          "weights aligned to 8 bytes on a GPU");
+  const Index alignment = is_in_blocks(layout.format) && !is_tuned(layout) ? 4 : 8;
+  require(layout.codes % alignment == 0 && scales_are_aligned(layout), "matmul",
+          "weights aligned to ", alignment, " bytes on a GPU");
   CbProductArguments arguments{};
   arguments.matrix = matrix_arguments(layout.row_range(0, out.cols));
   arguments.inputs = narrow(out.rows);
@@ -48,10 +63,12 @@ CbProductArguments product_arguments(const ProductInput& input, const MatrixLayo
   arguments.writes_by_place = selection.writes_by_place;
   arguments.heads = narrow(selection.heads);
   arguments.routed = selection.ids.has_value();
-  arguments.regular = is_tuned(layout) && layout.cols % 8 == 0 && rows_are_aligned(input.values);
+  arguments.regular =
+      is_read_in_runs(layout) && layout.cols % 8 == 0 && rows_are_aligned(input.values);
   arguments.x_stride = narrow(input.values.stride);
   arguments.out_stride = narrow(out.stride);
   arguments.bias_stride = selection.biases ? narrow(selection.biases->stride) : 0;
+  arguments.row_bytes = narrow(layout.code_row_bytes());
   return arguments;
 }
 
@@ -60,9 +77,9 @@ void launch_product(const ProductInput& input, const MatrixLayout& layout,
                     Encoder& encoder) {
   const Binding codebook = encoder.codebook();
   const Index sides = arguments.gated ? 2 : 1;  // which share the rows that a group takes
-  const auto run = [&](const char* kernel, Grid grid) {
+  const auto run = [&](Twins kernels, Grid grid) {
     Launch& launch = encoder.launch(
-        kernel, grid, arguments,
+        is_in_blocks(layout.format) ? kernels.of_blocks : kernels.plain, grid, arguments,
         {binding(input.values), selection.weights, selection.ids.value_or(codebook), codebook,
          binding(out), selection.ids ? selection.weights : codebook,
          selection.gathered.value_or(codebook), input.scales ? binding(*input.scales) : codebook,
@@ -77,14 +94,14 @@ void launch_product(const ProductInput& input, const MatrixLayout& layout,
   };
   switch (input.kernel) {
     case ProductKernel::kCanonical:
-      return run("cb_product", simdgroup_grid(out.rows, out.cols, 1));
+      return run(kProduct, simdgroup_grid(out.rows, out.cols, 1));
     case ProductKernel::kCanonicalTiles:
-      return run("cb_tiled_product", simdgroup_grid(selection.tiles, out.cols, cb_tile_rows));
+      return run(kTiledProduct, simdgroup_grid(selection.tiles, out.cols, cb_tile_rows));
     case ProductKernel::kHalves: {
       const Index row_tiles = ceil_div(out.cols, cb_half_rows / sides);
       arguments.splits = splits_for(ceil_div(layout.cols, kScaleGroup * cb_lanes),
                                     out.rows * row_tiles, cb_product_simdgroups, encoder);
-      return run("cb_half_product", simdgroup_grid(out.rows, row_tiles * arguments.splits, 1));
+      return run(kHalfProduct, simdgroup_grid(out.rows, row_tiles * arguments.splits, 1));
     }
     case ProductKernel::kNarrow:
     case ProductKernel::kDouble: {
@@ -94,12 +111,12 @@ void launch_product(const ProductInput& input, const MatrixLayout& layout,
       arguments.splits = splits_for(ceil_div(layout.cols, cb_step_cols), busy_tiles * row_tiles,
                                     cb_narrow_simdgroups, encoder);
       const Index groups = ceil_div(row_tiles * arguments.splits, cb_narrow_simdgroups);
-      return run(input.kernel == ProductKernel::kNarrow ? "cb_narrow_product" : "cb_double_product",
+      return run(input.kernel == ProductKernel::kNarrow ? kNarrowProduct : kDoubleProduct,
                  {selection.tiles * groups, cb_narrow_simdgroups * cb_lanes});
     }
     case ProductKernel::kMatrixUnits: {
       const Index side = encoder.tile_side();
-      return run(side == cb_block_side ? "cb_matrix_product" : "cb_small_matrix_product",
+      return run(side == cb_block_side ? kMatrixProduct : kSmallMatrixProduct,
                  {selection.tiles * ceil_div(out.cols, side / sides), 2 * side});
     }
   }
@@ -146,8 +163,9 @@ void multiply(const ProductInput& input, const MatrixLayout& layout, const Selec
 
 bool can_gate(ProductKernel kernel, const MatrixLayout& gate, const MatrixLayout& up) {
   const bool aligned_alike = (up.codes - gate.codes) % 16 == 0 && scales_are_aligned(up);
-  const bool strided_alike =
-      up.code_stride == gate.code_stride && up.scale_stride == gate.scale_stride;
+  const bool strided_alike = up.code_stride == gate.code_stride &&
+                             up.scale_stride == gate.scale_stride &&
+                             up.bias_distance == gate.bias_distance;
   return takes_halves(kernel) && up.format == gate.format && up.group == gate.group &&
          aligned_alike && strided_alike;
 }

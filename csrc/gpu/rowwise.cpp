@@ -6,9 +6,10 @@ namespace colibri::gpu {
 
 void encode(const Embed& op, Encoder& encoder) {
   const CbEmbedArguments arguments{matrix_arguments(op.table.layout),
-                                   rows_arguments(op.ids, op.ids, op.out, 0)};
+                                   rows_arguments(op.ids, op.ids, op.out, 0),
+                                   is_in_blocks(op.table.layout.format), 0};
   encoder.launch("cb_embed", Grid::cells(op.out), arguments,
-                 {{op.table.buffer, 0}, binding(op.ids), binding(op.out)});
+                 {{op.table.buffer, 0}, binding(op.ids), binding(op.out), encoder.codebook()});
 }
 
 void encode(const Copy& op, Encoder& encoder) {

@@ -84,6 +84,7 @@ void bind_table(nb::module_& module) {
       .def_prop_ro("is_float", [](Info info) { return is_float(info.format); })
       .def_prop_ro("is_in_blocks", [](Info info) { return is_in_blocks(info.format); })
       .def_prop_ro("has_biases", [](Info info) { return has_biases(info.format); })
+      .def_prop_ro("is_tuned_on_gpu", [](Info info) { return info.has(FormatInfo::kTunedOnGpu); })
       .def_prop_ro("is_rotated", [](Info info) { return is_rotated(info.format); })
       .def_prop_ro("has_block_scales",
                    [](Info info) { return info.has(FormatInfo::kBlockScales); });

@@ -121,6 +121,9 @@ class FormatInfo:
     def has_biases(self) -> bool: ...
 
     @property
+    def is_tuned_on_gpu(self) -> bool: ...
+
+    @property
     def is_rotated(self) -> bool: ...
 
     @property

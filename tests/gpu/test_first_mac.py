@@ -172,7 +172,8 @@ def test_under_shader_validation_other_kernels_stand_in(tiny_k3, tmp_path):
     succeed("verify", tiny_k3, "--backend", "metal", "--report", file, env=VALIDATING, apart=True)
     report = json.loads(file.read_text())
     left_out = {name for name, fact in report["limits"].items() if fact.startswith("left out")}
-    assert left_out == {"cb_double_product", "cb_matrix_attend", "cb_matrix_product"}
+    large = {"cb_double_product", "cb_matrix_product"}
+    assert left_out == {"cb_matrix_attend", *large, *(f"{name}_of_blocks" for name in large)}
     assert report["by_kernel"].keys() == kernels_in_the_source() - left_out
     assert report["machine"]["switches"] == list(VALIDATING)
     assert str(tiny_k3.parent) not in file.read_text()
@@ -197,7 +198,16 @@ def test_the_self_check_launches_every_kernel_in_the_models_formats(gpu, tiny_k3
     backend = gpu_backend(gpu)
     assert "passed" in self_check(backend, formats)
     assert tried == formats
-    assert kernels_in_the_source() - backend.counters().keys() == {"cb_rotate"}  # of format 6
+    unused = kernels_in_the_source() - backend.counters().keys()
+    assert {name for name in unused if not name.endswith("_of_blocks")} == {"cb_rotate"}
+
+
+@needs_standin
+@pytest.mark.parametrize("format", [Format.Q6_K, Format.IQ2_XS])
+def test_the_self_check_finds_a_broken_kernel_of_blocks(mac, format):
+    mac(broken_kernel="cb_small_matrix_product_of_blocks")
+    with pytest.raises(DeviceError, match=f"self-check at matmul {format.name}"):
+        self_check(gpu_backend("metal"), [format])
 
 
 @needs_standin

@@ -128,6 +128,20 @@ def decoded_blocks(weights, group):
     return codes.astype(np.float32) * scales + biases
 
 
+def middle_values(weights, group):
+    """What the middle code stands for at each weight, where a GPU takes that apart; else 0."""
+    if weights.format in (Format.Q4_K, Format.Q5_K):
+        stored = blocks_of(weights)
+        stored[..., 16:] = 0x88
+        if weights.format == Format.Q5_K:
+            stored[..., 16:48], stored[..., 48:] = 0xFF, 0
+        return decoded_blocks(from_blocks(weights.format, stored), group)
+    if weights.format in AFFINE and format_info(weights.format).is_tuned_on_gpu:
+        scales, biases = _factors_by_column(weights, group)
+        return scales * 2.0 ** (affine_bits(weights.format) - 1) + biases
+    return 0
+
+
 def largest_terms(weights, group):
     """For each weight, a bound on the parts of it that a fast kernel may sum apart."""
     if weights.format in BLOCKS:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from colibri_py._native import format_info
 from colibri_py.ops import Format, Weights
 from colibri_py.ops.narrow_formats import NarrowFormat
 from tests.ops import blocks
@@ -130,6 +131,21 @@ def matrix_unit_bound(x, values):
     return x_error @ values.T + (x + x_error) @ weight_error.T
 
 
+def block_bound_on_gpu(x, weights, values, group):
+    """A tuned kernel has a weight as two terms: the middle code's value, and the rest.
+
+    Each is rounded as a whole weight is elsewhere, so where they cancel their sizes count. On the
+    matrix units a row is scaled to 2^14 by a bound from its scales. That is under twice its largest
+    term where a code of 2^7 may multiply a subnormal's 2^-25, and under 2^7 times where none does.
+    """
+    middle = blocks.middle_values(weights, group)
+    terms = np.abs(values - middle) + np.abs(middle)
+    if len(x) <= FEW_ROWS:
+        return half_bound(x) @ terms.T if format_info(weights.format).is_tuned_on_gpu else 0
+    floor = 2.0**-31 * blocks.largest_terms(weights, group).max(axis=-1)
+    return matrix_unit_bound(x, terms) + np.abs(x).sum(axis=-1, keepdims=True) * floor
+
+
 def product(x, weights, *, exact, backend=None, group=64, on_grid=False):
     """The float64 product and its bound. Inputs `on_grid` lose nothing by rounding to int8.
 
@@ -158,7 +174,9 @@ def product(x, weights, *, exact, backend=None, group=64, on_grid=False):
     summed = np.abs(values) + (0 if exact else _offset_terms(weights, group))
     x = x.astype(np.float64)
     bound = roundings * U * np.abs(x) @ summed.T + input_error @ np.abs(values).T
-    if fast_on_gpu and len(x) > FEW_ROWS:
+    if fast_on_gpu and weights.format in BLOCK_FORMATS:
+        bound += block_bound_on_gpu(x, weights, values, group)
+    elif fast_on_gpu and len(x) > FEW_ROWS:
         bound += matrix_unit_bound(x, values)
     return x @ values.T, bound
 

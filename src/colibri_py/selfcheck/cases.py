@@ -37,12 +37,19 @@ class Case(NamedTuple):
 def cases(tolerance: Tolerance, formats: Collection[Format]) -> Iterator[Case]:
     """They launch every kernel, and those that read weights do so in each of the formats."""
     rng, formats = np.random.default_rng(0), [each for each in Format if each in formats]
+    in_blocks = [each for each in formats if format_info(each).is_in_blocks]
+    plain = [each for each in formats if each not in in_blocks]
+    tuned = [each for each in in_blocks if format_info(each).is_tuned_on_gpu]
+    # The others differ only within the one decoder that they share, so the first stands for all.
+    first_untuned = [each for each in in_blocks if each not in tuned][:1]
     yield from _rowwise(rng)
-    for format in formats:
+    for format in plain:
         yield from _products(rng, format, tolerance)
+    for format in in_blocks:
+        yield from _block_products(rng, format, tolerance, format in tuned + first_untuned)
     yield from _products_after(rng, tolerance)
     yield from _routers(rng)
-    for format in formats:
+    for format in plain + tuned[:1] + first_untuned:
         yield from _experts(rng, format, tolerance)
     yield _lots(rng, tolerance)
     yield from _biased_experts(rng, tolerance)
@@ -110,6 +117,22 @@ def _products(rng: Random, format: Format, tolerance: Tolerance) -> Iterator[Cas
     if not info.is_rotated:  # rotated rows cannot be a table
         call = partial(ops.embed, weights, [200, 0, 77])
         yield Case(f"embed {format.name}", IN_FLOAT32.product, call)
+
+
+def _block_products(
+    rng: Random, format: Format, tolerance: Tolerance, in_every_kernel: bool
+) -> Iterator[Case]:
+    """GGUF's and MLX's formats are many, so their matrices are small."""
+    cols = round_up(_LANES_WIDTH + _GROUP, format_info(format).column_step)
+    weights = random_weights(rng, format, 35, cols)
+    yield Case(f"embed {format.name}", IN_FLOAT32.product, partial(ops.embed, weights, [34, 0]))
+    for rows in (1, 3, 11) if in_every_kernel else (1,):
+        call = partial(ops.matmul, _normal(rng, rows, cols), weights)
+        yield Case(f"matmul {format.name} {rows}x{cols}x35", tolerance.product, call)
+    if in_every_kernel:
+        for tile, name in (0, "first"), (-1, "last"):
+            call = partial(chains.steady_product, _normal(rng, 5, cols), weights, tile)
+            yield Case(f"matmul {format.name} in the {name} tile", tolerance.product, call)
 
 
 def _products_after(rng: Random, tolerance: Tolerance) -> Iterator[Case]:

@@ -1,5 +1,7 @@
 """Random matrices in every format, scaled so that a product is about as large as its input."""
 
+from functools import cache
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,12 +9,18 @@ from colibri_py import _native, ops
 from colibri_py._native import MatrixLayout, format_info
 from colibri_py.errors import InputError
 from colibri_py.ops import Format, Weights
+from colibri_py.ops.call import Floats
 
 _GROUP = 64  # where a format leaves it open
 _CANDIDATES = 1 << 14  # about one in 300 has a scale that suits, in the format with the fewest
 
 
 def random_weights(rng: np.random.Generator, format: Format, rows: int, cols: int) -> Weights:
+    info = format_info(format)
+    if info.has_biases:
+        return _affine(rng, format, rows, cols)
+    if info.is_in_blocks:
+        return _from_random_bytes(rng, format, rows, cols)
     values = (rng.standard_normal((rows, cols)) / np.sqrt(cols)).astype(np.float32)
     if format == Format.BF16:
         return Weights(format, (values.view(np.uint32) >> 16).astype(np.uint16), cols=cols)
@@ -24,18 +32,38 @@ def random_weights(rng: np.random.Generator, format: Format, rows: int, cols: in
         return _from_random_bytes(rng, format, rows, cols)
 
 
-def _from_random_bytes(rng: np.random.Generator, format: Format, rows: int, cols: int) -> Weights:
-    """Decodes many random groups, and builds the matrix from those of about the right size."""
-    info = format_info(format)
+def _affine(rng: np.random.Generator, format: Format, rows: int, cols: int) -> Weights:
+    """As a quantizer makes them: the scales have either sign, and the biases about centre them."""
     layout = MatrixLayout.packed(format, rows, cols, _GROUP)
-    width = max(layout.group, info.column_step)
+    codes = rng.integers(256, size=(rows, layout.code_row_bytes), dtype=np.uint8)
+    levels, shape = 2 ** (8 * layout.code_row_bytes // cols), (rows, -(-cols // _GROUP))
+    spans = rng.uniform(2, 5, shape) * rng.choice([-1, 1], shape) / np.sqrt(cols)
+    factors = np.array([spans / levels, -spans * rng.uniform(0.3, 0.7, shape)], np.float32)
+    dtype = np.dtype(format_info(format).scale_dtype)
+    stored = factors.view(np.uint32) >> 16 if dtype == np.uint16 else factors
+    return Weights(format, codes, stored.astype(dtype), cols=cols, group=_GROUP)
+
+
+@cache
+def _candidates(format: Format, width: int) -> tuple[MatrixLayout, NDArray[np.uint8], Floats]:
+    """Random bytes as a matrix with a group in each row, and the lengths of those rows."""
     pool = MatrixLayout.packed(format, _CANDIDATES, width, _GROUP)
-    stored = np.frombuffer(rng.bytes(pool.end), np.uint8)
+    stored = np.frombuffer(np.random.default_rng(0).bytes(pool.end), np.uint8)
     values = np.empty((pool.rows, width), np.float32)
     _native.decode(stored, pool, values)
     with np.errstate(all="ignore"):
-        gain = np.linalg.norm(values, axis=1) * np.sqrt(cols / width)
-    picks = rng.choice(np.flatnonzero((gain > 0.5) & (gain < 2)), (rows, -(-cols // width)))
+        return pool, stored, np.sqrt(np.einsum("ij,ij->i", values, values))
+
+
+def _from_random_bytes(rng: np.random.Generator, format: Format, rows: int, cols: int) -> Weights:
+    """Builds the matrix from those of many random groups that are of about the right size."""
+    info = format_info(format)
+    layout = MatrixLayout.packed(format, rows, cols, _GROUP)
+    width = max(layout.group, info.column_step)
+    pool, stored, lengths = _candidates(format, width)
+    wanted = np.sqrt(width / cols)
+    suitable = np.flatnonzero((lengths > wanted / 2) & (lengths < 2 * wanted))
+    picks = rng.choice(suitable, (rows, -(-cols // width)))
 
     def picked(offset: int, group_bytes: int) -> NDArray[np.uint8]:
         groups = stored[offset:][: pool.rows * group_bytes].reshape(pool.rows, -1)
