@@ -95,6 +95,11 @@ def test_an_old_file_has_mla_maps_together(tmp_path):
     assert_gives_its_twin(converter, tmp_path)
 
 
+def test_mla_maps_that_lie_together_are_not_rounded_again_either(tmp_path):
+    model = converted("glm", tmp_path, part_maps=False).write(tmp_path / "model.gguf")
+    assert_same_bits(logits(model, bits=4), logits(model, bits=32))
+
+
 def test_spare_copies_of_maps_and_indexers_are_passed_over(tmp_path):
     converter = converted("glm", tmp_path)
     converter.add("blk.0.attn_kv_b.weight", np.ones((192, 64)))

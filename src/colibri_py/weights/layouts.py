@@ -102,6 +102,8 @@ def blaming(config: Config) -> Iterator[None]:
 
 def _held(entry: MatrixEntry, source: Source, bits: int) -> Held:
     if entry.formula:
+        if source.config.quantized_types:  # The formula's inputs may have been rounded already.
+            bits = AS_STORED
         held_as = format_for_floats(Format.F32, entry.cols, bits, entry.precision)
         kept = [source.find(part, entry) for part in entry.parts if source.has(part.own_tensor)]
         # A container has it ready. A config alone only implies a format, which is not this one's.
