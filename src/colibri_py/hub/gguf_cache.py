@@ -54,7 +54,7 @@ class Copy:
                 )
                 places[file] = path if is_sound else None
             else:
-                places[file] = next((d / path.name for d in dirs if (d / path.name).exists()), None)
+                places[file] = _find_in(dirs, path.name, listing.get(file))
         first, *others = places
         if places[first] != self.paths[0] and any(
             places[file] in (None, self.snapshot.folder / file) for file in others
@@ -114,6 +114,12 @@ def _sizes(snapshot: Snapshot) -> Listing:
         return listing
     shards = {path.name: 0 for path in snapshot.folder.glob("*.safetensors")}
     return shards | sizes_in(snapshot.folder)
+
+
+def _find_in(dirs: Sequence[Path], name: str, size: int | None) -> Path | None:
+    """The parts of two quantizations may have one name, so a size that is known must match."""
+    present = (path for folder in dirs if (path := folder / name).exists())
+    return next((path for path in present if size in (None, path.stat().st_size)), None)
 
 
 def _is_whole(part: Path) -> bool:
