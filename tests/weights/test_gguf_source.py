@@ -131,6 +131,7 @@ def test_a_tensor_that_would_change_results_is_refused(converter, tmp_path, name
         ("embedding_length", "wide"),
         ("rope.dimension_count", 16),
         ("rope.scaling.type", "longrope"),
+        ("rope.scaling.yarn_log_multiplier", 0.1),
         ("rope.scaling.finetuned", False),
         ("logit_scale", None),
     ],

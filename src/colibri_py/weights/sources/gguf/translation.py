@@ -84,6 +84,7 @@ class Translation:
         keys = self.keys
         keys.only("rope.scaling.attn_factor", 1, reason="it is not supported")
         keys.only("rope.scaling.yarn_ext_factor", 1, -1, reason="it is not supported")
+        keys.only("rope.scaling.yarn_log_multiplier", 0, reason="it is not supported")
         section: dict[str, Any] = {"rope_theta": keys.number("rope.freq_base", 10000)}
         kind = keys.get("rope.scaling.type", "linear")
         factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 0))

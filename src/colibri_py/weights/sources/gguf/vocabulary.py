@@ -75,9 +75,9 @@ class GgufVocabulary:
         # Files of fine-tuned models often have a marker down as an ordinary token.
         markers = [token for token in self._spelled_ends if spellings[token].startswith("<|")]
         for role in ("bos", *_END_ROLES):
-            token = self.token_in_role(role)
-            if token is not None and (token in added or _is_bracketed(spellings[token])):
-                markers.append(token)
+            named = self.token_in_role(role)
+            if named is not None and (named in added or _is_bracketed(spellings[named])):
+                markers.append(named)
         return added | dict.fromkeys(markers, TokenType.CONTROL)
 
     def end_ids(self) -> frozenset[int]:
