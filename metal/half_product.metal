@@ -195,7 +195,11 @@ inline bool cb_find_half_rows(constant CbProductArguments& args, device const uc
     uint row = tile.first_row + i % cb_half_side;
     tile.rows[i] = cb_paired_row(args, first, row, i / cb_half_side, cb_half_side);
     cb_prefetch(tile.rows[i].codes + first_byte);
-    cb_prefetch(tile.rows[i].scales + (kInBlocks && lane % 2 == 1 ? args.matrix.bias_distance : 0));
+    // Without a plane of scales, every thread would ask for one line, and they would queue for it.
+    if (!kInBlocks || args.matrix.scale_stride != 0u) {
+      cb_prefetch(tile.rows[i].scales +
+                  (kInBlocks && lane % 2 == 1 ? args.matrix.bias_distance : 0));
+    }
   }
   uint row = lane / 8;
   tile.bias = cb_bias(args, biases, ids, tile.input, tile.first_row + row % tile.own_rows,
