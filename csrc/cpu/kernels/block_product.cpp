@@ -10,7 +10,7 @@ namespace blocks {
 namespace {
 
 constexpr int kInputsAtOnce = kBytes == 32 ? 2 : 4;  // AVX2 has half the registers
-constexpr Index kLeastPrefetchBytes = 4096;
+constexpr Index kLeastPrefetchBytes = 8192;
 
 // The two kinds of source have the same members. `move_to` comes before the others.
 template <Format kFormat>
@@ -48,33 +48,31 @@ class ThroughCache {
 
   explicit ThroughCache(const MatrixView& weights) : weights_(weights), unpacker_(weights.layout) {}
 
+  // Several chunks at once, since a load of what narrower stores have just written must wait.
   void move_to(Index row, Index chunk, Index rows_ahead) {
-    unpacker_.ask_for_chunk(weights_, row + rows_ahead, chunk);
-    unpacker_.unpack(weights_, row, chunk, unpacked_);
+    current_ = chunk % kChunksAtOnce;
+    const Index left = ceil_div(weights_.layout.cols, kChunkCols) - chunk;
+    for (Index i = 0; current_ == 0 && i < std::min(left, kChunksAtOnce); ++i) {
+      unpacker_.ask_for_chunk(weights_, row + rows_ahead, chunk + i);
+      unpacker_.unpack(weights_, row, chunk + i, unpacked_[i]);
+    }
   }
-  Codes codes(int vector) const { return unpacked_.codes[vector]; }
-  const Factors& factors() const { return unpacked_.factors; }
+  Codes codes(int vector) const { return unpacked_[current_].codes[vector]; }
+  const Factors& factors() const { return unpacked_[current_].factors; }
   int zero() const { return unpacker_.shape.zero; }
 
  private:
+  static constexpr Index kChunksAtOnce = 16;
+
   const MatrixView& weights_;
   const Unpacker unpacker_;
-  Unpacked unpacked_;
+  Unpacked unpacked_[kChunksAtOnce];
+  Index current_ = 0;
 };
 
 // One input's sums for one row. Vectors take turns, so that a sum need not wait for the last.
 struct RowSums {
-  float total() const {
-    const Sums both = products[0] + products[1];
-    Floats folded = offsets;
-    if constexpr (kLanes < kWidth) {
-      return join_lanes(folded) + ((both[0] + both[2]) + (both[1] + both[3]));
-    }
-    for (int lane = 0; lane + kWidth <= kLanes; lane += kWidth) {
-      folded += load(reinterpret_cast<const float*>(&both) + lane);
-    }
-    return join_lanes(folded);
-  }
+  float total() const { return sum_of_lanes(products[0] + products[1], offsets); }
 
   Sums products[2];
   Floats offsets;

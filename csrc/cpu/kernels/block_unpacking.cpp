@@ -7,12 +7,30 @@ namespace colibri::cpu::COLIBRI_ISA::blocks {
 namespace {
 
 template <typename Format>
-void unpack_with(const Stored& stored, Unpacked& out) {
+[[gnu::flatten]] void unpack_with(const Stored& stored, Unpacked& __restrict out) {
+  if constexpr (requires { Format::eight; }) {
+    const std::uint8_t* block = stored.codes;
+#pragma GCC unroll 1
+    for (Index group = 0; group < kChunkCols / kScaleGroup; ++group) {
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) {
+        ulong eight = Format::eight(block, group, i);
+        asm("" : "+r"(eight));  // or the compiler gathers the four into a vector, which is slower
+        store(reinterpret_cast<std::uint8_t*>(out.codes) + kScaleGroup * group + 8 * i, eight);
+      }
+    }
+  } else {
 #pragma GCC unroll 16
-  for (int vector = 0; vector < kChunkVectors; ++vector) {
-    out.codes[vector] = Format::codes(stored, vector * kBytes);
+    for (int vector = 0; vector < kChunkVectors; ++vector) {
+      out.codes[vector] = Format::codes(stored, vector * kBytes);
+    }
   }
-  out.factors = Format::factors(stored);
+  const Factors factors = Format::factors(stored);
+#pragma GCC unroll 2
+  for (int half = 0; half < Format::kShape.halves; ++half) {
+    out.factors.scales[half] = factors.scales[half];
+    out.factors.offsets[half] = factors.offsets[half];
+  }
 }
 
 struct Entry {
@@ -53,6 +71,17 @@ void Unpacker::unpack(const MatrixView& matrix, Index row, Index chunk, Unpacked
   const std::uint8_t* scales = matrix.scales(row) + chunk * scale_bytes_;
   if ((chunk + 1) * kChunkCols <= layout.cols) {
     return unpack_({layout, codes, scales, scales + layout.bias_distance}, out);
+  }
+  // What follows a row's end may be read, unless the matrix ends too. Its factors are then dropped.
+  const Index rows_left = layout.rows - 1 - row;
+  if (rows_left * layout.code_stride >= code_bytes_ &&
+      rows_left * layout.scale_stride >= scale_bytes_) {
+    unpack_({layout, codes, scales, scales + layout.bias_distance}, out);
+    const Ints in_row =
+        Ints{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<int>(layout.cols % kChunkCols / kScaleGroup);
+    out.factors.scales[0] = in_row ? out.factors.scales[0] : 0;
+    out.factors.offsets[0] = in_row ? out.factors.offsets[0] : 0;
+    return;
   }
   std::uint8_t padded_codes[kChunkCols] = {};
   std::uint8_t padded_factors[2][sizeof(Floats)] = {};

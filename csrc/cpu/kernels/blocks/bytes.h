@@ -206,6 +206,24 @@ inline Sums multiply_add(Sums a, Sums b, Sums c) {
 #endif
 #endif
 
+// Of both vectors together.
+[[gnu::always_inline]] inline float sum_of_lanes(Sums sums, Floats more) {
+#if defined(__AVX512VNNI__)
+  more += _mm512_castps512_ps256(sums) + _mm512_extractf32x8_ps(sums, 1);
+#elif defined(__AVX2__)
+  more += sums;
+#endif
+#if defined(__AVX2__)
+  const __m128 four = _mm256_castps256_ps128(more) + _mm256_extractf128_ps(more, 1);
+  const __m128 two = four + _mm_movehl_ps(four, four);
+  return two[0] + two[1];
+#else
+  const auto halves = as_type<std::array<Sums, 2> >(more);
+  const Sums four = sums + (halves[0] + halves[1]);
+  return (four[0] + four[2]) + (four[1] + four[3]);
+#endif
+}
+
 // Stores the low bytes of 32 numbers.
 inline void store_low_bytes(const Words (&numbers)[4], std::int8_t* bytes) {
 #if defined(__AVX2__)

@@ -1,4 +1,6 @@
 // A reader for each format whose blocks hold indices into a codebook.
+//
+// In place of `codes` they have `eight(block, group, i)`: run i of a group of 32 columns.
 #pragma once
 
 #include "core/codebooks.h"
@@ -8,14 +10,28 @@ namespace colibri::cpu::COLIBRI_ISA::blocks {
 
 inline constexpr int kSignedZero = 64;  // above every magnitude
 
-inline ulong with_signs(ulong magnitudes, uint signs) {
-  return kSignedZero * kEachOfEight + magnitudes - 2 * (magnitudes & kByteMasks[signs]);
-}
+// Eight signs, in a form that takes magnitudes to codes with no carry from byte to byte.
+struct Signs {
+  ulong apply(ulong magnitudes) const { return (magnitudes ^ flipped) + added; }
 
-// Of the low seven bits. The eighth sign makes the number of minuses even.
-inline uint with_parity(uint bits) {
-  return (bits & 127) | __builtin_parity(bits & 127) << 7;
-}
+  ulong flipped;
+  ulong added;
+};
+
+// By their bits. Where seven are stored, the eighth makes the number of minuses even.
+template <int kBits>
+inline constexpr auto kSigns = [] {
+  std::array<Signs, 1 << kBits> table{};
+  for (uint stored = 0; stored < table.size(); ++stored) {
+    const uint bits = kBits == 8 ? stored : stored | std::popcount(stored) % 2 << 7;
+    for (int i = 0; i < 8; ++i) {
+      const bool is_minus = bits >> i & 1;
+      table[stored].flipped |= ulong(is_minus ? kSignedZero - 1 : 0) << (8 * i);
+      table[stored].added |= ulong(is_minus ? 1 : kSignedZero) << (8 * i);
+    }
+  }
+  return table;
+}();
 
 inline ulong two_rows(const std::uint8_t (&first)[4], const std::uint8_t (&second)[4]) {
   return load<uint>(first) | ulong{load<uint>(second)} << 32;
@@ -30,22 +46,13 @@ inline Floats top_nibbles(const std::uint8_t* words, int stride) {
   return to_floats(from_lanes<Ints>([&](int i) { return words[i * stride + 3] >> 4; }));
 }
 
-// Derived::eight(block, i) gives the codes of columns 8i to 8i + 7.
-template <typename Derived>
-struct ByEights {
-  [[gnu::always_inline]] static Codes codes(const Stored& stored, int col) {
-    return by_eights(col, [&](int i) { return Derived::eight(stored.codes, i); });
-  }
-};
-
 template <>
-struct Reader<Format::kIq2Xxs> : ByEights<Reader<Format::kIq2Xxs>> {
+struct Reader<Format::kIq2Xxs> {
   static constexpr Shape kShape{kSignedZero, 127, 1, false};
 
-  static ulong eight(const std::uint8_t* block, int i) {
-    const std::uint8_t* group = block + i / 4 * 8;
-    return with_signs(load<ulong>(kCodebooks.iq2_xxs[group[i % 4]]),
-                      with_parity(load<uint>(group + 4) >> (i % 4 * 7)));
+  static ulong eight(const std::uint8_t* block, Index group, int i) {
+    const Signs& signs = kSigns<7>[load<uint>(block + 8 * group + 4) >> (7 * i) & 127];
+    return signs.apply(load<ulong>(kCodebooks.iq2_xxs[block[8 * group + i]]));
   }
 
   static Factors factors(const Stored& stored) {
@@ -60,12 +67,12 @@ inline Factors iq2_factors(const std::uint8_t* scale, const std::uint8_t* nibble
 }
 
 template <>
-struct Reader<Format::kIq2Xs> : ByEights<Reader<Format::kIq2Xs>> {
+struct Reader<Format::kIq2Xs> {
   static constexpr Shape kShape{kSignedZero, 127, 2, false};
 
-  static ulong eight(const std::uint8_t* block, int i) {
-    const uint bits = load<std::uint16_t>(block + 2 * i);
-    return with_signs(load<ulong>(kCodebooks.iq2_xs[bits & 511]), with_parity(bits >> 9));
+  static ulong eight(const std::uint8_t* block, Index group, int i) {
+    const uint bits = load<std::uint16_t>(block + 8 * group + 2 * i);
+    return kSigns<7>[bits >> 9].apply(load<ulong>(kCodebooks.iq2_xs[bits & 511]));
   }
 
   static Factors factors(const Stored& stored) {
@@ -74,12 +81,12 @@ struct Reader<Format::kIq2Xs> : ByEights<Reader<Format::kIq2Xs>> {
 };
 
 template <>
-struct Reader<Format::kIq2S> : ByEights<Reader<Format::kIq2S>> {
+struct Reader<Format::kIq2S> {
   static constexpr Shape kShape{kSignedZero, 127, 2, false};
 
-  static ulong eight(const std::uint8_t* block, int i) {
-    const int index = block[i] | (block[64 + i / 4] >> (i % 4 * 2) & 3) << 8;
-    return with_signs(load<ulong>(kCodebooks.iq2_s[index]), block[32 + i]);
+  static ulong eight(const std::uint8_t* block, Index group, int i) {
+    const int index = block[4 * group + i] | (block[64 + group] >> (2 * i) & 3) << 8;
+    return kSigns<8>[block[32 + 4 * group + i]].apply(load<ulong>(kCodebooks.iq2_s[index]));
   }
 
   static Factors factors(const Stored& stored) {
@@ -88,13 +95,13 @@ struct Reader<Format::kIq2S> : ByEights<Reader<Format::kIq2S>> {
 };
 
 template <>
-struct Reader<Format::kIq3Xxs> : ByEights<Reader<Format::kIq3Xxs>> {
+struct Reader<Format::kIq3Xxs> {
   static constexpr Shape kShape{kSignedZero, 127, 1, false};
 
-  static ulong eight(const std::uint8_t* block, int i) {
-    const auto& rows = kCodebooks.iq3_xxs;
-    return with_signs(two_rows(rows[block[2 * i]], rows[block[2 * i + 1]]),
-                      with_parity(load<uint>(block + 64 + i / 4 * 4) >> (i % 4 * 7)));
+  static ulong eight(const std::uint8_t* block, Index group, int i) {
+    const std::uint8_t* indices = block + 8 * group + 2 * i;
+    const Signs& signs = kSigns<7>[load<uint>(block + 64 + 4 * group) >> (7 * i) & 127];
+    return signs.apply(two_rows(kCodebooks.iq3_xxs[indices[0]], kCodebooks.iq3_xxs[indices[1]]));
   }
 
   static Factors factors(const Stored& stored) {
@@ -103,15 +110,14 @@ struct Reader<Format::kIq3Xxs> : ByEights<Reader<Format::kIq3Xxs>> {
 };
 
 template <>
-struct Reader<Format::kIq3S> : ByEights<Reader<Format::kIq3S>> {
+struct Reader<Format::kIq3S> {
   static constexpr Shape kShape{kSignedZero, 127, 1, false};
 
-  static ulong eight(const std::uint8_t* block, int i) {
-    const auto index = [&](int four) {
-      return block[four] | (block[64 + four / 8] >> (four % 8) & 1) << 8;
+  static ulong eight(const std::uint8_t* block, Index group, int i) {
+    const auto row = [&](int four) -> const auto& {
+      return kCodebooks.iq3_s[block[8 * group + four] | (block[64 + group] >> four & 1) << 8];
     };
-    const auto& rows = kCodebooks.iq3_s;
-    return with_signs(two_rows(rows[index(2 * i)], rows[index(2 * i + 1)]), block[72 + i]);
+    return kSigns<8>[block[72 + 4 * group + i]].apply(two_rows(row(2 * i), row(2 * i + 1)));
   }
 
   static Factors factors(const Stored& stored) {
@@ -123,17 +129,17 @@ struct Reader<Format::kIq3S> : ByEights<Reader<Format::kIq3S>> {
 // IQ1's -1, 0 and 1 are all moved up or down by an eighth. Counted in eighths, they are integers.
 inline constexpr int kIq1Zero = 9;
 
-inline ulong iq1_row(int index, bool moved_down) {
-  return load<ulong>(kCodebooks.iq1[index]) + (moved_down ? 0 : 2 * kEachOfEight);
+inline ulong iq1_row(int index, ulong moved_down) {
+  return load<ulong>(kCodebooks.iq1[index]) + ((moved_down - 1) & 2 * kEachOfEight);
 }
 
 template <>
-struct Reader<Format::kIq1S> : ByEights<Reader<Format::kIq1S>> {
+struct Reader<Format::kIq1S> {
   static constexpr Shape kShape{kIq1Zero, 18, 1, false};
 
-  static ulong eight(const std::uint8_t* block, int i) {
-    const int bits = load<std::uint16_t>(block + 32 + i / 4 * 2);
-    return iq1_row(block[i] | (bits >> (i % 4 * 3) & 7) << 8, bits >> 15);
+  static ulong eight(const std::uint8_t* block, Index group, int i) {
+    const int bits = load<std::uint16_t>(block + 32 + 2 * group);
+    return iq1_row(block[4 * group + i] | (bits >> (3 * i) & 7) << 8, bits >> 15);
   }
 
   static Factors factors(const Stored& stored) {
@@ -143,12 +149,12 @@ struct Reader<Format::kIq1S> : ByEights<Reader<Format::kIq1S>> {
 };
 
 template <>
-struct Reader<Format::kIq1M> : ByEights<Reader<Format::kIq1M>> {
+struct Reader<Format::kIq1M> {
   static constexpr Shape kShape{kIq1Zero, 18, 2, false};
 
-  static ulong eight(const std::uint8_t* block, int i) {
-    const int nibble = block[32 + i / 2] >> (i % 2 * 4);
-    return iq1_row(block[i] | (nibble & 7) << 8, nibble & 8);
+  static ulong eight(const std::uint8_t* block, Index group, int i) {
+    const int nibble = block[32 + 2 * group + i / 2] >> (i % 2 * 4);
+    return iq1_row(block[4 * group + i] | (nibble & 7) << 8, nibble >> 3 & 1);
   }
 
   // Each of four 16-bit words has four numbers of 3 bits, and then a quarter of the block's scale.

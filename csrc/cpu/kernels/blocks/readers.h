@@ -25,23 +25,6 @@ template <int kRun, int kBits, int kPlace = 0>
   return (bytes >> shifts << kPlace) & (((1u << kBits) - 1) * kEachByte << kPlace);
 }
 
-// Eight columns at a time: eight(i) has those from 8i on, a byte each.
-template <typename Eight>
-[[gnu::always_inline]] inline Codes by_eights(int col, const Eight& eight) {
-  return Codes(from_lanes<Longs>([&](int lane) -> ulong { return eight(col / 8 + lane); }));
-}
-
-// For each byte, eight bytes that are all ones where it has a bit set.
-inline constexpr auto kByteMasks = [] {
-  std::array<ulong, 256> masks{};
-  for (int byte = 0; byte < 256; ++byte) {
-    for (int bit = 0; bit < 8; ++bit) {
-      masks[byte] |= (byte >> bit & 1) * ulong{255} << (8 * bit);
-    }
-  }
-  return masks;
-}();
-
 inline Floats bytes_as_floats(ulong bytes) {
   return to_floats(load_int8(&bytes));
 }
@@ -78,10 +61,12 @@ struct SmallBlocks {
     if constexpr (!kFifthBits) {
       return nibbles;
     }
-    const auto fifth = [&](int i) {
-      return kByteMasks[stored.codes[i / 4 * kBlockBytes + kFifthBitsAt + i % 4]];
-    };
-    return nibbles | (by_eights(col, fifth) & 16 * kEachByte);
+    const auto words = from_lanes<Codes>([&](int lane) {
+      return load<uint>(stored.codes + (col + 4 * lane) / 32 * kBlockBytes + kFifthBitsAt);
+    });
+    const auto shifts = from_lanes<Codes>([&](int lane) { return uint(col + 4 * lane) % 32; });
+    // The product takes each of a lane's four bits to a byte of its own.
+    return nibbles | ((words >> shifts & 15) * 0x02040810 & 16 * kEachByte);
   }
 
   static Factors factors(const Stored& stored) {
@@ -249,7 +234,8 @@ struct AffineReader {
       const Codes pairs = widened(stored.codes + col / 2);
       return (pairs | pairs << 4) & 15 * kEachByte;
     } else {
-      const auto eight = [&](int i) {
+      const auto eight = [&](int lane) {
+        const int i = col / 8 + lane;
         const int start = std::min(i * kBits, kChunkCols / 8 * kBits - 8);  // within the chunk
         return load<ulong>(stored.codes + start) >> (8 * (i * kBits - start));
       };
@@ -258,7 +244,7 @@ struct AffineReader {
         const ulong mask = ((ulong{1} << (codes * kBits)) - 1) * starts;
         return (clusters & mask) | (clusters >> (codes * kBits) & mask) << (8 * codes);
       };
-      const Longs fours = part(Longs(by_eights(col, eight)), 4, 1);
+      const Longs fours = part(from_lanes<Longs>(eight), 4, 1);
       return Codes(part(part(fours, 2, 0x0000000100000001), 1, 0x0001000100010001));
     }
   }
