@@ -63,3 +63,4 @@ endif()
 
 include(cmake/cuda.cmake)
 include(cmake/metal.cmake)
+include(cmake/vulkan.cmake)

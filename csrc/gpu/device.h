@@ -1,7 +1,9 @@
 // The little that a GPU's own API must provide. All else about running on a GPU is portable.
 #pragma once
 
+#include <filesystem>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -90,10 +92,23 @@ class Device : public std::enable_shared_from_this<Device> {
   virtual void wait() = 0;
 };
 
+// One of the processors that the system's Vulkan drivers offer.
+struct VulkanDevice {
+  int index;
+  std::string name;
+  std::string kind;   // "discrete", "integrated", "virtual", "software" or "other"
+  Index memory;       // bytes that it can use
+  std::string unfit;  // why the kernels cannot run on it; empty if they can
+};
+
+using CacheFolder = std::optional<std::filesystem::path>;
+
 // Each is defined only in a build that has its backend, and throws DeviceError saying why it
 // cannot start.
 std::shared_ptr<Device> open_metal_device();
 std::shared_ptr<Device> open_cuda_device();
+std::shared_ptr<Device> open_vulkan_device(int index, bool exact, const CacheFolder& cache_folder);
+std::vector<VulkanDevice> list_vulkan_devices();
 
 // Compiles every kernel and builds its pipeline on whatever Metal device there is, even one too old
 // to run them. Returns the kernels' names.

@@ -100,7 +100,9 @@ std::unique_ptr<Program> GpuBackend::compile(const Recording& recording) {
 }
 
 DeviceError not_built(const std::string& name) {
-  const std::string reason = name == "cuda" ? why_no_cuda() : "it is built on macOS";
+  const std::string reason = name == "cuda"     ? why_no_cuda()
+                             : name == "vulkan" ? why_no_vulkan()
+                                                : "it is built on macOS";
   return DeviceError(concat("this build of colibri has no ", name, " backend: ", reason));
 }
 
@@ -114,6 +116,9 @@ std::vector<std::string> built_backends() {
 #ifdef COLIBRI_HAS_CUDA
   names.emplace_back("cuda");
 #endif
+#ifdef COLIBRI_HAS_VULKAN
+  names.emplace_back("vulkan");
+#endif
   return names;
 }
 
@@ -122,6 +127,22 @@ std::string why_no_cuda() {
   return COLIBRI_WHY_NO_CUDA;
 #else
   return "";
+#endif
+}
+
+std::string why_no_vulkan() {
+#ifdef COLIBRI_WHY_NO_VULKAN
+  return COLIBRI_WHY_NO_VULKAN;
+#else
+  return "";
+#endif
+}
+
+std::vector<VulkanDevice> vulkan_devices() {
+#ifdef COLIBRI_HAS_VULKAN
+  return list_vulkan_devices();
+#else
+  throw not_built("vulkan");
 #endif
 }
 
@@ -141,13 +162,18 @@ bool metal_is_emulated() {
 #endif
 }
 
-std::shared_ptr<Backend> make_backend(const std::string& name, bool exact) {
+std::shared_ptr<Backend> make_backend(const std::string& name, bool exact,
+                                      [[maybe_unused]] int device_index,
+                                      [[maybe_unused]] const CacheFolder& cache_folder) {
   std::shared_ptr<Device> device;
 #ifdef COLIBRI_HAS_METAL
   device = name == "metal" ? open_metal_device() : device;
 #endif
 #ifdef COLIBRI_HAS_CUDA
   device = name == "cuda" ? open_cuda_device() : device;
+#endif
+#ifdef COLIBRI_HAS_VULKAN
+  device = name == "vulkan" ? open_vulkan_device(device_index, exact, cache_folder) : device;
 #endif
   if (!device) {
     throw not_built(name);

@@ -1,3 +1,5 @@
+#include <nanobind/stl/filesystem.h>
+
 #include "cpu/cpu_backend.h"
 #include "gpu/gpu_backend.h"
 #include "python/bindings.h"
@@ -23,6 +25,13 @@ void bind_backends(nb::module_& module) {
       .def_ro("purgeable", &gpu::MacMemory::purgeable)
       .def_ro("wired", &gpu::MacMemory::wired)
       .def_ro("compressor", &gpu::MacMemory::compressor);
+
+  nb::class_<gpu::VulkanDevice>(module, "VulkanDevice")
+      .def_ro("index", &gpu::VulkanDevice::index)
+      .def_ro("name", &gpu::VulkanDevice::name)
+      .def_ro("kind", &gpu::VulkanDevice::kind)
+      .def_ro("memory", &gpu::VulkanDevice::memory)
+      .def_ro("unfit", &gpu::VulkanDevice::unfit);
 
   const auto write = [](Backend& backend, const std::shared_ptr<Buffer>& buffer, Index offset,
                         const ConstByteArray& bytes) {
@@ -51,9 +60,12 @@ void bind_backends(nb::module_& module) {
   module.def("cpu_backend", cpu::make_backend, "threads"_a, "exact"_a, "instruction_set"_a);
   module.def("built_gpu_backends", gpu::built_backends);
   module.def("why_no_cuda", gpu::why_no_cuda);
+  module.def("why_no_vulkan", gpu::why_no_vulkan);
+  module.def("vulkan_devices", gpu::vulkan_devices, WithoutGil());
   module.def("mac_memory", gpu::mac_memory);
   module.def("metal_is_emulated", gpu::metal_is_emulated);
-  module.def("gpu_backend", gpu::make_backend, "name"_a, "exact"_a, WithoutGil());
+  module.def("gpu_backend", gpu::make_backend, "name"_a, "exact"_a, "device"_a = 0,
+             "cache_folder"_a = nb::none(), WithoutGil());
   module.def("count_gpu_temporaries", gpu::count_temporaries, "recording"_a, "exact"_a);
   module.def("compile_metal_kernels", gpu::compile_kernels, WithoutGil());
 }
