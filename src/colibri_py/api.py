@@ -65,6 +65,7 @@ def load(
     expert_cache: float | None = None,
     ram: float | None = None,
     vram: float | None = None,
+    gpu: int | str | None = None,
     dirs: Sequence[Folder] = (),
     cache_dir: Folder | None = None,
     reuse: bool = True,
@@ -86,7 +87,7 @@ def load(
     Raises:
         InputError: A setting is not valid.
         CheckpointError: The model's files are missing, damaged or of an unknown kind.
-        DeviceError: The GPU that `backend` names cannot start.
+        DeviceError: The GPU that `backend` or `gpu` names cannot start.
     """
     arguments = locals()
     if not isinstance(model, str | os.PathLike):

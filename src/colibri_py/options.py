@@ -16,8 +16,11 @@ from typing import Any, NamedTuple, Self, TypeVar, get_args
 from colibri_py.errors import InputError
 from colibri_py.files import Folder, expand_folder
 
-BACKENDS = ("auto", "cpu", "metal", "cuda")
-PREFER_METAL = "prefer-metal"  # what K3_METAL=1 selects
+BACKENDS = ("auto", "cpu", "metal", "cuda", "vulkan")
+# What upstream's variables select: K3_METAL=1, K3_VK=1 and K3_VK=0
+PREFER_METAL, PREFER_VULKAN, WITHOUT_VULKAN = "prefer-metal", "prefer-vulkan", "without-vulkan"
+PREFERRED = {PREFER_METAL: "metal", PREFER_VULKAN: "vulkan"}
+AUTOMATIC = ("auto", WITHOUT_VULKAN)
 BITS = (4, 8, 16, 32)
 MOST_THREADS = 1024  # as the CPU backend has it
 MOST_GIGABYTES = 1e9  # so that a count of bytes fits 64 bits
@@ -40,6 +43,10 @@ class Rule(NamedTuple):
 
 
 NOT_EMPTY = Rule("non-empty text", lambda text: isinstance(text, str) and text != "")
+
+
+def _names_gpu(gpu: object) -> bool:
+    return NOT_EMPTY.holds(gpu) or (type(gpu) is int and gpu >= 0)
 
 
 def _are_biases(biases: object) -> bool:
@@ -81,6 +88,8 @@ class Option:
     @cached_property
     def kind(self) -> object:
         """The type of one value."""
+        if self.annotation == int | str | None:  # a flag gives either as text
+            return str
         return next(
             kind
             for kind in (bool, int, float, str, Folder, Biases)
@@ -172,12 +181,14 @@ class Settings:
     """The choices that are fixed when a model loads. `None` leaves a choice to the engine.
 
     A GB is 10^9 bytes. The backend "prefer-metal" takes Metal, or else warns and takes the CPU.
+    So does "prefer-vulkan" with Vulkan, and "without-vulkan" is "auto" but for Vulkan.
     """
 
     backend: str = option(
         "auto",
-        choices=(*BACKENDS, PREFER_METAL),
-        help="Where to run. Without it, K3_METAL=1 tries Metal and then the CPU.",
+        choices=(*BACKENDS, *PREFERRED, WITHOUT_VULKAN),
+        help="Where to run. Without it, K3_METAL=1 tries Metal and then the CPU. "
+        "K3_VK=1 or COLI_VULKAN=1 does so with Vulkan, and 0 keeps Vulkan off.",
     )
     bits: int | None = option(
         None,
@@ -222,7 +233,14 @@ class Settings:
         None,
         le=MOST_GIGABYTES,
         metavar="GB",
+        variable="K3_VK_GB",
         help="The most memory to take on the GPU. By default what is free.",
+    )
+    gpu: int | str | None = option(
+        None,
+        rule=Rule("a number or part of a name", _names_gpu),
+        metavar="N|NAME",
+        help="Run through Vulkan on the GPU with this number, or with this in its name.",
     )
     dirs: Sequence[Folder] = option(
         (),
@@ -260,6 +278,10 @@ class Settings:
             self._ignore("state_size", "without a state_dir")
         if self.backend == "cpu":
             self._ignore("vram", "on the cpu backend")
+        if self.backend in ("cpu", "metal", "cuda"):
+            self._ignore("gpu", f"on the {self.backend} backend: it picks among Vulkan's devices")
+        elif self.gpu is not None:
+            object.__setattr__(self, "backend", "vulkan")
 
     @property
     def page_bits(self) -> int:

@@ -19,7 +19,7 @@ from colibri_py.tools.forecast.report import forecast
 from colibri_py.tools.profiling.limits import Limits
 from tests.cli.command import command_line
 from tests.engine.running import load_engine
-from tests.support.backends import needs_gpu
+from tests.support.backends import CARDS
 from tests.support.tiny_models import GRANITE_CONFIG, write_granite
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -115,9 +115,9 @@ def test_the_peak_on_a_card_includes_what_was_loaded(model, monkeypatch):
     assert report["peak_vram_bytes"] > report["held_bytes"]
 
 
-@needs_gpu("cuda")
-def test_the_peak_on_a_real_card_includes_what_was_loaded(model):
-    report = bench(model, "--backend", "cuda", *SHORT)
+@pytest.mark.parametrize("card", CARDS[1:])
+def test_the_peak_on_a_real_card_includes_what_was_loaded(model, card):
+    report = bench(model, "--backend", card, *SHORT)
     assert report["peak_vram_bytes"] > report["held_bytes"]
 
 

@@ -13,7 +13,7 @@ from colibri_py.runtime.forward import ForwardPass
 from colibri_py.runtime.phase import Phase
 from tests.engine.pretend_gpu import PretendCard
 from tests.engine.running import assert_same_bits, prompt
-from tests.support.backends import needs_gpu
+from tests.support.backends import CARDS
 from tests.support.building import from_files
 from tests.support.tiny_models import write_granite, write_k3
 
@@ -99,15 +99,15 @@ def test_a_growing_context_takes_from_the_experts_and_gives_back(
     assert held(engine)[0] == pytest.approx(at_first, abs=engine.plan.slot_bytes)
 
 
-@pytest.mark.parametrize("place", ["pretended", pytest.param("cuda", marks=needs_gpu("cuda"))])
+@pytest.mark.parametrize("place", CARDS)
 def test_what_a_cards_cache_gives_up_is_freed(folder, limit, place):
     limit(0.8, host=10**9)
-    card = PretendCard() if place == "pretended" else gpu_backend("cuda", exact=True)
+    card = PretendCard() if place == "pretended" else gpu_backend(place, exact=True)
     engine, peaks = load_engine(folder, Settings("cuda", **EXACT), backend=card), []
     for _ in range(3):
         Cursor(engine).prefill(prompt(1100))
         peaks.append(card.peak_vram_bytes())
-    if place == "cuda":
+    if place != "pretended":
         assert peaks[2] - peaks[0] < engine.plan.slot_bytes
     else:
         holder = engine._loaded.placement._resizable

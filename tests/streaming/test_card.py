@@ -16,7 +16,7 @@ from colibri_py.runtime.backend import gpu_backend
 from colibri_py.streaming.split import SplitPolicy
 from tests.engine.pretend_gpu import PretendCard
 from tests.engine.running import Tracer, assert_same_bits, fixed_bytes, load, load_engine, prompt
-from tests.support.backends import needs_gpu
+from tests.support.backends import CARDS
 from tests.support.building import from_files
 from tests.support.tiny_models import write_k3
 
@@ -40,10 +40,14 @@ def expected(deep):
     return answer(load(deep, bits=BITS))
 
 
-@pytest.fixture(params=["pretended", pytest.param("cuda", marks=needs_gpu("cuda"))])
+@pytest.fixture(params=CARDS)
 def start(request, deep, monkeypatch):
     def start(budget):
-        card = gpu_backend("cuda", exact=True) if request.param == "cuda" else PretendCard()
+        card = (
+            PretendCard()
+            if request.param == "pretended"
+            else gpu_backend(request.param, exact=True)
+        )
         monkeypatch.setattr("colibri_py.engine.loader.plannable_memory", lambda *_: budget)
         return load_engine(deep, SETTINGS, backend=card)
 

@@ -18,7 +18,7 @@ from tests.engine.running import assert_same_bits, load, load_engine, prompt
 from tests.ops.bounds import normal
 from tests.ops.cases import moe_block
 from tests.ops.matrices import random_weights
-from tests.support.backends import each_gpu, needs_gpu
+from tests.support.backends import CARDS, each_gpu
 from tests.support.building import from_files
 from tests.support.tiny_models import write_k3
 
@@ -65,7 +65,7 @@ def test_lots_give_the_bits_of_one_block(gpu, count, kernel):
 
 
 @pytest.mark.parametrize("slots", [3, 30])
-@pytest.mark.parametrize("name", ["pretended", pytest.param("cuda", marks=needs_gpu("cuda"))])
+@pytest.mark.parametrize("name", CARDS)
 def test_experts_that_cross_the_bus_early_change_no_bit(tmp_path, monkeypatch, name, slots):
     rows, looked_ahead, look_ahead = 270, [], Card.look_ahead
     folder = write_k3(tmp_path, experts=24, num_experts_per_token=8, moe_intermediate_size=256)
@@ -88,7 +88,7 @@ def test_experts_that_cross_the_bus_early_change_no_bit(tmp_path, monkeypatch, n
         looked_ahead.append(card.counters()["card_uploads"] - before)
 
     monkeypatch.setattr(Card, "look_ahead", counting)
-    card = gpu_backend("cuda", exact=True) if name == "cuda" else PretendCard()
+    card = PretendCard() if name == "pretended" else gpu_backend(name, exact=True)
     settings = Settings("cuda", bits=16, exact=True, ctx=512, chunk=rows, threads=1)
     engines = load_engine(folder, settings, backend=card), on_cpu
     for ids in prompt(rows), prompt(1), prompt(2):

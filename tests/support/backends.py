@@ -1,6 +1,7 @@
 """The backends that tests run on: the CPU's instruction sets, and each GPU that starts here.
 
 COLIBRI_REQUIRE_BACKEND names GPU backends, separated by commas, whose absence fails the suite.
+A software Vulkan device compiles slowly, so it is used only if that variable names vulkan.
 """
 
 import os
@@ -11,12 +12,16 @@ import pytest
 from colibri_py import _native, ops
 from colibri_py.errors import DeviceError
 from colibri_py.runtime.backend import gpu_backend
+from colibri_py.runtime.vulkan import real_gpus
 
-GPU_NAMES = ("metal", "cuda")
+GPU_NAMES = ("metal", "cuda", "vulkan")
+REQUIRED = [name for name in os.environ.get("COLIBRI_REQUIRE_BACKEND", "").split(",") if name]
 
 
 def _why_missing(name):
     try:
+        if name == "vulkan" and name not in REQUIRED:
+            real_gpus()
         gpu_backend(name, exact=True)
     except DeviceError as error:
         return f"the {name} backend does not start: {error}"
@@ -26,7 +31,7 @@ def _why_missing(name):
 WHY_MISSING = {name: reason for name in GPU_NAMES if (reason := _why_missing(name))}
 STARTED_GPUS = [name for name in GPU_NAMES if name not in WHY_MISSING]
 
-for _name in filter(None, os.environ.get("COLIBRI_REQUIRE_BACKEND", "").split(",")):
+for _name in REQUIRED:
     if _name not in STARTED_GPUS:
         _reason = WHY_MISSING.get(_name, f"the GPU backends are {GPU_NAMES}")
         raise RuntimeError(f"COLIBRI_REQUIRE_BACKEND has {_name}, but {_reason}")
@@ -65,6 +70,14 @@ each_instruction_set = pytest.mark.parametrize(
 def needs_gpu(name):
     return pytest.mark.skipif(name in WHY_MISSING, reason=WHY_MISSING.get(name, ""))
 
+
+def needs_card(name):
+    is_card = name in STARTED_GPUS and not gpu_backend(name).uses_host_memory
+    reason = WHY_MISSING.get(name, f"the {name} backend has no memory of its own here")
+    return pytest.mark.skipif(not is_card, reason=reason)
+
+
+CARDS = ["pretended", *(pytest.param(name, marks=needs_card(name)) for name in ("cuda", "vulkan"))]
 
 needs_standin = pytest.mark.skipif(
     "metal" in WHY_MISSING or not _native.metal_is_emulated(),

@@ -1,10 +1,13 @@
 """How environment variables give options their defaults. The names are upstream's."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 import click
 from click.core import ParameterSource
+
+from colibri_py.options import PREFER_METAL, PREFER_VULKAN, WITHOUT_VULKAN
 
 # These have no option. They make `run` dump tensors or replace its input: see docs/backends.md.
 _VALIDATION_VARIABLES = (
@@ -28,6 +31,8 @@ class EnvironmentOption(click.Option):
 
     def resolve_envvar_value(self, ctx: click.Context) -> str | None:
         value = super().resolve_envvar_value(ctx)
+        if value and self.envvar == "K3_VK_GB" and not _limits_vulkan(ctx, value):
+            return None
         return value and _ALIASES.get(str(self.envvar), {}).get(value, value)
 
     def get_error_hint(self, ctx: click.Context | None) -> str:
@@ -36,13 +41,31 @@ class EnvironmentOption(click.Option):
         return click.Parameter.get_error_hint(self, ctx)
 
 
-def metal_is_requested() -> bool:
-    """K3_METAL is a switch that any integer but 0 turns on."""
-    value = os.environ.get("K3_METAL") or "0"
+def _limits_vulkan(ctx: click.Context, gigabytes: str) -> bool:
+    """Upstream's K3_VK_GB is for Vulkan alone, and its 0 means no limit."""
+    with suppress(ValueError):
+        if float(gigabytes) == 0:
+            return False
+    # Click has taken --backend by now, since it is declared first.
+    return ctx.params.get("backend") in ("auto", "vulkan", PREFER_VULKAN)
+
+
+def backend_of_switches() -> str:
+    """What upstream's switches ask for. K3_VK overrides COLI_VULKAN."""
+    metal, general, own = map(_switch, ("K3_METAL", "COLI_VULKAN", "K3_VK"))
+    vulkan = general if own is None else own
+    if metal:
+        return PREFER_METAL
+    return {True: PREFER_VULKAN, False: WITHOUT_VULKAN, None: "auto"}[vulkan]
+
+
+def _switch(name: str) -> bool | None:
+    """Any integer but 0 turns it on."""
+    value = os.environ.get(name)
     try:
-        return int(value) != 0
+        return int(value) != 0 if value else None
     except ValueError:
-        hint = "the environment variable K3_METAL"
+        hint = f"the environment variable {name}"
         raise click.BadParameter(f"{value!r} is not 0 or 1", param_hint=hint) from None
 
 

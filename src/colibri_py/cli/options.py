@@ -8,11 +8,11 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from colibri_py.cli.environment import EnvironmentOption, metal_is_requested
+from colibri_py.cli.environment import EnvironmentOption, backend_of_switches
 from colibri_py.cli.usage import as_usage_error
 from colibri_py.errors import InputError
 from colibri_py.files import Folder
-from colibri_py.options import BACKENDS, PREFER_METAL, Option, Sampling, Settings, options_of
+from colibri_py.options import BACKENDS, Option, Sampling, Settings, options_of
 from colibri_py.server.options import ServerOptions
 
 Command = Callable[..., None]
@@ -35,9 +35,9 @@ class _Text(click.types.StringParamType):
         return [rv]
 
 
-def _backend_or_metal(ctx: click.Context, option: click.Parameter, value: str) -> str:
+def _backend_or_switches(ctx: click.Context, option: click.Parameter, value: str) -> str:
     is_default = ctx.get_parameter_source("backend") is ParameterSource.DEFAULT
-    return PREFER_METAL if is_default and metal_is_requested() else value
+    return backend_of_switches() if is_default else value
 
 
 # Click's attributes for each kind of option, and for those that a command takes unlike Python.
@@ -49,7 +49,7 @@ _OF_KIND: dict[object, dict[str, Any]] = {
     Folder: {"type": ExpandedPath(), "metavar": "PATH"},
 }
 _OF_NAME: dict[str, dict[str, Any]] = {
-    "backend": {"type": click.Choice(BACKENDS), "callback": _backend_or_metal},
+    "backend": {"type": click.Choice(BACKENDS), "callback": _backend_or_switches},
     "dirs": {"type": ExpandedPath(exists=True, file_okay=False)},
     "reuse": {"default": True},
     "state_dir": {"type": ExpandedPath(file_okay=False)},

@@ -1,5 +1,6 @@
 """The backends that operations run on. Each belongs to the process that made it."""
 
+from colibri_py.errors import InputError
 from colibri_py.ops.guards import operation
 from colibri_py.runtime import backend as runtime
 from colibri_py.runtime.backend import Backend
@@ -14,6 +15,11 @@ def cpu_backend(
 
 
 @operation
-def gpu_backend(name: str, *, exact: bool = False) -> Backend:
-    """The GPU through "metal" or "cuda". Raises DeviceError saying why it cannot start."""
-    return runtime.gpu_backend(name, exact=exact)
+def gpu_backend(name: str, *, exact: bool = False, gpu: int | str | None = None) -> Backend:
+    """The GPU through "metal", "cuda" or "vulkan". Raises DeviceError saying why it cannot start.
+
+    `gpu` picks one of Vulkan's devices, by its number or by part of its name.
+    """
+    if gpu is not None and name != "vulkan":
+        raise InputError(f"[gpu_backend] need the vulkan backend to pick a gpu, got {name!r}")
+    return runtime.gpu_backend(name, exact=exact, gpu=gpu)

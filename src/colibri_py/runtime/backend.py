@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from colibri_py import _native
 from colibri_py.runtime.machine import available_memory, default_threads
 from colibri_py.runtime.tensor import ELEMENT_BYTES, Tensor
+from colibri_py.runtime.vulkan import find_device
 
 Step = Callable[[], None]
 
@@ -190,6 +192,16 @@ def cpu_backend(
     return Backend("cpu", native, exact=exact)
 
 
-def gpu_backend(name: str, *, exact: bool = False) -> Backend:
-    """The GPU through "metal" or "cuda". Raises DeviceError saying why it cannot start."""
-    return Backend(name, _native.gpu_backend(name, exact), exact=exact)
+def gpu_backend(
+    name: str, *, exact: bool = False, gpu: int | str | None = None, pipelines: Path | None = None
+) -> Backend:
+    """The GPU through "metal", "cuda" or "vulkan". Raises DeviceError saying why it cannot start.
+
+    Args:
+        gpu: For Vulkan, a device's number or part of its name. By default the best there is.
+        pipelines: For Vulkan, a folder in which to keep the compiled kernels.
+    """
+    if name != "vulkan":
+        return Backend(name, _native.gpu_backend(name, exact), exact=exact)
+    native = _native.gpu_backend(name, exact, find_device(gpu).index, pipelines)
+    return Backend(name, native, exact=exact)

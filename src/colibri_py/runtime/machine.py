@@ -10,6 +10,9 @@ from colibri_py import _native
 from colibri_py.runtime.cgroups import cgroup_cores, cgroup_limit, cgroup_room
 from colibri_py.runtime.cores import apple_fast_cores, linux_fast_cores
 
+# Of the kernel's own drivers, and of those of NVIDIA, Windows, Arm and Qualcomm
+_GPU_NODES = "dri/renderD*", "nvidia*", "nvgpu", "dxg", "mali*", "kgsl*"
+
 
 def default_threads() -> int:
     """One thread for each fast physical core that this process may keep busy.
@@ -48,6 +51,11 @@ def available_memory() -> int:
 def resident_memory() -> int:
     """The bytes that this process holds now."""
     return int(psutil.Process().memory_info().rss)
+
+
+def has_gpu_driver() -> bool:
+    """False only where Linux shows no device through which any GPU could be reached."""
+    return sys.platform != "linux" or any(any(Path("/dev").glob(node)) for node in _GPU_NODES)
 
 
 def has_nvidia_driver() -> bool:

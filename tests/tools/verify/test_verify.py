@@ -165,7 +165,7 @@ def test_the_figures_of_a_difference():
     assert (check.max_abs, check.mae, check.error, check.first_bad_row) == (2, 0.5, 0.2, 2)
 
 
-@pytest.mark.parametrize("name", WHY_MISSING)
+@pytest.mark.parametrize("name", sorted(WHY_MISSING.keys() - {"vulkan"}))
 def test_a_named_gpu_is_never_replaced_by_the_cpu(name):
     assert_fails(colibri("verify", "--backend", name), WHY_MISSING[name].partition(": ")[2])
 
