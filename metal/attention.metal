@@ -85,7 +85,9 @@ inline void cb_find_entries(constant CbAttentionArguments& args, device const ul
                      cb_context(args.pages, args.spans, starts, row) - 1);
     }
     ulong head = cb_head_address(args.pages, table, row / args.spans.rows, kv_head, position);
-    entries[id] = cb_entry(args.pages, head, position);
+    CbEntry entry = cb_entry(args.pages, head, position);
+    entries[id].numbers = entry.numbers;
+    entries[id].scales = entry.scales;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
@@ -260,9 +262,9 @@ inline void cb_attend_heads(constant CbAttentionArguments& args, device const fl
     for (uint col = id; col < args.value_dim; col += cb_row_threads) {
       float4 sums = cb_weigh_column<kType>(weights, entries, count, args.value_offset + col);
       for (uint head = 0; head < heads; ++head) {
-        device float& sum = records[ulong(head) * head_stride + col];
-        float earlier = position == begin ? 0.0f : sum * cb_component(old_factor, head);
-        sum = fma(cb_component(sums, head), cb_component(new_factor, head), earlier);
+        device float* sum = records + (ulong(head) * head_stride + col);
+        float earlier = position == begin ? 0.0f : *sum * cb_component(old_factor, head);
+        *sum = fma(cb_component(sums, head), cb_component(new_factor, head), earlier);
       }
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);

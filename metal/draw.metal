@@ -91,32 +91,33 @@ inline uint4 cb_offer(uint4 kept, uint index, float weight, float before, float4
       open && before <= targets.z ? index : kept.z, open && before <= targets.w ? index : kept.w);
 }
 
-inline float4 cb_by_try(device const float* values) {
-  return float4(values[0], values[1], values[2], values[3]);
+inline float4 cb_shares(device const CbDrawRequest* request, uint level) {
+  return float4(request->shares[level][0], request->shares[level][1], request->shares[level][2],
+                request->shares[level][3]);
 }
 
 // A thread's eight logits, with minus infinity for those that are ruled out. Returns whether all
 // were finite.
 inline bool cb_load_allowed(constant CbDrawArguments& args, device const float* logits,
-                            device const CbDrawRequest& request, uint first, thread float* own) {
+                            device const CbDrawRequest* request, uint first, thread float* own) {
   bool is_finite = true;
 #pragma unroll
   for (uint i = 0; i < 8; ++i) {
     float logit = logits[min(first + i, args.tokens - 1)];
     is_finite = is_finite && cb_magnitude(logit) < 0x7F800000u;
-    own[i] = first + i < min(request.known, args.tokens) ? logit : -INFINITY;
+    own[i] = first + i < min(request->known, args.tokens) ? logit : -INFINITY;
   }
-  for (uint j = 0; j < min(request.forbidden_count, uint(cb_most_forbidden)); ++j) {
+  for (uint j = 0; j < min(request->forbidden_count, uint(cb_most_forbidden)); ++j) {
 #pragma unroll
     for (uint i = 0; i < 8; ++i) {
-      own[i] = first + i == request.forbidden[j] ? -INFINITY : own[i];
+      own[i] = first + i == request->forbidden[j] ? -INFINITY : own[i];
     }
   }
   return is_finite;
 }
 
-inline float cb_token_weight(device const CbDrawRequest& request, float logit, float highest) {
-  return logit > -INFINITY ? cb_exp((logit - highest) * request.inverse_temperature) : 0.0f;
+inline float cb_token_weight(device const CbDrawRequest* request, float logit, float highest) {
+  return logit > -INFINITY ? cb_exp((logit - highest) * request->inverse_temperature) : 0.0f;
 }
 
 inline float cb_of_sort_key(uint key) {
@@ -142,7 +143,7 @@ kernel void cb_draw_in_blocks(constant CbDrawArguments& args [[buffer(0)]],
                               uint id [[thread_index_in_threadgroup]]) {
   threadgroup CbDrawMemory memory[1];
   uint row = group / args.blocks;
-  device const CbDrawRequest& request = requests[row];
+  device const CbDrawRequest* request = requests + row;
   uint first = group % args.blocks * cb_draw_block + 8 * id;
   float own[8];
   bool is_finite =
@@ -164,7 +165,7 @@ kernel void cb_draw_in_blocks(constant CbDrawArguments& args [[buffer(0)]],
     weight += own[i];
   }
   float2 running = cb_running_weight(weight, id, memory[0]);
-  float4 targets = cb_by_try(request.shares[1]) * running.y;
+  float4 targets = cb_shares(request, 1) * running.y;
   uint4 picks = uint4(0u);
 #pragma unroll
   for (uint i = 0; i < 8; ++i) {
@@ -184,15 +185,16 @@ kernel void cb_draw_in_blocks(constant CbDrawArguments& args [[buffer(0)]],
 }
 
 // The whole row as one block, from a thread for each of its blocks.
-inline CbDrawBlock cb_join_blocks(uint count, device const CbDrawRequest& request,
+inline CbDrawBlock cb_join_blocks(uint count, device const CbDrawRequest* request,
                                   device const CbDrawBlock* blocks, uint id,
                                   threadgroup CbDrawMemory& memory) {
-  device const CbDrawBlock& own = blocks[min(id, count - 1)];
+  device const CbDrawBlock* own = blocks + min(id, count - 1);
   CbDrawBlock row = {};
-  cb_find_best(own.highest, own.best, own.is_finite != 0u, id, memory, row);
-  float weight = id < count ? own.total * cb_token_weight(request, own.highest, row.highest) : 0.0f;
+  cb_find_best(own->highest, own->best, own->is_finite != 0u, id, memory, row);
+  float weight =
+      id < count ? own->total * cb_token_weight(request, own->highest, row.highest) : 0.0f;
   float2 running = cb_running_weight(weight, id, memory);
-  float4 targets = cb_by_try(request.shares[0]) * running.y;
+  float4 targets = cb_shares(request, 0) * running.y;
   uint4 chosen =
       cb_largest_of_threads(cb_offer(uint4(0u), id, weight, running.x, targets), id, memory);
   row.total = running.y;
@@ -214,7 +216,7 @@ kernel void cb_draw_ranks(constant CbDrawArguments& args [[buffer(0)]],
                           uint id [[thread_index_in_threadgroup]]) {
   threadgroup CbDrawMemory memory[1];
   uint row = group / args.blocks;
-  device const CbDrawRequest& request = requests[row];
+  device const CbDrawRequest* request = requests + row;
   logits += ulong(row) * args.logits_stride;
   uint first = group % args.blocks * cb_draw_block + 8 * id;
   float own[8];
@@ -245,15 +247,15 @@ kernel void cb_draw_ranks(constant CbDrawArguments& args [[buffer(0)]],
     blocks[group].weight_before[id] = cb_component(weights, id);
   }
   if (id == 0 && group % args.blocks == 0) {
-    device CbDrawResult& result = results[row];
-    result.is_finite = float(whole.is_finite);
-    result.best = float(whole.best);
-    result.total = whole.total;
-    result.unused = 0.0f;
+    device CbDrawResult* result = results + row;
+    result->is_finite = float(whole.is_finite);
+    result->best = float(whole.best);
+    result->total = whole.total;
+    result->unused = 0.0f;
 #pragma unroll
     for (uint j = 0; j < 4; ++j) {
-      result.tries[j][0] = float(whole.picks[j]);
-      result.tries[j][1] = cb_token_weight(request, cb_component(picked, j), whole.highest);
+      result->tries[j][0] = float(whole.picks[j]);
+      result->tries[j][1] = cb_token_weight(request, cb_component(picked, j), whole.highest);
     }
   }
 }
@@ -264,10 +266,14 @@ kernel void cb_draw_sums(constant CbDrawArguments& args [[buffer(0)]],
                          uint row [[threadgroup_position_in_grid]],
                          uint id [[thread_index_in_threadgroup]]) {
   threadgroup CbDrawMemory memory[1];
-  device const CbDrawBlock& own = blocks[row * args.blocks + min(id, args.blocks - 1)];
+  device const CbDrawBlock* own = blocks + (row * args.blocks + min(id, args.blocks - 1));
   float used = id < args.blocks ? 1.0f : 0.0f;
-  float4 counts = cb_by_try(own.count_before) * used;
-  float4 weights = cb_by_try(own.weight_before) * used;
+  float4 counts = float4(own->count_before[0], own->count_before[1], own->count_before[2],
+                         own->count_before[3]) *
+                  used;
+  float4 weights = float4(own->weight_before[0], own->weight_before[1], own->weight_before[2],
+                          own->weight_before[3]) *
+                   used;
   counts = cb_sum_of_threads(counts, id, memory[0]);
   weights = cb_sum_of_threads(weights, id, memory[0]);
   if (id < 4) {

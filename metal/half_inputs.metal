@@ -17,9 +17,11 @@ inline uint4 cb_pack_run(CbRun run, float factor) {
                cb_pack_halves(low.z, high.z), cb_pack_halves(low.w, high.w));
 }
 
-inline uint4 cb_pack_eight(thread const float* values) {
-  return uint4(cb_pack_halves(values[0], values[1]), cb_pack_halves(values[2], values[3]),
-               cb_pack_halves(values[4], values[5]), cb_pack_halves(values[6], values[7]));
+inline uint4 cb_pack_eight(thread const float* values, uint first) {
+  return uint4(cb_pack_halves(values[first], values[first + 1]),
+               cb_pack_halves(values[first + 2], values[first + 3]),
+               cb_pack_halves(values[first + 4], values[first + 5]),
+               cb_pack_halves(values[first + 6], values[first + 7]));
 }
 
 inline CbRun cb_load_run(device const float* row, uint run) {

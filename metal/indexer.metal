@@ -26,13 +26,14 @@ inline float4 cb_positive4(float4 x) {
 }
 
 // Head j goes to partial sum j % 8, of which `partials` has four and four.
-template <typename T>
-inline void cb_add_index_heads(threadgroup const float4* staged, device const T* key, uint dim,
+template <uint kType>
+inline void cb_add_index_heads(threadgroup const float4* staged, ulong key, uint dim,
                                thread float4* partials) {
   float4 dots[cb_index_quads] = {};
 #pragma unroll 2
   for (uint quad = 0; quad < dim / 4; ++quad) {
-    float4 keys = cb_load4(key + 4 * quad);
+    float4 keys = kType == cb_half_pages ? cb_load4(cb_at<half>(key) + 4 * quad)
+                                         : cb_load4(cb_at<float>(key) + 4 * quad);
 #pragma unroll
     for (uint i = 0; i < cb_index_heads; ++i) {
       float4 number = float4(cb_component(keys, i / cb_index_quads));
@@ -67,9 +68,9 @@ kernel void cb_index_scores(
     cb_stage_index_heads(args, q, weights, head, id, reinterpret_cast<threadgroup float*>(staged));
     threadgroup_barrier(mem_flags::mem_threadgroup);
     if (args.pages.type == cb_half_pages) {
-      cb_add_index_heads<half>(staged[0], cb_at<half>(key), args.dim, partials);
+      cb_add_index_heads<cb_half_pages>(staged[0], key, args.dim, partials);
     } else {
-      cb_add_index_heads<float>(staged[0], cb_at<float>(key), args.dim, partials);
+      cb_add_index_heads<cb_float_pages>(staged[0], key, args.dim, partials);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
   }

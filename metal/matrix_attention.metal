@@ -8,13 +8,15 @@
 constant uint cb_key_stage_runs = 8;
 constant uint cb_stage_cells = 4 * cb_row_threads;
 constant uint cb_score_stride = cb_attention_block + 4;  // padded, to spread rows over the banks
+constant uint cb_stage_room = cb_stage_cells / 4 * cb_room_of_four;
+constant uint cb_score_cells = cb_block_queries * cb_score_stride / 4;
 constant uint cb_value_tiles = cb_most_value_dim / 128;  // of a simdgroup
 
 struct CbAttentionMemory {
   // In turn the keys, the scores, the values and the results.
-  uint4 large[cb_block_queries * cb_score_stride / 4];
+  uint4 large[cb_stage_room > cb_score_cells ? cb_stage_room : cb_score_cells];
   // In turn the queries and the weights.
-  uint4 small[cb_block_queries * cb_attention_block / 8];
+  uint4 small[cb_block_queries * cb_attention_block / 32 * cb_room_of_four];
   float factors[cb_block_queries * 8];
   CbEntry entries[cb_attention_block];
   ulong first_biases[cb_block_queries];  // kept here, since registers are short
@@ -165,10 +167,10 @@ inline void cb_soften_block(constant CbAttentionArguments& args, device const fl
 #pragma unroll
   for (uint part = 0; part < 2; ++part) {
     memory.small[cb_panel_place(cb_block_queries, id / 8, 8 * part + id % 8)] =
-        cb_pack_eight(scores + 8 * part);
+        cb_pack_eight(scores, 8 * part);
   }
   float old_factor = exp2(query.best - best);
-  memory.factors[id] = id % 8 == id / 8 % 8 ? old_factor : 0.0f;
+  cb_store_factor(old_factor, memory.factors, id);
   query.total = fma(query.total, old_factor, total);
   query.best = best;
   threadgroup_barrier(mem_flags::mem_threadgroup);

@@ -5,7 +5,7 @@
 // While one stage of 32 columns is multiplied, the next is fetched. The large block has a second
 // pair of panels for it, and the small one saves that memory at the cost of a barrier.
 
-constant uint cb_block_cells = 16 * cb_block_side;  // 32 KB, all that an Apple GPU has
+constant uint cb_block_cells = 4 * cb_room_of_four * cb_block_side;  // 32 KB, as an Apple GPU has
 constant uint cb_result_stride = 40;  // 32 and a padding that spreads the rows over the banks
 
 // What a thread works on. It feeds one row of each half of each panel.
@@ -39,7 +39,7 @@ inline void cb_fetch_stage(constant CbMatrix& matrix, uint step, uint stage, uin
 
 // Where a stage's panel of inputs starts. That of its weights follows it.
 inline uint cb_first_cell(uint side, uint stage) {
-  return side == cb_block_side ? stage % 2 * 8 * side : 0u;
+  return side == cb_block_side ? stage % 2 * 2 * cb_room_of_four * side : 0u;
 }
 
 template <uint kFormat, uint kSide>
@@ -53,8 +53,9 @@ inline void cb_store_stage(constant CbMatrix& matrix, device const uint* codeboo
   panels += cb_first_cell(kSide, stage) + cb_panel_place(kSide, id / 4, id % 4);
 #pragma unroll
   for (uint side = 0; side < 2; ++side) {
-    panels[side * kSide / 2] = block.fetched[side];
-    panels[4 * kSide + side * kSide / 2] =
+    uint cell = cb_panel_place(kSide, side * kSide / 2, 0);
+    panels[cell] = block.fetched[side];
+    panels[cb_room_of_four * kSide + cell] =
         cb_weight_cell<kFormat>(matrix, codebook, group, stage, block.weights[side]);
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -68,7 +69,7 @@ template <uint kSide>
 inline void cb_multiply_stage(threadgroup const uint4* panels, uint stage, uint id,
                               thread CbBlock<kSide>& block) {
   threadgroup const uint4* inputs = panels + cb_first_cell(kSide, stage);
-  threadgroup const uint4* weights = inputs + 4 * kSide;
+  threadgroup const uint4* weights = inputs + cb_room_of_four * kSide;
   uint lane = id % cb_lanes;
   uint first_row = id % kSide / cb_lanes * 16;
 #pragma unroll
@@ -258,7 +259,7 @@ inline void cb_multiply_block(constant CbProductArguments& args, CbProductBuffer
   cb_sum_block<kInBlocks>(args.matrix, buffers.codebook, id, block, panels);
 
   threadgroup CbBlockResults<kSide>& results =
-      *reinterpret_cast<threadgroup CbBlockResults<kSide>*>(panels);
+      reinterpret_cast<threadgroup CbBlockResults<kSide>*>(panels)[0];
   uint own_row = first_row + id % kSide / cb_lanes * 16 + id % 16;
   float2 biases = float2(cb_bias(args, buffers.biases, buffers.ids, first_input, own_row, 0),
                          cb_bias(args, buffers.biases, buffers.ids, first_input,

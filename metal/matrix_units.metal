@@ -1,5 +1,5 @@
 // Tiles of 16 by 16 on a GPU's matrix units. This is Metal's version, which the emulator runs too.
-// CUDA has the same names in csrc/gpu/cuda/matrix_units.h.
+// CUDA and Vulkan have the same names, in csrc/gpu/cuda and csrc/gpu/vulkan/slang.
 //
 // Operands come from a panel in threadgroup memory. A cell of it is a run of eight halves of one
 // row, and a tile takes two neighbouring runs of 16 rows. All lanes must make each call alike.
@@ -11,6 +11,8 @@ struct CbOperand {
 struct CbSums {
   simdgroup_float8x8 parts[2][2];
 };
+
+constant uint cb_room_of_four = 4;  // cells that four runs of a row take, with any padding
 
 // Where a cell is in a panel of `rows` rows, a multiple of 8.
 inline uint cb_panel_place(uint rows, uint row, uint run) {
@@ -73,7 +75,12 @@ inline void cb_multiply_add(thread const CbOperand& left, thread const CbOperand
   }
 }
 
-// factors: [16, 8], with that of row r in column r % 8 and zeros beside it.
+// Thread `id` is one of eight that give the factor of row id / 8. A tile's factors take 128 floats:
+// here [16, 8], with that of row r in column r % 8 and zeros beside it.
+inline void cb_store_factor(float factor, threadgroup float* factors, uint id) {
+  factors[id] = id % 8 == id / 8 % 8 ? factor : 0.0f;
+}
+
 inline void cb_scale_rows(thread CbSums& sums, threadgroup const float* factors, uint lane) {
 #pragma unroll
   for (uint row = 0; row < 2; ++row) {

@@ -4,12 +4,13 @@
 inline float cb_own_squares(device const float* x, uint cols, uint id) {
   float squares = 0.0f;
   for (uint first = id; first < cols; first += 2 * cb_strand_span) {
-    float values[2 * cb_strand_length];
-    cb_load_strand(x, first, cols, values);
-    cb_load_strand(x, first + cb_strand_span, cols, values + cb_strand_length);
+    float strands[2][cb_strand_length];
+    cb_load_strand(x, first, cols, strands[0]);
+    cb_load_strand(x, first + cb_strand_span, cols, strands[1]);
 #pragma unroll
     for (uint i = 0; i < 2 * cb_strand_length; ++i) {
-      squares = fma(values[i], values[i], squares);
+      float value = strands[i / cb_strand_length][i % cb_strand_length];
+      squares = fma(value, value, squares);
     }
   }
   return squares;

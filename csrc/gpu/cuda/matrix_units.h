@@ -14,6 +14,8 @@ struct CbSums {
   float4 sides[2];  // by the half of the columns, as cb_multiply_tile has them
 };
 
+constexpr uint cb_room_of_four = 4;
+
 // The rows are shuffled by the run, so that lanes that store runs of one row meet different banks.
 MSL_INLINE uint cb_panel_place(uint rows, uint row, uint run) {
   return run * rows + (row ^ (run % 4 * 2 + run / 4 % 2));
@@ -67,9 +69,13 @@ MSL_INLINE void cb_multiply_add(const CbOperand& left, const CbOperand& right, C
   }
 }
 
+MSL_INLINE void cb_store_factor(float factor, float* factors, uint id) {
+  factors[id] = factor;
+}
+
 MSL_INLINE void cb_scale_rows(CbSums& sums, const float* factors, uint lane) {
-  const float upper = factors[lane / 4 * 9];
-  const float lower = factors[lane / 4 * 9 + 64];
+  const float upper = factors[lane / 4 * 8];
+  const float lower = factors[lane / 4 * 8 + 64];
   sums.sides[0] *= float4(upper, upper, lower, lower);
   sums.sides[1] *= float4(upper, upper, lower, lower);
 }
