@@ -1,0 +1,17 @@
+// Finds out what a device does where Vulkan leaves it the choice. See csrc/gpu/vulkan/shaders.h.
+
+[vk::binding(0, 0)] ConstantBuffer<Record<uint>, ScalarDataLayout> probe_record;
+
+[numthreads(kThreads, 1, 1)]
+void cb_probe_entry(uint id : SV_GroupIndex) {
+  begin_kernel(id);
+  float* inputs = (float*)probe_record.addresses[0];
+  uint* findings = (uint*)probe_record.addresses[1];
+  // The square is 1 + 2^-11 + 2^-24, and a rounded product loses the last.
+  bool fuses = asuint(fma(inputs[0], inputs[0], inputs[1])) == 0x3A000400u;
+  bool flushes = asuint(inputs[2] * inputs[3]) == 0u;
+  uint found = (fuses ? 1u : 0u) | (flushes ? 2u : 0u) | (has_known_fragments() ? 4u : 0u);
+  if (id == 0) {
+    findings[0] = found;
+  }
+}
