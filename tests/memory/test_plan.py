@@ -88,6 +88,7 @@ class ShapesOnly:
 
     def __init__(self, folder):
         self.folder = folder
+        self.files = []
         settings = read_config(folder)
         sparse = dict.fromkeys(k3_layout.moe_layers(settings), settings["num_experts_per_token"])
         self.recipes = k3_layout._embedding_and_head(settings)

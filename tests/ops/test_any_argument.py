@@ -38,6 +38,7 @@ VALID = {
     "attn_res_mix": lambda: {"vectors": HEADS, "norm_weight": ones(8), "projection": ones(8)},
     "clamp": lambda: {"x": ROWS, "limit": 1.0},
     "cpu_backend": lambda: {"threads": 1},
+    "from_gguf": lambda: {"format": Format.Q8, "blocks": np.ones((2, 34), np.uint8), "cols": 32},
     "dequantize": lambda: {"weights": WEIGHTS},
     "embed": lambda: {"table": WEIGHTS, "ids": np.array([0, 1])},
     "index_select": lambda: {
@@ -137,7 +138,7 @@ def test_no_odd_value_names_a_gpu(value):
 
 @pytest.mark.parametrize("name", sorted(VALID.keys() - {"cpu_backend"}))
 def test_the_layout_of_an_array_changes_nothing(name):
-    finish = {"Weights": ops.dequantize, "quantize": ops.dequantize}
+    finish = dict.fromkeys(("Weights", "quantize", "from_gguf"), ops.dequantize)
     finish["moe_block_begin"] = ops.moe_block_end
 
     def result(arguments):

@@ -116,6 +116,7 @@ def from_gguf(format: Format, blocks: ArrayLike, *, cols: int) -> Weights:
     stored = _stored_array("blocks", blocks, np.uint8, (None, None))
     layout = _layout(_checked_format(format), len(stored), cols, 0)
     if not layout.group:
+        _require_bytes("blocks", stored, layout.code_row_bytes, (len(stored), cols))
         return Weights(format, stored.view(_FLOAT_CODES.get(format, np.uint8)), cols=cols)
     packed = np.zeros(layout.end, np.uint8)
     _native.split_blocks(stored.reshape(-1), layout, packed)
