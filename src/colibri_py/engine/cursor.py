@@ -5,7 +5,7 @@ import numpy as np
 from colibri_py.engine.engine import Engine
 from colibri_py.errors import ContextError
 from colibri_py.runtime.phase import Phase
-from colibri_py.runtime.tensor import Floats
+from colibri_py.runtime.tensor import ELEMENT_BYTES, Floats
 from colibri_py.state.sequence import Batch, Sequence, Span, check_ids
 from colibri_py.weights.loading import Progress, progress_within
 
@@ -26,7 +26,11 @@ class Cursor:
         end, wanted = len(sequence.ids), len(ids) if all_logits else 1
         rows: list[Floats] = []
         while wanted:
-            span = sequence.span(sequence.computed + engine.chunk)
+            chunk = engine.chunk
+            if all_logits:  # Those of a chunk lie in one buffer.
+                row_bytes = ELEMENT_BYTES * engine.vocab_size
+                chunk = min(chunk, max(1, engine.backend.largest_buffer // row_bytes))
+            span = sequence.span(sequence.computed + chunk)
             outputs = max(0, span.end - (end - wanted))
             batch = Batch(Phase.PREFILL, [span], max(1, outputs))
             before, after = (max(0, at - first) / len(ids) for at in (span.start, span.end))

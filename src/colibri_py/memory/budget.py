@@ -1,5 +1,6 @@
 """How much memory a model may take."""
 
+import sys
 from bisect import bisect_left
 from typing import NamedTuple
 
@@ -48,23 +49,25 @@ class Budget(NamedTuple):
     own: int  # in the memory that the backend computes from
     host: int = 0  # behind a discrete card
     on_gpu: bool = False
+    largest_buffer: int = sys.maxsize  # that the backend can allocate
 
 
 def plannable_memory(backend: Backend, asked: Asked) -> Budget:
     """A `ram` or `vram` above this machine's is believed."""
     if not backend.uses_host_memory:
-        return card_budget(asked, backend.free_memory())
+        budget = card_budget(asked, backend.free_memory())
+        return budget._replace(largest_buffer=backend.largest_buffer)
     if not backend.is_gpu:
         return Budget(_host_room(asked, _unclaimed(backend.free_memory())))
     room = _unified_room(asked)
     if asked.ram is None or asked.ram * GB <= total_memory():
         room = min(room, _unclaimed(backend.gpu_room()))
-    return Budget(_less_margin(room), on_gpu=True)
+    return Budget(_less_margin(room), on_gpu=True, largest_buffer=backend.largest_buffer)
 
 
 def wired_limit_advice(backend: Backend, asked: Asked) -> tuple[int, int] | None:
     """On a Mac: a higher `iogpu.wired_limit_mb` that is safe, and the bytes that it would add."""
-    if not (backend.is_gpu and backend.uses_host_memory):
+    if backend.name != "metal":
         return None
     safe = min(_unified_room(asked), total_memory() - _KEPT_FOR_MACOS)
     gain = _less_margin(safe) - plannable_memory(backend, asked).own
@@ -86,7 +89,7 @@ def card_budget(asked: Asked, free_on_card: int) -> Budget:
 def within_free_memory(budget: Budget, backend: Backend) -> Budget:
     """A budget allows memory, but cannot make it free."""
     host = min(budget.host, _unclaimed(available_memory()))
-    return Budget(min(budget.own, unclaimed_memory(backend)), host, budget.on_gpu)
+    return budget._replace(own=min(budget.own, unclaimed_memory(backend)), host=host)
 
 
 def unclaimed_memory(backend: Backend) -> int:

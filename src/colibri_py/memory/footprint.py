@@ -1,6 +1,8 @@
 """What a model needs, found by laying it out and recording it on memory that is only counted."""
 
+import sys
 from collections import Counter
+from typing import NamedTuple
 
 from colibri_py._native import Matrix
 from colibri_py.errors import InputError
@@ -21,6 +23,11 @@ from colibri_py.weights.experts import ExpertGroup, slot_size
 from colibri_py.weights.layouts import Held, blaming, lay_out
 from colibri_py.weights.source import Source
 from colibri_py.weights.trunk import placed_matrix
+
+
+class _Scratch(NamedTuple):
+    held: int = 0
+    largest: int = 0  # of its buffers
 
 
 class _NoSupply:
@@ -48,12 +55,14 @@ class Footprint:
         *,
         page_bits: int = 16,
         on_gpu: bool = False,
+        largest_buffer: int = sys.maxsize,
     ) -> None:
         self.bits = bits
         self.layouts = layouts = lay_out(model.manifest, source, bits)
         self.state = StateLayout(model.manifest.caches, model.manifest.recurrents, bits=page_bits)
         self.layer_bytes: Counter[int] = Counter()
         self._context = context
+        self._largest_buffer = largest_buffer
         self._memory = memory = CountedGpu(exact=page_bits == 32) if on_gpu else Memory()
         weights: Placed = {
             **{entry: self._count_matrix(held) for entry, held in layouts.matrices.items()},
@@ -68,12 +77,12 @@ class Footprint:
         self._network = PlacedNetwork(
             model.network.forward, weights, state, {}, layouts.widest_block_row
         )
-        self._scratch_bytes: dict[tuple[int, int], int] = {}
+        self._prefills: dict[tuple[int, int], _Scratch] = {}
         self._on_gpu = on_gpu
         self._can_draw = model.vocab_size <= MOST_TOKENS
         self._rounds_on_gpu = on_gpu and page_bits < 32
         try:
-            self._decode_bytes = self._count_pass(Phase.DECODE, 1, TILE_ROWS)
+            self._decode_bytes = self._count_pass(Phase.DECODE, 1, TILE_ROWS).held
         except InputError:  # The config is at fault only if the CPU refuses it too.
             with blaming(source.config):
                 plain = Memory()
@@ -93,15 +102,17 @@ class Footprint:
                 for entry, each in self._network.weights.items()
             }
             self._network = self._network._replace(weights=weights)
-            self._scratch_bytes.clear()
-            self._decode_bytes = self._count_pass(Phase.DECODE, 1, TILE_ROWS)
+            self._prefills.clear()
+            self._decode_bytes = self._count_pass(Phase.DECODE, 1, TILE_ROWS).held
 
     def scratch_bytes(self, rows: int, tile_rows: int = TILE_ROWS) -> int:
         """For a chunk of a prompt, and for a step of decoding beside it."""
-        key = rows, min(rows, tile_rows)
-        if key not in self._scratch_bytes:
-            self._scratch_bytes[key] = self._count_pass(Phase.PREFILL, *key) if rows > 1 else 0
-        return self._scratch_bytes[key] + self._decode_bytes
+        return self._prefill(rows, tile_rows).held + self._decode_bytes
+
+    def results_fit(self, rows: int, tile_rows: int = TILE_ROWS) -> bool:
+        """Whether the backend can allocate each intermediate result of such a chunk."""
+        is_unlimited = self._largest_buffer == sys.maxsize
+        return is_unlimited or self._prefill(rows, tile_rows).largest <= self._largest_buffer
 
     def window_bytes(self, rows: int) -> int:
         """What a chunk adds to the state, since windows keep its pages until it is through."""
@@ -110,18 +121,24 @@ class Footprint:
     def chunk_bytes(self, rows: int) -> int:
         return self.scratch_bytes(rows) + self.window_bytes(rows)
 
-    def _count_pass(self, phase: Phase, rows: int, tile_rows: int) -> int:
+    def _prefill(self, rows: int, tile_rows: int) -> _Scratch:
+        key = rows, min(rows, tile_rows)
+        if key not in self._prefills:
+            self._prefills[key] = self._count_pass(Phase.PREFILL, *key) if rows > 1 else _Scratch()
+        return self._prefills[key]
+
+    def _count_pass(self, phase: Phase, rows: int, tile_rows: int) -> _Scratch:
         self._memory.tile_rows = tile_rows
         draws = self._rounds_on_gpu and phase is Phase.DECODE and self._can_draw
         shapes = [Shape(phase, (rows,), 1, self._context, draws=draws)]
         if self._rounds_on_gpu and phase is Phase.PREFILL:  # A seed takes other kernels.
             shapes.append(shapes[0]._replace(steady=True))
-        return max(map(self._count_shape, shapes))
+        return _Scratch(*map(max, zip(*map(self._count_shape, shapes), strict=True)))
 
-    def _count_shape(self, shape: Shape) -> int:
+    def _count_shape(self, shape: Shape) -> _Scratch:
         scratch = Scratch(self._memory)
         ForwardPass(self._network, self._memory, scratch, shape)
-        return scratch.held_bytes
+        return _Scratch(scratch.held_bytes, scratch.largest_bytes)
 
     def _count_matrix(self, held: Held) -> Matrix | Stack:
         size = held.size

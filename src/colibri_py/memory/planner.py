@@ -72,10 +72,13 @@ def make_plan(model: Architecture, source: Source, asked: Asked, budget: Budget)
     if min(experts.most, budget.own - needs.trunk_bytes) < needs.expert_bytes:
         needs.expect_streaming()
     trunk, assured = _fit_trunk(source, asked, needs, experts, budget, limit)
+    _refuse_large_pieces(source, needs, trunk, budget)
     shared = budget.own - trunk.held_bytes
 
     spare = shared - needs.state.bytes_for(assured)
     chunk = min(asked.chunk or _choose_chunk(needs, limit, spare, experts, budget), limit)
+    while not needs.results_fit(chunk):
+        chunk //= 2
     first_state = needs.state.bytes_for(min(limit, FIRST_TOKENS), min(chunk, FIRST_ROWS))
     first_scratch = needs.scratch_bytes(min(chunk, FIRST_ROWS))
     for_experts = shared - first_state - first_scratch
@@ -173,6 +176,24 @@ def _fit_trunk(
     raise _too_little(source, asked, needs.bits, budget.own + lacking, budget)
 
 
+def _refuse_large_pieces(source: Source, needs: Footprint, trunk: _Trunk, budget: Budget) -> None:
+    """Each of these lies in one buffer. Caches and pools are cut into slabs that fit."""
+    matrices = needs.layouts.matrices.values()
+    pieces = {
+        "a matrix": max((held.size for held in matrices), default=0),
+        "an expert": needs.slot_bytes,
+        "a streamed layer": max(trunk.streamed.values(), default=0),
+    }
+    for piece, size in pieces.items():
+        if size > budget.largest_buffer:
+            precision = precision_text(needs.bits, source.config.quantized_types)
+            raise ComputeError(
+                f"{source.name} has {piece} of {size_text(size)} at {precision}, but this GPU "
+                f"allocates at most {size_text(budget.largest_buffer)} at once: "
+                "take fewer bits, or another backend"
+            )
+
+
 def _tokens_within(needs: Footprint, room: int, chunk: int, limit: int) -> int:
     lengths = range(PAGE_POSITIONS, (pages_for(limit) + 1) * PAGE_POSITIONS, PAGE_POSITIONS)
     pages = bisect_right(lengths, room, key=lambda tokens: needs.state.bytes_for(tokens, chunk))
@@ -183,7 +204,13 @@ def _choose_bits(
     model: Architecture, source: Source, asked: Asked, context: int, budget: Budget
 ) -> tuple[Footprint, str]:
     footprint = partial(
-        Footprint, model, source, context=context, page_bits=asked.page_bits, on_gpu=budget.on_gpu
+        Footprint,
+        model,
+        source,
+        context=context,
+        page_bits=asked.page_bits,
+        on_gpu=budget.on_gpu,
+        largest_buffer=budget.largest_buffer,
     )
     if bits := converted_bits(source.config, asked.bits):
         return footprint(bits), describe_conversion(source.config)
@@ -250,7 +277,9 @@ def _largest_chunk(needs: Footprint, chunk: int, room: int) -> int:
 
 def _largest_tile(needs: Footprint, chunk: int, room: int) -> int:
     rows = _GPU_TILE_ROWS
-    while rows > TILE_ROWS and needs.scratch_bytes(chunk, rows) > room:
+    while rows > TILE_ROWS and (
+        needs.scratch_bytes(chunk, rows) > room or not needs.results_fit(chunk, rows)
+    ):
         rows //= 2
     return rows
 

@@ -59,7 +59,8 @@ class Memory:
             return self.buffer(size), 0
         size = round_up(size, _ALIGNMENT)
         if self._slab is None or self._slab_used + size > self._slab.size:
-            self._slab = self._allocate(max(size, min(self.allocated_bytes, _SLAB_BYTES)))
+            slab_bytes = min(self.allocated_bytes, _SLAB_BYTES, self.largest_buffer)
+            self._slab = self._allocate(max(size, slab_bytes))
             self._slab_used = 0
         self._slab_used += size
         self.allocated_bytes += size

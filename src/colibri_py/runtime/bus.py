@@ -13,6 +13,7 @@ class PinnedMemory(Memory):
 
     def __init__(self, card: Backend) -> None:
         super().__init__()
+        self.largest_buffer = card.largest_buffer
         self._card = card
 
     def _allocate(self, size: int) -> Buffer:

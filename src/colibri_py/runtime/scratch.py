@@ -55,6 +55,11 @@ class Scratch:
     def held_bytes(self) -> int:
         return self._buffer_bytes + self.temporaries.held_bytes
 
+    @property
+    def largest_bytes(self) -> int:
+        """None of its buffers is larger. Of the temporaries only the sum is known."""
+        return max([self.temporaries.held_bytes, *(buffer.size for buffer in self._buffers)])
+
     def start_recording(self, room: float = math.inf) -> None:
         """`room` is the most bytes to allocate for it."""
         self._free = [_Piece(buffer, 0, buffer.size) for buffer in self._buffers]
