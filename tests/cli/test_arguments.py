@@ -73,8 +73,26 @@ def test_k3_metal_is_a_wish_that_any_backend_option_overrides():
     assert "environment variable K3_METAL" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("line", "variables", "backend", "vram"),
+    [
+        ("", "COLI_VULKAN=1 K3_VK_GB=6", "prefer-vulkan", 6),
+        ("", "COLI_VULKAN=0 K3_VK=1 K3_VK_GB=0", "prefer-vulkan", None),
+        ("", "COLI_VULKAN=1 K3_VK=0 K3_VK_GB=6", "without-vulkan", None),
+        ("", "K3_VK=1 K3_METAL=1", "prefer-metal", None),
+        ("--vram 2", "K3_VK_GB=6", "auto", 2),
+        ("--backend cuda", "K3_VK=1 K3_VK_GB=6", "cuda", None),
+        ("--backend vulkan", "K3_VK=0 K3_VK_GB=6", "vulkan", 6),
+        ("--gpu 1", "K3_METAL=1", "vulkan", None),
+    ],
+)
+def test_upstreams_variables_for_vulkan(line, variables, backend, vram):
+    settings = parse(line, dict(each.split("=") for each in variables.split()))[0]
+    assert (settings.backend, settings.vram) == (backend, vram)
+
+
 @pytest.mark.parametrize("value", ["many", "-3"])
-@pytest.mark.parametrize("variable", [*ENVIRONMENT, "K3_DIRS"])
+@pytest.mark.parametrize("variable", [*ENVIRONMENT, "K3_VK_GB", "K3_DIRS"])
 def test_a_bad_variable_is_named(variable, value):
     result = CliRunner().invoke(main, "run model hello", env={variable: value})
     assert result.exit_code == 2

@@ -13,7 +13,6 @@ from colibri_py.cli import main
 from colibri_py.options import Settings
 from colibri_py.tools.synthetic_k3 import kimi_k3_miniature
 from colibri_py.tools.verify.report import Report
-from colibri_py.tools.verify.sides import Sides
 from tests.support.tiny_families import write_glm, write_kimi_linear, write_olmoe
 
 LOADING = ["run model hi", "chat model", "serve model", "plan model", "bench model", "verify model"]
@@ -85,6 +84,7 @@ def test_a_missing_dir_is_the_same_error_everywhere(command, tmp_path):
         ("serve model --model-id ''", "'--model-id': model_id must be non-empty"),
         ("serve model --keep-alive nan", "'--keep-alive': keep_alive must be a finite"),
         ("serve model --port 65536", "'--port': port must be an integer from 0 to 65,535"),
+        ("verify --all --gpu 0", "goes with no --backend or --gpu"),
         ("bench . --quality TEXT --ctx 100", "--quality needs 512"),
         ("bench --synthetic kimi-k3 --quality TEXT", "does not go with --synthetic"),
         ("bench --synthetic kimi-k3 --trace --profile", "does not go with --trace"),
@@ -125,8 +125,8 @@ def test_an_option_that_does_nothing_gets_a_warning(
     miniature = replace(kimi_k3_miniature(), layers=2)
     monkeypatch.setattr("colibri_py.tools.synthetic_k3.kimi_k3", lambda: miniature)
     monkeypatch.setattr("colibri_py._native.compile_metal_kernels", list)
-    monkeypatch.setattr("colibri_py.tools.verify.sides.choose_sides", lambda _: Sides("cpu"))
-    nothing_wrong = Report("cpu", "cpu", "cpu", exact=False, note=None)
+    monkeypatch.setattr("colibri_py._native.built_gpu_backends", list)
+    nothing_wrong = [Report("cpu", "CPU", "cpu", "cpu", exact=False, note=None)]
     monkeypatch.setattr("colibri_py.tools.verify.suite.run_checks", lambda *_, **__: nothing_wrong)
     line = line.replace("MODEL", str(tiny_granite)).replace("TEXT", shlex.quote(__file__))
     assert warned_of(succeed(line)) == unused.split()

@@ -25,6 +25,16 @@ def forbid(monkeypatch, *names):
             {"ram": "given", "drive": "assumed"},
         ),
         (("--total-ram", 16, "--total-vram", 8), "cuda", {"vram": "assumed", "drive": "assumed"}),
+        (
+            ("--total-ram", 16, "--total-vram", 8, "--backend", "vulkan"),
+            "vulkan",
+            {"vram": "assumed", "drive": "assumed"},
+        ),
+        (
+            ("--total-ram", 16, "--backend", "vulkan"),
+            "vulkan",
+            {"ram": "assumed", "drive": "assumed"},
+        ),
     ],
 )
 def test_nothing_of_this_machine_counts(tiny_k3, monkeypatch, machine, backend, origins):

@@ -23,13 +23,15 @@ def no_device(name, exact):
 
 @pytest.fixture
 def start(tiny_k3, monkeypatch):
-    def start(backend, *, gpu=PretendGpu, emulated=False, passed=True, worst_error=0.0):
+    def start(
+        backend, *, gpu=PretendGpu, emulated=False, passed=True, worst_error=0.0, exact=False
+    ):
         check = Check("add", 0, 0, worst_error, 0.1, not worst_error, None if passed else 0)
         monkeypatch.setattr("colibri_py._native.built_gpu_backends", lambda: ["metal"])
         monkeypatch.setattr("colibri_py._native.metal_is_emulated", lambda: emulated)
         monkeypatch.setattr("colibri_py.engine.selection.gpu_backend", gpu)
         monkeypatch.setattr("colibri_py.selfcheck.compare.compare_kernels", lambda *_: [check])
-        return load_engine(tiny_k3, Settings(backend, threads=1, ctx=16))
+        return load_engine(tiny_k3, Settings(backend, exact=exact, threads=1, ctx=16))
 
     return start
 
@@ -41,6 +43,14 @@ def test_auto_takes_a_gpu_that_passes_and_says_if_its_bits_are_equal(start, wors
     engine = start("auto", worst_error=worst_error)
     assert engine.backend_name == "metal"
     assert remark in engine.summary
+
+
+def test_exact_arithmetic_without_the_cpus_bits_gets_a_warning(start, caplog):
+    start("auto", worst_error=2e-7)
+    start("auto", exact=True)
+    assert not caplog.messages
+    assert start("auto", worst_error=2e-7, exact=True).backend_name == "metal"
+    assert "does not have the CPU's bits, first at add" in caplog.text
 
 
 @pytest.mark.parametrize(

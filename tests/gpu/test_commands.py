@@ -58,7 +58,11 @@ def test_verify_runs_every_kernel_and_the_miniature(gpu, tmp_path):
     result = CliRunner().invoke(main, arguments)
     report, written = json.loads(result.stdout), json.loads((tmp_path / "report.json").read_text())
 
-    assert written["by_kernel"].keys() == kernels_in_the_source() <= written["limits"].keys()
+    assert written["by_kernel"].keys() == kernels_in_the_source()
+    # Vulkan builds a pipeline only when it is needed, so it knows nothing of a kernel beforehand.
+    assert written["limits"].keys() >= (
+        {"subgroup_size"} if gpu == "vulkan" else kernels_in_the_source()
+    )
     assert all(each["least_seconds"] > 0 for each in written["by_kernel"].values())
     assert len([speed for speed in written["speeds"] if speed["seconds"] > 0]) == 14
     assert (report["first_divergence"], report["error"]) == (None, None)

@@ -1,6 +1,7 @@
 """`colibri plan`: what a model would need on a machine, and how fast it would run."""
 
 import json
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -26,7 +27,12 @@ _BOTTLENECKS = {
     "bus": "sending weights to the card",
     "drive": "reading weights that do not fit in memory",
 }
-_KINDS = {"cpu": "a CPU", "card": "a PC with a card", "mac": "a Mac"}
+_KINDS = {
+    "cpu": "a CPU",
+    "card": "a PC with a card",
+    "mac": "a Mac",
+    "integrated": "a PC with an integrated GPU",
+}
 _LEAST_FIGURE = 0.001
 
 
@@ -76,7 +82,7 @@ def plan(source: str, settings: Settings, as_json: bool, **figures: Any) -> None
         other_machine(given, settings)
     warn_unused(["cache_dir"], "on a plan, which prepares no weights")
     with preview(source, settings.dirs) as model:
-        report = forecast(model.path, settings, given)
+        report = forecast(model.path, replace(settings, cache_dir=None), given)
     if model.download_bytes and not report["machine"]:
         report["disk"]["download_bytes"] = model.download_bytes
     if "vram" not in report["origins"]:

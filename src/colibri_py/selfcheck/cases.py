@@ -61,6 +61,7 @@ def cases(tolerance: Tolerance, formats: Collection[Format]) -> Iterator[Case]:
     yield from _chains(rng)
     yield from _variants(rng)
     yield from _local_attention(rng, tolerance)
+    yield from _denormals(rng)
 
 
 def _normal(rng: Random, *shape: int) -> NDArray[np.float32]:
@@ -381,3 +382,13 @@ def _chains(rng: Random) -> Iterator[Case]:
     yield Case(
         "draw", IN_FLOAT32.product, partial(chains.draw, 3 * _normal(rng, 2, 5003), requests)
     )
+
+
+def _denormals(rng: Random) -> Iterator[Case]:
+    """A device that keeps them is within any tolerance, but lacks the CPU's bits."""
+    x, y = _normal(rng, 2, 1, 64)
+    x[:, ::2] *= 1e-30
+    y[:, ::2] *= 1e-10
+    yield Case("denormal products", IN_FLOAT32.product, partial(variants.gate, x, y, PRODUCT))
+    tiny = x * y
+    yield Case("denormal inputs", IN_FLOAT32.product, partial(ops.add, tiny, tiny))

@@ -1,5 +1,6 @@
 """Runs the cases on two backends."""
 
+import logging
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
@@ -11,6 +12,11 @@ from colibri_py.selfcheck.difference import Check, Difference
 from colibri_py.selfcheck.tolerance import Tolerance
 
 _KERNEL_PREFIX = "cb_"
+_OTHER_BITS = (
+    "exact arithmetic on %s does not have the CPU's bits, first at %s: `--backend cpu` has them"
+)
+
+_log = logging.getLogger(__name__)
 
 
 def compare_kernels(
@@ -39,14 +45,18 @@ def compare_kernels(
 def self_check(backend: Backend, formats: Collection[Format]) -> str:
     """Before a model with weights in these formats is trusted to a GPU. Raises DeviceError."""
     tolerance = Tolerance.of(backend.name, exact=backend.exact)
-    worst, bits_equal = 0.0, True
+    worst, other_bits = 0.0, None
     for check in compare_kernels(backend, cpu_backend(exact=True, threads=1), tolerance, formats):
         if not check.passed:
             raise DeviceError(
                 f"it failed its self-check at {check.name}, with an error of {check.error:.1e}: "
                 "`colibri verify --report FILE` tells more"
             )
-        worst, bits_equal = max(worst, check.error), bits_equal and check.bits_equal
-    if bits_equal:
+        worst = max(worst, check.error)
+        if other_bits is None and not check.bits_equal:
+            other_bits = check.name
+    if other_bits is None:
         return "self-check passed with the same bits as the CPU"
+    if backend.exact:
+        _log.warning(_OTHER_BITS, backend.description, other_bits)
     return f"self-check passed within {worst:.1e}, but not bit for bit"

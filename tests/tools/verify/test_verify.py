@@ -1,6 +1,7 @@
 """`colibri verify`, with the CPU on both sides: as it is, and with faults planted in one."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -15,8 +16,10 @@ from colibri_py.selfcheck.tolerance import IN_FLOAT32
 from colibri_py.tools.verify import sides, suite
 from colibri_py.tools.verify.layers import Checker, Recorder
 from colibri_py.tools.verify.probe import Choice
-from colibri_py.tools.verify.sides import Sides
-from tests.cli.command import assert_fails, colibri
+from colibri_py.tools.verify.sides import Side
+from tests.cli.command import as_json, assert_fails, colibri
+from tests.engine.pretend_gpu import PretendGpu
+from tests.engine.pretend_vulkan import DEVICES, pretend_vulkan
 from tests.support.backends import WHY_MISSING
 
 ON_CPU = ("--backend", "cpu", "--threads", 1)
@@ -41,11 +44,11 @@ def failures(checks):
 @pytest.fixture
 def plant(monkeypatch):
     """Makes one operation wrong by a factor, on the backend under test alone."""
-    make_backend = Sides.tested
+    make_backend = Side.start
 
     def tested(self, *, exact):
         backend = make_backend(self, exact=exact)
-        backend.is_faulty = True
+        backend.faulty_as = self.label
         return backend
 
     def plant(operation, factor, where=lambda g, x: True):
@@ -53,13 +56,13 @@ def plant(monkeypatch):
 
         def faulty(g, x, *arguments, **options):
             out = record(g, x, *arguments, **options)
-            if hasattr(g._memory, "is_faulty") and where(g, x):
+            if hasattr(g._memory, "faulty_as") and where(g, x):
                 g.recording.scale(out, factor, out)
             return out
 
         monkeypatch.setattr(Graph, operation, faulty)
 
-    monkeypatch.setattr(Sides, "tested", tested)
+    monkeypatch.setattr(Side, "start", tested)
     return plant
 
 
@@ -125,6 +128,7 @@ def test_other_roundings_pass_and_are_reported(tiny_k3, plant):
     plant("rms_norm", 1 + 2.0**-22)
     report = verify_json(tiny_k3, "--exact")
     assert (report["passed"], report["bits_equal"]) == (True, False)
+    assert report["first_other_bits"] == "layer.0.nrm_attn"
 
 
 def test_a_fault_that_shows_only_without_pauses_fails(tiny_k3, plant):
@@ -136,10 +140,66 @@ def test_a_breakdown_is_reported_with_the_checks_before_it(monkeypatch):
     def break_down(*arguments):
         raise sides.DeviceError("the GPU hung")
 
-    monkeypatch.setattr(suite, "compare_model", break_down)
+    monkeypatch.setattr(suite.RecordedModel, "compare", break_down)
     report = verify_json("--exact")
     assert (report["passed"], report["error"]) == (False, "the GPU hung")
     assert report["kernels"]["exact"]
+
+
+@pytest.mark.parametrize(
+    ("options", "labels"),
+    [
+        ((), ["CUDA", "Vulkan 1", "Vulkan 3"]),
+        (("--all",), ["CPU", "CUDA", "Vulkan 0", "Vulkan 1", "Vulkan 3"]),
+        (("--gpu", "llvm"), ["Vulkan 0"]),
+    ],
+)
+def test_every_backend_that_is_present_is_compared(monkeypatch, tiny_granite, options, labels):
+    pretend_vulkan(monkeypatch, *DEVICES, built=("cuda", "vulkan"), dead=["small"])
+    report = as_json("verify", tiny_granite, "--exact", "--ctx", 8, *options)
+
+    assert [each["label"] for each in (report, *report["others"])] == labels
+    assert all(each["model"]["same_tokens"] == 5 for each in (report, *report["others"]))
+    if len(labels) > 1:
+        assert "small does not answer" in report["note"] and "shaderFloat16" in report["note"]
+        assert ("llvmpipe is software" in report["note"]) == ("Vulkan 0" not in labels)
+
+
+def test_the_first_place_where_any_two_part_is_named(monkeypatch, tiny_k3, plant):
+    pretend_vulkan(monkeypatch, "large", "small", built=("cuda", "vulkan"))
+    faults = {("CUDA", "layer.2."), ("Vulkan 1", "layer.1.")}
+    plant("kda_step", 1.01, where=lambda g, x: (g._memory.faulty_as, g._tap_prefix) in faults)
+    arguments = tiny_k3, "--exact", "--ctx", 8
+    status, text = verify(*arguments)
+    *lines, also, verdict = text.splitlines()
+    rows = {row: cells for row, *cells in (re.split("  +", line) for line in lines)}
+
+    assert status == 1
+    assert rows["Error against tolerance"] == ["CUDA", "Vulkan 0", "Vulkan 1"]
+    assert rows["layer.0"] == ["equal"] * 3
+    assert re.fullmatch("equal,equal,FAIL .* > .* at att", ",".join(rows["layer.1"]))
+    assert rows["free-running logits"] == ["not run", "equal", "not run"]
+    assert also.startswith("CUDA fails too: layer.2.att")
+    assert verdict.startswith("FAILED: layer.1.att diverges first")
+    assert verdict.endswith("Vulkan 1 parts from the reference, CUDA, Vulkan 0")
+    report = json.loads(verify(*arguments, "--json")[1])
+    assert (report["label"], report["first_divergence"]) == ("Vulkan 1", "layer.1.att")
+    assert [each["passed"] for each in report["others"]] == [False, True]
+
+
+def test_a_gpu_that_breaks_down_leaves_the_others_to_finish(monkeypatch, tiny_granite):
+    pretend_vulkan(monkeypatch, "large", built=("cuda", "vulkan"))
+    start = Side.start
+
+    def start_doomed(side, *, exact):
+        backend = PretendGpu() if side.name == "cuda" else start(side, exact=exact)
+        backend.runs_left = 3
+        return backend
+
+    monkeypatch.setattr(Side, "start", start_doomed)
+    status, text = verify(tiny_granite, "--exact", "--ctx", 8)
+    assert status == 1 and re.search("^logits +not run +equal$", text, re.MULTILINE)
+    assert text.endswith("it fell off the bus; there CUDA parts from the reference, Vulkan 0\n")
 
 
 @pytest.mark.parametrize(("expert", "passes"), [(2, True), (3, False), (-1, False), (4, False)])

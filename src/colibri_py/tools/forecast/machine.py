@@ -5,8 +5,9 @@ from typing import Literal
 
 from colibri_py.errors import InputError
 from colibri_py.options import Settings
+from colibri_py.runtime.backend import Backend
 
-Kind = Literal["cpu", "card", "mac"]
+Kind = Literal["cpu", "card", "mac", "integrated"]
 
 # In GB/s: a desktop with two channels of DDR5, a common card on 16 lanes of PCIe 4, an NVMe drive
 ASSUMED_SPEEDS = {"ram": 60.0, "vram": 800.0, "bus": 25.0, "drive": 6.0}
@@ -15,7 +16,7 @@ ASSUMED_MAC_SPEED = 300.0  # between a Pro and a Max
 _USABLE_SHARE = 0.9  # of what is free, as for a run
 _SYSTEM_GB, _MOST_SYSTEM_SHARE = 4, 0.25  # what is not free on an idle PC
 _SMALL_MAC_GB = 32  # macOS lets the GPU keep 2/3 of this or less, and 3/4 of more
-_BACKENDS: dict[Kind, str] = {"cpu": "cpu", "card": "cuda", "mac": "metal"}
+_BACKENDS: dict[Kind, str] = {"cpu": "cpu", "card": "cuda", "mac": "metal", "integrated": "vulkan"}
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,13 @@ class Machine:
 
     kind: Kind
     settings: Settings
+    backend: str
 
-    @property
-    def backend(self) -> str:
-        return _BACKENDS[self.kind]
+
+def kind_of(backend: Backend) -> Kind:
+    if not backend.uses_host_memory:
+        return "card"
+    return "cpu" if not backend.is_gpu else "mac" if backend.name == "metal" else "integrated"
 
 
 def other_machine(given: Given, settings: Settings) -> Machine | None:
@@ -65,12 +69,15 @@ def other_machine(given: Given, settings: Settings) -> Machine | None:
         ram = _ram_budget(given.total_ram, kind)
     if vram is None and given.total_vram:
         vram = given.total_vram * _USABLE_SHARE
-    return Machine(kind, replace(settings, backend="auto", ram=ram, vram=vram))
+    backend = "vulkan" if settings.backend == "vulkan" else _BACKENDS[kind]
+    return Machine(kind, replace(settings, backend="auto", gpu=None, ram=ram, vram=vram), backend)
 
 
 def _kind(given: Given, settings: Settings) -> Kind:
     speaks_of_card = given.total_vram or given.vram_speed or given.bus_speed
     if given.mac or settings.backend == "metal":
+        if settings.backend == "vulkan":
+            raise InputError("a Mac runs Metal, so leave out --backend vulkan and --gpu")
         if speaks_of_card or settings.backend == "cuda":
             raise InputError(
                 "a Mac's GPU shares its memory, so it has no card or bus: "
@@ -85,7 +92,7 @@ def _kind(given: Given, settings: Settings) -> Kind:
         return "card"
     if speaks_of_card or settings.backend == "cuda":
         raise InputError("a card that is not here needs its memory: give --total-vram")
-    return "cpu"
+    return "integrated" if settings.backend == "vulkan" else "cpu"
 
 
 def _ram_budget(total: float, kind: Kind) -> float:

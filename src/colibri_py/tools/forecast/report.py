@@ -30,6 +30,7 @@ from colibri_py.tools.forecast.machine import (
     Given,
     Kind,
     Machine,
+    kind_of,
     other_machine,
 )
 from colibri_py.tools.forecast.sizes import prepared_bytes, token_work
@@ -142,7 +143,7 @@ def forecast(folder: Path, settings: Settings, given: Given | None = None) -> di
 def _plan_here(
     model: Architecture, source: Source, settings: Settings, backend: Backend, vet: Vet
 ) -> _Choice:
-    kind: Kind = "card" if not backend.uses_host_memory else "mac" if backend.is_gpu else "cpu"
+    kind = kind_of(backend)
     budget = plannable_memory(backend, settings)
     if settings.vram is not None and not backend.is_gpu:
         kind, budget = "card", card_budget(settings, free_on_card=0)
@@ -158,7 +159,7 @@ def _plan_elsewhere(model: Architecture, source: Source, machine: Machine) -> _C
     budget = Budget(room)
     if machine.kind != "cpu":
         on_gpu = math.inf if settings.vram is None else settings.vram
-        if machine.kind == "mac":
+        if machine.kind != "card":
             on_gpu = min(on_gpu, room / GB)
         own = card_budget(replace(settings, vram=on_gpu), free_on_card=0).own
         budget = Budget(own, room if machine.kind == "card" else 0, on_gpu=True)

@@ -1,1 +1,1 @@
-"""Holds a backend to the CPU's exact arithmetic, and dumps tensors. See docs/backends.md."""
+"""Holds backends to the CPU's exact arithmetic, and dumps tensors. See docs/backends.md."""

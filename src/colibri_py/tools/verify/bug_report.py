@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from colibri_py import _native
-from colibri_py.errors import ComputeError, InputError
+from colibri_py.errors import ComputeError, DeviceError, InputError
 from colibri_py.files import replacing
 from colibri_py.runtime.machine import available_memory, default_threads, total_memory
 from colibri_py.tools.verify.report import Report, as_json, system
-from colibri_py.tools.verify.sides import Sides
+from colibri_py.tools.verify.sides import Side, Sides
 from colibri_py.tools.verify.speeds import kernel_speeds
 
-_SWITCHES = "MTL_DEBUG_LAYER", "MTL_SHADER_VALIDATION"
+_SWITCHES = "MTL_DEBUG_LAYER", "MTL_SHADER_VALIDATION", "VK_INSTANCE_LAYERS"
+_DEVICE_KEYS = "index", "name", "kind", "memory", "unfit"
 
 Findings = dict[str, Any]
 
@@ -43,15 +44,22 @@ def writing_report(path: Path, private: list[Path]) -> Iterator[Findings]:
         raise failure
 
 
-def add_findings(findings: Findings, report: Report, sides: Sides) -> None:
-    findings |= as_json(report) | {"by_kernel": _by_kernel(report), "speeds": []}
+def add_findings(findings: Findings, reports: list[Report], sides: Sides) -> None:
+    findings |= as_json(reports)  # now, in case the timing ends in an error
+    by_label = {side.label: side for side in sides.tested}
+    findings |= as_json(reports, lambda report: _measured(report, by_label[report.label]))
+
+
+def _measured(report: Report, side: Side) -> Findings:
+    findings: Findings = {"by_kernel": _by_kernel(report), "speeds": []}
     try:
-        backend = sides.tested(exact=report.exact)
+        backend = side.start(exact=report.exact)
         findings["limits"] = backend.facts()
         for speed in kernel_speeds(backend):
             findings["speeds"].append(speed)
     except ComputeError as error:
         findings["speeds"].append({"error": str(error)})
+    return findings
 
 
 def _machine() -> Findings:
@@ -62,8 +70,19 @@ def _machine() -> Findings:
         "instruction_sets": _native.instruction_sets(),
         "built_backends": _native.built_gpu_backends(),
         "why_no_cuda": _native.why_no_cuda(),
+        "why_no_vulkan": _native.why_no_vulkan(),
+        "vulkan_devices": _vulkan_devices(),
         "switches": [name for name in _SWITCHES if os.environ.get(name, "0") != "0"],
     }
+
+
+def _vulkan_devices() -> list[Findings] | str:
+    """Or why they cannot be listed."""
+    try:
+        devices = _native.vulkan_devices()
+    except DeviceError as error:
+        return str(error)
+    return [{key: getattr(device, key) for key in _DEVICE_KEYS} for device in devices]
 
 
 def _by_kernel(report: Report) -> Findings:

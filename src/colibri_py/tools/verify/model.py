@@ -1,9 +1,8 @@
-"""Runs a model on the reference and then on the backend under test, never both at once."""
+"""Runs a model on the reference and then on each backend under test, never two at once."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from tempfile import TemporaryFile
 from typing import IO
 
 import numpy as np
@@ -15,8 +14,7 @@ from colibri_py.selfcheck.difference import Check, Difference
 from colibri_py.selfcheck.tolerance import Tolerance
 from colibri_py.tools.verify.layers import Checker, Recorder
 from colibri_py.tools.verify.probe import Array, Probe, Probing
-from colibri_py.tools.verify.sides import Sides
-from colibri_py.weights.loading import Progress
+from colibri_py.weights.loading import Progress, progress_within
 
 Loader = Callable[..., Engine]  # `load_engine` with its source filled in
 
@@ -75,24 +73,38 @@ class _Script:
     bits: int
 
 
-def compare_model(
-    load: Loader, settings: Settings, sides: Sides, workload: Workload, progress: Progress
-) -> ModelResult:
-    tested = sides.tested(exact=settings.exact)  # first, so that a GPU that cannot start says so
-    # Left to itself, each side would choose a chunk and bits that suit its own memory.
-    settings = replace(settings, chunk=settings.chunk or workload.prompt_tokens)
-    with TemporaryFile() as tape:
-        script = _record(load, settings, sides.reference(), workload, tape, _part(progress, 0))
-        tape.seek(0)
-        checker = Checker(tape, Tolerance.of(tested.name, exact=settings.exact))
-        with closing(load(replace(settings, bits=script.bits), backend=tested)) as engine:
+class RecordedModel:
+    """The reference's run, which is made once however many backends are compared with it."""
+
+    def __init__(
+        self,
+        load: Loader,
+        settings: Settings,
+        reference: Backend,
+        workload: Workload,
+        tape: IO[bytes],
+        progress: Progress,
+    ) -> None:
+        # Left to itself, each side would choose a chunk and bits that suit its own memory.
+        settings = replace(settings, chunk=settings.chunk or workload.prompt_tokens)
+        self._script = _record(load, settings, reference, workload, tape, progress)
+        self._settings = replace(settings, bits=self._script.bits)
+        self._load = load
+        self._tape = tape
+
+    def compare(self, tested: Backend, progress: Progress) -> ModelResult:
+        script = self._script
+        replaying, running_free = (progress_within(progress, start, 0.5) for start in (0, 0.5))
+        self._tape.seek(0)
+        checker = Checker(self._tape, Tolerance.of(tested.name, exact=tested.exact))
+        with closing(self._load(self._settings, backend=tested)) as engine:
             engine.record_with(Probing(checker))
-            logits = _replay(engine, script, checker, _part(progress, 1))
+            logits = _replay(engine, script, checker, replaying)
             checks = checker.checks()
             free_run = None
             if all(check.passed for check in checks):
-                promised = settings.exact and all(check.bits_equal for check in checks)
-                free_run = _run_free(engine, script, promised, _part(progress, 2))
+                promised = tested.exact and all(check.bits_equal for check in checks)
+                free_run = _run_free(engine, script, promised, running_free)
             return ModelResult(
                 summary=engine.summary,
                 workload=script.workload,
@@ -163,8 +175,3 @@ def _feeds(script: _Script, progress: Progress) -> Iterator[list[int]]:
 
 def _same_tokens(logits: Array, script: _Script) -> int:
     return int(np.count_nonzero(logits.argmax(axis=1) == script.logits.argmax(axis=1)))
-
-
-def _part(progress: Progress, run: int) -> Progress:
-    """Reports the progress of one of the three runs as that of all."""
-    return lambda fraction: progress((run + fraction) / 3)

@@ -1,7 +1,8 @@
-"""What `colibri verify` found, as plain text to paste into a bug report, or as JSON."""
+"""What `colibri verify` found on each backend, and that as JSON."""
 
 import math
 import platform
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -9,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from colibri_py.selfcheck.difference import Check
-from colibri_py.tools.columns import columns
 from colibri_py.tools.verify.model import ModelResult
 
 
@@ -18,11 +18,13 @@ class Report:
     """Filled in as the checks run.
 
     Attributes:
+        label: A short name, which tells Vulkan's devices apart.
         kernels: The checks for each kind of arithmetic.
         error: What ended the checks early.
     """
 
     backend: str
+    label: str
     device: str
     reference: str
     exact: bool
@@ -43,6 +45,18 @@ class Report:
     @property
     def first_divergence(self) -> Check | None:
         return next((check for check in self.checks if not check.passed), None)
+
+    @property
+    def first_other_bits(self) -> Check | None:
+        """In exact arithmetic, where the CPU's bits are expected."""
+        checks = self.checks if self.exact else self.kernels.get("exact", [])
+        return next((check for check in checks if not check.bits_equal), None)
+
+    @property
+    def parts_at(self) -> float:
+        """How many checks pass before one fails or they stop. All backends take the same order."""
+        failing = (place for place, check in enumerate(self.checks) if not check.passed)
+        return next(failing, len(self.checks) if self.error else math.inf)
 
     @property
     def passed(self) -> bool:
@@ -66,14 +80,33 @@ def system() -> dict[str, str]:
     }
 
 
-def as_json(report: Report) -> dict[str, Any]:
-    first = report.first_divergence
+def first_to_part(reports: list[Report]) -> Report:
+    """Or simply the first, if all pass."""
+    return min(reports, key=lambda report: report.parts_at)
+
+
+def as_json(
+    reports: list[Report], more: Callable[[Report], dict[str, Any]] = lambda _: {}
+) -> dict[str, Any]:
+    """The keys of the backend that parts first, with `more` of them, and the rest in "others"."""
+    first = first_to_part(reports)
+    return {
+        **_keys_of(first),
+        **more(first),
+        **system(),
+        "bits_equal": all(report.bits_equal for report in reports),
+        "others": [_keys_of(report) | more(report) for report in reports if report is not first],
+    }
+
+
+def _keys_of(report: Report) -> dict[str, Any]:
+    first, other_bits = report.first_divergence, report.first_other_bits
     return {
         "passed": report.passed,
         "bits_equal": report.bits_equal,
         "first_divergence": first and first.name,
+        "first_other_bits": other_bits and other_bits.name,
         "kernels_launched": sorted({name for check in report.checks for name in check.kernels}),
-        **system(),
         **asdict(report, dict_factory=_without_infinities),
     }
 
@@ -84,74 +117,3 @@ def _without_infinities(fields: list[tuple[str, Any]]) -> dict[str, Any]:
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in fields
     }
-
-
-def as_text(report: Report) -> str:
-    facts = system() | {"backend": report.device, "reference": f"{report.reference}, exact"}
-    if report.note:
-        facts["note"] = report.note
-    sections = [columns(facts.items(), "<<")]
-    for arithmetic, checks in report.kernels.items():
-        sections.append(_table(f"Kernels, {arithmetic}", checks))
-    if report.model:
-        sections.append(_model_lines(report.model))
-    sections.append([_verdict(report)])
-    return "\n\n".join("\n".join(lines) for lines in sections)
-
-
-def _model_lines(model: ModelResult) -> list[str]:
-    workload, tokens = model.workload, len(model.tokens)
-    lines = [
-        model.summary,
-        f"{workload.prompt_tokens} prompt tokens, {workload.decode_steps} decode steps",
-        *_table("Tensors, each at its worst layer", _telling_checks(model.checks)),
-        f"Routes flipped: {model.flipped_routes}",
-        f"Greedy tokens: {model.same_tokens} of {tokens} the same",
-    ]
-    if free := model.free_run:
-        lines.append(
-            f"Running free: logits maxAbs {free.max_abs:.2e}, MAE {free.mae:.2e}; "
-            f"{free.same_tokens} of {tokens} greedy tokens the same"
-            + ("" if free.check else " (not judged)")
-        )
-    return lines
-
-
-def _telling_checks(checks: list[Check]) -> list[Check]:
-    """For each kind of tensor, the first layer that fails, or else the worst."""
-    kinds: dict[str, list[Check]] = {}
-    for check in checks:
-        kinds.setdefault(check.name.rpartition(".")[2], []).append(check)
-    return [
-        next((check for check in layers if not check.passed), None)
-        or max(layers, key=lambda check: (check.error, not check.bits_equal))
-        for layers in kinds.values()
-    ]
-
-
-def _table(title: str, checks: list[Check]) -> list[str]:
-    header = [title, "maxAbs", "MAE", "error", "tolerance", "bits"]
-    return columns([header, *map(_cells, checks)], "<>>>><<")
-
-
-def _cells(check: Check) -> list[str]:
-    numbers = (f"{value:.2e}" for value in (check.max_abs, check.mae, check.error, check.tolerance))
-    bits = "equal" if check.bits_equal else "differ"
-    return [check.name, *numbers, bits, "ok" if check.passed else "FAIL"]
-
-
-def _verdict(report: Report) -> str:
-    if first := report.first_divergence:
-        failed = sum(not check.passed for check in report.checks)
-        stopped = f"; then the checks stopped: {report.error}" if report.error else ""
-        return (
-            f"FAILED: {first.name} diverges first, at row {first.first_bad_row} "
-            f"({failed} of {len(report.checks)} checks fail){stopped}"
-        )
-    if report.error:
-        return f"FAILED: {report.error}"
-    equal = sum(check.bits_equal for check in report.checks)
-    return (
-        f"PASSED on {report.device}: {len(report.checks)} checks within tolerance, "
-        f"{equal} with equal bits"
-    )
