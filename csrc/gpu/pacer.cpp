@@ -6,10 +6,6 @@
 namespace colibri::gpu {
 namespace {
 
-// An eighth of the peak of an M1, which is the slowest GPU that we run on.
-constexpr double kFirstCost = 1 / 1.6e11;
-// So that the GPU starts on a token while the host still encodes the rest of it.
-constexpr std::size_t kMostPieces = 64;
 constexpr double kLeastTellingSeconds = 0.005;  // a shorter time is mostly overhead
 // In one step, since another program or a page-in may have held the portion up.
 constexpr double kMostSlowing = 16;
@@ -18,8 +14,6 @@ constexpr int kTightening = 4;
 constexpr int kMostTightenings = 3;
 constexpr double kForgivingSeconds = 60;  // of work without a kill, which undo one tightening
 constexpr double kSurprise = 2;           // times the prediction, which noise does not explain
-// The limit is not documented. Reports put it at seconds, and at less while a display is busy.
-constexpr double kUsualAim = 0.1;  // seconds
 // Fewer would leave cores idle, and so end no sooner.
 constexpr std::uint32_t kUsualLeastGroups = 32;
 
@@ -27,7 +21,7 @@ constexpr std::uint32_t kUsualLeastGroups = 32;
 
 std::vector<Portion> Pacer::divide(std::span<const Launch> launches) const {
   const double tightness = std::pow(kTightening, tightenings_);
-  const double most_seconds = kUsualAim / tightness;
+  const double most_seconds = pace_.aim / tightness;
   const auto least_groups = static_cast<std::uint32_t>(std::ceil(kUsualLeastGroups / tightness));
   std::vector<Portion> portions;
   double left = 0;  // seconds, in the last portion
@@ -42,7 +36,7 @@ std::vector<Portion> Pacer::divide(std::span<const Launch> launches) const {
     for (std::uint32_t first = 0; first < launch.groups; first += step) {
       const std::uint32_t groups = std::min(step, launch.groups - first);
       if (portions.empty() || groups * group_seconds > left ||
-          portions.back().pieces.size() == kMostPieces) {
+          portions.back().pieces.size() == pace_.most_pieces) {
         portions.emplace_back();
         left = most_seconds;
       }
@@ -54,6 +48,14 @@ std::vector<Portion> Pacer::divide(std::span<const Launch> launches) const {
     }
   }
   return portions;
+}
+
+double Pacer::predict(const Portion& portion) const {
+  double seconds = 0;
+  for (const auto& [kernel, work] : portion.work) {
+    seconds += work.amount * cost_of(kernel);
+  }
+  return seconds;
 }
 
 // Any of the kernels may be why a portion was very slow. Otherwise its time speaks only of those
@@ -76,7 +78,7 @@ void Pacer::record(const Portion& portion, double seconds) {
     const double cost = costs[kernel];
     const double factor =
         ratio > kSurprise ? ratio : std::pow(ratio, work.amount * cost / predicted);
-    const double least = work.may_be_far_less ? std::min(cost, kFirstCost) : 0;
+    const double least = work.may_be_far_less ? std::min(cost, pace_.first_cost) : 0;
     costs_[kernel] = std::max(cost * factor, least);
   }
 }
@@ -91,7 +93,7 @@ double Pacer::cost_of(const std::string& kernel) const {
   if (const auto known = costs_.find(kernel); known != costs_.end()) {
     return known->second;
   }
-  double cost = kFirstCost;
+  double cost = pace_.first_cost;
   for (const auto& other : costs_) {
     cost = std::max(cost, other.second);
   }

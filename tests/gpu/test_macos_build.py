@@ -12,8 +12,8 @@ from tests.gpu.tools import missing_tool
 
 pytestmark = pytest.mark.slow
 
-# A Mac builds nothing of the first folder, and of the others what `cpu_units` lists.
-LEFT_OUT = (ROOT / "csrc/gpu/cuda", ROOT / "csrc/cpu", ROOT / "csrc/core")
+# A Mac builds nothing of the first two folders, and of the others what `cpu_units` lists.
+LEFT_OUT = [ROOT / "csrc" / folder for folder in ("gpu/cuda", "gpu/vulkan", "cpu", "core")]
 UNITS = cpu_units() + [
     Unit(path)
     for path in sorted((ROOT / "csrc").rglob("*"))

@@ -1,9 +1,9 @@
 #include "gpu/cuda/launch_list.h"
 
 #include <algorithm>
-#include <set>
 
 #include "gpu/cuda/context.h"
+#include "gpu/hazards.h"
 
 namespace colibri::gpu::cuda {
 namespace {
@@ -19,40 +19,6 @@ const Kernel& kernel_for(const Launch& launch, const std::vector<Kernel>& kernel
           " bindings, got ", launch.bindings.size());
   return *kernel;
 }
-
-// The buffers that launches have used since the last one that waited, that one included.
-class Hazards {
- public:
-  // Returns whether the launch is independent of those. If not, it is the one that waited.
-  bool admit(const Launch& launch, const std::vector<bool>& written) {
-    std::vector<std::pair<const Buffer*, bool>> uses;  // and whether each is written
-    for (std::size_t i = 0; i < written.size(); ++i) {
-      uses.emplace_back(launch.bindings[i].buffer.get(), written[i]);
-    }
-    for (const auto& buffer : launch.indirect) {
-      uses.emplace_back(buffer.get(), launch.writes_indirect);
-    }
-    bool independent = !used_.empty();
-    for (const auto& [buffer, writes] : uses) {
-      independent &= !(writes ? used_ : written_).contains(buffer);
-    }
-    if (!independent) {
-      used_.clear();
-      written_.clear();
-    }
-    for (const auto& [buffer, writes] : uses) {
-      used_.insert(buffer);
-      if (writes) {
-        written_.insert(buffer);
-      }
-    }
-    return independent;
-  }
-
- private:
-  std::set<const Buffer*> used_;
-  std::set<const Buffer*> written_;
-};
 
 void add_edge(cudaGraph_t graph, cudaGraphNode_t from, cudaGraphNode_t to,
               [[maybe_unused]] bool overlap) {
