@@ -67,7 +67,7 @@ class VulkanGpu : public Device {
   }
 
   MemoryLimits memory_limits() const override {
-    runner_->stream().retire();
+    free_dropped_buffers();
     return shared_.allocator->limits();
   }
 
@@ -111,13 +111,8 @@ class VulkanGpu : public Device {
   }
 
   std::shared_ptr<Buffer> allocate(Index size) override {
-    runner_->stream().retire();
-    try {
-      return buffers_->allocate(size);
-    } catch (const ComputeError&) {
-      wait();  // for unfinished work may hold buffers that have been dropped
-      return buffers_->allocate(size);
-    }
+    free_dropped_buffers();
+    return buffers_->allocate(size);
   }
 
   std::shared_ptr<Buffer> allocate_pinned(Index size) override {
@@ -188,6 +183,9 @@ class VulkanGpu : public Device {
     std::shared_ptr<VulkanGpu> device_;
     Replay replay_;
   };
+
+  // Unfinished work may hold some, and a caller that has dropped them counts on their room.
+  void free_dropped_buffers() const { runner_->stream().wait(); }
 
   Replay make_replay(std::vector<Launch> launches, const ShaderChoice& choice, Runner& runner) {
     shared_.context->throw_if_failed();
