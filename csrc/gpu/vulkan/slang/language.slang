@@ -30,6 +30,8 @@ To* device_cast<To>(ulong address) {
   return (To*)address;
 }
 
+// As a function, its parameter would lack a decoration that older validators ask for.
+[ForceInline]
 void operator+=<T, Count : __BuiltinIntegerType>(inout T* address, Count count) {
   address = address + count;
 }
