@@ -15,7 +15,7 @@ from colibri_py.runtime.backend import gpu_backend
 from tests.cli import command
 from tests.cli.command import EXACT, assert_fails
 from tests.engine.running import load_engine
-from tests.support.backends import WHY_MISSING, each_gpu, needs_gpu, needs_standin
+from tests.support.backends import WHY_MISSING, each_gpu, kernels_left_out, needs_gpu, needs_standin
 
 # What a process finds of a GPU depends on how it started.
 as_json, colibri, succeed = (
@@ -58,16 +58,20 @@ def test_verify_runs_every_kernel_and_the_miniature(gpu, tmp_path):
     result = CliRunner().invoke(main, arguments)
     report, written = json.loads(result.stdout), json.loads((tmp_path / "report.json").read_text())
 
-    assert written["by_kernel"].keys() == kernels_in_the_source()
+    backend = gpu_backend(gpu)
+    kernels = kernels_in_the_source() - kernels_left_out(backend)
+    has_two_tiles = "cb_matrix_product" in kernels
+    assert written["by_kernel"].keys() == kernels
     # Vulkan builds a pipeline only when it is needed, so it knows nothing of a kernel beforehand.
-    assert written["limits"].keys() >= (
-        {"subgroup_size"} if gpu == "vulkan" else kernels_in_the_source()
-    )
+    assert written["limits"].keys() >= ({"subgroup_size"} if gpu == "vulkan" else kernels)
     assert all(each["least_seconds"] > 0 for each in written["by_kernel"].values())
-    assert len([speed for speed in written["speeds"] if speed["seconds"] > 0]) == 14
+    assert (
+        len([speed for speed in written["speeds"] if speed["seconds"] > 0])
+        == 12 + 2 * has_two_tiles
+    )
     assert (report["first_divergence"], report["error"]) == (None, None)
     assert (result.exit_code, report["backend"]) == (0, gpu)
-    assert set(report["kernels_launched"]) == kernels_in_the_source()
+    assert set(report["kernels_launched"]) == kernels
     assert "layer.92.hidden" in [check["name"] for check in report["model"]["checks"]]
 
 

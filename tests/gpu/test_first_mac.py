@@ -22,7 +22,7 @@ from tests.engine.running import assert_same_bits, load, load_engine, prefill_th
 from tests.gpu.test_commands import kernels_in_the_source
 from tests.ops.bounds import normal
 from tests.ops.matrices import random_weights
-from tests.support.backends import each_gpu, needs_standin
+from tests.support.backends import each_gpu, kernels_left_out, needs_standin, require_both_tiles
 from tests.support.building import from_files
 
 GIB = 1 << 30
@@ -143,6 +143,7 @@ def test_a_gpu_that_is_killed_every_time_gives_way_to_the_cpu(tiny_granite, mac,
 @pytest.mark.parametrize("format", [Format.Q4, Format.FP8, Format.BF16])
 def test_the_tile_changes_no_bit(gpu, format):
     rng, backend = np.random.default_rng(0), gpu_backend(gpu)
+    require_both_tiles(backend)
     inputs = normal(rng, 135, 288), random_weights(rng, format, 131, 288)
     assert_same_bits(*(chains.steady_product(*inputs, tile, backend=backend) for tile in (0, 1)))
     counters = backend.counters()
@@ -156,6 +157,7 @@ def test_the_faster_tile_is_timed_once_and_remembered(gpu, tmp_path, monkeypatch
         tiles.choose_tile(backend, tmp_path)
         return backend.tile_side, backend.counters()["kernel_launches"] > 0
 
+    require_both_tiles(gpu_backend(gpu))
     with monkeypatch.context() as patch:
         patch.setattr(tiles, "time_tiles", lambda _: {128: 2.0, 64: 1.0})
         start()
@@ -198,7 +200,7 @@ def test_the_self_check_launches_every_kernel_in_the_models_formats(gpu, tiny_k3
     backend = gpu_backend(gpu)
     assert "passed" in self_check(backend, formats)
     assert tried == formats
-    unused = kernels_in_the_source() - backend.counters().keys()
+    unused = kernels_in_the_source() - kernels_left_out(backend) - backend.counters().keys()
     assert {name for name in unused if not name.endswith("_of_blocks")} == {"cb_rotate"}
 
 

@@ -16,7 +16,7 @@ from tests.ops import blocks
 from tests.ops.bounds import assert_same_bits, assert_within, normal
 from tests.ops.matrices import BLOCK_FORMATS, COLUMN_STEPS, format_name, product, random_weights
 from tests.ops.test_matmul import with_one_bad_weight
-from tests.support.backends import each_gpu
+from tests.support.backends import each_gpu, kernels_left_out
 
 pytestmark = each_gpu
 
@@ -41,11 +41,12 @@ def check_few_inputs(rng, weights, backend, group=64):
 
 
 def check_tiles(x, weights, backend, group=64):
-    large, small = (chains.steady_product(x, weights, tile, backend=backend) for tile in (0, 1))
-    assert_within(large, *product(x, weights, exact=False, backend=backend, group=group))
-    assert_same_bits(small, large)
-    for name in "cb_matrix_product_of_blocks", "cb_small_matrix_product_of_blocks":
-        assert backend.counters()[name] == 1
+    first = chains.steady_product(x, weights, 0, backend=backend)
+    assert_within(first, *product(x, weights, exact=False, backend=backend, group=group))
+    if "cb_matrix_product_of_blocks" not in kernels_left_out(backend):
+        assert_same_bits(chains.steady_product(x, weights, 1, backend=backend), first)
+        assert backend.counters()["cb_matrix_product_of_blocks"] == 1
+    assert backend.counters()["cb_small_matrix_product_of_blocks"] == 1
 
 
 @pytest.mark.parametrize("format", BLOCK_FORMATS, ids=format_name)

@@ -14,7 +14,7 @@ from tests.ops.test_attention import attend, attention_bound, check_attention
 from tests.ops.test_int8_pages import rounded
 from tests.ops.test_spans import STARTS, by_span, random_caches
 from tests.ops.test_steady import record_steadily
-from tests.support.backends import each_gpu
+from tests.support.backends import each_gpu, kernels_left_out
 
 pytestmark = each_gpu
 
@@ -27,6 +27,8 @@ def fast(gpu):
 def check_product(x, weights, backend, kernel):
     actual = ops.matmul(x, weights, backend=backend)
     assert_within(actual, *product(x, weights, exact=False, backend=backend))
+    if kernel == "cb_matrix_product" and kernel in kernels_left_out(backend):
+        kernel = "cb_small_matrix_product"
     assert backend.counters()[kernel] == 1
 
 

@@ -91,3 +91,13 @@ each_gpu = pytest.mark.parametrize(
 def canonical_backend():
     """The plainest backend, whose bits all others must give in exact arithmetic."""
     return ops.cpu_backend(exact=True, threads=1, instruction_set="portable")
+
+
+def kernels_left_out(backend):
+    """Those for which this GPU has too little threadgroup memory, so that others stand in."""
+    return {name for name, fact in backend.facts().items() if fact.startswith("left out")}
+
+
+def require_both_tiles(backend):
+    if "cb_matrix_product" in kernels_left_out(backend):
+        pytest.skip("this GPU has too little threadgroup memory for the large tile")
