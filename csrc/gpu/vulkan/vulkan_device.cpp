@@ -38,8 +38,10 @@ class VulkanGpu : public Device {
   VulkanGpu(const Adapter& gpu, bool exact, CacheFolder cache_folder)
       : gpu_(gpu), shared_(shared_for(gpu)), cache_folder_(std::move(cache_folder)) {
     findings_ = probe(Variant::kPlain) & (kFusesFma | kFlushesDenormals);
-    if (exact && findings_ != (kFusesFma | kFlushesDenormals) &&
-        gpu.features.core.features.shaderFloat64) {
+    // Fast arithmetic relies on a fused fma too, and can do with denormals.
+    const bool needs_mending =
+        !(findings_ & kFusesFma) || (exact && !(findings_ & kFlushesDenormals));
+    if (needs_mending && gpu.features.core.features.shaderFloat64) {
       choice_.variants.push_back(Variant::kUnfused);
     }
     if (gpu.has_matrices) {
