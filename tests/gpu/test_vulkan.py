@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +23,12 @@ from tests.support.backends import needs_gpu, needs_standin
 INTEGER_MULTIPLY, FLOAT_MULTIPLY, FLOAT_ADD = 132, 133, 129  # opcodes
 SHORT = "--exact", "--bits", 4, "--ctx", 24
 LOST_AT = 400  # submissions: after loading, and before the reply ends
+WITH_A_GPU_IN_DEV = """
+from colibri_py.cli import main
+from colibri_py.runtime import vulkan
+vulkan.has_gpu_driver = lambda: True
+main()
+"""
 
 
 @pytest.fixture
@@ -139,3 +146,17 @@ def test_a_lost_card_ends_with_the_text_of_the_cpu(tiny_k3, shim):
     assert process.stdout == expected != ""
     assert "kimi_k3 on Vulkan" in process.stderr
     assert process.stderr.count("carrying on with the CPU") == 1
+
+
+@needs_gpu("vulkan")
+def test_auto_takes_an_integrated_gpu_after_its_self_check(tiny_granite, shim):
+    arguments = "run", tiny_granite, "--ids", "1 2 3", "-n", 4, "--temp", 0, *SHORT
+    process = subprocess.run(
+        [sys.executable, "-c", WITH_A_GPU_IN_DEV, *map(str, arguments)],
+        env=os.environ | shim(integrated=1) | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
+
+    assert re.search("on Vulkan.*self-check passed with the same bits", process.stderr)
+    assert process.stdout == succeed(*arguments, "--backend", "cpu").stdout != ""

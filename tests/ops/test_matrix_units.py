@@ -92,7 +92,7 @@ def test_rows_of_weights_far_outside_the_range_of_a_half(rng, fast, monkeypatch,
     [
         (Format.BF16, 8, 1100, "cb_narrow_product"),
         (Format.F16, 12, 700, "cb_double_product"),
-        (Format.LATTICE, 64, 700, "cb_double_product"),
+        (Format.LATTICE, 128, 384, "cb_double_product"),
     ],
 )
 def test_weights_without_scales_take_the_narrow_kernels(rng, fast, format, batch, rows, kernel):

@@ -59,6 +59,9 @@ def cases(tolerance: Tolerance, formats: Collection[Format]) -> Iterator[Case]:
     yield from _kda(rng)
     yield from _spans(rng, tolerance)
     yield from _chains(rng)
+    draw = _draw(rng)  # in any case, so that the later inputs are the same
+    if tolerance != IN_FLOAT32:  # In exact arithmetic the CPU draws, so a GPU's bits do not matter.
+        yield draw
     yield from _variants(rng)
     yield from _local_attention(rng, tolerance)
     yield from _denormals(rng)
@@ -378,10 +381,12 @@ def _chains(rng: Random) -> Iterator[Case]:
     call = partial(chains.cache_keys, caches, keys, values, _normal(rng, 1, 48), [127, 3])
     call = partial(call, page_type=PageType.FLOAT32)
     yield Case("norm, rope and kv_write", IN_FLOAT32.two_products, call)
+
+
+def _draw(rng: Random) -> Case:
     requests = [DrawRequest(0.7, rng.random(8).tolist(), 5000, [7, 4100]) for _ in range(2)]
-    yield Case(
-        "draw", IN_FLOAT32.product, partial(chains.draw, 3 * _normal(rng, 2, 5003), requests)
-    )
+    call = partial(chains.draw, 3 * _normal(rng, 2, 5003), requests)
+    return Case("draw", IN_FLOAT32.product, call)
 
 
 def _denormals(rng: Random) -> Iterator[Case]:

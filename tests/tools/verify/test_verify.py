@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,12 +12,14 @@ from colibri_py import _native
 from colibri_py.cli import main
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.hook import Hook
-from colibri_py.selfcheck.difference import Difference
+from colibri_py.selfcheck.difference import Check, Difference
 from colibri_py.selfcheck.tolerance import IN_FLOAT32
 from colibri_py.tools.verify import sides, suite
 from colibri_py.tools.verify.layers import Checker, Recorder
 from colibri_py.tools.verify.probe import Choice
+from colibri_py.tools.verify.report import Report
 from colibri_py.tools.verify.sides import Side
+from colibri_py.tools.verify.text import as_text
 from tests.cli.command import as_json, assert_fails, colibri
 from tests.engine.pretend_gpu import PretendGpu
 from tests.engine.pretend_vulkan import DEVICES, pretend_vulkan
@@ -185,6 +188,29 @@ def test_the_first_place_where_any_two_part_is_named(monkeypatch, tiny_k3, plant
     report = json.loads(verify(*arguments, "--json")[1])
     assert (report["label"], report["first_divergence"]) == ("Vulkan 1", "layer.1.att")
     assert [each["passed"] for each in report["others"]] == [False, True]
+
+
+def test_operations_stand_side_by_side_and_a_wrong_one_names_its_kernel():
+    equal = Check("add", 0, 0, 0, 1e-5, True, None)
+    rounded = replace(equal, error=1e-7, bits_equal=False)
+    wrong = replace(rounded, name="rope", error=0.5, first_bad_row=2, kernels=("cb_rope",))
+    reports = [
+        Report("gpu", label, "a GPU", "CPU", exact=True, note=None, kernels={"exact": checks})
+        for label, checks in {
+            "Metal": [rounded, replace(equal, name="rope")],
+            "Vulkan 0": [equal, wrong],
+        }.items()
+    ]
+    assert [re.split("  +", line) for line in as_text(reports).splitlines()[-5:]] == [
+        ["exact add", "1.0e-07 <= 1.0e-05", "equal"],
+        ["exact rope", "equal", "FAIL 5.0e-01 > 1.0e-05"],
+        [""],
+        ["Metal lacks the exact bits of the CPU, first at add"],
+        [
+            "FAILED: rope diverges first, at row 2 (1 of 2 checks fail), in cb_rope; "
+            "there Vulkan 0 parts from the reference, Metal"
+        ],
+    ]
 
 
 def test_a_gpu_that_breaks_down_leaves_the_others_to_finish(monkeypatch, tiny_granite):
