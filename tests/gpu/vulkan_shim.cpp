@@ -265,13 +265,21 @@ VkResult CreateCommandPool(VkDevice device, const VkCommandPoolCreateInfo* info,
   return REAL(CreateCommandPool)(device, &real, nullptr, out);
 }
 
-// Runs what the semaphore needs to reach that value, and nothing else.
+// Runs what the semaphore needs to reach that value, and nothing else. Work that another queue
+// waits for runs as early as it may.
 void run_until(VkSemaphore semaphore, uint64_t value) {
   const std::lock_guard lock(mutex);
   const auto is_needed = [&](const Submission& each) {
     return each.signalled == semaphore && each.value <= value;
   };
   for (Queue& queue : queues) {
+    for (const Submission& each : std::deque(queue.held)) {
+      for (const auto& [leader, reached] : each.awaited) {
+        if (is_needed(each)) {
+          run_until(leader, reached);
+        }
+      }
+    }
     while (std::ranges::any_of(queue.held, is_needed)) {
       const Submission next = queue.held.front();
       queue.held.pop_front();
