@@ -25,12 +25,14 @@ names = st.text('ab.0\N{LATIN SMALL LETTER E WITH ACUTE}"\\', min_size=1, max_si
 dtypes = st.sampled_from([np.uint8, np.int32, np.int64, np.float16, np.float32])
 shapes = array_shapes(min_dims=1, max_dims=3, min_side=0, max_side=3)
 tensor_sets = st.dictionaries(names, arrays(dtypes, shapes), min_size=1, max_size=4)
-layouts = st.builds(
-    MatrixLayout.packed,
-    st.sampled_from(list(QUANTIZED_FORMATS.values())),
-    st.integers(1, 3),
-    st.sampled_from([256, 512]),
-    st.sampled_from([16, 48, 64]),
+layouts = st.sampled_from(list(QUANTIZED_FORMATS.values())).flatmap(
+    lambda format: st.builds(
+        MatrixLayout.packed,
+        st.just(format),
+        st.integers(1, 3),
+        st.sampled_from([256, 512]),
+        st.sampled_from([32, 64, 128] if format.name.startswith("AFFINE") else [16, 48, 64]),
+    )
 )
 layout_sets = st.dictionaries(names, layouts, min_size=1, max_size=4)
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | names

@@ -10,9 +10,11 @@ import zlib
 
 import gguf
 import numpy as np
-import torch
 from gguf import GGMLQuantizationType as Type
-from safetensors.torch import load_file, save_file
+from safetensors.numpy import save_file
+
+from tests.reference.formats import decode_bf16
+from tests.reference.weights import read_safetensors
 
 # Where a block has its halves that scale the rest. IQ1_M spreads its own over four words.
 _SCALES_AT = {"Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
@@ -84,9 +86,9 @@ class Converter:
         self.config = json.loads((folder / "config.json").read_text())
         self.config |= self.config.get("text_config", {})
         self.weights = {
-            name: tensor.float().numpy()
+            name: (decode_bf16(stored) if stored.dtype == np.uint16 else stored).astype(np.float32)
             for shard in sorted(folder.glob("*.safetensors"))
-            for name, tensor in load_file(shard).items()
+            for name, stored in read_safetensors(shard)[0].items()
         }
         self._types = types if callable(types) else lambda name: types
         self._fuse_experts = fuse_experts
@@ -101,7 +103,7 @@ class Converter:
     def write_twin(self, folder):
         """The checkpoint again, in float32, with the values that the GGUF file stands for."""
         shutil.copytree(self.folder, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
-        tensors = {name: torch.from_numpy(values.copy()) for name, values in self.weights.items()}
+        tensors = {name: np.ascontiguousarray(values) for name, values in self.weights.items()}
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         return folder
 

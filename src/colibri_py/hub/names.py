@@ -72,9 +72,9 @@ def short_name(name: str, model: Path) -> str:
     """For others to see: a Hugging Face id as it is, but of a path only the last name."""
     if hub_name(name):
         return name
-    if model.is_dir():
+    if not model.is_file():
         path = Path(name).expanduser()
-        return (path if path.is_dir() else path.parent).resolve().name
+        return (path.parent if path.is_file() else path).resolve().name
     title = read_header(model).metadata.get("general.name")
     if _OLLAMA_BLOB.fullmatch(model.name) and isinstance(title, str) and title.isprintable():
         return title or model.name

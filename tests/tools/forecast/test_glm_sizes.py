@@ -20,6 +20,7 @@ class ContainerHeaders:
 
     def __init__(self, folder, manifest, expert_format):
         self.folder = folder
+        self.files = []
         self.tensors = {}
         self.other_bytes = self.expert_bytes = 0
         shapes = {p.own_tensor: (p.rows, p.cols) for p, _ in manifest.stored_parts()}
