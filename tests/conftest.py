@@ -1,10 +1,17 @@
 """Fixtures that the whole suite shares. Their folders are read only: copy one to change it."""
 
+import gc
 import os
 from pathlib import Path
 
 import hypothesis
 import pytest
+
+# OpenBLAS reads this as it loads. Its threads spin after each of the references' small products,
+# which takes a core from another worker. Subprocesses keep the default.
+with pytest.MonkeyPatch.context() as _patch:
+    _patch.setenv("OPENBLAS_NUM_THREADS", "1")
+    import numpy  # noqa: F401
 
 from colibri_py.hub.locate import locate
 from tests.support.tiny_models import write_granite, write_k3
@@ -14,6 +21,11 @@ GRANITE_ID = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # The same examples on every run, however busy the machine is.
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Each full collection of garbage would otherwise walk ten thousand tests and their imports."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,12 +5,14 @@ Each way compiles the committed tree once. `COLIBRI_TEST_PYTHON` names another P
 
 import json
 import os
+import platform
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from tests.cli.command import EXACT, as_json
 
@@ -70,6 +72,16 @@ def test_run_answers_as_the_checkout_does(installed, tiny_k3):
     arguments = ("run", tiny_k3, "Hello", "-n", 6, "--temp", 0, *EXACT)
     answer = json.loads(installed.run("colibri", *arguments, "--json"))
     assert answer["ids"] == as_json(*arguments)["ids"]
+
+
+def test_vulkan_is_built_wherever_its_tools_exist(installed):
+    """The build would go on without it."""
+    code = "from colibri_py import _native; print(_native.why_no_vulkan())"
+    reason = installed.run("python", "-c", code).strip()
+    system, glibc = platform.libc_ver()
+    python = Version(installed.run("python", "--version").split()[1])
+    has_tools = system == "glibc" and Version(glibc) >= Version("2.34") and python.minor <= 14
+    assert (not reason) == has_tools, reason
 
 
 def test_both_commands_give_the_version(installed):

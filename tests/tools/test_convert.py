@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import safetensors
 from filelock import FileLock
 
 from colibri_py import ops
@@ -98,7 +99,6 @@ def test_experts_are_aligned_runs_of_the_source_bytes(tiny_k3, out):
 
 
 def test_the_safetensors_library_reads_every_shard(tiny_k3, out):
-    safetensors = pytest.importorskip("safetensors")
     names = []
     for path in convert(tiny_k3, out, bits=4).glob("*.safetensors"):
         names += [name for name, _ in safetensors.deserialize(path.read_bytes())]
