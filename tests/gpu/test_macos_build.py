@@ -14,7 +14,9 @@ pytestmark = pytest.mark.slow
 
 # A Mac builds nothing of the first two folders, and of the others what `cpu_units` lists.
 LEFT_OUT = [ROOT / "csrc" / folder for folder in ("gpu/cuda", "gpu/vulkan", "cpu", "core")]
-UNITS = cpu_units() + [
+# Every Mac has dot products, so a file that several sets share has one text there. It is compiled
+# with the last of them, and tests/arm compiles it with each.
+UNITS = list({unit.source: unit for unit in cpu_units()}.values()) + [
     Unit(path)
     for path in sorted((ROOT / "csrc").rglob("*"))
     if path.suffix in (".cpp", ".mm") and not any(map(path.is_relative_to, LEFT_OUT))
