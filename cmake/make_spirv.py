@@ -1,6 +1,7 @@
 """Compiles the Metal kernels to SPIR-V, and writes the table of csrc/gpu/vulkan/shaders.h."""
 
 import argparse
+import os
 import sys
 from array import array
 from concurrent.futures import ProcessPoolExecutor
@@ -16,27 +17,27 @@ ROOT = Path(__file__).resolve().parent.parent
 PRELUDE = ROOT / "csrc/gpu/vulkan/slang"
 COMMON = ["language", "rounding", "threadgroup", "simdgroup", "register_tiles", "probe"]
 METAL_ONLY = ["matrix_units.metal", "register_tiles.metal"]
-TILE_CALLS = {"cb_multiply_add", "cb_multiply_tile"}
-# Of simdgroup.slang and register_tiles.slang, for each thread. The first covers the count too.
-SHUFFLE_BYTES, TILE_BYTES = 8, 24
+MOST_SHARES = 8  # of a target's kernels; each takes a second to read the source
 
 
 @dataclass(frozen=True)
-class Variant:
-    name: str
+class Target:
+    """Some kernels, compiled in one way."""
+
+    variant: str  # as the C++ enumeration has it
+    with_tiles: bool  # the kernels that have them, or the others
     files: tuple[str, str]
     profile: str = "spirv_1_5"
-
-    def has(self, entry: Entry) -> bool:
-        """Tiles are for fast arithmetic, where the bits do not matter."""
-        has_tiles = bool(entry.calls & TILE_CALLS)
-        return {"Plain": True, "Matrices": has_tiles, "Unfused": not has_tiles}[self.name]
+    # NVIDIA's driver leaves arrays in memory unless their loops come unrolled. With plain tiles
+    # that would take Slang minutes, so there it is only a hint.
+    unrolling: str = "[ForceUnroll]"
 
 
-VARIANTS = [
-    Variant("Plain", ("fused", "plain_tiles")),
-    Variant("Matrices", ("fused", "matrix_tiles"), "spirv_1_6"),
-    Variant("Unfused", ("unfused", "plain_tiles")),
+TARGETS = [
+    Target("Matrices", True, ("trusting", "matrix_tiles"), "spirv_1_6"),
+    Target("Careful", False, ("careful", "plain_tiles")),
+    Target("Plain", False, ("trusting", "plain_tiles")),
+    Target("Plain", True, ("trusting", "plain_tiles"), unrolling="[unroll]"),
 ]
 
 
@@ -51,29 +52,38 @@ class Shader:
 def needs_of(entry: Entry) -> str:
     bindings = entry.kernel.buffers[1:]
     written = sum(1 << index for index, buffer in enumerate(bindings) if buffer and buffer.written)
-    exchange = SHUFFLE_BYTES * entry.shuffles + TILE_BYTES * ("cb_multiply_tile" in entry.calls)
     offset = f"offsetof({entry.arguments}, {entry.format_field})" if entry.format_field else -1
-    sizes = f"{len(bindings)}, {written}, {4 * entry.arena_words}, {exchange}"
+    sizes = f"{len(bindings)}, {written}, {4 * entry.arena_words}, {4 * entry.exchange_words}"
     return f"sizeof({entry.arguments}), {sizes}, {offset}"
 
 
-def build(variant: Variant) -> list[Shader]:
-    files = [PRELUDE / f"{name}.slang" for name in (*COMMON, *variant.files)]
+def build(target: Target, share: int, shares: int) -> list[Shader]:
+    files = [PRELUDE / f"{name}.slang" for name in (*COMMON, *target.files)]
     prelude = without_comments("".join(map(flatten, files)))
     code = without_comments(flatten(ROOT / "metal/library.metal", METAL_ONLY))
     translation = Translation(prelude, code)
     wanted = [
-        (entry.kernel.name, entry.arena_words, needs_of(entry))
-        for entry in filter(variant.has, translation.entries)
+        (entry.kernel.name, (entry.arena_words, entry.exchange_words), needs_of(entry))
+        for entry in translation.entries
+        if entry.has_tiles == target.with_tiles
     ]
-    if variant.name != "Unfused":
-        wanted.append(("cb_probe", 0, "0, 2, 2, 0, 0, -1"))
-    entries = [f"{name}_entry" for name, _, _ in wanted]
-    modules = compile_entries(translation.text, entries, variant.profile)
+    if target.with_tiles:
+        wanted.append(("cb_probe", (0, 0), "0, 2, 2, 0, 0, -1"))
+    wanted = wanted[share::shares]
+    source = translation.text.replace("[ForceUnroll]", target.unrolling)
+    modules = compile_entries(source, [f"{name}_entry" for name, _, _ in wanted], target.profile)
     return [
-        Shader(name, variant.name, finish(module, arena_words), needs)
-        for (name, arena_words, needs), module in zip(wanted, modules, strict=True)
+        Shader(name, target.variant, finish(module, *words), needs)
+        for (name, words, needs), module in zip(wanted, modules, strict=True)
     ]
+
+
+def build_all() -> list[Shader]:
+    shares = min(MOST_SHARES, max(1, (os.cpu_count() or 1) // len(TARGETS)))
+    with ProcessPoolExecutor() as pool:
+        jobs = [pool.submit(build, target, i, shares) for target in TARGETS for i in range(shares)]
+        shaders = [shader for job in jobs for shader in job.result()]
+    return sorted(shaders, key=lambda shader: (shader.name, shader.variant))
 
 
 def table(shaders: list[Shader]) -> str:
@@ -104,8 +114,7 @@ def main() -> None:
     parser.add_argument("--modules", type=Path, help="a folder to write each module to as well")
     options = parser.parse_args()
     try:
-        with ProcessPoolExecutor(len(VARIANTS)) as pool:
-            shaders = [shader for built in pool.map(build, VARIANTS) for shader in built]
+        shaders = build_all()
     except (TranslationError, CompileError) as error:
         sys.exit(str(error))
     options.output.write_text(table(shaders), encoding="utf-8")

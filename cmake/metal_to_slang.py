@@ -56,7 +56,7 @@ def _pointer(element: str, shape: str, at: str) -> tuple[str, str]:
 RULES = [
     (r"^(#include <metal_stdlib>|using namespace metal;)", ""),
     (r"\[\[\w+(\(\d+\))?\]\]", ""),
-    (r"^ *#pragma unroll$", "[unroll]"),
+    (r"^ *#pragma unroll$", "[ForceUnroll]"),
     (r"^ *#pragma unroll 1$", "[loop]"),
     (r"^ *#pragma unroll.*", ""),
     (r"\b(out|matrix)\b", r"\1_"),  # Slang's own words
@@ -90,6 +90,15 @@ class Entry:
     @property
     def shuffles(self) -> bool:
         return any(name.startswith("simd_shuffle") for name in self.calls)
+
+    @property
+    def has_tiles(self) -> bool:
+        return bool(self.calls & {"cb_multiply_add", "cb_multiply_tile"})
+
+    @property
+    def exchange_words(self) -> int:
+        """For each thread, where the lanes of a simdgroup must meet in memory."""
+        return 7 if "cb_multiply_tile" in self.calls else 2 if self.shuffles else 0
 
 
 class Translation:

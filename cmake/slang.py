@@ -8,7 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 # From the enumerations of slang.h.
-SPIRV, SLANG, COMPUTE, PRECISE = 6, 1, 6, 2
+SPIRV, SLANG, COMPUTE, PRECISE, DISABLED = 6, 1, 6, 2, 0
+OVERLAPPING_BINDINGS = 39001  # a warning, although no module has two of them
 
 
 class CompileError(Exception):
@@ -39,6 +40,7 @@ def compile_entries(source: str, entries: list[str], profile: str) -> list[bytes
     slang.spSetTargetFloatingPointMode(request, target, PRECISE)
     slang.spSetTargetForceGLSLScalarBufferLayout(request, target, True)
     slang.spSetOptimizationLevel(request, 0)
+    slang.spOverrideDiagnosticSeverity(request, OVERLAPPING_BINDINGS, DISABLED)
     unit = slang.spAddTranslationUnit(request, SLANG, b"kernels")
     slang.spAddTranslationUnitSourceString(request, unit, b"kernels.slang", source.encode())
     for entry in entries:

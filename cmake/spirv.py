@@ -8,7 +8,7 @@ Instruction = list[int]  # the opcode, and then the operands
 
 HEADER_WORDS = 5
 BOUND = 3  # in the header: one more than the highest id
-ARENA_CONSTANT = 4  # the id of kArenaWords
+OWN_WORDS, EXCHANGE_WORDS = 4, 5  # the ids of specialization constants
 SPEC_ID, NO_CONTRACTION = 1, 42  # decorations
 WORKGROUP = 4  # a storage class
 VULKAN_MODEL = 3
@@ -42,7 +42,7 @@ class Op(IntEnum):
     MATRIX_STORE = 4458
 
 
-ROUNDED = {Op.F_ADD, Op.F_SUB, Op.F_MUL, Op.F_DIV, Op.VECTOR_TIMES_SCALAR}
+ROUNDED = {Op.F_ADD, Op.F_SUB, Op.F_MUL, Op.F_DIV, Op.VECTOR_TIMES_SCALAR, Op.F_CONVERT}
 COMPARISONS = range(180, 192)
 TYPES = range(19, 40)
 DECORATIONS = Op.DECORATE, Op.MEMBER_DECORATE
@@ -70,11 +70,11 @@ class Module:
     def _each(self, *opcodes: int) -> list[Instruction]:
         return [instruction for instruction in self._all if instruction[0] in opcodes]
 
-    def size_arena(self, words: int) -> None:
-        ids = [i[1] for i in self._each(Op.DECORATE) if i[2:] == [SPEC_ID, ARENA_CONSTANT]]
+    def set_default(self, constant_id: int, value: int) -> None:
+        ids = [i[1] for i in self._each(Op.DECORATE) if i[2:] == [SPEC_ID, constant_id]]
         for constant in self._each(Op.SPEC_CONSTANT):
             if constant[2] in ids:
-                constant[3] = max(words, 1)
+                constant[3] = value
 
     def align_vectors(self) -> None:
         """Metal aligns a vector to its size, which lets a GPU move it at once."""
@@ -115,7 +115,7 @@ class Module:
         rewritten = []
         for instruction in self._all:
             opcode, after = instruction[0], []
-            if opcode in ROUNDED or opcode in COMPARISONS or opcode in (Op.F_CONVERT, Op.EXT_INST):
+            if opcode in ROUNDED or opcode in COMPARISONS or opcode == Op.EXT_INST:
                 for at in range(5 if opcode == Op.EXT_INST else 3, len(instruction)):
                     if (kind := self._type_of.get(instruction[at], 0)) in flushes:
                         rewritten.append(flush(instruction[at], kind, next(self._new_ids)))
@@ -144,9 +144,10 @@ def _text(words: list[int]) -> str:
     return array("I", words).tobytes().partition(b"\0")[0].decode()
 
 
-def finish(code: bytes, arena_words: int) -> list[int]:
+def finish(code: bytes, own_words: int, exchange_words: int) -> list[int]:
     module = Module(code)
-    module.size_arena(arena_words)
+    module.set_default(OWN_WORDS, own_words)
+    module.set_default(EXCHANGE_WORDS, exchange_words)
     module.align_vectors()
     module.share_arena()
     module.round_divisions()

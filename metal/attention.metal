@@ -155,6 +155,7 @@ inline CbSoftmax cb_soften(threadgroup float4* scores, uint count, uint lane) {
   for (uint t = lane; t < count; t += cb_lanes) {
     block.best = cb_max4(block.best, scores[t]);
   }
+#pragma unroll
   for (ushort distance = 16; distance > 0; distance /= 2) {
     block.best = cb_max4(block.best, cb_shuffle_xor4(block.best, distance));
   }
@@ -162,6 +163,7 @@ inline CbSoftmax cb_soften(threadgroup float4* scores, uint count, uint lane) {
     scores[t] = cb_exp4(scores[t] - block.best);
     block.total += scores[t];
   }
+#pragma unroll
   for (ushort distance = 16; distance > 0; distance /= 2) {
     block.total += cb_shuffle_xor4(block.total, distance);
   }

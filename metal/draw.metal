@@ -47,6 +47,7 @@ inline uint4 cb_largest_of_threads(uint4 own, uint id, threadgroup CbDrawMemory&
 }
 
 inline float4 cb_sum_of_threads(float4 own, uint id, threadgroup CbDrawMemory& memory) {
+#pragma unroll
   for (ushort distance = 16; distance > 0; distance /= 2) {
     own += cb_shuffle_xor4(own, distance);
   }
@@ -65,6 +66,7 @@ inline float4 cb_sum_of_threads(float4 own, uint id, threadgroup CbDrawMemory& m
 // The weight of the threads before this one, and that of all.
 inline float2 cb_running_weight(float own, uint id, threadgroup CbDrawMemory& memory) {
   uint lane = id % cb_lanes;
+#pragma unroll
   for (ushort distance = 1; distance < cb_lanes; distance *= 2) {
     float earlier = simd_shuffle_up(own, distance);
     own += lane >= distance ? earlier : 0.0f;

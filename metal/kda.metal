@@ -154,6 +154,7 @@ inline void cb_store_cells(thread const CbKdaCells& cells, uint dim, device floa
 }
 
 inline float4 cb_join_keys(float4 partial) {
+#pragma unroll
   for (ushort distance = 16; distance >= 4; distance /= 2) {
     partial += cb_shuffle_xor4(partial, distance);
   }

@@ -2,6 +2,7 @@
 // order, so the butterfly is spelled out.
 
 inline float cb_join_lanes(float partial) {
+#pragma unroll
   for (ushort distance = 16; distance > 0; distance /= 2) {
     partial += simd_shuffle_xor(partial, distance);
   }

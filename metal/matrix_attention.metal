@@ -152,6 +152,7 @@ inline void cb_soften_block(constant CbAttentionArguments& args, device const fl
   for (uint i = 0; i < 16; ++i) {
     best = max(best, scores[i]);
   }
+#pragma unroll
   for (ushort distance = 1; distance < 8; distance *= 2) {
     best = max(best, simd_shuffle_xor(best, distance));
   }
@@ -161,6 +162,7 @@ inline void cb_soften_block(constant CbAttentionArguments& args, device const fl
     scores[i] = exp2(scores[i] - best) * cb_top_weight;
     total += scores[i];
   }
+#pragma unroll
   for (ushort distance = 1; distance < 8; distance *= 2) {
     total += simd_shuffle_xor(total, distance);
   }

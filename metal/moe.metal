@@ -117,6 +117,7 @@ kernel void cb_route(
 
 // The sum of `count` over the lanes up to this one.
 inline uint cb_running_count(uint count, uint lane) {
+#pragma unroll
   for (ushort distance = 1; distance < cb_lanes; distance *= 2) {
     uint earlier = simd_shuffle_up(count, distance);
     count += lane >= distance ? earlier : 0u;

@@ -38,7 +38,7 @@ PipelineKey ShaderChoice::key_for(const Launch& launch) const {
           launch.arguments.size());
   require(launch.bindings.size() >= shader->bindings, shader->name, shader->bindings,
           " bindings, got ", launch.bindings.size());
-  Specialization constants{launch.threads, gpu.least_subgroup, known_fragments, 0};
+  Specialization constants{launch.threads, gpu.least_subgroup, findings, 0};
   if (shader->format_offset >= 0) {
     std::memcpy(&constants.format, &launch.arguments[shader->format_offset],
                 sizeof constants.format);

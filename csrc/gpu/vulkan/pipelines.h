@@ -25,7 +25,7 @@ struct ShaderChoice {
 
   const Adapter& gpu;
   std::vector<Variant> variants;
-  bool known_fragments = false;
+  std::uint32_t findings = 0;
 };
 
 class Pipelines {

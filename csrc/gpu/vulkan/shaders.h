@@ -11,9 +11,8 @@ namespace colibri::gpu::vulkan {
 // Each has its own modules, since a module may not name a feature that its device lacks.
 enum class Variant {
   kPlain,
-  kMatrices,  // on cooperative matrices of 16 by 16 by 16; only for kernels that have a use for
-              // them
-  kUnfused,   // for exact arithmetic where fma rounds twice: it computes fma in float64
+  kMatrices,  // on cooperative matrices of 16 by 16 by 16, for the kernels that have tiles
+  kCareful,   // for the others: it flushes denormals itself, and computes an unfused fma in float64
 };
 
 // The uniform buffer at set 0 and binding 0, in the scalar layout. The one push constant is a
@@ -26,9 +25,9 @@ struct Record {
 // The specialization constants, in the order of their ids.
 struct Specialization {
   std::uint32_t threads;
-  std::uint32_t subgroup_size;    // the least that the pipeline may get
-  std::uint32_t known_fragments;  // 1 if kKnownFragments was found
-  std::uint32_t format;           // the argument at `format_offset`, or 0
+  std::uint32_t subgroup_size;  // the least that the pipeline may get
+  std::uint32_t findings;       // of the probe
+  std::uint32_t format;         // the argument at `format_offset`, or 0
 };
 
 struct Shader {

@@ -37,15 +37,15 @@ class VulkanGpu : public Device {
  public:
   VulkanGpu(const Adapter& gpu, bool exact, CacheFolder cache_folder)
       : gpu_(gpu), shared_(shared_for(gpu)), cache_folder_(std::move(cache_folder)) {
-    findings_ = probe(Variant::kPlain) & (kFusesFma | kFlushesDenormals);
+    choice_.findings = probe(Variant::kPlain) & (kFusesFma | kFlushesDenormals);
     // Fast arithmetic relies on a fused fma too, and can do with denormals.
     const bool needs_mending =
-        !(findings_ & kFusesFma) || (exact && !(findings_ & kFlushesDenormals));
+        !(choice_.findings & kFusesFma) || (exact && !(choice_.findings & kFlushesDenormals));
     if (needs_mending && gpu.features.core.features.shaderFloat64) {
-      choice_.variants.push_back(Variant::kUnfused);
+      choice_.variants.push_back(Variant::kCareful);
     }
     if (gpu.has_matrices) {
-      choice_.known_fragments = probe(Variant::kMatrices) & kKnownFragments;
+      choice_.findings |= probe(Variant::kMatrices) & kKnownFragments;
       choice_.variants.push_back(Variant::kMatrices);
     }
     choice_.variants.push_back(Variant::kPlain);
@@ -93,10 +93,10 @@ class VulkanGpu : public Device {
                                ".", VK_API_VERSION_PATCH(version))},
         {"subgroup_size", concat(gpu_.least_subgroup)},
         {"cooperative_matrices", yes_or_no(gpu_.has_matrices)},
-        {"known_fragments", yes_or_no(choice_.known_fragments)},
-        {"fuses_fma", yes_or_no(findings_ & kFusesFma)},
-        {"fma_in_float64", yes_or_no(choice_.variants.front() == Variant::kUnfused)},
-        {"flushes_denormals", yes_or_no(findings_ & kFlushesDenormals)},
+        {"known_fragments", yes_or_no(choice_.findings & kKnownFragments)},
+        {"fuses_fma", yes_or_no(choice_.findings & kFusesFma)},
+        {"careful_kernels", yes_or_no(choice_.variants.front() == Variant::kCareful)},
+        {"flushes_denormals", yes_or_no(choice_.findings & kFlushesDenormals)},
         {"float_modes", ""},
         {"largest_allocation", concat(gpu_.largest_allocation)},
         {"threadgroup_bytes", concat(gpu_.limits().maxComputeSharedMemorySize)},
@@ -229,7 +229,6 @@ class VulkanGpu : public Device {
   Shared shared_;
   CacheFolder cache_folder_;
   ShaderChoice choice_{gpu_};
-  std::uint32_t findings_ = 0;
   std::shared_ptr<Buffers> buffers_ = std::make_shared<Buffers>(shared_.context, shared_.allocator);
   std::shared_ptr<Runner> runner_ = std::make_shared<Runner>(shared_.context);
   bool has_queued_ = false;  // work, since the last wait

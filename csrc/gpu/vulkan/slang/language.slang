@@ -9,9 +9,13 @@ typealias ulong = uint64_t;
 // What a launch gives, as csrc/gpu/vulkan/shaders.h describes it.
 [vk::constant_id(0)] const uint kThreads = 32;
 [vk::constant_id(1)] const uint kSubgroupSize = 32;
-[vk::constant_id(2)] const uint kKnownFragments = 0;
+[vk::constant_id(2)] const uint kFindings = 0;
 [vk::constant_id(3)] const uint kOwnFormat = 0;
 [vk::push_constant] ConstantBuffer<uint> first_group;
+
+static const uint kFusesFma = 1;
+static const uint kFlushesDenormals = 2;
+static const uint kKnownFragments = 4;
 
 struct Record<Arguments> {
   ulong addresses[16];

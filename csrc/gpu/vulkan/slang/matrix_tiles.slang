@@ -35,7 +35,7 @@ float4 multiply_fragments(uint4 left, uint2 right, float4 sums) {
 }
 
 float4 cb_multiply_tile(uint4 left, uint2 right, float4 sums) {
-  return kKnownFragments != 0 ? multiply_fragments(left, right, sums)
+  return (kFindings & kKnownFragments) != 0 ? multiply_fragments(left, right, sums)
                               : multiply_tile_plainly(left, right, sums);
 }
 

@@ -10,7 +10,8 @@ void cb_probe_entry(uint id : SV_GroupIndex) {
   // The square is 1 + 2^-11 + 2^-24, and a rounded product loses the last.
   bool fuses = asuint(fma(inputs[0], inputs[0], inputs[1])) == 0x3A000400u;
   bool flushes = asuint(inputs[2] * inputs[3]) == 0u;
-  uint found = (fuses ? 1u : 0u) | (flushes ? 2u : 0u) | (has_known_fragments() ? 4u : 0u);
+  uint found = (fuses ? kFusesFma : 0u) | (flushes ? kFlushesDenormals : 0u) |
+               (has_known_fragments() ? kKnownFragments : 0u);
   if (id == 0) {
     findings[0] = found;
   }

@@ -2,8 +2,6 @@
 //
 // The lanes hold their pairs as tensor cores do, so a device that has those can take over.
 
-groupshared uint tile_pairs[(6 * kThreads - 1) * kIsSplit + 1];
-
 uint cb_lane_row(uint lane) {
   return lane / 4;
 }
@@ -31,7 +29,7 @@ uint cb_right_of(uint pair) {
 
 // Another lane's pair of a part. Split simdgroups trade all six parts in one round.
 float2 pair_from(uint lane, uint parts[6], uint part) {
-  uint pair = kIsSplit != 0 ? tile_pairs[part * kThreads + ((thread_id & ~31u) | lane)]
+  uint pair = kIsSplit != 0 ? arena[exchanged(1 + part, (thread_id & ~31u) | lane)]
                             : simd_shuffle(parts[part], lane);
   return float2(as_type<half2>(pair));
 }
@@ -39,9 +37,9 @@ float2 pair_from(uint lane, uint parts[6], uint part) {
 float4 multiply_tile_plainly(uint4 left, uint2 right, float4 sums) {
   uint parts[6] = {left.x, left.y, left.z, left.w, right.x, right.y};
   if (kIsSplit != 0) {
-    [unroll]
+    [ForceUnroll]
     for (uint part = 0; part < 6; ++part) {
-      tile_pairs[part * kThreads + thread_id] = parts[part];
+      arena[exchanged(1 + part, thread_id)] = parts[part];
     }
     barrier();
   }
@@ -49,7 +47,7 @@ float4 multiply_tile_plainly(uint4 left, uint2 right, float4 sums) {
   uint col = 2 * cb_lane_pair(thread_id);
   [loop]
   for (uint pair = 0; pair < 4; ++pair) {
-    [unroll]
+    [ForceUnroll]
     for (uint side = 0; side < 2; ++side) {
       float2 upper = pair_from(cb_lane_at(row, pair), parts, 2 * side);
       float2 lower = pair_from(cb_lane_at(row, pair), parts, 2 * side + 1);

@@ -6,10 +6,11 @@
 // simdgroup that waits for the others takes rounds until they have come. This relies on a device
 // that matches barriers by their count and not by their place, which the self-check tries.
 
-static const uint kIsSplit = 1 / (kSubgroupSize / 32 + 1);  // 1 or 0, in a form that sizes an array
-
-groupshared uint shuffled[(kThreads - 1) * kIsSplit + 1];
-groupshared uint arrivals;  // of simdgroups, at all their waits so far
+// Where a thread's word for an exchange is. The words of part 0 are not exchanged: the first counts
+// the arrivals of simdgroups, at all their waits so far.
+uint exchanged(uint part, uint thread) {
+  return kOwnWords + part * kThreads + thread;
+}
 
 static uint thread_id;
 static bool takes_rounds;
@@ -39,7 +40,7 @@ void begin_shuffling_kernel(uint id) {
   expected_arrivals = 0;
   if (takes_rounds) {
     if (id == 0) {
-      arrivals = 0;
+      arena[kOwnWords] = 0;
     }
     barrier();
   }
@@ -47,13 +48,13 @@ void begin_shuffling_kernel(uint id) {
 
 void wait_in_rounds(mem_flags flags) {
   if (thread_id % 32 == 0) {
-    InterlockedAdd(arrivals, 1u);
+    InterlockedAdd(arena[kOwnWords], 1u);
   }
   expected_arrivals += kThreads / 32;
   bool all_came;
   do {
     barrier(flags);
-    all_came = arrivals >= expected_arrivals;
+    all_came = arena[kOwnWords] >= expected_arrivals;
     barrier();
   } while (!all_came);
 }
@@ -80,9 +81,9 @@ uint simd_shuffle(uint value, uint lane) {
       result : $$uint = OpGroupNonUniformShuffle Subgroup $value $source
     };
   }
-  shuffled[thread_id] = value;
+  arena[exchanged(1, thread_id)] = value;
   barrier();
-  value = shuffled[(thread_id & ~31u) | lane];
+  value = arena[exchanged(1, (thread_id & ~31u) | lane)];
   barrier();
   return value;
 }

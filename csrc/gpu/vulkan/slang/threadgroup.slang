@@ -1,8 +1,15 @@
 // Pointers into threadgroup memory, which Vulkan lacks. A kernel has one array of words, and a
 // pointer is a place in it. A struct there is a place too, with a property for each field.
 
-[vk::constant_id(4)] const uint kArenaWords = 1;  // cmake/spirv.py sets it for each kernel
-groupshared uint arena[kArenaWords];
+// cmake/spirv.py sets these two for each kernel.
+[vk::constant_id(4)] const uint kOwnWords = 0;
+[vk::constant_id(5)] const uint kExchangeWords = 0;  // for each thread, in simdgroup.slang
+
+static const uint kIsSplit = 1 / (kSubgroupSize / 32 + 1);  // 1 or 0, in a form that sizes an array
+
+// It is the only variable there, so that it is aligned for cooperative matrices. The last term
+// keeps it from being empty.
+groupshared uint arena[kOwnWords + kExchangeWords * kThreads * kIsSplit + 1 / (kOwnWords + 1)];
 
 interface IStored {
   static const uint words;

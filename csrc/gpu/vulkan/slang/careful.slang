@@ -1,4 +1,4 @@
-// For exact arithmetic on a device whose fma rounds twice, or which keeps denormals.
+// For a device whose fma rounds twice, and for exact arithmetic on one that keeps denormals.
 
 // cmake/spirv.py puts these around every operation on floats.
 float flush(float x) {
@@ -23,6 +23,9 @@ void keep_flushes() {
 // The product is exact in float64. The sum is rounded to an odd number if it is not exact, so that
 // its second rounding gives what a single one would.
 float msl_fma(float a, float b, float c) {
+  if ((kFindings & kFusesFma) != 0) {
+    return fma(a, b, c);
+  }
   double product = double(a) * double(b);
   double addend = double(c);
   double sum = product + addend;

@@ -1,4 +1,4 @@
-// For a device whose fma rounds once, and for fast arithmetic on any.
+// For a device whose own fma and denormals will do. careful.slang is for the others.
 
 T msl_fma<T : __BuiltinFloatingPointType>(T a, T b, T c) {
   return fma(a, b, c);
