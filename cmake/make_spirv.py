@@ -28,16 +28,13 @@ class Target:
     with_tiles: bool  # the kernels that have them, or the others
     files: tuple[str, str]
     profile: str = "spirv_1_5"
-    # NVIDIA's driver leaves arrays in memory unless their loops come unrolled. With plain tiles
-    # that would take Slang minutes, so there it is only a hint.
-    unrolling: str = "[ForceUnroll]"
 
 
 TARGETS = [
     Target("Matrices", True, ("trusting", "matrix_tiles"), "spirv_1_6"),
     Target("Careful", False, ("careful", "plain_tiles")),
     Target("Plain", False, ("trusting", "plain_tiles")),
-    Target("Plain", True, ("trusting", "plain_tiles"), unrolling="[unroll]"),
+    Target("Plain", True, ("trusting", "plain_tiles")),
 ]
 
 
@@ -70,8 +67,8 @@ def build(target: Target, share: int, shares: int) -> list[Shader]:
     if target.with_tiles:
         wanted.append(("cb_probe", (0, 0), "0, 2, 2, 0, 0, -1"))
     wanted = wanted[share::shares]
-    source = translation.text.replace("[ForceUnroll]", target.unrolling)
-    modules = compile_entries(source, [f"{name}_entry" for name, _, _ in wanted], target.profile)
+    entries = [f"{name}_entry" for name, _, _ in wanted]
+    modules = compile_entries(translation.text, entries, target.profile)
     return [
         Shader(name, target.variant, finish(module, *words), needs)
         for (name, words, needs), module in zip(wanted, modules, strict=True)

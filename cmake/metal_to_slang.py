@@ -56,9 +56,12 @@ def _pointer(element: str, shape: str, at: str) -> tuple[str, str]:
 RULES = [
     (r"^(#include <metal_stdlib>|using namespace metal;)", ""),
     (r"\[\[\w+(\(\d+\))?\]\]", ""),
-    (r"^ *#pragma unroll$", "[ForceUnroll]"),
+    # Only hints: given code that Slang had unrolled, NVIDIA's driver did not finish compiling.
+    (r"^ *#pragma unroll$", "[unroll]"),
     (r"^ *#pragma unroll 1$", "[loop]"),
     (r"^ *#pragma unroll.*", ""),
+    # A kernel meets one format, so a driver can drop the others before it inlines anything.
+    (r"\b(args\.)?(matrix\.format|pages\.type)\b", "kOwnFormat"),
     (r"\b(out|matrix)\b", r"\1_"),  # Slang's own words
     (r"\b(fma|min|max|sqrt)\(", r"msl_\1("),
     (r"^(inline|kernel) ", ""),
@@ -198,10 +201,9 @@ def _entry_point(entry: Entry) -> str:
         if not isinstance(p, Buffer)
         else f"({p.type}*){name}_record.addresses[{p.index - 1}]"
         if p.index
-        else "arguments"
+        else f"{name}_record.arguments"
         for p in entry.kernel.parameters
     ]
-    field = (entry.format_field or "").replace("matrix", "matrix_")
     return f"""
 [vk::binding(0, 0)] ConstantBuffer<Record<{entry.arguments}>, ScalarDataLayout> {name}_record;
 [numthreads(kThreads, 1, 1)]
@@ -209,8 +211,6 @@ void {name}_entry(uint3 group : SV_GroupID, uint id : SV_GroupIndex) {{
   keep_division();
   keep_flushes();
   {"begin_shuffling_kernel" if entry.shuffles else "begin_kernel"}(id);
-  {entry.arguments} arguments = {name}_record.arguments;
-  {f"arguments.{field} = kOwnFormat;" if field else ""}
   {name}({", ".join(values)});
   {"end_shuffling_kernel();" if entry.shuffles else ""}
 }}

@@ -8,14 +8,14 @@
 constant uint cb_block_cells = 4 * cb_room_of_four * cb_block_side;  // 32 KB, as an Apple GPU has
 constant uint cb_result_stride = 40;  // 32 and a padding that spreads the rows over the banks
 
-// What a thread works on. It feeds one row of each half of each panel.
+// What a thread works on. It feeds one row of each half of each panel. Its `sums` go beside this,
+// as [tiles of inputs, 2 halves of the rows].
 template <uint kSide>
 struct CbBlock {
   CbWeightFeed weights[2];
   device const uint4* inputs[2];
   uint4 fetched[2];
-  CbSums sums[kSide / 32][2];  // by the inputs' tile, and the half of the rows
-  bool wide;                   // the second half of the inputs is in use
+  bool wide;  // the second half of the inputs is in use
 };
 
 // Which of a step's 16 cells of inputs a lane's weights meet. It is the lane's part plus the
@@ -67,7 +67,7 @@ inline uint cb_first_of_tile(uint side, uint tile, uint id) {
 
 template <uint kSide>
 inline void cb_multiply_stage(threadgroup const uint4* panels, uint stage, uint id,
-                              thread CbBlock<kSide>& block) {
+                              thread CbBlock<kSide>& block, thread CbSums* sums) {
   threadgroup const uint4* inputs = panels + cb_first_cell(kSide, stage);
   threadgroup const uint4* weights = inputs + cb_room_of_four * kSide;
   uint lane = id % cb_lanes;
@@ -80,8 +80,8 @@ inline void cb_multiply_stage(threadgroup const uint4* panels, uint stage, uint 
     for (uint tile = 0; tile < kSide / 32; ++tile) {
       if (tile < kSide / 64 || block.wide) {
         CbOperand left = cb_load_left(inputs, kSide, cb_first_of_tile(kSide, tile, id), run, lane);
-        cb_multiply_add(left, first, block.sums[tile][0]);
-        cb_multiply_add(left, second, block.sums[tile][1]);
+        cb_multiply_add(left, first, sums[2 * tile]);
+        cb_multiply_add(left, second, sums[2 * tile + 1]);
       }
     }
   }
@@ -90,7 +90,8 @@ inline void cb_multiply_stage(threadgroup const uint4* panels, uint stage, uint 
 // The first stage has been fetched.
 template <uint kFormat, uint kSide>
 inline void cb_sum_stages(constant CbMatrix& matrix, device const uint* codebook, uint id,
-                          thread CbBlock<kSide>& block, threadgroup uint4* panels) {
+                          thread CbBlock<kSide>& block, thread CbSums* sums,
+                          threadgroup uint4* panels) {
   cb_store_stage<kFormat>(matrix, codebook, 0, 0, id, block, panels);
   uint steps = cb_ceil_div(matrix.cols, cb_step_cols);
 #pragma unroll 1
@@ -100,7 +101,7 @@ inline void cb_sum_stages(constant CbMatrix& matrix, device const uint* codebook
       // The very last fetch is idle, which is cheaper than a branch.
       uint next_step = stage == 3 ? min(step + 1, steps - 1) : step;
       cb_fetch_stage<kFormat>(matrix, next_step, (stage + 1) % 4, id, block);
-      cb_multiply_stage(panels, stage, id, block);
+      cb_multiply_stage(panels, stage, id, block, sums);
       cb_store_stage<kFormat>(matrix, codebook, next_step, (stage + 1) % 4, id, block, panels);
     }
   }
@@ -109,14 +110,15 @@ inline void cb_sum_stages(constant CbMatrix& matrix, device const uint* codebook
 // The same with no stage unrolled, since each would have copies of the whole decoder.
 template <uint kSide>
 inline void cb_sum_stages_in_turn(constant CbMatrix& matrix, device const uint* codebook, uint id,
-                                  thread CbBlock<kSide>& block, threadgroup uint4* panels) {
+                                  thread CbBlock<kSide>& block, thread CbSums* sums,
+                                  threadgroup uint4* panels) {
   uint stages = 4 * cb_ceil_div(matrix.cols, cb_step_cols);
 #pragma unroll 1
   for (uint stage = 0; stage < stages; ++stage) {
     cb_store_stage<cb_any_blocks>(matrix, codebook, stage / 4, stage % 4, id, block, panels);
     uint next = min(stage + 1, stages - 1);
     cb_fetch_stage<cb_any_blocks>(matrix, next / 4, next % 4, id, block);
-    cb_multiply_stage(panels, stage % 4, id, block);
+    cb_multiply_stage(panels, stage % 4, id, block, sums);
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
@@ -124,7 +126,8 @@ inline void cb_sum_stages_in_turn(constant CbMatrix& matrix, device const uint* 
 // Leaves each row's unit in place of its factor.
 template <uint kFormat, uint kSide>
 inline void cb_sum_block_as(constant CbMatrix& matrix, device const uint* codebook, uint id,
-                            thread CbBlock<kSide>& block, threadgroup uint4* panels) {
+                            thread CbBlock<kSide>& block, thread CbSums* sums,
+                            threadgroup uint4* panels) {
   cb_fetch_stage<kFormat>(matrix, 0, 0, id, block);
 #pragma unroll
   for (uint side = 0; side < 2; ++side) {
@@ -132,9 +135,9 @@ inline void cb_sum_block_as(constant CbMatrix& matrix, device const uint* codebo
     feed.factor = cb_row_factor<kFormat>(matrix, feed.row, codebook, id);
   }
   if (kFormat == cb_any_blocks) {
-    cb_sum_stages_in_turn(matrix, codebook, id, block, panels);
+    cb_sum_stages_in_turn(matrix, codebook, id, block, sums, panels);
   } else {
-    cb_sum_stages<kFormat>(matrix, codebook, id, block, panels);
+    cb_sum_stages<kFormat>(matrix, codebook, id, block, sums, panels);
   }
 #pragma unroll
   for (uint side = 0; side < 2; ++side) {
@@ -144,46 +147,47 @@ inline void cb_sum_block_as(constant CbMatrix& matrix, device const uint* codebo
 
 template <bool kInBlocks, uint kSide>
 inline void cb_sum_block(constant CbMatrix& matrix, device const uint* codebook, uint id,
-                         thread CbBlock<kSide>& block, threadgroup uint4* panels) {
+                         thread CbBlock<kSide>& block, thread CbSums* sums,
+                         threadgroup uint4* panels) {
 #pragma unroll
   for (uint i = 0; i < kSide / 16; ++i) {
-    cb_clear_sums(block.sums[i / 2][i % 2]);
+    cb_clear_sums(sums[i]);
   }
   if (kInBlocks) {
     switch (cb_piece_format(matrix.format)) {
       case cb_q4_k:
-        return cb_sum_block_as<cb_q4_k>(matrix, codebook, id, block, panels);
+        return cb_sum_block_as<cb_q4_k>(matrix, codebook, id, block, sums, panels);
       case cb_q5_k:
-        return cb_sum_block_as<cb_q5_k>(matrix, codebook, id, block, panels);
+        return cb_sum_block_as<cb_q5_k>(matrix, codebook, id, block, sums, panels);
       case cb_q6_k:
-        return cb_sum_block_as<cb_q6_k>(matrix, codebook, id, block, panels);
+        return cb_sum_block_as<cb_q6_k>(matrix, codebook, id, block, sums, panels);
       case cb_iq4_xs:
-        return cb_sum_block_as<cb_iq4_xs>(matrix, codebook, id, block, panels);
+        return cb_sum_block_as<cb_iq4_xs>(matrix, codebook, id, block, sums, panels);
       case cb_affine4:
-        return cb_sum_block_as<cb_affine4>(matrix, codebook, id, block, panels);
+        return cb_sum_block_as<cb_affine4>(matrix, codebook, id, block, sums, panels);
       case cb_affine8:
-        return cb_sum_block_as<cb_affine8>(matrix, codebook, id, block, panels);
+        return cb_sum_block_as<cb_affine8>(matrix, codebook, id, block, sums, panels);
       default:
-        return cb_sum_block_as<cb_any_blocks>(matrix, codebook, id, block, panels);
+        return cb_sum_block_as<cb_any_blocks>(matrix, codebook, id, block, sums, panels);
     }
   }
   switch (matrix.format) {
     case cb_int8_row:
-      return cb_sum_block_as<cb_int8_row>(matrix, codebook, id, block, panels);
+      return cb_sum_block_as<cb_int8_row>(matrix, codebook, id, block, sums, panels);
     case cb_int4_row:
-      return cb_sum_block_as<cb_int4_row>(matrix, codebook, id, block, panels);
+      return cb_sum_block_as<cb_int4_row>(matrix, codebook, id, block, sums, panels);
     case cb_int4_grouped:
-      return cb_sum_block_as<cb_int4_grouped>(matrix, codebook, id, block, panels);
+      return cb_sum_block_as<cb_int4_grouped>(matrix, codebook, id, block, sums, panels);
     case cb_mxfp4:
-      return cb_sum_block_as<cb_mxfp4>(matrix, codebook, id, block, panels);
+      return cb_sum_block_as<cb_mxfp4>(matrix, codebook, id, block, sums, panels);
     case cb_fp8:
-      return cb_sum_block_as<cb_fp8>(matrix, codebook, id, block, panels);
+      return cb_sum_block_as<cb_fp8>(matrix, codebook, id, block, sums, panels);
     case cb_q8:
-      return cb_sum_block_as<cb_q8>(matrix, codebook, id, block, panels);
+      return cb_sum_block_as<cb_q8>(matrix, codebook, id, block, sums, panels);
     case cb_q4:
-      return cb_sum_block_as<cb_q4>(matrix, codebook, id, block, panels);
+      return cb_sum_block_as<cb_q4>(matrix, codebook, id, block, sums, panels);
     default:
-      return cb_sum_block_as<cb_other_format>(matrix, codebook, id, block, panels);
+      return cb_sum_block_as<cb_other_format>(matrix, codebook, id, block, sums, panels);
   }
 }
 
@@ -256,7 +260,8 @@ inline void cb_multiply_block(constant CbProductArguments& args, CbProductBuffer
     block.inputs[side] = buffers.halves + ulong(row) * padded_runs + own_cell;
     block.weights[side].row = cb_paired_row(args, first, first_row + id / 4, side, kSide / 2);
   }
-  cb_sum_block<kInBlocks>(args.matrix, buffers.codebook, id, block, panels);
+  CbSums sums[kSide / 16];
+  cb_sum_block<kInBlocks>(args.matrix, buffers.codebook, id, block, sums, panels);
 
   threadgroup CbBlockResults<kSide>& results =
       reinterpret_cast<threadgroup CbBlockResults<kSide>*>(panels)[0];
@@ -278,8 +283,8 @@ inline void cb_multiply_block(constant CbProductArguments& args, CbProductBuffer
   for (uint tile = 0; tile < kSide / 32; ++tile) {
     if (tile < kSide / 64 || block.wide) {
       threadgroup float* own = results.tiles[id / cb_lanes];
-      cb_store_sums(block.sums[tile][0], own, cb_result_stride, id % cb_lanes);
-      cb_store_sums(block.sums[tile][1], own + 16, cb_result_stride, id % cb_lanes);
+      cb_store_sums(sums[2 * tile], own, cb_result_stride, id % cb_lanes);
+      cb_store_sums(sums[2 * tile + 1], own + 16, cb_result_stride, id % cb_lanes);
       threadgroup_barrier(mem_flags::mem_threadgroup);
       cb_write_tile(args, results, tile, first_row, biases, id, buffers.out);
       threadgroup_barrier(mem_flags::mem_threadgroup);

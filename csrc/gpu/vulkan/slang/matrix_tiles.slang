@@ -17,21 +17,22 @@ struct CbOperand {
   Right right;
 };
 
-// Vulkan does not say which lane holds which element. This takes it that they lie as in a tensor
-// core. The right half of the product is not used.
+// Vulkan does not say which lane holds which element. This takes them to lie as NVIDIA's driver has
+// them: a lane's pairs of the upper left part, the upper right, the lower left and the lower right.
+// In the right operand the lower left comes second. The right half of the product is not used.
 float4 multiply_fragments(uint4 left, uint2 right, float4 sums) {
   Left a = Left(half(0.0f));
   Right b = Right(half(0.0f));
   CbSums c = CbSums(0.0f);
   [ForceUnroll]
   for (uint i = 0; i < 4; ++i) {
-    a[2 * i] = as_type<half2>(left[i]).x;
-    a[2 * i + 1] = as_type<half2>(left[i]).y;
+    a[2 * i] = as_type<half2>(left.xzyw[i]).x;
+    a[2 * i + 1] = as_type<half2>(left.xzyw[i]).y;
     b[i] = as_type<half2>(right[i / 2])[i % 2];
-    c[i] = sums[i];
+    c[i / 2 * 4 + i % 2] = sums[i];
   }
   c = coopMatMulAdd<float, false>(a, b, c);
-  return float4(c[0], c[1], c[2], c[3]);
+  return float4(c[0], c[1], c[4], c[5]);
 }
 
 float4 cb_multiply_tile(uint4 left, uint2 right, float4 sums) {

@@ -55,11 +55,11 @@ void cb_multiply_add(CbOperand left, CbOperand right, inout CbSums sums) {
     float4 upper = four_halves(left, 0, quad);
     float4 lower = four_halves(left, 8, quad);
     float4 fours[4];
-    [ForceUnroll]
+    [unroll]
     for (uint i = 0; i < 4; ++i) {
       fours[i] = right.by_runs ? four_halves(right, 4 * quad + i, 0) : four_halves(right, i, quad);
     }
-    [ForceUnroll]
+    [unroll]
     for (uint i = 0; i < 4; ++i) {
       float4 cols =
           right.by_runs ? fours[i] : float4(fours[0][i], fours[1][i], fours[2][i], fours[3][i]);

@@ -37,7 +37,7 @@ float2 pair_from(uint lane, uint parts[6], uint part) {
 float4 multiply_tile_plainly(uint4 left, uint2 right, float4 sums) {
   uint parts[6] = {left.x, left.y, left.z, left.w, right.x, right.y};
   if (kIsSplit != 0) {
-    [ForceUnroll]
+    [unroll]
     for (uint part = 0; part < 6; ++part) {
       arena[exchanged(1 + part, thread_id)] = parts[part];
     }
@@ -47,7 +47,7 @@ float4 multiply_tile_plainly(uint4 left, uint2 right, float4 sums) {
   uint col = 2 * cb_lane_pair(thread_id);
   [loop]
   for (uint pair = 0; pair < 4; ++pair) {
-    [ForceUnroll]
+    [unroll]
     for (uint side = 0; side < 2; ++side) {
       float2 upper = pair_from(cb_lane_at(row, pair), parts, 2 * side);
       float2 lower = pair_from(cb_lane_at(row, pair), parts, 2 * side + 1);
