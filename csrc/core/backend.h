@@ -32,6 +32,8 @@ struct Recording {
   // rows however few there are.
   bool steady = false;
   std::shared_ptr<Temporaries> temporaries = {};  // if null, the program has its own
+  // On the CPU, a row has the bits that it would have alone: it takes the kernels for few rows.
+  bool as_alone = false;
   std::vector<Operation> operations = {};
 };
 

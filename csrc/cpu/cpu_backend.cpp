@@ -45,13 +45,14 @@ class CpuBackend : public Backend {
 
   void wait() override {}
 
-  void execute(const std::vector<Operation>& operations, bool steady) {
-    workspace_.steady = steady;
+  void execute(const Recording& recording) {
+    workspace_.steady = recording.steady;
+    workspace_.as_alone = recording.as_alone;
     const FlushDenormals flush;
-    for (const Operation& operation : operations) {
+    for (const Operation& operation : recording.operations) {
       kernels_.execute(operation, workspace_);
     }
-    operations_run_ += std::ssize(operations);
+    operations_run_ += std::ssize(recording.operations);
   }
 
  private:
@@ -62,20 +63,19 @@ class CpuBackend : public Backend {
 
 class CpuProgram : public Program {
  public:
-  CpuProgram(std::shared_ptr<CpuBackend> backend, std::vector<Operation> operations, bool steady)
-      : backend_(std::move(backend)), operations_(std::move(operations)), steady_(steady) {}
+  CpuProgram(std::shared_ptr<CpuBackend> backend, Recording recording)
+      : backend_(std::move(backend)), recording_(std::move(recording)) {}
 
-  void run() override { backend_->execute(operations_, steady_); }
+  void run() override { backend_->execute(recording_); }
 
  private:
   std::shared_ptr<CpuBackend> backend_;
-  std::vector<Operation> operations_;
-  bool steady_;
+  Recording recording_;
 };
 
 std::unique_ptr<Program> CpuBackend::compile(const Recording& recording) {
   auto self = std::static_pointer_cast<CpuBackend>(shared_from_this());
-  return std::make_unique<CpuProgram>(std::move(self), recording.operations, recording.steady);
+  return std::make_unique<CpuProgram>(std::move(self), recording);
 }
 
 }  // namespace

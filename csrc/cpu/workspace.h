@@ -27,7 +27,8 @@ struct Workspace {
   }
 
   const bool exact;
-  bool steady = false;  // of the program that is running
+  bool steady = false;  // of the program that is running, as is the next
+  bool as_alone = false;
   ThreadPool pool;
   std::vector<Scratch> per_thread;
   Scratch prepared_inputs;

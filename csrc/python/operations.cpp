@@ -153,8 +153,8 @@ void bind_operations(nb::module_& module) {
       .def_rw("most_bytes", &Temporaries::most_bytes)
       .def_prop_ro("held_bytes", &Temporaries::held_bytes);
   RecordingClass recording(module, "Recording");
-  recording.def(nb::init<bool, std::shared_ptr<Temporaries>>(), "steady"_a = false,
-                "temporaries"_a.none() = nb::none());
+  recording.def(nb::init<bool, std::shared_ptr<Temporaries>, bool>(), "steady"_a = false,
+                "temporaries"_a.none() = nb::none(), "as_alone"_a = false);
   recording.def("__len__", [](const Recording& self) { return self.operations.size(); });
   bind_rowwise(recording);
   bind_kda(recording);

@@ -17,6 +17,7 @@ from colibri_py.engine import Cursor, Engine, load_engine
 from colibri_py.engine.preflight import locate_for
 from colibri_py.errors import ContextError, InputError
 from colibri_py.files import Folder
+from colibri_py.generate.drafting.gate import Gate
 from colibri_py.generate.lock import ModelLock
 from colibri_py.generate.opening import model_stamps, open_prefixes, prepare_state_dir
 from colibri_py.generate.prefixes import Prefixes
@@ -71,12 +72,13 @@ def load(
     reuse: bool = True,
     state_dir: Folder | None = None,
     state_size: float | None = None,
+    no_draft: bool = False,
     yes: bool = False,
     progress: Progress | None = None,
 ) -> "Model":
     """Load a model from a folder, a GGUF file or a Hugging Face id, which is fetched if need be.
 
-    `colibri_py.options.Settings` describes the arguments from `backend` to `state_size`. If a GPU
+    `colibri_py.options.Settings` describes the arguments from `backend` to `no_draft`. If a GPU
     fails later, a warning is logged and the model carries on with the CPU.
 
     Args:
@@ -125,7 +127,8 @@ def load_model(
     except BaseException:
         engine.close()
         raise
-    return Model(folder, engine, tokenizer, chat_format, prefixes, sampling)
+    gate = None if settings.no_draft else Gate(engine)
+    return Model(folder, engine, tokenizer, chat_format, prefixes, sampling, gate)
 
 
 class Model:
@@ -153,6 +156,7 @@ class Model:
         chat_format: ChatFormat | None,
         prefixes: Prefixes | None = None,
         sampling: SamplingOptions | None = None,
+        gate: Gate | None = None,
     ) -> None:
         self.folder = folder
         self.vocab_size = engine.vocab_size
@@ -162,7 +166,7 @@ class Model:
         self.can_chat = chat_format is not None
         self._engine = engine
         self._lock = ModelLock(engine.close)
-        self._scheduler = Scheduler(engine, prefixes, self._lock.check_open)
+        self._scheduler = Scheduler(engine, prefixes, self._lock.check_open, gate)
         self._default_sampling = sampling or {}
         self._tokenizer = tokenizer
         self._chat_format = chat_format

@@ -264,6 +264,7 @@ class Settings:
         metavar="GB",
         help=f"The most that they may take there. By default {DEFAULT_STATE_SIZE}.",
     )
+    no_draft: bool = option(False, help="Never guess at tokens to check several in one pass.")
     reserved_bytes: int = 0  # of the budget, for the program around the model; no user sets it
 
     def __post_init__(self) -> None:

@@ -12,7 +12,8 @@ constexpr Index kTaskWeights = 64 << 10;
 const ProductKernel& choose_kernel(const Product& product, const Workspace& workspace) {
   const MatrixLayout& layout = product.weights.layout;
   const auto either = [&](const ProductKernel& few, const ProductKernel& many) -> const auto& {
-    return !workspace.steady && std::ssize(product.inputs) <= few.most_inputs ? few : many;
+    const bool has_few = workspace.as_alone || std::ssize(product.inputs) <= few.most_inputs;
+    return has_few && !workspace.steady ? few : many;
   };
   const bool in_groups = layout.cols % kScaleGroup == 0 && layout.group % kScaleGroup == 0;
   const bool fast = !workspace.exact && in_groups;

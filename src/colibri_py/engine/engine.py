@@ -51,6 +51,7 @@ class Engine:
         windows: The sizes of those that its caches have.
         can_rewind: It has neither, so its pages serve any shorter sequence too.
         can_draw: It is worth giving a batch `draws`.
+        rounds_drafts_alike: A row of VERIFY has the bits that it would have in DECODE.
         running: Sequences that keep their state, although a batch leaves them out.
     """
 
@@ -91,7 +92,7 @@ class Engine:
         self._adopt(loaded)
 
     def run(self, batch: Batch, progress: Progress | None = None) -> list[Any]:
-        """Each span's logits or, with `draws`, its `Drawn`.
+        """Each span's logits or, with `draws`, a `Drawn` for each row of them.
 
         If the sequences have lost their state, the list is empty, and the caller forms its next
         batch from what `computed` says then.
@@ -111,7 +112,7 @@ class Engine:
             recorded.run(loaded.backend, starts, ids, batch.draws, progress)
             drawn = recorded.drawn(loaded.backend) if batch.draws else []
             flight.has_logits = bool(drawn)
-            if drawn and all(each.is_finite for each in drawn):
+            if drawn and all(each.is_finite for rows in drawn for each in rows):
                 return drawn
             logits = recorded.logits(loaded.backend)
             flight.has_logits = True
@@ -176,6 +177,27 @@ class Engine:
     def chunk(self) -> int:
         """The most rows for the next batch."""
         return (self._loaded or self._move_to_cpu()).placement.plan.chunk
+
+    @property
+    def is_hooked(self) -> bool:
+        return self._hook is not None
+
+    @property
+    def recordings_made(self) -> int:
+        return self._loaded.recordings.made if self._loaded else 0
+
+    @property
+    def recording_s(self) -> float:
+        """What the latest recording took to make."""
+        return self._loaded.recordings.latest_s if self._loaded else 0
+
+    def verified_lengths(self) -> set[tuple[int, ...]]:
+        """The spans of the VERIFY passes that are recorded."""
+        return self._loaded.recordings.lengths_in(Phase.VERIFY) if self._loaded else set()
+
+    def has_room_to_verify(self, rows: int) -> bool:
+        """Whether a VERIFY pass of so many rows fits, at little cost to anything else."""
+        return self._settled().make_room_to_verify(rows)
 
     def record_with(self, hook: Hook | None) -> None:
         """Have `hook` see every pass from now on."""
@@ -266,6 +288,7 @@ class Engine:
         self._remark = f"; {loaded.remark}" if loaded.remark else ""
         # In exact arithmetic a seed gives the same tokens on every backend, so all draw alike.
         self.can_draw = backend.is_gpu and not self.exact and self.vocab_size <= MOST_TOKENS
+        self.rounds_drafts_alike = self.exact or not backend.is_gpu
         self._last_plan = plan
         self._loaded = loaded
 

@@ -18,7 +18,7 @@ from colibri_py.runtime.state_layout import PAGE_POSITIONS, StateLayout
 from colibri_py.runtime.tensor import ELEMENT_BYTES
 from colibri_py.state.sequence import Batch
 from colibri_py.state.snapshots import Snapshots
-from colibri_py.state.store import StateStore
+from colibri_py.state.store import Lengths, StateStore
 from colibri_py.weights.loading import Loading, Progress
 from colibri_py.weights.source import Source
 
@@ -58,6 +58,7 @@ class Loaded:
         self._forward = model.network.forward
         self._logits_bytes = ELEMENT_BYTES * model.vocab_size  # of a row
         self._provided: object = None  # what the latest batch was given memory for
+        self._verified_rows = 0  # that memory is kept for, until the next prompt
         manifest = model.manifest
         layout = StateLayout(manifest.caches, manifest.recurrents, bits=plan.cache_bits)
         with closing(Loading()) as loading:
@@ -87,6 +88,20 @@ class Loaded:
             self._provided = needs
         assert self.recordings.latest
         return self.recordings.latest
+
+    def make_room_to_verify(self, rows: int) -> bool:
+        if rows <= self._verified_rows:
+            return True
+        plan, recordings = self.placement.plan, self.recordings
+        size = rows * plan.verified_row_bytes
+        if size > self.backend.largest_buffer:
+            return False
+        if not self.room.affords({}, plan.first_scratch_bytes + size):
+            return False
+        if not self.room.affords({}, recordings.scratch_bytes + size):
+            recordings.free(Phase.PREFILL)
+        self._verified_rows = rows
+        return True
 
     def recover_from_kill(self) -> None:
         """Pages hold all that was committed, but a recurrent state may be half updated."""
@@ -118,16 +133,36 @@ class Loaded:
         longest = plan.rounded_context(end)
         return Shape(batch.phase, lengths, batch.outputs, longest, steady, bool(batch.draws))
 
-    def _provide(self, batch: Batch, shape: Shape) -> None:
+    def _scratch_for(self, batch: Batch, shape: Shape, ends: Lengths) -> int:
         plan = self.placement.plan
+        rows, outputs = shape.rows, sum(shape.output_counts)
+        if shape.phase is Phase.VERIFY:  # It takes turns with plain passes of its sequences.
+            self._verified_rows = max(self._verified_rows, rows)
+            rows = outputs = len(ends)
+        scratch = plan.scratch_for(rows)
+        if batch.counts_logits:  # The plan has one row, and the host gets a copy of each.
+            scratch += 2 * self._logits_bytes * (outputs - 1)
+            if shape.phase is not Phase.PREFILL:  # It lies beside a prompt's.
+                row_bytes = plan.first_scratch_bytes // plan.first_rows
+                scratch += _DECODE_ROW_COST * row_bytes * (rows - 1)
+        if not self._verified_rows:
+            return scratch
+        # Counting all that is held lets passes of several lengths stay recorded.
+        beside = max(scratch, self.recordings.scratch_bytes_beside(Phase.VERIFY))
+        with_drafts = beside + self._verified_rows * plan.verified_row_bytes
+        if shape.phase is Phase.VERIFY:
+            return with_drafts
+        if shape.phase is Phase.DECODE and self.room.affords(ends, with_drafts):
+            return with_drafts
+        if not self.room.affords(ends, scratch + self.recordings.scratch_bytes):
+            self.recordings.free(Phase.VERIFY)
+        self._verified_rows = 0
+        return scratch
+
+    def _provide(self, batch: Batch, shape: Shape) -> None:
         self.placement.share_with_cpu(self.backend.exact or not batch.repeatable)
         ends = {span.sequence: span.end for span in batch.spans}
-        scratch = plan.scratch_for(shape.rows)
-        if batch.counts_logits:  # The plan has one row, and the host gets a copy of each.
-            scratch += 2 * self._logits_bytes * (sum(shape.output_counts) - 1)
-            if shape.phase is Phase.DECODE:  # It lies beside a prompt's.
-                row_bytes = plan.first_scratch_bytes // plan.first_rows
-                scratch += _DECODE_ROW_COST * row_bytes * (shape.rows - 1)
+        scratch = self._scratch_for(batch, shape, ends)
         self.room.provide(ends, scratch)
         recorded = self._record(shape, scratch)
         if self.recordings.scratch_bytes > scratch:

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from time import perf_counter
 
 from colibri_py._native import ScratchFullError
 from colibri_py.runtime.backend import Backend
@@ -11,7 +12,7 @@ from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.scratch import Scratch
 from colibri_py.runtime.shape import Shape
 
-_MOST_RECORDINGS = 16
+_MOST_RECORDINGS = 32
 
 
 class Recordings:
@@ -19,10 +20,13 @@ class Recordings:
 
     Attributes:
         latest: What `record` returned last, unless it has been dropped since.
+        made: How many have been recorded. The last of them took `latest_s`.
     """
 
     def __init__(self, backend: Backend) -> None:
         self.latest: ForwardPass | None = None
+        self.made = 0
+        self.latest_s = 0.0
         self._backend = backend
         self._scratch = {phase: Scratch(backend) for phase in Phase}
         self._hook: Hook | None = None
@@ -32,6 +36,12 @@ class Recordings:
     def scratch_bytes(self) -> int:
         return sum(scratch.held_bytes for scratch in self._scratch.values())
 
+    def scratch_bytes_beside(self, phase: Phase) -> int:
+        return self.scratch_bytes - self._scratch[phase].held_bytes
+
+    def lengths_in(self, phase: Phase) -> set[tuple[int, ...]]:
+        return {shape.lengths for shape in self._passes if shape.phase is phase}
+
     def record(self, network: PlacedNetwork, shape: Shape, scratch_limit: int) -> ForwardPass:
         """If the scratch would grow beyond the limit, the phase's other passes are dropped."""
         recorded = self._passes.pop(shape, None)
@@ -39,7 +49,7 @@ class Recordings:
             with suppress(ScratchFullError):
                 recorded = self._record(network, shape, scratch_limit - self.scratch_bytes)
         if recorded is None:
-            self._free(shape.phase)
+            self.free(shape.phase)
             recorded = self._record(network, shape, math.inf)
         self._passes[shape] = self.latest = recorded
         if len(self._passes) > _MOST_RECORDINGS:
@@ -58,9 +68,9 @@ class Recordings:
     def shrink_to(self, size: int) -> None:
         for phase in Phase.PREFILL, Phase.VERIFY, Phase.DECODE:
             if self.scratch_bytes > size:
-                self._free(phase)
+                self.free(phase)
 
-    def _free(self, phase: Phase) -> None:
+    def free(self, phase: Phase) -> None:
         self.latest = None
         self._passes = {shape: each for shape, each in self._passes.items() if shape.phase != phase}
         self._scratch[phase] = Scratch(self._backend)
@@ -68,4 +78,7 @@ class Recordings:
     def _record(self, network: PlacedNetwork, shape: Shape, room: float) -> ForwardPass:
         scratch = self._scratch[shape.phase]
         scratch.start_recording(room if scratch.held_bytes else math.inf)
-        return ForwardPass(network, self._backend, scratch, shape, self._hook)
+        started = perf_counter()
+        recorded = ForwardPass(network, self._backend, scratch, shape, self._hook)
+        self.made, self.latest_s = self.made + 1, perf_counter() - started
+        return recorded

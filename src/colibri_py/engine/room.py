@@ -20,6 +20,7 @@ _LEAST_NEW_PAGES = 8
 _LEAST_GROWTH = 0.25
 _SCRATCH_SLACK = 2  # times the estimate may stay, so that a near miss does not make it all again
 _IDLE_SHARE = 0.25  # of the expert cache, that sequences may take while they are not running
+_DRAFT_SHARE = 0.1  # of the expert cache, that the scratch for drafts may take
 _CROWD_SHARE = 0.5  # of what the trunk leaves, for the state of several sequences if experts stream
 
 
@@ -82,6 +83,18 @@ class Room:
             self._find_memory(_Need(lengths, scratch, rows=rows))
             self._latest_scratch = scratch
         self.store.provide(lengths, rows)
+
+    def affords(self, lengths: Lengths, scratch: int) -> bool:
+        """Whether so much scratch fits with nothing dropped, but for a few cached experts."""
+        plan, need = self._placement.plan, _Need(lengths, scratch)
+        experts = self._placement.expert_bytes
+        if plan.cache_slots is not None:
+            most = min(plan.most_expert_bytes, plan.shared_bytes - self._state_bytes(need))
+            kept = int((1 - _DRAFT_SHARE) * (most - plan.first_scratch_bytes))
+            experts = max(plan.least_expert_bytes, min(experts, kept))
+        self._set_limit(need)
+        freeable = max(0, self._recordings.scratch_bytes - scratch)
+        return self._spare(need, experts - freeable) >= 0
 
     def give_state(self, sequence: Sequence, tokens: int) -> None:
         """For a caller that fills it itself."""

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from enum import Enum, auto
 
 from colibri_py.engine import Engine
+from colibri_py.generate.drafting.gate import Drafts
 from colibri_py.generate.reply import Reply
 from colibri_py.runtime.phase import Phase
 from colibri_py.state.sequence import Batch, Span
@@ -16,7 +17,11 @@ class Need(Enum):
     PROMPT = auto()  # or the tokens of a reply that has lost its state
     SCORES = auto()  # a prompt that wants all its logits, in passes of its own
     TOKEN = auto()
-    OWN_TOKEN = auto()  # in a pass of one row, so that a seed rounds alike whoever else is there
+    OWN_TOKEN = auto()  # in a pass of its own, so that a seed rounds alike whoever else is there
+
+    @property
+    def is_token(self) -> bool:
+        return self in (Need.TOKEN, Need.OWN_TOKEN)
 
 
 def need_of(reply: Reply, engine: Engine) -> Need:
@@ -28,7 +33,7 @@ def need_of(reply: Reply, engine: Engine) -> Need:
     return Need.TOKEN if sequence.computed + 1 == len(sequence.ids) else Need.PROMPT
 
 
-def next_batch(replies: list[Reply], engine: Engine, most_rows: int) -> Batch:
+def next_batch(replies: list[Reply], engine: Engine, most_rows: int, drafts: Drafts) -> Batch:
     """For replies with one need, the oldest first. Prompts may get no span, for want of rows."""
     need = need_of(replies[0], engine)
     is_seeded = any(reply.request.sampling.seed is not None for reply in replies)
@@ -40,12 +45,15 @@ def next_batch(replies: list[Reply], engine: Engine, most_rows: int) -> Batch:
         return Batch(
             Phase.PREFILL, _prompt_spans(replies, rows), rows, is_seeded, counts_logits=True
         )
-    spans = [reply.sequence.span(reply.sequence.computed + 1) for reply in replies]
-    draws = []
-    if engine.can_draw and spans[0].end == len(spans[0].sequence.ids):
-        draws = [request for reply in replies if (request := reply.draw_request())]
-    all_draws = tuple(draws) if len(draws) == len(spans) else ()
-    return Batch(Phase.DECODE, spans, repeatable=is_seeded, draws=all_draws, counts_logits=True)
+    spans, draws = [], []
+    for reply in sorted(replies, key=lambda reply: reply not in drafts):
+        sequence, start = reply.sequence, reply.sequence.computed
+        spans.append(Span(sequence, start, [sequence.ids[start], *drafts.get(reply, ())]))
+        if engine.can_draw and start + 1 == len(sequence.ids):
+            draws += reply.draw_requests(len(spans[-1].ids))
+    all_draws = tuple(draws) if len(draws) == sum(len(span.ids) for span in spans) else ()
+    phase = Phase.VERIFY if drafts else Phase.DECODE
+    return Batch(phase, spans, len(spans[0].ids), is_seeded, all_draws, counts_logits=True)
 
 
 def _prompt_spans(replies: list[Reply], rows: int) -> list[Span]:

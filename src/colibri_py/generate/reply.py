@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
 from colibri_py.errors import InputError
+from colibri_py.generate.drafting.drafter import Drafter
 from colibri_py.generate.logprobs import logprob_of
 from colibri_py.generate.penalties import Penalties
 from colibri_py.generate.result import FinishReason, Result, Stats
@@ -68,6 +70,7 @@ class Reply:
         ends_at_first_call: The first complete tool call ends the turn.
         error: What ended it, among requests that go on.
         prompt_logprobs: As in `Result`, as far as they are known.
+        drafters: What guesses at its next tokens, until it is over.
     """
 
     def __init__(self, request: Request) -> None:
@@ -83,6 +86,7 @@ class Reply:
         self.ends_at_first_call = False
         self.error: Exception | None = None
         self.prompt_logprobs: list[Logprob] = []
+        self.drafters: list[Drafter] = []
         self._penalties = Penalties(request.sampling, request.prompt_ids)
         self._turn_parser = request.parser if isinstance(request.parser, TurnParser) else None
         self._sampler = Sampler(request.sampling)
@@ -98,6 +102,14 @@ class Reply:
         return self.is_cancelled or self.finish_reason is not None or self.error is not None
 
     @property
+    def is_greedy(self) -> bool:
+        return self._sampler.is_greedy
+
+    @property
+    def tokens_left(self) -> int:
+        return self.request.max_tokens - len(self.pieces)
+
+    @property
     def is_scoring_prompt(self) -> bool:
         """It needs the logits after every token of its prompt."""
         request = self.request
@@ -110,26 +122,48 @@ class Reply:
         if len(self.sequence.ids) != len(self.request.prompt_ids) + len(self.pieces):
             raise InputError("this stream was interrupted in the middle of a token: ask again")
 
-    def draw_request(self) -> DrawRequest | None:
-        """For a GPU to draw the next token by, or None if that takes the logits themselves."""
+    def possible_start(self, draft: list[int]) -> list[int]:
+        """A draft, up to a token that would end the reply or cannot come."""
+        request = self.request
+        draft = list(
+            takewhile(lambda t: t < request.known_ids and t not in request.stop_ids, draft)
+        )
+        return draft[: request.constraint.count_allowed(draft)] if request.constraint else draft
+
+    def draw_requests(self, count: int) -> list[DrawRequest]:
+        """For a GPU to draw the next tokens by, or none if that takes the logits themselves."""
         request = self.request
         if request.constraint or self._penalties.is_active or request.sampling.logprobs is not None:
-            return None
-        allowed = self._allowed()
+            return []
+        allowed, first = self._allowed(), len(self.pieces)
         if len(allowed.forbidden) > MOST_FORBIDDEN:
-            return None
-        return self._sampler.request(len(self.pieces), allowed)
+            return []
+        return [self._sampler.request(index, allowed) for index in range(first, first + count)]
 
-    def accept(self, span: Span, rows: Floats | Drawn) -> int:
-        """Draw the next token if the span reaches it. Returns how many of its ids to keep."""
-        if isinstance(rows, Drawn):
-            self._append(self._sampler.choose(rows, len(self.pieces), self._allowed()))
-            return len(span.ids)
-        if self.is_scoring_prompt:
+    def accept(self, span: Span, rows: Floats | list[Drawn]) -> int:
+        """Draw the next token if the span reaches it. Returns how many of its ids to keep.
+
+        A drafted token is kept only if it is the one drawn, and its row then gives the next.
+        """
+        ids = self.sequence.ids
+        if self.is_scoring_prompt and not isinstance(rows, list):
             self._score_prompt(span, rows)
-        if span.end == len(self.sequence.ids):
-            self.draw(rows[-1])
-        return len(span.ids)
+        if span.end < len(ids):
+            return len(span.ids)
+        draft, kept = span.ids[len(ids) - span.start :], 0
+        requested = self._allowed() if isinstance(rows, list) else None
+        for row in rows[-1 - len(draft) :]:
+            if not isinstance(row, Drawn):
+                self.draw(row)
+            elif requested and (not kept or self._allowed() == requested):
+                self._append(self._sampler.choose(row, len(self.pieces), requested))
+            else:  # The GPU drew among other tokens than may come by now.
+                self.draw(row.logits())
+            if self.is_over or draft[kept : kept + 1] != ids[-1:]:
+                break
+            kept += 1
+        self._spent.update(drafted_tokens=len(draft), accepted_tokens=kept)
+        return len(span.ids) - len(draft) + kept
 
     def draw(self, logits: Floats) -> None:
         adjusted = self._allowed().of(self._penalties.applied_to(logits))
@@ -199,6 +233,8 @@ class Reply:
             expert_misses=self._spent["expert_misses"],
             disk_bytes=self._spent["disk_bytes"],
             cached_tokens=cached,
+            drafted_tokens=self._spent["drafted_tokens"],
+            accepted_tokens=self._spent["accepted_tokens"],
         )
 
     def result(self) -> Result:

@@ -26,6 +26,8 @@ class Stats:
         expert_misses: Experts that had to be read.
         disk_bytes: Bytes read from disk.
         cached_tokens: Prompt tokens that were resumed from a snapshot, and not computed.
+        drafted_tokens: Guesses at the next tokens that a pass checked.
+        accepted_tokens: Those that were right, and so needed no pass of their own.
     """
 
     prompt_tokens: int
@@ -38,6 +40,8 @@ class Stats:
     expert_misses: int
     disk_bytes: int
     cached_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ class Sampler:
 
     def __init__(self, sampling: Sampling) -> None:
         self._sampling = sampling
-        self._is_greedy = sampling.temperature == 0 or sampling.top_k == 1 or sampling.top_p == 0
+        self.is_greedy = sampling.temperature == 0 or sampling.top_k == 1 or sampling.top_p == 0
         self._entropy = np.random.SeedSequence(sampling.seed)
         self._seeds = np.empty(0, np.uint64)
         self._shares = np.empty((0, 2 * TRIES), np.float32)
@@ -52,7 +52,7 @@ class Sampler:
     def sample(self, logits: Floats, index: int) -> int:
         """The reply's token number `index`, from `[vocab]` logits that may hold minus infinity."""
         sampling = self._sampling
-        if self._is_greedy:
+        if self.is_greedy:
             return int(logits.argmax())
         last = _id_at_rank(logits, sampling.top_k) if 0 < sampling.top_k < logits.size else None
         if index >= len(self._seeds):
@@ -72,7 +72,7 @@ class Sampler:
 
     def choose(self, drawn: Drawn, index: int, allowed: Allowed) -> int:
         """The first try that passes the filters, which has just the distribution of `sample`."""
-        if self._is_greedy:
+        if self.is_greedy:
             return drawn.best
         for each in map(drawn.try_at, range(TRIES)):
             if self._passes(each, drawn, allowed):

@@ -1,16 +1,18 @@
 """From a request to its tokens, behind `Stream`, the commands and the server."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from time import perf_counter
 
 from colibri_py.engine import Engine
 from colibri_py.errors import DeviceError
-from colibri_py.generate.batches import next_batch
+from colibri_py.generate.batches import need_of, next_batch
+from colibri_py.generate.drafting.gate import Gate
 from colibri_py.generate.prefixes import Prefixes
 from colibri_py.generate.reply import Reply
-from colibri_py.runtime.draws import Drawn
-from colibri_py.state.sequence import Span
+from colibri_py.runtime.phase import Phase
+from colibri_py.state.sequence import Batch, Span
 
 
 class CancelledError(Exception):
@@ -40,18 +42,24 @@ class Scheduler:
     Args:
         prefixes: Where prompts resume from, or None to compute each from its start.
         check_open: Raises once the model is to be closed.
+        gate: What gives passes their drafts, if anything.
     """
 
     def __init__(
-        self, engine: Engine, prefixes: Prefixes | None, check_open: Callable[[], None]
+        self,
+        engine: Engine,
+        prefixes: Prefixes | None,
+        check_open: Callable[[], None],
+        gate: Gate | None = None,
     ) -> None:
         self.engine = engine
         self.prefixes = prefixes
+        self.gate = gate
         self._check_open = check_open
         self._latest: Reply | None = None
 
     def advance(self, reply: Reply) -> None:
-        """Work for this reply alone, until it has one more token."""
+        """Work for this reply alone, until it has at least one more token."""
         if reply.is_over:  # while this thread waited
             return
         reply.check_whole()
@@ -68,7 +76,12 @@ class Scheduler:
 
     def step(self, replies: list[Reply], most_rows: int) -> None:
         """One pass, for replies that have the same need."""
-        batch = next_batch(replies, self.engine, most_rows)
+        gate = self.gate if need_of(replies[0], self.engine).is_token else None
+        batch = next_batch(replies, self.engine, most_rows, gate.drafts(replies) if gate else {})
+        with gate.timing(replies, batch) if gate else nullcontext():
+            self._run(batch, replies)
+
+    def _run(self, batch: Batch, replies: list[Reply]) -> None:
         owners = {reply.sequence: reply for reply in replies}
         served = [(owners[span.sequence], span) for span in batch.spans]
         logits = self.engine.run(batch, partial(self._report, served))
@@ -81,9 +94,10 @@ class Scheduler:
             except Exception as error:
                 if len(served) == 1:
                     raise
-                reply.error, kept = error, len(span.ids)  # The others' rows are good.
+                reply.error = error  # The others' rows are good.
+                kept = 0 if batch.phase is Phase.VERIFY else len(span.ids)
             self.engine.commit(span, kept)
-            if span.end in reply.cuts and not isinstance(rows, Drawn):
+            if span.end in reply.cuts and not isinstance(rows, list):
                 at_cuts.append((reply, rows[-1:].copy()))
         if self.prefixes:  # only now, since a snapshot ends the batch
             for reply, last_row in at_cuts:
@@ -111,6 +125,7 @@ class Scheduler:
 
     def retire(self, reply: Reply) -> None:
         """For one that is over. Its state lasts until the next reply has had the use of it."""
+        reply.drafters = []
         self._set_aside(reply)
         self._make_latest(reply)
 

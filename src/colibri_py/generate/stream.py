@@ -18,6 +18,8 @@ from colibri_py.text.replies.pieces import Logprob
 class Stream(Iterator[Piece]):
     """A reply as it is generated: one `Piece` for each token, computed when it is asked for.
 
+    A pass that accepts drafted tokens makes several pieces, which then wait to be taken.
+
     A piece is empty if its token adds nothing yet, being markup, part of a character or perhaps
     the start of a stop string. To cancel, stop iterating, or call `cancel`. A stream that other
     requests have overtaken, or whose computing an error has interrupted, goes on where it was.
@@ -101,7 +103,7 @@ class Stream(Iterator[Piece]):
         reply = self._reply
         if reply.is_cancelled:
             raise StopIteration
-        if not reply.is_over:
+        if self._taken == len(reply.pieces) and not reply.is_over:
             with suppress(CancelledError):
                 self._lock.alone(self._scheduler.advance, reply)
         with self._taking:  # Several threads may share a stream.

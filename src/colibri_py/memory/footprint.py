@@ -17,12 +17,15 @@ from colibri_py.runtime.scratch import Scratch
 from colibri_py.runtime.shape import Shape
 from colibri_py.runtime.stack import Stack
 from colibri_py.runtime.state_layout import StateLayout, StateMemory
+from colibri_py.runtime.tensor import ELEMENT_BYTES
 from colibri_py.streaming.resident import resident_size
 from colibri_py.streaming.trunk import padded
 from colibri_py.weights.experts import ExpertGroup, slot_size
 from colibri_py.weights.layouts import Held, blaming, lay_out
 from colibri_py.weights.source import Source
 from colibri_py.weights.trunk import placed_matrix
+
+_VERIFIED_ROWS = 8  # that are counted, to stand for any number
 
 
 class _Scratch(NamedTuple):
@@ -79,6 +82,7 @@ class Footprint:
         )
         self._prefills: dict[tuple[int, int], _Scratch] = {}
         self._on_gpu = on_gpu
+        self._logits_bytes = ELEMENT_BYTES * model.vocab_size
         self._can_draw = model.vocab_size <= MOST_TOKENS
         self._rounds_on_gpu = on_gpu and page_bits < 32
         try:
@@ -108,6 +112,12 @@ class Footprint:
     def scratch_bytes(self, rows: int, tile_rows: int = TILE_ROWS) -> int:
         """For a chunk of a prompt, and for a step of decoding beside it."""
         return self._prefill(rows, tile_rows).held + self._decode_bytes
+
+    def verified_row_bytes(self) -> int:
+        """Twice a row's scratch, to hold shorter passes too, and the host's copy of its logits."""
+        rows = min(_VERIFIED_ROWS, self._context)
+        shape = Shape(Phase.VERIFY, (rows,), rows, self._context)
+        return 2 * self._count_shape(shape).held // rows + self._logits_bytes
 
     def results_fit(self, rows: int, tile_rows: int = TILE_ROWS) -> bool:
         """Whether the backend can allocate each intermediate result of such a chunk."""

@@ -46,6 +46,7 @@ class Plan:
     state_bytes: int  # of a sequence that fills the context, with a chunk's rows in its windows
     first_scratch_bytes: int
     scratch_bytes: int  # of a whole chunk
+    verified_row_bytes: int  # of scratch, for each row of a pass that checks drafts
     snapshot_bytes: int  # the most that they take; behind a card, of the host's memory
     expert_bytes: int  # of all routed experts
     slot_bytes: int

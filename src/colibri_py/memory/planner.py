@@ -129,6 +129,7 @@ def make_plan(model: Architecture, source: Source, asked: Asked, budget: Budget)
         state_bytes=needs.state.bytes_for(context, chunk),
         first_scratch_bytes=first_scratch,
         scratch_bytes=scratch,
+        verified_row_bytes=needs.verified_row_bytes(),
         snapshot_bytes=snapshot_bytes,
         expert_bytes=needs.expert_bytes,
         slot_bytes=needs.slot_bytes,

@@ -43,7 +43,7 @@ class ForwardPass:
     ) -> None:
         self.shape = shape
         spans = len(shape.lengths)
-        words = spans * REQUEST_WORDS if shape.draws else 0
+        words = sum(shape.output_counts) * REQUEST_WORDS if shape.draws else 0
         self._inputs = memory.tensor(spans + shape.rows + words, 1)  # starts, ids and requests
         windows, cols = network.state.layout.page_sizes, 2 * pages_for(shape.longest)
         tables = {window: memory.tensor(spans, cols) for window in windows}
@@ -112,13 +112,16 @@ class ForwardPass:
         logits = backend.read(self._logits)
         return [logits[rows] for rows in self._outputs]
 
-    def drawn(self, backend: Backend) -> list[Drawn]:
-        def fetch(span: int) -> Floats:
-            row: Floats = backend.read(self._logits.row_range(span, 1))[0]
+    def drawn(self, backend: Backend) -> list[list[Drawn]]:
+        """In place of each span's logits."""
+
+        def fetch(index: int) -> Floats:
+            row: Floats = backend.read(self._logits.row_range(index, 1))[0]
             return row
 
         results = backend.read(self._drawn).tolist()
-        return [Drawn(result, partial(fetch, span)) for span, result in enumerate(results)]
+        drawn = [Drawn(result, partial(fetch, index)) for index, result in enumerate(results)]
+        return [drawn[rows] for rows in self._outputs]
 
     def advance(self, backend: Backend, span: int, kept: int) -> None:
         """Right after a VERIFY: move a span's recurrent state over its first `kept` rows."""

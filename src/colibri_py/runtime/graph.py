@@ -108,7 +108,9 @@ class Graph:
 
     def new_recording(self) -> _native.Recording:
         """For operations that are to be compiled apart from the others."""
-        return _native.Recording(self._shape.steady, self._scratch.temporaries)
+        return _native.Recording(
+            self._shape.steady, self._scratch.temporaries, as_alone=self.phase is Phase.VERIFY
+        )
 
     def pause(self, step: Callable[..., None], *tensors: Tensor) -> None:
         """Have each run call `step(*tensors)` at this point."""

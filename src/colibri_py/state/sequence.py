@@ -68,7 +68,7 @@ class Batch(NamedTuple):
         outputs: Logits are wanted for up to this many rows at the end of each span.
         repeatable: No result may depend on timing, on what the caches hold, or on how a prompt is
             cut into batches. In exact arithmetic none ever does.
-        draws: One for each span, if tokens are to be drawn from its one row of logits.
+        draws: One for each row of logits, if tokens are to be drawn from them.
         counts_logits: The budget must cover the logits, however many rows they have.
     """
 

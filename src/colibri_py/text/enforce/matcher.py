@@ -103,6 +103,11 @@ class GrammarConstraint:
             self._is_thinking = token == self._reasoning.start
         self._matcher.consume_token(token)
 
+    def count_allowed(self, tokens: list[int]) -> int:
+        if self._reasoning and self._is_thinking:
+            return len(tokens)
+        return self._matcher.validate_tokens(tokens)
+
     def _grammar_mask(self) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()

@@ -12,3 +12,6 @@ class Constraint(Protocol):
 
     def push(self, token: int, /) -> None:
         """Take the next token. Stop ids are not pushed."""
+
+    def count_allowed(self, tokens: list[int], /) -> int:
+        """How many of these, from the first, may come next. It may count too many."""

@@ -1,0 +1,1 @@
+"""Guessing a reply's next tokens, so that one pass can check several."""
