@@ -136,6 +136,9 @@ class Engine:
                 flight.recorded.advance(self._loaded.backend, flight.open_spans[sequence], kept)
             except BaseException as error:
                 return self.recover(error)
+        if flight.recorded.shape.phase is Phase.VERIFY:
+            first = sum(flight.recorded.shape.lengths[: flight.open_spans[sequence]])
+            self._loaded.placement.keep_rows(range(first, first + kept))
         sequence.computed = span.start + kept
         flight.advanced.discard(sequence)
         if self.windows:

@@ -103,6 +103,9 @@ class Placement:
         if isinstance(self._workplace, Card):
             self._workplace.shares_with_cpu = allowed
 
+    def keep_rows(self, rows: range) -> None:
+        """These rows of the latest pass, a VERIFY, count as uses of their experts."""
+
     def abandon(self) -> None:
         """Give up a pass that an error or Ctrl-C left half done."""
         for mover in self._streamer, self._workplace, self._trunk:
