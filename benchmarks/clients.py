@@ -21,7 +21,7 @@ PROMPT_TOKENS, LONG_PROMPT_TOKENS = 16, 8000
 TARGET_CLIENTS, TARGET_GAIN = 8, 1.8
 _IDS = range(1000, 20_000)
 _START_S = 300
-_open = build_opener(ProxyHandler({})).open
+open_url = build_opener(ProxyHandler({})).open
 
 
 class Answer(NamedTuple):
@@ -48,7 +48,7 @@ def serving(*command: object) -> Iterator[str]:
 
 
 def _is_healthy(url: str) -> bool:
-    with suppress(OSError), _open(f"{url}/health", timeout=1):
+    with suppress(OSError), open_url(f"{url}/health", timeout=1):
         return True
     return False
 
@@ -60,7 +60,7 @@ def ask(url: str, prompt_tokens: int, most_tokens: int) -> Answer:
     headers = {"Content-Type": "application/json"}
     request = Request(f"{url}/v1/completions", json.dumps(body | fields).encode(), headers)
     started, first_token_s, tokens = time.perf_counter(), 0.0, 0
-    with _open(request) as response:
+    with open_url(request) as response:
         for line in response:
             if not first_token_s and b'"text":""' not in line and b'"text"' in line:
                 first_token_s = time.perf_counter() - started

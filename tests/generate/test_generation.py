@@ -98,7 +98,7 @@ def test_stats_cover_one_request(monkeypatch):
     clock = iter([0, 2, 10, 10.25, 20, 20.25])
     monkeypatch.setattr("colibri_py.generate.scheduler.perf_counter", clock.__next__)
     stats = model.generate([1] * 6, max_tokens=3).stats
-    assert astuple(stats) == (6, 3, 2, 0.5, 3, 4, 24, 3, 3000, 0)
+    assert astuple(stats) == (6, 3, 2, 0.5, 3, 4, 24, 3, 3000, 0, 0, 0)
 
 
 def test_an_unfinished_request_tells_its_own_cost():

@@ -1,7 +1,6 @@
 """From a request to its tokens, behind `Stream`, the commands and the server."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from time import perf_counter
 
@@ -12,7 +11,7 @@ from colibri_py.generate.drafting.gate import Gate
 from colibri_py.generate.prefixes import Prefixes
 from colibri_py.generate.reply import Reply
 from colibri_py.runtime.phase import Phase
-from colibri_py.state.sequence import Batch, Span
+from colibri_py.state.sequence import Span
 
 
 class CancelledError(Exception):
@@ -78,10 +77,7 @@ class Scheduler:
         """One pass, for replies that have the same need."""
         gate = self.gate if need_of(replies[0], self.engine).is_token else None
         batch = next_batch(replies, self.engine, most_rows, gate.drafts(replies) if gate else {})
-        with gate.timing(replies, batch) if gate else nullcontext():
-            self._run(batch, replies)
-
-    def _run(self, batch: Batch, replies: list[Reply]) -> None:
+        stop_clock = gate and gate.start_clock(replies, batch)
         owners = {reply.sequence: reply for reply in replies}
         served = [(owners[span.sequence], span) for span in batch.spans]
         logits = self.engine.run(batch, partial(self._report, served))
@@ -99,6 +95,8 @@ class Scheduler:
             self.engine.commit(span, kept)
             if span.end in reply.cuts and not isinstance(rows, list):
                 at_cuts.append((reply, rows[-1:].copy()))
+        if stop_clock and logits:
+            stop_clock()
         if self.prefixes:  # only now, since a snapshot ends the batch
             for reply, last_row in at_cuts:
                 self.prefixes.keep(reply, last_row)

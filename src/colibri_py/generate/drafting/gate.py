@@ -1,8 +1,7 @@
 """Gives a pass its drafts, where they are worth their cost."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
 
@@ -80,15 +79,16 @@ class Gate:
         length = length_within(max(map(len, proposed.values()), default=0))
         return {reply: ids[:length] for reply, ids in proposed.items() if 0 < length <= len(ids)}
 
-    @contextmanager
-    def timing(self, replies: list[Reply], batch: Batch) -> Iterator[None]:
-        """Learn from a pass for these replies, unless it fails or has to be recorded first."""
+    def start_clock(self, replies: list[Reply], batch: Batch) -> Callable[[], None]:
+        """Returns what to call after the pass. One that had to be recorded first is not counted."""
         costs, recordings = self._costs_for(replies), self._engine.recordings_made
-        started = perf_counter()
-        yield
-        if self._engine.recordings_made == recordings:
-            rows = sum(len(span.ids) - 1 for span in batch.spans)
-            costs.record(rows, perf_counter() - started)
+        rows, started = sum(len(span.ids) - 1 for span in batch.spans), perf_counter()
+
+        def stop() -> None:
+            if self._engine.recordings_made == recordings:
+                costs.record(rows, perf_counter() - started)
+
+        return stop
 
     def _drafters_of(self, reply: Reply) -> list[Drafter]:
         if reply.request.sampling.seed is not None and not self._engine.rounds_drafts_alike:
