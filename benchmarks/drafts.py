@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -60,15 +61,11 @@ def main(granite: str, llama_server: Path | None, gguf: Path | None, rounds: int
     )
     is_met, cache, edited = True, None, None
     for streamed, experts in enumerate(("In memory", "A quarter cached")):
+        load = partial(colibri_py.load, granite, backend="cpu", expert_cache=cache)
         for work in WORKS:
             speeds = []
             for _ in range(rounds):
-                with (
-                    colibri_py.load(
-                        granite, backend="cpu", expert_cache=cache, no_draft=True
-                    ) as one,
-                    colibri_py.load(granite, backend="cpu", expert_cache=cache) as other,
-                ):
+                with load(no_draft=True) as one, load() as other:
                     (expected, plain), (result, drafted) = replies(work, [one, other])
                     expert_bytes = one._engine.plan.expert_bytes
                 if result.ids != expected.ids:

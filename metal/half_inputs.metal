@@ -58,8 +58,9 @@ inline uint cb_largest_of_lanes(uint largest, ushort count) {
   return largest;
 }
 
+// A denormal counts as zero, on a GPU that keeps those too.
 inline float cb_inverse_scale(float scale) {
-  return scale > 0.0f ? 1.0f / scale : 0.0f;
+  return scale >= 1.17549435e-38f ? 1.0f / scale : 0.0f;
 }
 
 // For the products with few inputs. `at` counts runs, and threads beyond the last one call this
