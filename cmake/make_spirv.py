@@ -60,18 +60,22 @@ def build(target: Target, share: int, shares: int) -> list[Shader]:
     code = without_comments(flatten(ROOT / "metal/library.metal", METAL_ONLY))
     translation = Translation(prelude, code)
     wanted = [
-        (entry.kernel.name, (entry.arena_words, entry.exchange_words), needs_of(entry))
+        (
+            entry.kernel.name,
+            (entry.arena_words, entry.exchange_words, entry.has_device_barrier),
+            needs_of(entry),
+        )
         for entry in translation.entries
         if entry.has_tiles == target.with_tiles
     ]
     if target.with_tiles:
-        wanted.append(("cb_probe", (0, 0), "0, 2, 2, 0, 0, -1"))
+        wanted.append(("cb_probe", (0, 0, False), "0, 2, 2, 0, 0, -1"))
     wanted = wanted[share::shares]
     entries = [f"{name}_entry" for name, _, _ in wanted]
     modules = compile_entries(translation.text, entries, target.profile)
     return [
-        Shader(name, target.variant, finish(module, *words), needs)
-        for (name, words, needs), module in zip(wanted, modules, strict=True)
+        Shader(name, target.variant, finish(module, *memory), needs)
+        for (name, memory, needs), module in zip(wanted, modules, strict=True)
     ]
 
 

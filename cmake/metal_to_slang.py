@@ -99,6 +99,10 @@ class Entry:
         return bool(self.calls & {"cb_multiply_add", "cb_multiply_tile"})
 
     @property
+    def has_device_barrier(self) -> bool:
+        return "mem_device" in self.calls
+
+    @property
     def exchange_words(self) -> int:
         """For each thread, where the lanes of a simdgroup must meet in memory."""
         return 7 if "cb_multiply_tile" in self.calls else 2 if self.shuffles else 0

@@ -10,8 +10,10 @@ HEADER_WORDS = 5
 BOUND = 3  # in the header: one more than the highest id
 OWN_WORDS, EXCHANGE_WORDS = 4, 5  # the ids of specialization constants
 SPEC_ID, NO_CONTRACTION = 1, 42  # decorations
-WORKGROUP = 4  # a storage class
+WORKGROUP, DEVICE = 4, 5349  # storage classes
 VULKAN_MODEL = 3
+VULKAN_MODEL_CAPABILITIES = 5345, 5346  # the second is for the scope of Slang's atomics
+AVAILABLE_AND_VISIBLE = 0x6000  # memory semantics
 ALIGNED, NON_PRIVATE = 0x2, 0x20  # memory operands
 FMA = 50  # of GLSL.std.450
 
@@ -22,9 +24,11 @@ class Op(IntEnum):
     MEMBER_NAME = 6
     EXT_INST = 12
     MEMORY_MODEL = 14
+    CAPABILITY = 17
     TYPE_FLOAT = 22
     TYPE_VECTOR = 23
     TYPE_POINTER = 32
+    CONSTANT = 43
     SPEC_CONSTANT = 50
     FUNCTION = 54
     FUNCTION_CALL = 57
@@ -38,6 +42,7 @@ class Op(IntEnum):
     F_MUL = 133
     F_DIV = 136
     VECTOR_TIMES_SCALAR = 142
+    CONTROL_BARRIER = 224
     MATRIX_LOAD = 4457
     MATRIX_STORE = 4458
 
@@ -83,16 +88,29 @@ class Module:
             if access[-2] == ALIGNED and len(access) > 4 and vector[0] == Op.TYPE_VECTOR:
                 access[-1] = self._types[vector[2]][2] // 8 * vector[3]
 
-    def share_arena(self) -> None:
+    def use_vulkan_model(self) -> None:
+        """In the older memory model, a thread may miss what its group wrote through a pointer."""
+        (model,) = self._each(Op.MEMORY_MODEL)
+        if model[2] != VULKAN_MODEL:
+            model[2] = VULKAN_MODEL
+            self._all[:0] = [[Op.CAPABILITY, needed] for needed in VULKAN_MODEL_CAPABILITIES]
+
+    def share(self, *classes: int) -> None:
         """In Vulkan's own memory model, barriers order only the accesses that ask for it."""
         if self._each(Op.MEMORY_MODEL)[0][2] != VULKAN_MODEL:
             return
         for access in self._each(Op.LOAD, Op.STORE):
-            pointer = access[3 if access[0] == Op.LOAD else 1]
-            if self._types[self._type_of[pointer]][2] == WORKGROUP:
-                access.append(NON_PRIVATE)
+            pointer, flags_at = (access[3], 4) if access[0] == Op.LOAD else (access[1], 3)
+            if self._types[self._type_of[pointer]][2] in classes:
+                flags = access[flags_at] if len(access) > flags_at else 0
+                access[flags_at : flags_at + 1] = [flags | NON_PRIVATE]
         for access in self._each(Op.MATRIX_LOAD, Op.MATRIX_STORE):
             access[-2] |= NON_PRIVATE  # before its alignment
+        for barrier in self._each(Op.CONTROL_BARRIER):
+            (old,) = (constant for constant in self._each(Op.CONSTANT) if constant[2] == barrier[3])
+            barrier[3] = next(self._new_ids)
+            new = [Op.CONSTANT, old[1], barrier[3], old[3] | AVAILABLE_AND_VISIBLE]
+            self._all.insert(self._all.index(old), new)
 
     def round_divisions(self) -> None:
         divide = self._named.get("divide")
@@ -144,12 +162,16 @@ def _text(words: list[int]) -> str:
     return array("I", words).tobytes().partition(b"\0")[0].decode()
 
 
-def finish(code: bytes, own_words: int, exchange_words: int) -> list[int]:
+def finish(code: bytes, own_words: int, exchange_words: int, has_device_barrier: bool) -> list[int]:
     module = Module(code)
     module.set_default(OWN_WORDS, own_words)
     module.set_default(EXCHANGE_WORDS, exchange_words)
     module.align_vectors()
-    module.share_arena()
+    if has_device_barrier:
+        module.use_vulkan_model()
+        module.share(WORKGROUP, DEVICE)
+    else:
+        module.share(WORKGROUP)
     module.round_divisions()
     module.flush_denormals()
     module.forbid_contraction()

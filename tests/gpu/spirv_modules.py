@@ -38,14 +38,20 @@ def built_modules():
                 yield Module(kernel, variant & 0xFF, ctypes.string_at(code, 4 * length))
 
 
-def with_opcode_replaced(code, old, new):
+def instructions(code):
+    """The opcode and the operands of each."""
     words, at = list(memoryview(code).cast("I")), _HEADER_WORDS
     while at < len(words):
         length, opcode = divmod(words[at], 1 << 16)
-        if opcode == old:
-            words[at] += new - old
+        yield opcode, words[at + 1 : at + length]
         at += length
-    return struct.pack(f"{len(words)}I", *words)
+
+
+def with_opcode_replaced(code, old, new):
+    words = []
+    for opcode, operands in instructions(code):
+        words += [(len(operands) + 1) << 16 | (new if opcode == old else opcode), *operands]
+    return code[: 4 * _HEADER_WORDS] + struct.pack(f"{len(words)}I", *words)
 
 
 def _readable_parts():

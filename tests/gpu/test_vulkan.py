@@ -14,13 +14,14 @@ import colibri_py
 from colibri_py import _native
 from colibri_py.runtime.backend import gpu_backend
 from tests.cli.command import colibri, succeed
-from tests.gpu.spirv_modules import LIBRARY, built_modules, with_opcode_replaced
+from tests.gpu.spirv_modules import LIBRARY, built_modules, instructions, with_opcode_replaced
 from tests.gpu.test_commands import kernels_in_the_source
 from tests.gpu.tools import missing_tool, require_program
 from tests.gpu.vulkan_shim import build_shim, shim_environment
 from tests.support.backends import needs_gpu, needs_standin
 
-INTEGER_MULTIPLY, FLOAT_MULTIPLY, FLOAT_ADD = 132, 133, 129  # opcodes
+STORE, INTEGER_MULTIPLY, FLOAT_MULTIPLY, FLOAT_ADD = 62, 132, 133, 129  # opcodes
+NON_PRIVATE = 0x20  # a memory operand
 SHORT = "--exact", "--bits", 4, "--ctx", 24
 LOST_AT = 400  # submissions: after loading, and before the reply ends
 WITH_A_GPU_IN_DEV = """
@@ -89,6 +90,19 @@ def test_every_module_passes_spirv_val():
     assert complaint(with_opcode_replaced(scale, FLOAT_MULTIPLY, INTEGER_MULTIPLY))
 
 
+def test_a_kernel_that_shares_device_memory_marks_its_accesses():
+    """Lavapipe cannot show their lack. A GPU may then read what it had cached before a barrier."""
+    if reason := _native.why_no_vulkan():
+        pytest.skip(reason)
+    shared = {}
+    for module in built_modules():
+        stores = [words for opcode, words in instructions(module.code) if opcode == STORE]
+        flags = [words[2] for words in stores if len(words) > 3]  # those with an alignment
+        shared.setdefault(module.kernel, set()).update(bool(each & NON_PRIVATE) for each in flags)
+    assert shared["cb_route"] == shared["cb_rotate"] == {True}
+    assert shared["cb_rms_norm"] == {False}
+
+
 @needs_gpu("vulkan")
 @pytest.mark.skipif("VK_LAYER_SETTINGS_PATH" not in os.environ, reason="as .ci/run sets it")
 def test_a_message_of_the_validation_layer_ends_the_run(tiny_k3, planted):
@@ -103,6 +117,16 @@ def test_a_message_of_the_validation_layer_ends_the_run(tiny_k3, planted):
 def test_lavapipe_has_the_subgroups_that_were_asked_for():
     lanes = int(os.environ["LP_NATIVE_VECTOR_WIDTH"]) // 32
     assert gpu_backend("vulkan", gpu="llvmpipe").facts()["subgroup_size"] == str(lanes)
+
+
+@needs_gpu("vulkan")
+@pytest.mark.skipif("LP_NATIVE_VECTOR_WIDTH" not in os.environ, reason="as .ci/run sets it")
+def test_a_device_with_smaller_subgroups_than_it_reports_is_refused(tiny_k3):
+    """At this width lavapipe reports 32 lanes, and runs 16."""
+    arguments = "run", tiny_k3, "--ids", 1, *SHORT, "--gpu", "llvmpipe"
+    process = colibri(*arguments, env={"LP_NATIVE_VECTOR_WIDTH": "1024"})
+    assert process.returncode != 0
+    assert "its subgroups do not have the 32 neighbouring threads" in process.stderr
 
 
 @needs_gpu("vulkan")

@@ -116,15 +116,13 @@ Index count_cores(const Adapter& gpu, const Extensions& offered) {
 void choose_subgroups(Adapter& gpu, const VkPhysicalDeviceVulkan13Properties& sizes) {
   gpu.chooses_subgroup = (sizes.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) &&
                          sizes.minSubgroupSize <= kLanes && kLanes <= sizes.maxSubgroupSize &&
-                         sizes.maxComputeWorkgroupSubgroups * kLanes >= kMostThreads;
+                         sizes.maxComputeWorkgroupSubgroups >= kMostThreads / kLanes;
   gpu.least_subgroup = gpu.chooses_subgroup ? kLanes : sizes.minSubgroupSize;
   gpu.most_subgroup = gpu.chooses_subgroup ? kLanes : sizes.maxSubgroupSize;
 }
 
 bool has_our_matrices(const Adapter& gpu) {
-  const Features& features = gpu.features;
-  if (!features.matrices.cooperativeMatrix || !features.v12.vulkanMemoryModel ||
-      !features.v12.vulkanMemoryModelDeviceScope || gpu.least_subgroup != kLanes ||
+  if (!gpu.features.matrices.cooperativeMatrix || gpu.least_subgroup != kLanes ||
       gpu.most_subgroup != kLanes ||
       vk.GetPhysicalDeviceCooperativeMatrixPropertiesKHR == nullptr) {
     return false;

@@ -8,10 +8,11 @@
   F(v12, shaderInt8) F(v12, shaderFloat16) F(v12, shaderSubgroupExtendedTypes) \
   F(v12, bufferDeviceAddress) F(v12, scalarBlockLayout) F(v12, uniformBufferStandardLayout) \
   F(v12, timelineSemaphore) F(v12, hostQueryReset) \
+  F(v12, vulkanMemoryModel) F(v12, vulkanMemoryModelDeviceScope) \
   F(v13, maintenance4) F(v13, subgroupSizeControl) F(v13, computeFullSubgroups)
 #define COLIBRI_OPTIONAL_FEATURES(F) \
   F(core.features, shaderFloat64) F(v11, variablePointers) F(v11, variablePointersStorageBuffer) \
-  F(v12, vulkanMemoryModel) F(v12, vulkanMemoryModelDeviceScope) F(matrices, cooperativeMatrix)
+  F(matrices, cooperativeMatrix)
 // clang-format on
 
 namespace colibri::gpu::vulkan {

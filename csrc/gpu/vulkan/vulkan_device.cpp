@@ -37,7 +37,13 @@ class VulkanGpu : public Device {
  public:
   VulkanGpu(const Adapter& gpu, bool exact, CacheFolder cache_folder)
       : gpu_(gpu), shared_(shared_for(gpu)), cache_folder_(std::move(cache_folder)) {
-    choice_.findings = probe(Variant::kPlain) & (kFusesFma | kFlushesDenormals);
+    const std::uint32_t found = probe(Variant::kPlain);
+    if (!(found & kLanesMeet)) {  // every sum would be wrong, and a named backend has no self-check
+      throw DeviceError(concat("Vulkan cannot use ", gpu.properties.deviceName,
+                               ": its subgroups do not have the ", gpu.least_subgroup,
+                               " neighbouring threads that its driver reports"));
+    }
+    choice_.findings = found & (kFusesFma | kFlushesDenormals);
     // Fast arithmetic relies on a fused fma too, and can do with denormals.
     const bool needs_mending =
         !(choice_.findings & kFusesFma) || (exact && !(choice_.findings & kFlushesDenormals));

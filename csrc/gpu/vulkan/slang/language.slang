@@ -16,6 +16,7 @@ typealias ulong = uint64_t;
 static const uint kFusesFma = 1;
 static const uint kFlushesDenormals = 2;
 static const uint kKnownFragments = 4;
+static const uint kLanesMeet = 8;
 
 struct Record<Arguments> {
   ulong addresses[16];

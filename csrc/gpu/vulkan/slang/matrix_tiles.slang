@@ -2,7 +2,6 @@
 
 using namespace linalg;
 
-static const uint kBarrierExtras = 0x6000;  // MakeAvailable and MakeVisible
 // A load takes rows at a fixed distance, which must be an odd number of cells to meet all banks.
 static const uint cb_room_of_four = 5;
 static const uint kRowWords = 4 * cb_room_of_four;
@@ -37,7 +36,7 @@ float4 multiply_fragments(uint4 left, uint2 right, float4 sums) {
 
 float4 cb_multiply_tile(uint4 left, uint2 right, float4 sums) {
   return (kFindings & kKnownFragments) != 0 ? multiply_fragments(left, right, sums)
-                              : multiply_tile_plainly(left, right, sums);
+                                            : multiply_tile_plainly(left, right, sums);
 }
 
 uint cb_panel_place(uint rows, uint row, uint run) {

@@ -2,7 +2,6 @@
 //
 // A lane has four neighbouring columns of rows lane / 4 and eight on.
 
-static const uint kBarrierExtras = 0;
 static const uint cb_room_of_four = 4;
 
 // It stays in its panel, and is read as it is multiplied.

@@ -2,6 +2,16 @@
 
 [vk::binding(0, 0)] ConstantBuffer<Record<uint>, ScalarDataLayout> probe_record;
 
+// For thread 0: whether shuffles reach exactly the threads that the kernels take them to reach.
+bool lanes_meet(uint id) {
+  uint lanes = min(kSubgroupSize, 32u);
+  uint met = 1u << id;
+  for (uint distance = 1; distance < lanes; distance *= 2) {
+    met |= shuffle_in_subgroup(met, distance);
+  }
+  return met == ~0u >> (32 - lanes);
+}
+
 [numthreads(kThreads, 1, 1)]
 void cb_probe_entry(uint id : SV_GroupIndex) {
   begin_kernel(id);
@@ -11,7 +21,7 @@ void cb_probe_entry(uint id : SV_GroupIndex) {
   bool fuses = asuint(fma(inputs[0], inputs[0], inputs[1])) == 0x3A000400u;
   bool flushes = asuint(inputs[2] * inputs[3]) == 0u;
   uint found = (fuses ? kFusesFma : 0u) | (flushes ? kFlushesDenormals : 0u) |
-               (has_known_fragments() ? kKnownFragments : 0u);
+               (has_known_fragments() ? kKnownFragments : 0u) | (lanes_meet(id) ? kLanesMeet : 0u);
   if (id == 0) {
     findings[0] = found;
   }

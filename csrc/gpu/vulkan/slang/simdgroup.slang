@@ -19,13 +19,15 @@ static uint expected_arrivals;
 // AcquireRelease, and the memory of the group or of the device.
 enum mem_flags : uint { mem_threadgroup = 0x108, mem_device = 0x148 };
 
+// Outside the function, since cmake/metal_to_slang.py looks for the kernels that reach this flag.
+static const uint kDeviceSemantics = uint(mem_flags::mem_device);
+
 void barrier(mem_flags flags = mem_flags::mem_threadgroup) {
-  static const uint kGroup = uint(mem_flags::mem_threadgroup) | kBarrierExtras;
-  static const uint kDevice = uint(mem_flags::mem_device) | kBarrierExtras;
-  if (flags == mem_flags::mem_device) {
-    spirv_asm { OpControlBarrier Workgroup Workgroup $kDevice };
+  static const uint kGroupSemantics = uint(mem_flags::mem_threadgroup);
+  if (flags == mem_flags::mem_threadgroup) {
+    spirv_asm { OpControlBarrier Workgroup Workgroup $kGroupSemantics };
   } else {
-    spirv_asm { OpControlBarrier Workgroup Workgroup $kGroup };
+    spirv_asm { OpControlBarrier Workgroup Workgroup $kDeviceSemantics };
   }
 }
 
@@ -88,14 +90,18 @@ uint simd_shuffle(uint value, uint lane) {
   return value;
 }
 
-uint simd_shuffle_xor(uint value, uint mask) {
-  if (kIsSplit != 0 && mask >= kSubgroupSize) {
-    return simd_shuffle(value, thread_id % 32 ^ mask);
-  }
+uint shuffle_in_subgroup(uint value, uint mask) {
   return spirv_asm {
     OpCapability GroupNonUniformShuffle;
     result : $$uint = OpGroupNonUniformShuffleXor Subgroup $value $mask
   };
+}
+
+uint simd_shuffle_xor(uint value, uint mask) {
+  if (kIsSplit != 0 && mask >= kSubgroupSize) {
+    return simd_shuffle(value, thread_id % 32 ^ mask);
+  }
+  return shuffle_in_subgroup(value, mask);
 }
 
 uint simd_shuffle_up(uint value, uint distance) {
