@@ -32,22 +32,23 @@ def matrices(rng, format):
             yield random_weights(rng, format, rows, cols)
 
 
-def check_products(rng, format, backend, exact):
-    for weights in matrices(rng, format):
-        x = normal(rng, max(BATCHES), weights.shape[1])
-        for batch in BATCHES:
-            actual = ops.matmul(x[:batch], weights, backend=backend)
-            assert_within(actual, *product(x[:batch], weights, exact=exact, backend=backend))
-
-
 @every_format
-def test_exact_products(rng, format, exact_backend):
-    check_products(rng, format, exact_backend, exact=True)
+def test_exact_products_whose_bits_do_not_depend_on_the_batch(rng, format, exact_backend):
+    for weights in matrices(rng, format):
+        x = normal(rng, BATCHES[-1], weights.shape[1])
+        whole = ops.matmul(x, weights, backend=exact_backend)
+        assert_within(whole, *product(x, weights, exact=True, backend=exact_backend))
+        for batch in BATCHES[:-1]:
+            assert_same_bits(ops.matmul(x[-batch:], weights, backend=exact_backend), whole[-batch:])
 
 
 @every_format
 def test_fast_products(rng, format, fast_backend):
-    check_products(rng, format, fast_backend, exact=False)
+    for weights in matrices(rng, format):
+        x = normal(rng, BATCHES[-1], weights.shape[1])
+        for batch in BATCHES:
+            actual = ops.matmul(x[:batch], weights, backend=fast_backend)
+            assert_within(actual, *product(x[:batch], weights, exact=False, backend=fast_backend))
 
 
 @integer_formats
@@ -109,15 +110,6 @@ def test_each_head_meets_its_own_matrix(rng, format, batch, exact_backend, fast_
             expected, bound = product(x[:, head], weights, exact=exact, backend=backend)
             own = slice(head * width, (head + 1) * width)
             assert_within(actual[:, head], expected[:, own], bound[:, own])
-
-
-@every_format
-def test_exact_bits_do_not_depend_on_the_batch(rng, format, exact_backend):
-    for weights in matrices(rng, format):
-        x = normal(rng, max(BATCHES), weights.shape[1])
-        whole = ops.matmul(x, weights, backend=exact_backend)
-        for batch in BATCHES:
-            assert_same_bits(ops.matmul(x[-batch:], weights, backend=exact_backend), whole[-batch:])
 
 
 @every_format
