@@ -7,7 +7,10 @@ import sys
 from collections import deque
 from functools import lru_cache
 
+import numpy as np
+
 from colibri_py.streaming.cache import ExpertCache, Use
+from colibri_py.streaming.lots import Routed
 from colibri_py.tools.routing_trace import RoutingTrace
 
 LAYERS = 92
@@ -26,7 +29,15 @@ def draw_tokens(count: int, layers: int) -> list[Token]:
 
 
 def visit(cache: ExpertCache, layer: int, experts: list[int], use: Use = Use.DECODE) -> list[int]:
+    """`visit_rows` for one row, whose best expert is the last."""
+    return visit_rows(cache, layer, [experts[::-1]], use)
+
+
+def visit_rows(cache: ExpertCache, layer: int, rows: list[list[int]], use: Use) -> list[int]:
     """A layer's turn as the streamer takes it on a CPU, if reads land in order. Gives the hits."""
+    routed = Routed(np.array(rows, np.int32))
+    experts = routed.experts
+    cache.begin(layer, use, routed)
     hits = list(cache.claim(layer, experts, use))
     waiting = deque(expert for expert in experts if expert not in hits)
     reading: deque[int] = deque()

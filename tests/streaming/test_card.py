@@ -13,7 +13,10 @@ from colibri_py.memory.footprint import Footprint
 from colibri_py.memory.planner import make_plan
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import gpu_backend
+from colibri_py.runtime.phase import Phase
+from colibri_py.state.sequence import Batch, Sequence
 from colibri_py.streaming.split import SplitPolicy
+from colibri_py.streaming.uses import Uses
 from tests.engine.pretend_gpu import PretendCard
 from tests.engine.running import Tracer, assert_same_bits, fixed_bytes, load, load_engine, prompt
 from tests.support.backends import CARDS
@@ -77,6 +80,33 @@ def test_experts_behind_the_card_change_no_bit(
     assert counters["card_uploads"] and counters["cpu_experts"]
     assert counters["card_hits"] or card_slots < 30
     assert (counters["disk_bytes"] == 0) == (host_slots == 1000) == ("all exp" in engine.summary)
+
+
+@pytest.mark.parametrize("host_slots", [38, 1000])
+def test_the_card_and_the_host_count_only_kept_rows(
+    start, needs, expected, monkeypatch, host_slots
+):
+    monkeypatch.setattr(Footprint, "verified_row_bytes", lambda _: 0)  # It dwarfs tiny experts.
+    engine = start(Budget(with_slots(needs, 36), host_slots * needs.slot_bytes))
+    assert engine.plan.host.holds_experts
+    tracer, counted, add = Tracer(), {}, Uses.add
+
+    def noting(uses, layer, experts):
+        counted.setdefault(uses, {}).setdefault(layer, []).append(experts[::-1])
+        add(uses, layer, experts)
+
+    monkeypatch.setattr(Uses, "add", noting)
+    engine.record_with(tracer)
+    spans = [Sequence(ids).span(3) for ids in ([5, 6, 7], [8, 9, 10])]
+    engine.run(Batch(Phase.VERIFY, spans[:1], 3))  # never committed
+    engine.run(Batch(Phase.VERIFY, spans, 3))
+    engine.commit(spans[0], 1)
+    engine.commit(spans[1], 2)
+    routes = [passes[-1] for name, passes in tracer.seen.items() if name.endswith("expert_ids")]
+    kept = {layer: ids[[0, 3, 4]].tolist() for layer, ids in enumerate(routes)}
+    assert list(counted.values()) == [kept] * (2 if host_slots == 38 else 1)
+    engine.record_with(None)
+    assert_same_bits(answer(engine), expected)
 
 
 def test_the_cpu_takes_the_experts_of_a_prompt_that_have_few_rows(start, needs, monkeypatch):

@@ -7,6 +7,8 @@ import pytest
 
 from colibri_py.options import Settings
 from colibri_py.runtime.graph import Graph
+from colibri_py.runtime.phase import Phase
+from colibri_py.state.sequence import Batch, Sequence
 from colibri_py.streaming.prefetch import PrefetchPolicy
 from colibri_py.streaming.streamer import ExpertStreamer
 from colibri_py.weights.sources.folder import FolderSource
@@ -146,6 +148,18 @@ def test_each_family_guesses_right_in_decode_and_never_in_prefill(request, model
     engine.reset()
     assert_same_bits(decode(engine), decode(load(folder)))
     assert engine.counters()["prefetch_hits"] > 0
+
+
+@pytest.mark.parametrize("expert_cache", [ONE_SLOT, MANY_SLOTS])
+def test_a_draft_guesses_too(tiny_granite, readers, expert_cache):
+    expected = decode(load(tiny_granite))
+    engine, sequence = load(tiny_granite, expert_cache=expert_cache), Sequence(IDS)
+    for start in range(0, 9, 2):
+        span = sequence.span(start + 3)
+        (logits,) = engine.run(Batch(Phase.VERIFY, [span], 3))
+        engine.commit(span, 2)
+        assert_same_bits(logits, expected[start : start + 3])
+    assert engine.counters()["prefetches"] > 0
 
 
 def test_the_guesses_are_the_next_routers_choice_for_this_layers_input(tiny_granite, monkeypatch):

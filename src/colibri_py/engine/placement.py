@@ -105,6 +105,14 @@ class Placement:
 
     def keep_rows(self, rows: range) -> None:
         """These rows of the latest pass, a VERIFY, count as uses of their experts."""
+        try:
+            if self._streamer:
+                self._streamer.keep_rows(rows)
+            if isinstance(self._workplace, Card):
+                self._workplace.keep_rows(rows)
+        except BaseException:  # Ctrl-C. The engine takes a pass with logits to be whole.
+            self.abandon()
+            raise
 
     def abandon(self) -> None:
         """Give up a pass that an error or Ctrl-C left half done."""

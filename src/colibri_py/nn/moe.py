@@ -146,7 +146,7 @@ class RoutedExperts:
             shared=router.shared,
         )
         early_router = None
-        if self.next_router and g.is_streamed(self.experts) and g.phase is Phase.DECODE:
+        if self.next_router and g.is_streamed(self.experts) and g.phase is not Phase.PREFILL:
             # A layer changes its input only a little, so the next router can already guess.
             early_router = g.early_router(x, self.next_router)
         return g.moe_block_begin(

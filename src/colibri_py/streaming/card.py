@@ -78,6 +78,7 @@ class Card:
         if self._turn.routed.is_crowded:
             self._uploader.join()  # for those of `look_ahead`
         self._turn = _Turn(layer, use, routed)
+        self.cache.begin(layer, use, routed)
         self._accept(ready)
         self._list_next()
 
@@ -110,6 +111,11 @@ class Card:
         )
         self._start_uploads(self.cache.scan_limit)
         self.cache.release(layer, turn.staged)
+
+    def keep_rows(self, rows: range) -> None:
+        """After a VERIFY pass."""
+        self._release_running()
+        self.cache.keep_rows(rows)
 
     def abandon(self) -> None:
         self.cache.drop_pinned()

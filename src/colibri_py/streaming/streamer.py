@@ -1,6 +1,6 @@
 """Experts that stay on disk: the cache's decisions, carried out by the reader threads."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
@@ -47,6 +47,7 @@ class _Turn:
     landed: deque[tuple[int, int]] = field(default_factory=deque)  # each expert with its slot
     computed: list[int] = field(default_factory=list)  # or being computed, on a GPU
     # Guesses at the next layer's missing experts:
+    prefetch: PrefetchPolicy = field(default_factory=PrefetchPolicy)
     guesses: dict[int, int] | None = None  # all of them, by rank
     guesses_waiting: deque[int] = field(default_factory=deque)  # worth reading, but without a slot
     guess_slots: dict[int, int] = field(default_factory=dict)  # by expert, read or being read
@@ -67,7 +68,8 @@ class ExpertStreamer:
         self.memory = memory
         self.cache = ExpertCache(len(memory.slots))
         self._offsets: dict[int, int] = {}  # by slot: where in its slab the expert starts
-        self._prefetch = PrefetchPolicy()
+        # The ranks of all rows are merged, so what a rank is worth depends on how many there are.
+        self._prefetch: defaultdict[int, PrefetchPolicy] = defaultdict(PrefetchPolicy)
         self._sources: list[StreamableGroup] = []
         self._counts = dict.fromkeys(COUNTERS, 0)
         self._reading: dict[int, tuple[int, int]] = {}  # by slot: the layer and the expert
@@ -85,7 +87,8 @@ class ExpertStreamer:
     def request(
         self, layer: int, ids: Tensor, phase: Phase, early_router: EarlyRouter | None
     ) -> None:
-        if early_router and self._prefetch.should_guess():
+        prefetch = self._prefetch[ids.rows.bit_length()]
+        if early_router and prefetch.should_guess():
             early_router.run()  # before the wait, so that a GPU needs no second one
         else:
             early_router = None
@@ -94,7 +97,8 @@ class ExpertStreamer:
         self._release_computed()
         prefetched = self._settle_guesses(order)
 
-        turn = self._turn = _Turn(layer, Use.in_phase(phase), order)
+        turn = self._turn = _Turn(layer, Use.in_phase(phase), order, prefetch=prefetch)
+        self.cache.begin(layer, turn.use, routed)
         found = self.cache.claim(layer, order, turn.use)
         ready = {expert: slot for expert, slot in found.items() if slot not in self._reading}
         for expert in found.keys() - ready.keys():
@@ -122,6 +126,11 @@ class ExpertStreamer:
                 self._workplace.compute(self._hand_over(self._next_batch()), late)
             self._recycle()
 
+    def keep_rows(self, rows: range) -> None:
+        """After a VERIFY pass, whose results the backend has given."""
+        self._release_computed()
+        self.cache.keep_rows(rows)
+
     def abandon(self) -> None:
         """Give up a layer that an error or Ctrl-C left half done."""
         self._reader.cancel()
@@ -136,13 +145,13 @@ class ExpertStreamer:
             for rank, expert in enumerate(ranked)
             if not self.cache.holds(turn.layer + 1, expert)
         }
-        turn.guesses_waiting.extend(self._prefetch.choose(turn.guesses))
+        turn.guesses_waiting.extend(turn.prefetch.choose(turn.guesses))
 
     def _settle_guesses(self, routed: Container[int]) -> set[int]:
         """Let go of the last turn's wrong guesses, and return the right ones that got a slot."""
         turn, layer = self._turn, self._turn.layer + 1
         if turn.guesses is not None:
-            self._prefetch.score(turn.guesses, routed)
+            turn.prefetch.score(turn.guesses, routed)
         if self._reading:
             self._collect(wait=False)
         right = set()
