@@ -7,6 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 from colibri_py.cli.bench import bench
+from colibri_py.engine import Engine
+from colibri_py.runtime.phase import Phase
 from colibri_py.tools.profiling.limits import Limits
 from colibri_py.tools.routing_trace import RoutingTrace
 from colibri_py.tools.synthetic_k3 import kimi_k3_miniature
@@ -62,6 +64,35 @@ def test_a_synthetic_model_streams_by_the_trace(tmp_path, monkeypatch):
     assert len(layers) == 2 * 3 * (8 + 40)  # runs, layers with experts, tokens
     assert 0 < report["expert_hit_rate"] < 1 and report["disk_bytes_per_token"] > 0
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("can_draw", [False, True])
+def test_drafted_passes_are_timed_beside_plain_ones(monkeypatch, can_draw):
+    miniature = replace(kimi_k3_miniature(), layers=2)
+    monkeypatch.setattr("colibri_py.tools.synthetic_k3.kimi_k3", lambda: miniature)
+    commit, run, kept, draws = Engine.commit, Engine.run, [], set()
+
+    def noting_run(engine, batch, progress=None):
+        if batch.phase is Phase.VERIFY:
+            draws.add(len(batch.draws))
+        return run(engine, batch, progress)
+
+    monkeypatch.setattr(Engine, "run", noting_run)
+    monkeypatch.setattr(Engine, "commit", lambda e, span, n: kept.append(n) or commit(e, span, n))
+    drawing = property(lambda _: can_draw, lambda *_: None)
+    monkeypatch.setattr(Engine, "can_draw", drawing, raising=False)
+    options = [*map(str, SMALL), "--synthetic", "kimi-k3", "-n", "7", "-r", "1"]
+    options += ["--drafted", "3", "--ctx", "36"]
+    result = CliRunner().invoke(bench, [*options, "--json"], catch_exceptions=False)
+    report = json.loads(result.stdout)
+    assert kept == 2 * [8, *[1] * 7, 4, 1, *2 * [4, 1, 1, 1, 1]] and sum(kept) == 2 * 36
+    assert draws == {4 * can_draw}
+    assert report["drafted_tokens"] == report["accepted_tokens"] == 2 * report["draft_length"] == 6
+    speedup = report["drafted_tok_s"] / report["undrafted_tok_s"]
+    assert report["draft_speedup"] == pytest.approx(speedup)
+    assert "with right drafts" in CliRunner().invoke(bench, options).stdout
+    refusal = CliRunner().invoke(bench, [*options, "--ctx", "35"]).exception
+    assert "21 tokens to time drafts" in str(refusal)
 
 
 def test_the_default_context_grows_to_fit_the_depth(tiny_granite, monkeypatch):

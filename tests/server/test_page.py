@@ -93,6 +93,7 @@ def test_text_and_figures_move_until_the_reply_is_stopped(visit, server):
     expect(figure(page, "hits")).to_have_text(re.compile(r"^[789]\d\.\d%"))  # 3 or more to 1
     expect(figure(page, "memory")).to_have_text(re.compile(r"^[\d.]+ [MG]B"))
     expect(page.locator("#queue")).to_contain_text("1 running")
+    expect(page.locator("#drafts")).to_contain_text("0 of 0 tokens")
 
     page.get_by_role("button", name="Stop").click()
     wait_until(lambda: server.metric("generations_total", outcome="cancelled") == 1)

@@ -1,6 +1,7 @@
 """The line that each request leaves, and the defaults that `serve` takes."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -93,3 +94,5 @@ def test_several_replies_make_one_line():
     replies = [stats(10, 0, 5, 2, 1), stats(10, 8, 9, 3, 3), stats(0, 0, 0, 0.1, 0)]
     line = "prompt=20 cached=8 generated=14 first_token=2.00s tok/s=3.00"
     assert " ".join(describe_work(replies)) == line
+    drafting = [replace(each, drafted_tokens=4, accepted_tokens=3) for each in replies[:2]]
+    assert describe_work(drafting)[2:5] == ["generated=14", "drafted=8", "accepted=6"]

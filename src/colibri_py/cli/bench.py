@@ -45,6 +45,12 @@ _COUNT = click.IntRange(min=1)
     help="Untimed tokens of context before the prompt.",
 )
 @click.option(
+    "--drafted",
+    type=click.IntRange(min=1, max=127),
+    metavar="N",
+    help="Also time passes that accept N drafted tokens, beside plain ones.",
+)
+@click.option(
     "--profile", is_flag=True, help="Also time each operation against this machine's limits."
 )
 @click.option(
@@ -73,6 +79,7 @@ def bench(
     tokens: int,
     repeats: int,
     depth: int,
+    drafted: int | None,
     profile: bool,
     quality: Path | None,
     windows: int,
@@ -115,7 +122,7 @@ def bench(
             with progress_bar("Writing experts") as progress:
                 folder = cache_folder(settings.cache_dir)
                 model = cleanup.enter_context(with_expert_file(model, folder, progress))
-        lengths = Lengths(prompt_tokens, tokens, depth)
+        lengths = Lengths(prompt_tokens, tokens, depth, drafted or 0)
         report = speed_report(
             model, settings, lengths, repeats, display, trace=trace, profile=profile
         )
@@ -123,6 +130,7 @@ def bench(
 
 
 def _warn_of_unused(*, synthetic: bool, quality: bool, stream: bool) -> None:
+    warn_unused(["no_draft"], "on bench, which drafts only with --drafted")
     if not synthetic:
         warn_unused(["layers", "experts", "trace", "stream"], "without --synthetic")
     else:
@@ -130,7 +138,8 @@ def _warn_of_unused(*, synthetic: bool, quality: bool, stream: bool) -> None:
         if not stream:
             warn_unused(["cache_dir"], "on a synthetic model without --stream")
     if quality:
-        warn_unused(["prompt_tokens", "tokens", "depth", "repeats", "profile"], "with --quality")
+        timing = ["prompt_tokens", "tokens", "depth", "repeats", "drafted", "profile"]
+        warn_unused(timing, "with --quality")
     else:
         warn_unused(["windows"], "without --quality")
 

@@ -22,6 +22,11 @@ _ROWS = {
     "bytes_to_device_per_token": ("to GPU (kB/token)", 1e-3),
     "bytes_from_device_per_token": ("from GPU (kB/token)", 1e-3),
     "gpu_busy_share": ("GPU busy (%)", 100),
+    "undrafted_tok_s": ("without drafts (tok/s)", 1),
+    "drafted_tok_s": ("with right drafts (tok/s)", 1),
+    "draft_speedup": ("their speedup (times)", 1),
+    "drafted_tokens": ("drafted (tokens)", 1),
+    "accepted_tokens": ("accepted (tokens)", 1),
     "held_bytes": ("weights and cache (GB)", 1e-9),
     "peak_rss_bytes": ("peak memory (GB)", 1e-9),
     "peak_vram_bytes": ("peak on the card (GB)", 1e-9),
@@ -32,6 +37,8 @@ def speed_table(report: Report) -> str:
     title = "{prompt_tokens} prompt tokens, {tokens} decode steps, {repeats} timed runs"
     if report["depth"]:
         title += ", at a depth of {depth}"
+    if report["draft_length"]:
+        title += ", and drafts of {draft_length} that are all accepted"
     rows = [["", "median", "min", "max"]]
     for name, (label, factor) in _ROWS.items():
         if report[name] is None:

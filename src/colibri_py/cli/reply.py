@@ -32,12 +32,15 @@ def print_pieces(pieces: Iterable[Piece]) -> None:
 
 
 def print_ids(stream: Stream) -> None:
-    """Print the ids on one line, those already generated first."""
+    """Print the ids on one line, those already generated first. A step may add several."""
     line = Channel(sys.stdout)
     try:
+        printed = len(stream.ids)
         line.write(" ".join(map(str, stream.ids)))
         for _ in stream:
-            line.write(f" {stream.ids[-1]}")
+            new = stream.ids[printed:]
+            line.write("".join(f" {token}" for token in new))
+            printed += len(new)
     finally:
         line.end_line()
 
@@ -51,6 +54,8 @@ def speed_line(stats: Stats) -> str:
     reply = f"reply: {_tokens(stats.generated_tokens)}"
     if stats.decode_tok_s is not None:
         reply += f" at {rate_text(stats.decode_tok_s)}"
+    if stats.drafted_tokens:
+        reply += f" ({stats.accepted_tokens} of {stats.drafted_tokens} drafted were accepted)"
     return f"{prompt}; {reply}"
 
 

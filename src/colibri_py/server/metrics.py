@@ -14,6 +14,8 @@ _TOTALS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens, cached or not"),
     "cached_tokens": ("cached_tokens", "Prompt tokens resumed from a snapshot"),
     "generated_tokens": ("generated_tokens", "Tokens generated"),
+    "drafted_tokens": ("drafted_tokens", "Guesses at next tokens that a pass checked"),
+    "accepted_tokens": ("accepted_tokens", "Drafted tokens that were right"),
     "decode_s": ("decode_seconds", "Time spent on tokens after the first"),
 }
 # All owners share the cache of experts, so these depend on what the others have sent.

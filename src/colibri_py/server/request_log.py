@@ -66,8 +66,10 @@ def describe_work(replies: Sequence[Stats]) -> list[str]:
         f"prompt={sum(stats.prompt_tokens for stats in begun)}",
         f"cached={sum(stats.cached_tokens for stats in begun)}",
         f"generated={generated}",
-        f"first_token={min(stats.ttft_s for stats in begun):.2f}s",
     ]
+    if drafted := sum(stats.drafted_tokens for stats in begun):
+        words += [f"drafted={drafted}", f"accepted={sum(each.accepted_tokens for each in begun)}"]
+    words.append(f"first_token={min(stats.ttft_s for stats in begun):.2f}s")
     if decode_s := sum(stats.decode_s for stats in begun):
         words.append(f"tok/s={(generated - len(begun)) / decode_s:.2f}")
     return words

@@ -3,7 +3,7 @@
 import resource
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 
 from colibri_py.engine import Cursor, Engine
 from colibri_py.errors import InputError
+from colibri_py.tools.draft_speed import draft_speed, tokens_needed
 
 _SEED = 0
 
@@ -21,7 +22,7 @@ class Measurement:
     """One prefill and the decode steps after it.
 
     The figures from `decode_tok_s` on cover only those steps. Those of a GPU are None on the CPU,
-    and those of experts are None for a dense model.
+    and those of experts are None for a dense model. Those of drafts are from further steps.
     """
 
     ttft_s: float
@@ -37,6 +38,11 @@ class Measurement:
     bytes_to_device_per_token: float | None
     bytes_from_device_per_token: float | None
     gpu_busy_share: float | None
+    undrafted_tok_s: float | None = None
+    drafted_tok_s: float | None = None
+    draft_speedup: float | None = None
+    drafted_tokens: int | None = None
+    accepted_tokens: int | None = None
 
 
 class Lengths(NamedTuple):
@@ -45,10 +51,15 @@ class Lengths(NamedTuple):
     prompt: int
     decode: int
     depth: int = 0  # in the context before the prompt, and not timed
+    draft: int = 0  # in each pass of a comparison with plain passes, after the decode steps
+
+    @property
+    def compared(self) -> int:
+        return tokens_needed(self.draft, self.decode) if self.draft else 0
 
     @property
     def total(self) -> int:
-        return self.depth + self.prompt + self.decode
+        return self.depth + self.prompt + self.decode + self.compared
 
 
 def measurements(engine: Engine, lengths: Lengths) -> Iterator[Measurement]:
@@ -59,8 +70,9 @@ def measurements(engine: Engine, lengths: Lengths) -> Iterator[Measurement]:
     """
     if lengths.total > engine.context:
         depth = f"a depth of {lengths.depth}, " if lengths.depth else ""
+        drafts = f"{lengths.compared} tokens to time drafts, " if lengths.draft else ""
         raise InputError(
-            f"{depth}{lengths.prompt} prompt tokens and {lengths.decode} decode steps "
+            f"{depth}{drafts}{lengths.prompt} prompt tokens and {lengths.decode} decode steps "
             f"do not fit in the context of {engine.context}"
         )
     random = np.random.default_rng(_SEED)
@@ -68,7 +80,11 @@ def measurements(engine: Engine, lengths: Lengths) -> Iterator[Measurement]:
     is_filled = False
     while True:
         ids = random.integers(engine.vocab_size, size=lengths.prompt + lengths.decode).tolist()
-        yield _measure(engine, cursor, ids[: lengths.prompt], ids[lengths.prompt :])
+        measured = _measure(engine, cursor, ids[: lengths.prompt], ids[lengths.prompt :])
+        if lengths.draft:
+            speed = draft_speed(engine, cursor.sequence, lengths.draft, lengths.decode, random)
+            measured = replace(measured, **speed._asdict())
+        yield measured
         if is_filled and engine.can_rewind:
             cursor.rewind(lengths.depth)
         else:

@@ -51,6 +51,7 @@ def speed_report(
             "depth": lengths.depth,
             "prompt_tokens": lengths.prompt,
             "tokens": lengths.decode,
+            "draft_length": lengths.draft,
             "repeats": repeats,
             "load_s": load_s,
             **_timed_runs(engine, lengths, repeats, display),

@@ -77,11 +77,17 @@ class Choices(Replies):
         prompt_tokens = sum(stats.prompt_tokens for stats in prompts)
         pairs = zip(self._choices, results, strict=True)
         generated = sum(choice.generated_tokens(result) for choice, result in pairs)
+        accepted = sum(result.stats.accepted_tokens for result in results)
+        drafted = sum(result.stats.drafted_tokens for result in results)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": generated,
             "total_tokens": prompt_tokens + generated,
             "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts)},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": drafted - accepted,
+            },
         }
 
 

@@ -52,10 +52,12 @@ export function showNoFigures(reason) {
 export function showFigures(metrics) {
   const { running, waiting, generated_tokens_total: generated } = metrics;
   const { cached_tokens_total: cached, prompt_tokens_total: prompted } = metrics;
+  const { accepted_tokens_total: accepted, drafted_tokens_total: drafted } = metrics;
   const speed = tokenRate.perSecond(generated, running > 0);
   showState(running + waiting ? "working" : "idle", { isStale: false });
   show("speed", `${rounded(speed)} tok/s`, `${whole(generated)} tokens so far`);
   show("queue", `${waiting} waiting`, `${running} running`);
+  show("drafts", share(accepted, drafted), `${whole(accepted)} of ${whole(drafted)} tokens`);
   show("reuse", share(cached, prompted), `${whole(cached)} of ${whole(prompted)} tokens`);
 
   if (!("memory_bytes" in metrics)) {
