@@ -10,6 +10,7 @@ PAGES = [
     "architecture",
     "backends",
     "benchmarks",
+    "drafting",
     "extending",
     "formats",
     "glossary",
@@ -37,7 +38,7 @@ def resolves(page, link):
     return target.exists() and (not anchor or anchor in anchors(target))
 
 
-def test_the_manual_has_its_eleven_pages():
+def test_the_manual_has_its_twelve_pages():
     assert sorted(path.stem for path in (ROOT / "docs").rglob("*.md")) == PAGES
 
 
