@@ -19,6 +19,7 @@ class Runs:
 
     def __init__(self, ids: list[int], count: int) -> None:
         self._ids = ids
+        self._hashes: list[int] = []
         self._index(count)
 
     def add(self) -> list[int]:
