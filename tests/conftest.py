@@ -33,7 +33,7 @@ def _clean_environment():
     """Upstream's variables act as defaults of our options, so a developer's must not leak in."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("K3_", "COLI_")):
+            if name.startswith(("K3_", "COLI_")) or name in ("DRAFT", "MTP"):
                 patch.delenv(name)
         yield
 

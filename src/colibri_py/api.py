@@ -14,10 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_py.engine import Cursor, Engine, load_engine
-from colibri_py.engine.preflight import locate_for
+from colibri_py.engine.preflight import check_same_vocabulary, locate_for
 from colibri_py.errors import ContextError, InputError
 from colibri_py.files import Folder
 from colibri_py.generate.drafting.gate import Gate
+from colibri_py.generate.drafting.sources import gate_for
 from colibri_py.generate.lock import ModelLock
 from colibri_py.generate.opening import model_stamps, open_prefixes, prepare_state_dir
 from colibri_py.generate.prefixes import Prefixes
@@ -73,12 +74,14 @@ def load(
     state_dir: Folder | None = None,
     state_size: float | None = None,
     no_draft: bool = False,
+    draft: Folder | None = None,
+    mtp: bool = True,
     yes: bool = False,
     progress: Progress | None = None,
 ) -> "Model":
     """Load a model from a folder, a GGUF file or a Hugging Face id, which is fetched if need be.
 
-    `colibri_py.options.Settings` describes the arguments from `backend` to `no_draft`. If a GPU
+    `colibri_py.options.Settings` describes the arguments from `backend` to `mtp`. If a GPU
     fails later, a warning is logged and the model carries on with the CPU.
 
     Args:
@@ -112,12 +115,16 @@ def load_model(
     """`load`, for a caller that has its settings together already."""
     if hook:  # it must see every position
         settings = replace(settings, reuse=False, state_dir=None, state_size=None)
+    draft = locate_for("text", settings.draft, Settings(), yes=yes) if settings.draft else None
     folder = locate_for("text", model, settings, yes=yes)
     prepare_state_dir(folder, settings)
     stamps = model_stamps(folder, settings)
     sampling = model_sampling(folder)
     tokenizer = load_tokenizer(folder)  # First, since the weights can take minutes.
-    engine = load_engine(folder, settings, progress, fall_back=True)
+    if draft:
+        check_same_vocabulary(folder, tokenizer, draft)
+        settings = replace(settings, draft=draft)
+    engine = load_engine(folder, settings, progress, fall_back=True, drafters=not hook)
     try:
         if hook:
             engine.record_with(hook)
@@ -127,7 +134,7 @@ def load_model(
     except BaseException:
         engine.close()
         raise
-    gate = None if settings.no_draft else Gate(engine)
+    gate = gate_for(engine, settings)
     return Model(folder, engine, tokenizer, chat_format, prefixes, sampling, gate)
 
 

@@ -265,6 +265,15 @@ class Settings:
         help=f"The most that they may take there. By default {DEFAULT_STATE_SIZE}.",
     )
     no_draft: bool = option(False, help="Never guess at tokens to check several in one pass.")
+    draft: Folder | None = option(
+        None, metavar="MODEL", help="A small model with the same vocabulary, to guess at tokens."
+    )
+    mtp: bool = option(
+        True,
+        flags="--mtp/--no-mtp",
+        variable="MTP",
+        help="Guess with the model's own prediction head, if it has one and there is room.",
+    )
     reserved_bytes: int = 0  # of the budget, for the program around the model; no user sets it
 
     def __post_init__(self) -> None:
@@ -275,6 +284,8 @@ class Settings:
             )
         if self.state_dir is not None and not self.reuse:
             raise InputError("state_dir keeps snapshots, so reuse cannot be off")
+        if self.draft is not None and self.no_draft:
+            raise InputError("draft names a model to guess at tokens, so no_draft cannot be on")
         if self.state_dir is None:
             self._ignore("state_size", "without a state_dir")
         if self.backend == "cpu":

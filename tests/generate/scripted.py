@@ -25,6 +25,7 @@ class ScriptedEngine:
     exact = False
     is_recurrent, windows = True, ()
     can_rewind = can_draw = False
+    head = draft = None
 
     def __init__(self, script, context=1000):
         self.context = context

@@ -64,7 +64,7 @@ def test_a_tower_beside_text_weights_is_fetched_and_skipped(hub, qwen, logits):
 @pytest.mark.parametrize(
     "tensor",
     [
-        "mtp.fc.weight",  # Qwen3.5
+        "mtp.layers.0.embed_norm.weight",  # Inkling
         "vision_tower.patch_embed.proj.weight",  # Kimi K3
     ],
 )
@@ -74,6 +74,18 @@ def test_nor_is_any_other_part_that_text_does_not_need(hub, tensor):
     hub.files["mtp.safetensors"] = b"unused"
     locate(HUB_ID)
     assert fetched_weights(hub) == [FIRST]
+
+
+def test_a_prediction_head_comes_along_but_a_model_is_whole_without_it(hub):
+    weight_map = json.loads(hub.files[INDEX_FILE])["weight_map"]
+    weight_map["mtp.fc.weight"] = "mtp.safetensors"
+    hub.files[INDEX_FILE] = json.dumps({"weight_map": weight_map}).encode()
+    hub.files["mtp.safetensors"] = b"a head"
+    folder = locate(HUB_ID)
+    assert sorted(fetched_weights(hub)) == [FIRST, "mtp.safetensors"]
+    (folder / "mtp.safetensors").unlink()
+    hub.requests = 0
+    assert (locate(HUB_ID), hub.requests) == (folder, 0)
 
 
 @pytest.mark.parametrize("is_indexed", [True, False])

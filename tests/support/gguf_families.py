@@ -18,6 +18,15 @@ _LAYER = {
     **{f"self_attn.{x}_proj": f"attn_{x}" for x in "qkv"},
     **{f"self_attn.{x}_norm": f"attn_{x}_norm" for x in "qk"},
     **{f"mlp.{role}_proj": f"ffn_{role}" for role in _ROLES},
+    **{name: f"nextn.{name}" for name in ("eh_proj", "enorm", "hnorm")},
+    "shared_head.norm": "nextn.shared_head_norm",
+}
+_QWEN_HEAD = {
+    "layers.0.": "",
+    "fc": "eh_proj",
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "norm": "shared_head.norm",
 }
 
 
@@ -41,7 +50,7 @@ class _Tabled(Converter):
             self.weights[name] = decode_mxfp4(*planes).astype(np.float32)
         # The arrays are those of `weights`, so that rounding them in place reaches the twin.
         self.text = {
-            re.sub(r"^((language_)?model\.)+", "", name): values
+            self.text_name(name): values
             for name, values in self.weights.items()
             if not re.search("visual|vision", name)
         }
@@ -50,11 +59,23 @@ class _Tabled(Converter):
                 match = re.fullmatch(r"layers\.(\d+)\.(.*)", name)
                 layer, name = (int(match[1]), match[2]) if match else (None, name)
                 self.store(layer, name, values)
-        for layer in range(self.config["num_hidden_layers"]):
+        layers = self.config["num_hidden_layers"]
+        if f"layers.{layers}.eh_proj.weight" in self.text:
+            layers += 1
+            self.metadata[f"{self.architecture}.block_count"] = layers
+            self.metadata[f"{self.architecture}.nextn_predict_layers"] = 1
+        for layer in range(layers):
             if stacks := self.expert_views(layer):
                 self.add_experts(layer, *stacks)
             if self._fuse_qkv:
                 self.join(layer, "attn_qkv", "attn_q", "attn_k", "attn_v")
+
+    def text_name(self, name):
+        """Qwen's prediction head becomes one more layer, as GLM's is."""
+        layer = f"layers.{self.config['num_hidden_layers']}."
+        for own, general in _QWEN_HEAD.items():
+            name = name.replace(f"mtp.{own}", layer + general)
+        return re.sub(r"^((language_)?model\.)+", "", name)
 
     def stored_name(self, layer, name):
         prefix, names = ("", _TOP) if layer is None else (f"blk.{layer}.", self.names)

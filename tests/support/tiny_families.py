@@ -95,8 +95,8 @@ KIMI_LINEAR = {
 }
 
 
-def write_glm(folder, *, indexer=True, **overrides):
-    config = GLM | overrides
+def write_glm(folder, *, indexer=True, head=False, **overrides):
+    config = GLM | ({"num_nextn_predict_layers": 1} if head else {}) | overrides
 
     def layer(index):
         attention = _latent_attention(config)
@@ -105,7 +105,11 @@ def write_glm(folder, *, indexer=True, **overrides):
         mlp = _sigmoid_moe() if index else _mlp(config["intermediate_size"])
         return prefixed("self_attn", attention) | prefixed("mlp", mlp)
 
-    return _write_decoder(folder, config, layer)
+    norms = "input_layernorm", "post_attention_layernorm", "enorm", "hnorm", "shared_head.norm"
+    own = {f"{name}.weight": norm_weight(HIDDEN) for name in norms}
+    own |= {"eh_proj.weight": matrix(HIDDEN, 2 * HIDDEN)} | layer(2)
+    more = prefixed(f"model.layers.{config['num_hidden_layers']}", own) if head else {}
+    return _write_decoder(folder, config, layer, more)
 
 
 def write_olmoe(folder, **overrides):
@@ -219,8 +223,9 @@ ALL_WRITERS = WRITERS | {
 }
 
 
-def _write_decoder(folder, config, layer):
+def _write_decoder(folder, config, layer, more=None):
     recipes = {
+        **(more or {}),
         "model.embed_tokens.weight": normal(VOCABULARY, HIDDEN),
         "model.norm.weight": norm_weight(HIDDEN),
         "lm_head.weight": matrix(VOCABULARY, HIDDEN, gain=2),

@@ -31,12 +31,12 @@ MOE = {"num_experts": EXPERTS, "num_experts_per_tok": 3, "moe_intermediate_size"
 MOE |= {"shared_expert_intermediate_size": 64}
 
 
-def write_qwen3_5(folder, *, text_only=False, **overrides):
+def write_qwen3_5(folder, *, text_only=False, head=False, **overrides):
     config = TEXT | {"intermediate_size": 128} | overrides
-    return _write(folder, "qwen3_5", config, _mlp(128), text_only)
+    return _write(folder, "qwen3_5", config, _mlp(128), text_only, head)
 
 
-def write_qwen3_5_moe(folder, *, text_only=False, **overrides):
+def write_qwen3_5_moe(folder, *, text_only=False, head=False, **overrides):
     """A release stacks its experts, and the model of text alone does not."""
     moe = {"gate.weight": matrix(EXPERTS, HIDDEN, gain=2), **prefixed("shared_expert", _mlp(64))}
     moe["shared_expert_gate.weight"] = matrix(1, HIDDEN)
@@ -46,10 +46,10 @@ def write_qwen3_5_moe(folder, *, text_only=False, **overrides):
     else:
         moe["experts.gate_up_proj"] = normal(EXPERTS, 2 * WIDTH, HIDDEN, spread=HIDDEN**-0.5)
         moe["experts.down_proj"] = normal(EXPERTS, HIDDEN, WIDTH, spread=WIDTH**-0.5)
-    return _write(folder, "qwen3_5_moe", TEXT | MOE | overrides, moe, text_only)
+    return _write(folder, "qwen3_5_moe", TEXT | MOE | overrides, moe, text_only, head)
 
 
-def _write(folder, model_type, text, mlp, text_only):
+def _write(folder, model_type, text, mlp, text_only, head):
     model = {"embed_tokens.weight": normal(VOCABULARY, HIDDEN), "norm.weight": _offset(HIDDEN)}
     norms = {f"{name}_layernorm.weight": _offset(HIDDEN) for name in ("input", "post_attention")}
     for index in range(text["num_hidden_layers"]):
@@ -58,6 +58,12 @@ def _write(folder, model_type, text, mlp, text_only):
     recipes = prefixed("model" if text_only else "model.language_model", model)
     if not text.get("tie_word_embeddings"):
         recipes["lm_head.weight"] = matrix(VOCABULARY, HIDDEN, gain=2)
+    if head:
+        text = text | {"mtp_num_hidden_layers": 1}
+        names = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
+        recipes |= {f"mtp.{name}.weight": _offset(HIDDEN) for name in names}
+        recipes["mtp.fc.weight"] = matrix(HIDDEN, 2 * HIDDEN)
+        recipes |= prefixed("mtp.layers.0", norms | _full_attention() | prefixed("mlp", mlp))
     config = text | {"model_type": f"{model_type}_text"}
     if not text_only:
         config = {"model_type": model_type, "text_config": config}

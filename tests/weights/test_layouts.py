@@ -125,7 +125,7 @@ def test_a_streamed_trunk_changes_no_bit(folder, monkeypatch):
     assert_same_bits(prefill_then_decode(engine, IDS), expected)
 
 
-def test_a_missing_indexer_stays_missing_and_prediction_shards_are_ignored(golden, tmp_path):
+def test_a_missing_indexer_stays_missing_and_a_damaged_head_is_ignored(golden, tmp_path):
     model, out = tmp_path / "model", tmp_path / "out"
     ignored = shutil.ignore_patterns("out-idx-*", "out-mtp-*", "e8")
     shutil.copytree(golden / "glm-tiny-container", model, ignore=ignored, copy_function=shutil.copy)

@@ -59,6 +59,11 @@ def backend_of_switches() -> str:
     return {True: PREFER_VULKAN, False: WITHOUT_VULKAN, None: "auto"}[vulkan]
 
 
+def forbids_drafts() -> bool:
+    """Upstream's DRAFT is the length of a draft. Any but 0 is left to the gate."""
+    return os.environ.get("DRAFT") == "0"
+
+
 def _switch(name: str) -> bool | None:
     """Any integer but 0 turns it on."""
     value = os.environ.get(name)

@@ -8,7 +8,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from colibri_py.cli.environment import EnvironmentOption, backend_of_switches
+from colibri_py.cli.environment import EnvironmentOption, backend_of_switches, forbids_drafts
 from colibri_py.cli.usage import as_usage_error
 from colibri_py.errors import InputError
 from colibri_py.files import Folder
@@ -40,6 +40,12 @@ def _backend_or_switches(ctx: click.Context, option: click.Parameter, value: str
     return backend_of_switches() if is_default else value
 
 
+def _no_draft_or_variable(ctx: click.Context, option: click.Parameter, value: bool) -> bool:
+    """Click has taken a --draft by now, since what is given goes first."""
+    is_named = ctx.get_parameter_source("draft") is ParameterSource.COMMANDLINE
+    return value or (forbids_drafts() and not is_named)
+
+
 # Click's attributes for each kind of option, and for those that a command takes unlike Python.
 _OF_KIND: dict[object, dict[str, Any]] = {
     bool: {"is_flag": True},
@@ -51,6 +57,7 @@ _OF_KIND: dict[object, dict[str, Any]] = {
 _OF_NAME: dict[str, dict[str, Any]] = {
     "backend": {"type": click.Choice(BACKENDS), "callback": _backend_or_switches},
     "dirs": {"type": ExpandedPath(exists=True, file_okay=False)},
+    "no_draft": {"callback": _no_draft_or_variable},
     "reuse": {"default": True},
     "state_dir": {"type": ExpandedPath(file_okay=False)},
 }
@@ -105,14 +112,16 @@ def _flags(
 
 
 _SETTINGS = options_of(Settings)
-# Only the commands that generate take snapshots.
-LOADING = {
+# Only the commands that generate take snapshots, and only they and `plan` have drafters.
+_PLANNED = {
     name: option
     for name, option in _SETTINGS.items()
     if name not in ("reuse", "state_dir", "state_size")
 }
+LOADING = {name: option for name, option in _PLANNED.items() if name not in ("draft", "mtp")}
 
 load_options = _flags(LOADING, "settings", Settings)
+plan_options = _flags(_PLANNED, "settings", Settings)
 load_and_reuse_options = _flags(_SETTINGS, "settings", Settings)
 sampling_options = _flags(options_of(Sampling), "sampling", dict)
 server_options = _flags(options_of(ServerOptions), "options", ServerOptions)

@@ -1,13 +1,14 @@
 """`colibri plan`: what a model would need on a machine, and how fast it would run."""
 
 import json
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import click
 
-from colibri_py.cli.options import Decorator, json_option, load_options, model_argument
+from colibri_py.cli.options import Decorator, json_option, model_argument, plan_options
 from colibri_py.cli.terminal import show
 from colibri_py.cli.usage import as_usage_error, warn_unused
 from colibri_py.options import MOST_GIGABYTES, Settings
@@ -64,7 +65,7 @@ def _figure(*names: str, unit: str, **attributes: Any) -> Decorator:
     multiple=True,
     help="How fast a drive reads. Repeat it for each drive that holds a copy of the model.",
 )
-@load_options
+@plan_options
 @json_option
 def plan(source: str, settings: Settings, as_json: bool, **figures: Any) -> None:
     """Show what goes where, and estimate the speed.
@@ -81,8 +82,10 @@ def plan(source: str, settings: Settings, as_json: bool, **figures: Any) -> None
     with as_usage_error():
         other_machine(given, settings)
     warn_unused(["cache_dir"], "on a plan, which prepares no weights")
-    with preview(source, settings.dirs) as model:
-        report = forecast(model.path, replace(settings, cache_dir=None), given)
+    with ExitStack() as previews:
+        model = previews.enter_context(preview(source, settings.dirs))
+        draft = previews.enter_context(preview(settings.draft)).path if settings.draft else None
+        report = forecast(model.path, replace(settings, cache_dir=None, draft=draft), given)
     if model.download_bytes and not report["machine"]:
         report["disk"]["download_bytes"] = model.download_bytes
     if "vram" not in report["origins"]:
@@ -107,7 +110,7 @@ def _as_text(source: str, report: dict[str, Any], drives: int) -> str:
     if report["from_config_alone"]:
         lines.append("The weights are absent or incomplete, so sizes follow from the config.")
     sections = {
-        "Memory": _memory_rows(report["plan"]),
+        "Memory": _memory_rows(report["plan"]) + _drafter_rows(report["drafters"]),
         "RAM behind the card": _host_rows(report["host"]),
         "Disk": _disk_rows(report["disk"]),
         "Speeds": _speed_rows(report["measured"], report["origins"], drives),
@@ -163,6 +166,18 @@ def _memory_rows(plan: dict[str, Any]) -> list[_Row]:
             f"up to {_size(plan['scratch_bytes'])} {chunk}",
         ),
     ]
+
+
+def _drafter_rows(drafters: dict[str, Any]) -> list[_Row]:
+    rows = []
+    if head := drafters["head"]:
+        slots = head["cache_slots"]
+        remark = "all of it" if slots is None else f"with {slots:,} slots for its experts"
+        rows.append(("prediction head", _size(head["bytes"]), remark))
+    if draft := drafters["draft"]:
+        remark = f"with state for a context of {draft['context']:,}"
+        rows.append(("draft model", _size(draft["bytes"]), remark))
+    return rows
 
 
 def _host_rows(host: dict[str, Any]) -> list[_Row]:

@@ -1,11 +1,12 @@
 """Runs batches through a loaded network, and keeps going if the GPU fails."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from colibri_py._native import all_finite
+from colibri_py.engine.head import LoadedHead
 from colibri_py.engine.loaded import Loaded
 from colibri_py.engine.not_finite import first_not_finite
 from colibri_py.engine.room import Room
@@ -89,6 +90,7 @@ class Engine:
         self._earlier_counters: dict[str, int] = {}
         self._in_flight: _Flight | None = None
         self._loaded: Loaded | None = None
+        self._head_has_failed = False
         self._adopt(loaded)
 
     def run(self, batch: Batch, progress: Progress | None = None) -> list[Any]:
@@ -156,6 +158,40 @@ class Engine:
         return None
 
     @property
+    def head(self) -> LoadedHead | None:
+        return self._loaded.head if self._loaded and not self._head_has_failed else None
+
+    @property
+    def draft(self) -> "Engine | None":
+        """That of the draft model. Both it and the head are loaded anew if the GPU fails."""
+        return self._loaded.draft if self._loaded else None
+
+    def with_head(self, work: Callable[[LoadedHead], _T]) -> _T | None:
+        """Between batches: `work(head)`, or None if there is no head or it fails."""
+        try:
+            return work(head) if (head := self.head) else None
+        except DeviceError as error:
+            self.recover(error)
+        except Exception as error:
+            _log.warning("the prediction head failed, so replies go on without it: %s", error)
+            self._head_has_failed = True
+        return None
+
+    def feed_head(self, batch: Batch, kept: Mapping[Sequence, int]) -> None:
+        """Right after a batch is committed: give the head so many rows of these sequences."""
+        recorded = self._loaded.recordings.latest if self._loaded else None
+        hidden = recorded.hidden_out if recorded else None
+
+        def feed(head: LoadedHead) -> None:
+            first = 0
+            for sequence, start, ids in batch.spans:
+                if hidden and (rows := kept.get(sequence)) and sequence.computed == start + rows:
+                    head.follow(sequence, start, hidden.row_range(first, rows), self.running)
+                first += len(ids)
+
+        self.with_head(feed)
+
+    @property
     def plan(self) -> Plan:
         """It changes if resident experts start to stream, and if the GPU fails."""
         return self._loaded.placement.plan if self._loaded else self._last_plan
@@ -209,7 +245,7 @@ class Engine:
 
     def streaming_counters(self) -> dict[str, int]:
         """Running totals of the weights that were fetched, on whatever backend."""
-        counters = self._loaded.placement.counters() if self._loaded else {}
+        counters = self._loaded.streaming_counters() if self._loaded else {}
         for name, earlier in self._earlier_counters.items():
             counters[name] = counters.get(name, 0) + earlier
         return counters

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from typing import TYPE_CHECKING
 
+from colibri_py.engine.head import LoadedHead
 from colibri_py.engine.placement import Placement
 from colibri_py.engine.recordings import Recordings
 from colibri_py.engine.room import Room
@@ -22,6 +24,9 @@ from colibri_py.state.store import Lengths, StateStore
 from colibri_py.weights.loading import Loading, Progress
 from colibri_py.weights.source import Source
 
+if TYPE_CHECKING:
+    from colibri_py.engine.engine import Engine
+
 # With more, a token takes so long on a CPU that a cancel should not have to wait for its end.
 _SLOW_TRUNK_BYTES = 10**9
 _DECODE_ROW_COST = 3  # in a prompt's rows, since a short pass reuses less of its scratch
@@ -34,6 +39,7 @@ class Loaded:
         remark: Why this backend was chosen, or empty.
         after_failed_read: Is called before a pass raises CheckpointError.
         claim: Keeps other starts from planning with the same memory.
+        head: The model's prediction head. It shares the backend, as does the model in `draft`.
     """
 
     def __init__(
@@ -53,6 +59,8 @@ class Loaded:
         self.remark = ""
         self.after_failed_read: Callable[[], object] = lambda: None
         self.claim: Claim | None = None
+        self.head: LoadedHead | None = None
+        self.draft: Engine | None = None
         self.recordings = Recordings(backend)
         self.placement = Placement(model.manifest, source, backend, plan, threads)
         self._forward = model.network.forward
@@ -108,6 +116,8 @@ class Loaded:
         self._provided = None
         self.placement.abandon()
         self.room.drop_recurrent_states()
+        if self.head:
+            self.head.recover_from_kill()
 
     def widen_pages(self) -> None:
         """Hold float32 from now on."""
@@ -118,8 +128,18 @@ class Loaded:
         before = self._counted_in_loading
         return {name: n - before.get(name, 0) for name, n in self.backend.counters().items()}
 
+    def streaming_counters(self) -> dict[str, int]:
+        counters = self.placement.counters()
+        if self.head and self.head.plan.cache_slots is not None:
+            for name, count in self.head.placement.counters().items():
+                counters[name] = counters.get(name, 0) + count
+        return counters
+
     def close(self) -> None:
         """Free the memory and stop the threads, even if a traceback still refers to this."""
+        for drafter in self.head, self.draft:
+            if drafter:
+                drafter.close()
         self.room.close()
         for part in self.room, self.placement, self.recordings, self:
             vars(part).clear()
@@ -174,8 +194,13 @@ class Loaded:
         recorded.point_at(self.backend, pages, [s.slot.address if s.slot else 0 for s in ends])
 
     def _record(self, shape: Shape, scratch_limit: int) -> ForwardPass:
-        weights, steps = self.placement.weights, self.placement.layer_steps
+        placement = self.placement
         network = PlacedNetwork(
-            self._forward, weights, self.room.store.memory, steps, self.placement.widest_block_row
+            self._forward,
+            placement.weights,
+            self.room.store.memory,
+            placement.layer_steps,
+            placement.widest_block_row,
+            feeds_head=placement.plan.head is not None,
         )
         return self.recordings.record(network, shape, scratch_limit)

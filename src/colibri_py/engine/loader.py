@@ -4,18 +4,21 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from colibri_py.engine.drafter_plan import Described, plan_with_drafters
 from colibri_py.engine.engine import Engine
+from colibri_py.engine.head import LoadedHead
 from colibri_py.engine.loaded import Loaded
 from colibri_py.engine.selection import Vet, refuse_small_card, start_on_best_backend, trust
 from colibri_py.engine.tiles import choose_tile
-from colibri_py.errors import CheckpointError, ComputeError, WatchdogError
+from colibri_py.errors import CheckpointError, ComputeError, InputError, WatchdogError
 from colibri_py.memory.budget import Budget, plannable_memory, within_free_memory
 from colibri_py.memory.claims import Claim, planning_alone
 from colibri_py.memory.plan import Plan
 from colibri_py.memory.planner import make_plan
-from colibri_py.models.families import Architecture, build, family_of
+from colibri_py.models.families import Architecture, build, family_of, stored_head
 from colibri_py.models.stop_ids import stop_ids
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import Backend, cpu_backend
@@ -42,6 +45,7 @@ def load_engine(
     *,
     backend: Backend | None = None,
     fall_back: bool = False,
+    drafters: bool = False,
     advise: Callable[[Settings, Budget], str] | None = None,
 ) -> Engine:
     """Load a folder or a GGUF file, or make up a synthetic model.
@@ -50,6 +54,7 @@ def load_engine(
         progress: Gets the fraction loaded.
         backend: Overrides the settings' backend.
         fall_back: If the GPU fails later, warn and move to the CPU instead of raising DeviceError.
+        drafters: Load the head and the draft model too, as the settings say. `draft` is a path.
         advise: Gives a clause to end the error with, if the model does not fit the budget.
     """
     source, stops = _open(model, settings)
@@ -59,6 +64,7 @@ def load_engine(
     if isinstance(source, FileSource):
         files = _ModelFiles(architecture, source, settings, snapshots)
     threads = settings.threads or default_threads()
+    draft = _DraftFiles(Path(settings.draft), settings) if drafters and settings.draft else None
 
     def plan_for(backend: Backend, settings: Settings) -> Plan:
         available = plannable_memory(backend, settings)
@@ -66,8 +72,14 @@ def load_engine(
             available = within_free_memory(available, backend)
         if backend.exact != settings.exact:  # A backend that the caller gave has the last word.
             settings = replace(settings, exact=backend.exact, cache_bits=None)
+        plan_within = partial(make_plan, architecture, source, settings)
         try:
-            plan = make_plan(architecture, source, settings, available)
+            if drafters:
+                main = Described(architecture, source)
+                second = draft.described if draft and settings.draft else None
+                plan = plan_with_drafters(plan_within, available, settings, main, second)
+            else:
+                plan = plan_within(available)
         except ComputeError as error:
             if advise is None:
                 raise
@@ -80,7 +92,14 @@ def load_engine(
         choose_tile(backend, settings.cache_dir)
         if files is None:
             return Loaded(architecture, source, backend, plan, snapshots, threads, progress)
-        return files.start(backend, plan, threads, progress)
+        second = None
+        if draft and plan.draft:  # first, since its faults should not wait for the large model
+            share = plan.draft.size / (plan.draft.size + plan.held_bytes)
+            drafting, progress = split_progress(progress, share)
+            second = draft.start(backend, plan.draft.own, threads, drafting)
+        loaded = files.start(backend, plan, threads, progress)
+        loaded.draft = second
+        return loaded
 
     def start(
         backend: Backend, settings: Settings, progress: Progress | None, vet: Vet = trust
@@ -107,9 +126,11 @@ def load_engine(
 
     def load_on_cpu() -> Loaded:
         cpu = cpu_backend(exact=settings.exact, threads=threads)
-        with suppress(ComputeError):  # a cache or chunk that suited the GPU may not fit here
+        with suppress(
+            ComputeError
+        ):  # a cache, chunk or draft model that suited the GPU may not fit here
             return start(cpu, same_model, None)
-        return start(cpu, replace(same_model, expert_cache=None, chunk=None), None)
+        return start(cpu, replace(same_model, expert_cache=None, chunk=None, draft=None), None)
 
     return Engine(
         architecture,
@@ -130,6 +151,8 @@ class _ModelFiles:
         self, model: Architecture, source: FileSource, settings: Settings, snapshots: Snapshots
     ) -> None:
         self._model = model
+        self._source = source
+        self._cache_dir = settings.cache_dir
         self._snapshots = snapshots
         folders = [source.path, *settings.shard_folders]
         self._copies = CopyComparison(source.files, folders, settings.cache_dir)
@@ -155,7 +178,45 @@ class _ModelFiles:
         source, progress = self._prepared.open(plan.bits, threads, progress)
         loaded = Loaded(self._model, source, backend, plan, self._snapshots, threads, progress)
         loaded.after_failed_read = self._prepared.discard_damaged
+        if plan.head:
+            try:
+                loaded.head = self._load_head(loaded, threads)
+            except (CheckpointError, InputError) as error:
+                _log.warning("the prediction head cannot be used: %s", error)
+                loaded.placement.plan = replace(plan, head=None)
         return loaded
+
+    def _load_head(self, loaded: Loaded, threads: int) -> LoadedHead:
+        head = stored_head(self._model, self._source)
+        assert head
+        prepared = PreparedWeights(head.manifest, self._source, self._cache_dir, is_head=True)
+        try:
+            source, _ = prepared.open(loaded.placement.plan.bits, threads, None)
+            return LoadedHead(head, source, loaded.backend, loaded.placement, threads)
+        finally:
+            prepared.discard_damaged()
+
+
+class _DraftFiles:
+    def __init__(self, path: Path, settings: Settings) -> None:
+        settings = replace(settings, dirs=())
+        source, _ = _open(path, settings)
+        assert isinstance(source, FileSource)
+        self.described = Described(build(source), source)
+        self._snapshots = Snapshots(room=0)
+        self._files = _ModelFiles(self.described.model, source, settings, self._snapshots)
+
+    def start(self, backend: Backend, plan: Plan, threads: int, progress: Progress) -> Engine:
+        model, source = self.described
+        return Engine(
+            model,
+            self._files.start(backend, plan, threads, progress),
+            self._snapshots,
+            name=source.name,
+            model_type=model.model_type,
+            stop_ids=frozenset(),
+            threads=threads,
+        )
 
 
 def _open(model: Path | Synthetic, settings: Settings) -> tuple[Source, frozenset[int]]:

@@ -14,7 +14,7 @@ from colibri_py.models.chat_facts import ChatFacts
 from colibri_py.models.families import build, family_of
 from colibri_py.models.stop_ids import stop_ids
 from colibri_py.options import Settings
-from colibri_py.text import ChatRequest, load_chat_format, load_tokenizer
+from colibri_py.text import ChatRequest, Tokenizer, load_chat_format, load_tokenizer
 from colibri_py.text.generation_config import model_sampling
 from colibri_py.weights.config import Config, names_gguf
 from colibri_py.weights.layouts import AS_STORED
@@ -33,6 +33,36 @@ Use = Literal["conversion", "weights", "text", "chat"]
 def locate_for(use: Use, model: Folder, settings: Settings, *, yes: bool) -> Path:
     """As `locate`, but no shard is fetched for a model that could not be used in this way."""
     return locate(model, settings.dirs, yes=yes, check=partial(_check, use, settings))
+
+
+def check_same_vocabulary(model: Path, tokenizer: Tokenizer | None, draft: Path) -> None:
+    """The ids that only pad an output head do not count, where a tokenizer says which they are."""
+    refusal = f"the draft model {draft} must have the vocabulary of {model}, but"
+    other = load_tokenizer(draft)
+    if tokenizer and other:
+        for token in range(max(tokenizer.vocab_size, other.vocab_size)):
+            ours, theirs = (_spelling(each, token) for each in (tokenizer, other))
+            if ours != theirs:
+                raise InputError(
+                    f"{refusal} its token {token} is {_shown(theirs)}, and not {_shown(ours)}"
+                )
+    elif tokenizer or other:
+        raise InputError(f"{refusal} {draft if tokenizer else model} has no tokenizer to show that")
+    elif (size := _vocab_size(draft)) != (wanted := _vocab_size(model)):
+        raise InputError(f"{refusal} it has {size:,} tokens, and not {wanted:,}")
+
+
+def _spelling(tokenizer: Tokenizer, token: int) -> bytes:
+    return tokenizer.token_bytes(token) if token < tokenizer.vocab_size else b""
+
+
+def _shown(spelling: bytes) -> str:
+    return repr(spelling[:100].decode(errors="backslashreplace")) if spelling else "missing"
+
+
+def _vocab_size(model: Path) -> int:
+    config = Config.read(model)
+    return int(family_of(config).schema.of(config).vocab_size)
 
 
 def refuse_converting_gguf(model: Path, called: object) -> None:

@@ -81,7 +81,7 @@ class Scheduler:
         owners = {reply.sequence: reply for reply in replies}
         served = [(owners[span.sequence], span) for span in batch.spans]
         logits = self.engine.run(batch, partial(self._report, served))
-        at_cuts = []
+        at_cuts, for_head = [], {}
         for (reply, span), rows in zip(served, logits, strict=False):  # none, if state was lost
             try:
                 kept = reply.accept(span, rows)
@@ -93,13 +93,22 @@ class Scheduler:
                 reply.error = error  # The others' rows are good.
                 kept = 0 if batch.phase is Phase.VERIFY else len(span.ids)
             self.engine.commit(span, kept)
+            if self._wants_head(reply):
+                for_head[span.sequence] = kept
             if span.end in reply.cuts and not isinstance(rows, list):
                 at_cuts.append((reply, rows[-1:].copy()))
         if stop_clock and logits:
             stop_clock()
+        if for_head:
+            self.engine.feed_head(batch, for_head)
         if self.prefixes:  # only now, since a snapshot ends the batch
             for reply, last_row in at_cuts:
                 self.prefixes.keep(reply, last_row)
+
+    def _wants_head(self, reply: Reply) -> bool:
+        if self.engine.head is None or reply.is_over:
+            return False
+        return reply.request.sampling.seed is None or self.engine.rounds_drafts_alike
 
     def admit(self, reply: Reply, running: Sequence[Reply] = ()) -> None:
         """Give the reply the most state that is known of its ids, beside others that go on."""

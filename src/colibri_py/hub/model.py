@@ -16,7 +16,13 @@ from colibri_py.hub.gguf_cache import has_only_gguf
 from colibri_py.hub.quantizations import is_only_gguf
 from colibri_py.weights.sources import foreign
 from colibri_py.weights.sources.safetensors import read_header
-from colibri_py.weights.sources.shards import INDEX_FILE, SINGLE_FILE, needed_shards, shard_files
+from colibri_py.weights.sources.shards import (
+    INDEX_FILE,
+    SINGLE_FILE,
+    head_shards,
+    needed_shards,
+    shard_files,
+)
 
 _VOCABULARY_FILES = {"tokenizer.json", "tiktoken.model"}
 _CONFIG_FILES = {"config.json", foreign.QUANTIZER_FILE}
@@ -109,7 +115,9 @@ def _complete(
     for name in shards:
         if name not in listing:
             raise CheckpointError(f"{hub.hub_id} has no {name} on Hugging Face")
-    download(hub, snapshot, shards, yes)
+    # A model is whole without its head, so that only comes along with other shards.
+    heads = _lacking_head_shards(snapshot, listing, dirs) if shards else []
+    download(hub, snapshot, [*heads, *shards], yes)
     return snapshot.folder
 
 
@@ -167,11 +175,25 @@ def lacking_files(snapshot: Snapshot, dirs: Sequence[Path]) -> list[str]:
 
 
 def _lacking_shards(snapshot: Snapshot, listing: Listing, dirs: Sequence[Path]) -> list[str]:
+    return _lacking(snapshot, listing, dirs, _needed_shards(snapshot, listing))
+
+
+def _lacking_head_shards(snapshot: Snapshot, listing: Listing, dirs: Sequence[Path]) -> list[str]:
+    shards = {name for name in listing if "/" not in name and name.endswith(".safetensors")}
+    spare = shards.difference(_needed_shards(snapshot, listing))
+    return _lacking(snapshot, listing, dirs, head_shards(snapshot.folder, spare))
+
+
+def _needed_shards(snapshot: Snapshot, listing: Listing) -> list[str]:
     if INDEX_FILE in listing and SINGLE_FILE not in listing:
-        names = [path.name for path in shard_files(snapshot.folder)]
-    else:
-        names = needed_shards(name for name in listing if "/" not in name)
-    here = [name for name in names if not _is_elsewhere(snapshot.folder / name, dirs)]
+        return [path.name for path in shard_files(snapshot.folder)]
+    return needed_shards(name for name in listing if "/" not in name)
+
+
+def _lacking(
+    snapshot: Snapshot, listing: Listing, dirs: Sequence[Path], shards: list[str]
+) -> list[str]:
+    here = [name for name in shards if not _is_elsewhere(snapshot.folder / name, dirs)]
     return _unsound(snapshot, listing, here)
 
 

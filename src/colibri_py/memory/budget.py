@@ -50,6 +50,7 @@ class Budget(NamedTuple):
     host: int = 0  # behind a discrete card
     on_gpu: bool = False
     largest_buffer: int = sys.maxsize  # that the backend can allocate
+    drafting: int = 0  # what a draft model has taken of `own` already
 
 
 def plannable_memory(backend: Backend, asked: Asked) -> Budget:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from colibri_py._native import Format
 from colibri_py.memory.budget import size_text
@@ -16,6 +16,8 @@ ContextBound = Literal["asked", "model", "budget"]
 # Set aside from the start, so that short requests move no memory: state and rows of scratch.
 FIRST_TOKENS = 1024
 FIRST_ROWS = 256
+HEAD_ROWS = 128  # the most in a pass through a prediction head
+DRAFTING_REPLIES = 4  # that a head or a draft model is sure to have state for
 
 
 def precision_text(bits: int, quantized_types: Sequence[str]) -> str:
@@ -23,6 +25,34 @@ def precision_text(bits: int, quantized_types: Sequence[str]) -> str:
         return f"{bits} bits"
     floats = "" if bits == AS_STORED else f" and floats at {bits} bits"
     return f"{' + '.join(quantized_types)} as stored{floats}"
+
+
+class HeadPlan(NamedTuple):
+    """What is set aside for a prediction head. The fields are as in `Plan`."""
+
+    trunk_bytes: int
+    expert_bytes: int
+    slot_bytes: int
+    cache_slots: int | None
+    host: HostTier
+    pages: int
+    state_bytes: int
+    scratch_bytes: int
+    step_cost: float  # a guess at the time of a drafted token, in passes of the model
+
+    @property
+    def size(self) -> int:
+        experts = self.cache_slots * self.slot_bytes if self.cache_slots else self.expert_bytes
+        return self.trunk_bytes + experts + self.state_bytes + self.scratch_bytes
+
+
+class DraftPlan(NamedTuple):
+    own: "Plan"
+    step_cost: float  # as in `HeadPlan`
+
+    @property
+    def size(self) -> int:
+        return self.own.trunk_bytes + self.own.shared_bytes
 
 
 @dataclass(frozen=True)
@@ -56,6 +86,9 @@ class Plan:
     host: HostTier
     host_if_streamed: HostTier  # should resident experts have to leave a card
     quantized_types: tuple[str, ...] = ()  # of a quantized model, of which `bits` says nothing
+    # These two have memory beside all of the above.
+    head: HeadPlan | None = None
+    draft: DraftPlan | None = None
 
     @property
     def first_tokens(self) -> int:
@@ -122,13 +155,31 @@ class Plan:
     def host_bytes(self, *, on_card: bool) -> int:
         """What the model takes of the host's memory before any context has grown."""
         if on_card:
-            return self.host.held_bytes + self.snapshot_bytes
-        return self.held_bytes + self.first_bytes
+            of_head = self.head.host.held_bytes if self.head else 0
+            return self.host.held_bytes + self.snapshot_bytes + of_head
+        return self.held_bytes + self.first_bytes + sum(self.drafter_bytes.values())
+
+    @property
+    def drafter_bytes(self) -> dict[str, int]:
+        drafters = {"prediction head": self.head, "draft model": self.draft}
+        return {name: drafter.size for name, drafter in drafters.items() if drafter}
+
+    def placing(self, head: HeadPlan) -> Self:
+        """One by which to place the head's weights."""
+        return replace(
+            self,
+            streamed_layer_bytes={},
+            expert_bytes=head.expert_bytes,
+            slot_bytes=head.slot_bytes,
+            cache_slots=head.cache_slots,
+            host=head.host,
+        )
 
     def describe(self) -> str:
         caches = ", 8-bit caches" if self.cache_bits == 8 else ""
         precision = precision_text(self.bits, self.quantized_types) + self.bits_reason
-        return f"{precision}{caches}, {self._trunk_text()}, {self._experts_text()}"
+        drafters = "".join(f", {name} {size_text(n)}" for name, n in self.drafter_bytes.items())
+        return f"{precision}{caches}, {self._trunk_text()}, {self._experts_text()}{drafters}"
 
     def _trunk_text(self) -> str:
         parts = []

@@ -289,9 +289,11 @@ def _too_little(
     source: Source, asked: Asked, bits: int, least: int, budget: Budget
 ) -> ComputeError:
     precision = precision_text(bits, source.config.quantized_types)
+    least, free = least + budget.drafting, budget.own + budget.drafting
+    draft = f" and a draft model of {size_text(budget.drafting)}" if budget.drafting else ""
     message = (
         f"{source.name} needs {size_text(least)} of memory at {precision} with this context, "
-        f"chunk and expert cache, but only {size_text(budget.own)} are free"
+        f"chunk and expert cache{draft}, but only {size_text(free)} are free"
     )
     claims = pending_claims()
     fits_ram = asked.ram is None or least + process_overhead(asked) <= asked.ram * GB

@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 from colibri_py.errors import CheckpointError
 from colibri_py.models.family import Family, Network
+from colibri_py.nn.decoder import Decoder
+from colibri_py.nn.head import Head
 from colibri_py.weights.builder import Weights
 from colibri_py.weights.config import Config
 from colibri_py.weights.manifest import Manifest
+from colibri_py.weights.problems import tensor_problems
 from colibri_py.weights.source import Source
 from colibri_py.weights.sources.gguf.source import GgufSource
 
@@ -65,6 +68,15 @@ def build(source: Source) -> Architecture:
     return Architecture(
         model_type, network, weights.manifest, config.vocab_size, config.context_limit
     )
+
+
+def stored_head(model: Architecture, source: Source) -> Head | None:
+    """The model's prediction head, if the source has all of it."""
+    head = model.network.head if isinstance(model.network, Decoder) else None
+    # mlx-lm drops it. Other converters keep it, but nothing says whether they shifted its norms.
+    if head is None or source.config.mlx_quantization():
+        return None
+    return None if tensor_problems(head.manifest, source) else head
 
 
 def _true_type(config: Config) -> str:

@@ -1,7 +1,4 @@
-"""GLM-5.2: MLA with rotary positions and a sparse indexer, and experts beside a shared one.
-
-The layers after the last, which predict further tokens, are not read.
-"""
+"""GLM-5.2: MLA with rotary positions and a sparse indexer, and experts beside a shared one."""
 
 from typing import Annotated
 
@@ -14,6 +11,7 @@ from colibri_py.nn.decoder import (
     Sublayers,
     layer_name,
 )
+from colibri_py.nn.head import Head, HeadNames
 from colibri_py.nn.indexer import (
     Indexer,
     IndexerShape,
@@ -22,7 +20,7 @@ from colibri_py.nn.indexer import (
     has_indexers,
     indexer_name,
 )
-from colibri_py.nn.layers import GatedMlp
+from colibri_py.nn.layers import GatedMlp, Vocabulary
 from colibri_py.nn.mla import Mla, MlaConfig
 from colibri_py.nn.moe import (
     Moe,
@@ -45,7 +43,6 @@ from colibri_py.weights.config_schema import (
     only,
     spelled,
 )
-from colibri_py.weights.matrices import Part, Precision
 
 _KEY_EPSILON = 1e-6  # fixed in the model's code, whatever rms_norm_eps is
 _SELECTS = {"full": True, "shared": False, "F": True, "S": False}
@@ -103,15 +100,32 @@ def _selecting_layers(config: GlmConfig) -> list[bool]:
 
 
 def _mlp(config: GlmConfig, weights: Weights, index: int) -> Mlp:
-    name, width = f"{layer_name(index)}.mlp", config.hidden_size
-    if not config.is_moe_layer(index):
-        return GatedMlp(weights, name, width, config.intermediate_size, SILU)
-    count, hidden = config.num_experts, config.moe_intermediate_size
+    name = f"{layer_name(index)}.mlp"
+    if config.is_moe_layer(index):
+        return _moe(config, weights, name)
+    return GatedMlp(weights, name, config.hidden_size, config.intermediate_size, SILU)
+
+
+def _moe(config: GlmConfig, weights: Weights, name: str) -> Moe:
+    width, count, hidden = config.hidden_size, config.num_experts, config.moe_intermediate_size
     router = sigmoid_router(config, weights, f"{name}.gate", count)
     experts = weights.experts(count, router.top_k, separate_experts(name, width, hidden))
     weighting = config.norm_topk_prob, config.routed_scaling_factor
     shared = shared_experts(config, weights, name, SILU)
     return Moe(RoutedExperts(router, experts, SILU, *weighting), shared)
+
+
+def _head(config: GlmConfig, weights: Weights, vocabulary: Vocabulary) -> Head:
+    """The layer after the last. Its window takes the place of its indexer."""
+    name = layer_name(config.num_hidden_layers)
+    own = (f"{name}.{part}" for part in ("eh_proj", "enorm", "hnorm", "shared_head.norm"))
+
+    def sublayers(window: int) -> tuple[Mla, Moe]:
+        rope = Rope(config, weights, config.qk_rope_head_dim, interleaved=True)
+        attention = Mla(config, weights, f"{name}.self_attn", rope, window=window)
+        return attention, _moe(config, weights, f"{name}.mlp")
+
+    return Head(config, weights, vocabulary, HeadNames(name, *own), sublayers)
 
 
 def _refuse_other_mathematics(config: GlmConfig) -> None:
@@ -131,23 +145,22 @@ class Glm(Decoder):
         if not has_indexers(config, weights.has):
             self.dense_limit = top_k
 
-        def sublayers(weights: Weights, index: int, *, selects: bool) -> Sublayers:
+        def sublayers(index: int) -> Sublayers:
             selection: Selection | None = None
             if self.dense_limit is None:
                 selection = SharedSelection(shape)
-                if selects:
+                if selecting[index]:
                     selection = Indexer(config, weights, indexer_name(index), shape, rope)
             attention = Mla(config, weights, f"{layer_name(index)}.self_attn", rope, selection)
             return attention, _mlp(config, weights, index)
 
-        super().__init__(config, weights, lambda i: sublayers(weights, i, selects=selecting[i]))
+        super().__init__(config, weights, sublayers)
 
-        # A layer that predicts is like the last, with an indexer and a projection of two inputs.
-        unread = weights.unread(config.num_nextn_predict_layers)
-        last, width = len(selecting) - 1, config.hidden_size
-        with unread.layer(last):
-            sublayers(unread, last, selects=True)
-            unread.matrix(Part("eh_proj", width, 2 * width), precision=Precision.FULL)
+        if count := config.num_nextn_predict_layers:
+            self.head = _head(config, weights.apart(count), self.vocabulary)
+            unread, index = weights.apart(count), config.num_hidden_layers
+            with unread.layer(index):
+                Indexer(config, unread, indexer_name(index), shape, rope)
 
 
 _TEMPLATE = """\

@@ -7,11 +7,18 @@ from typing import ClassVar
 from colibri_py.models.family import Family
 from colibri_py.models.qwen3 import CHAT
 from colibri_py.nn.decoder import Decoder, DecoderConfig, Mlp, Sublayers, layer_name
-from colibri_py.nn.dense import DenseConfig, dense_mlp
+from colibri_py.nn.dense import DenseConfig
 from colibri_py.nn.gated_delta import GatedDelta, GatedDeltaConfig
 from colibri_py.nn.gqa import Gqa, GqaConfig
+from colibri_py.nn.head import Head, HeadNames
+from colibri_py.nn.layers import GatedMlp
+from colibri_py.runtime.graph import SILU
 from colibri_py.weights.builder import Weights
-from colibri_py.weights.config_schema import LayerCount, Positions, Size
+from colibri_py.weights.config_schema import Count, LayerCount, Positions, Size
+
+_HEAD = HeadNames(
+    "mtp.layers.0", "mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"
+)
 
 
 class HybridConfig(GqaConfig, GatedDeltaConfig, DecoderConfig):
@@ -25,6 +32,8 @@ class HybridConfig(GqaConfig, GatedDeltaConfig, DecoderConfig):
     full_attention_interval: Size = 4
     rms_norm_eps: float = 1e-6
     max_position_embeddings: Positions = 32768
+    mtp_num_hidden_layers: Count = 0
+    mtp_use_dedicated_embeddings: bool = False
 
     def is_linear(self, index: int) -> bool:
         if self.layer_types is None:
@@ -40,18 +49,31 @@ class DenseHybridConfig(HybridConfig, DenseConfig):
     num_key_value_heads: Size | None = 4
 
 
-def hybrid(config: HybridConfig, weights: Weights, mlp: Callable[[int], Mlp]) -> Decoder:
+def hybrid(config: HybridConfig, weights: Weights, mlp: Callable[[Weights, str], Mlp]) -> Decoder:
+    def full(weights: Weights, name: str, window: int | None = None) -> tuple[Gqa, Mlp]:
+        own = f"{name}.self_attn"
+        attention = Gqa(config, weights, own, normed="each", gated=True, window=window)
+        return attention, mlp(weights, f"{name}.mlp")
+
     def sublayers(index: int) -> Sublayers:
         name = layer_name(index)
         if config.is_linear(index):
-            return GatedDelta(config, weights, f"{name}.linear_attn"), mlp(index)
-        return Gqa(config, weights, f"{name}.self_attn", normed="each", gated=True), mlp(index)
+            return GatedDelta(config, weights, f"{name}.linear_attn"), mlp(weights, f"{name}.mlp")
+        return full(weights, name)
 
-    return Decoder(config, weights, sublayers)
+    decoder = Decoder(config, weights, sublayers)
+    if config.mtp_num_hidden_layers and not config.mtp_use_dedicated_embeddings:
+        apart = weights.apart(config.mtp_num_hidden_layers)
+        layer = partial(full, apart, _HEAD.layer)
+        decoder.head = Head(config, apart, decoder.vocabulary, _HEAD, layer)
+    return decoder
 
 
 def _network(config: DenseHybridConfig, weights: Weights) -> Decoder:
-    return hybrid(config, weights, partial(dense_mlp, config, weights))
+    def mlp(weights: Weights, name: str) -> GatedMlp:
+        return GatedMlp(weights, name, config.hidden_size, config.intermediate_size, SILU)
+
+    return hybrid(config, weights, mlp)
 
 
 FAMILY = Family(DenseHybridConfig, _network, CHAT)

@@ -6,7 +6,7 @@ from typing import Annotated
 from colibri_py.models.family import Family
 from colibri_py.models.qwen3 import CHAT
 from colibri_py.models.qwen3_5 import HybridConfig, hybrid
-from colibri_py.nn.decoder import Decoder, layer_name
+from colibri_py.nn.decoder import Decoder
 from colibri_py.nn.layers import GatedMlp
 from colibri_py.nn.moe import Moe, MoeConfig, RoutedExperts, qwen_experts, softmax_router
 from colibri_py.runtime.graph import SIGMOID, SILU, Graph
@@ -37,8 +37,8 @@ class _SharedExpert:
         return g.gate(g.matmul(x, self._gate), self._mlp(g, x), SIGMOID)
 
 
-def _moe(config: MoeHybridConfig, weights: Weights, index: int) -> Moe:
-    name, count = f"{layer_name(index)}.mlp", config.num_experts
+def _moe(config: MoeHybridConfig, weights: Weights, name: str) -> Moe:
+    count = config.num_experts
     router = softmax_router(config, weights, f"{name}.gate", count)
     parts = qwen_experts(weights, name, count, config.hidden_size, config.intermediate_size)
     routed = RoutedExperts(router, weights.experts(count, router.top_k, parts), SILU)
@@ -46,7 +46,7 @@ def _moe(config: MoeHybridConfig, weights: Weights, index: int) -> Moe:
 
 
 def _network(config: MoeHybridConfig, weights: Weights) -> Decoder:
-    return hybrid(config, weights, partial(_moe, config, weights))
+    return hybrid(config, weights, partial(_moe, config))
 
 
 FAMILY = Family(MoeHybridConfig, _network, CHAT)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from colibri_py.nn.config import ModelConfig
 from colibri_py.nn.layers import Norm, Vocabulary
@@ -11,6 +11,9 @@ from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
 from colibri_py.weights.config_schema import only
+
+if TYPE_CHECKING:
+    from colibri_py.nn.head import Head
 
 Attention = Callable[[Graph, Tensor], Tensor]
 Mlp = Callable[[Graph, Tensor], Tensor]
@@ -27,15 +30,15 @@ class DecoderConfig(ModelConfig):
 
 class Layer:
     def __init__(
-        self, norm: Callable[[str], Norm], index: int, sublayers: Sublayers, residual_factor: float
+        self, norm: Callable[[str], Norm], name: str, sublayers: Sublayers, residual_factor: float
     ) -> None:
         self._attention, self.mlp = sublayers
-        self._attention_norm = norm(f"{layer_name(index)}.input_layernorm")
-        self._mlp_norm = norm(f"{layer_name(index)}.post_attention_layernorm")
+        self.attention_norm = norm(f"{name}.input_layernorm")
+        self._mlp_norm = norm(f"{name}.post_attention_layernorm")
         self._residual_factor = residual_factor
 
     def __call__(self, g: Graph, hidden: Tensor) -> Tensor:
-        x = g.tap("nrm_attn", self._attention_norm(g, hidden))
+        x = g.tap("nrm_attn", self.attention_norm(g, hidden))
         attended = g.tap("att", g.in_tiles(partial(self._attention, g), x))
         hidden = g.add(hidden, attended, self._residual_factor)
         x = g.tap("nrm_mlp", self._mlp_norm(g, hidden))
@@ -45,6 +48,7 @@ class Layer:
 
 class Decoder:
     dense_limit: int | None = None
+    head: "Head | None" = None  # if the config has one, whether or not the files do
 
     def __init__(
         self,
@@ -59,7 +63,8 @@ class Decoder:
         self._layers = []
         for index in config.layer_indices:
             with weights.layer(index):
-                self._layers.append(Layer(norm, index, sublayers(index), residual_factor))
+                name = layer_name(index)
+                self._layers.append(Layer(norm, name, sublayers(index), residual_factor))
         link(layer.mlp.routed for layer in self._layers if isinstance(layer.mlp, Moe))
         self._norm = norm("model.norm")
 
@@ -72,4 +77,7 @@ class Decoder:
             with g.layer(index):
                 hidden = layer(g, hidden)
         x = g.tap("final_norm", self._norm(g, g.outputs(hidden)))
-        return g.matmul(x, self.vocabulary.head)
+        logits = g.matmul(x, self.vocabulary.head)
+        if g.wants_hidden:
+            g.hidden_out = x if x.rows == hidden.rows else self._norm(g, hidden)
+        return logits

@@ -140,6 +140,12 @@ class Gqa:
             attended = g.gate(gate, attended.with_cols(dim), SIGMOID).with_cols(heads * dim)
         return self._output(g, attended)
 
+    def remember(self, g: Graph, x: Tensor) -> None:
+        """Only write the cache."""
+        k, v = self._key_value(g, x).split(*[self._kv_heads * self._dim] * 2)
+        k, v = self._turned(g, k, self._key_norm), self._clamped(g, v)
+        g.kv_write(k, v, self._cache, kv_heads=self._kv_heads)
+
     def _turned(self, g: Graph, x: Tensor, norm: Norm | None) -> Tensor:
         x = self._clamped(g, norm(g, x) if norm else x)
         if self._rope.dim == self._dim:

@@ -59,6 +59,7 @@ class Mla:
         rope: Turns the shared key and its part of each query. Without it there are no positions.
         selection: Limits what each row attends to.
         gated: The output passes a sigmoid gate.
+        window: How many positions a token sees, its own included.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class Mla:
         selection: Selection | None = None,
         *,
         gated: bool = False,
+        window: int | None = None,
     ) -> None:
         self._rope, self._selection = rope, selection
         width = config.hidden_size
@@ -97,16 +99,13 @@ class Mla:
         self._output = weights.matrix(Part(f"{name}.o_proj", width, heads * value_dim))
 
         self._key_maps_transposed, self._value_maps = _maps(config, weights, name)
-        self._cache = Cache(1, rank + shared)
+        self._cache = Cache(1, rank + shared, window)
         weights.state(self._cache, *(selection.caches if selection else ()))
 
     def __call__(self, g: Graph, x: Tensor) -> Tensor:
         heads, rank, cache = self._heads, self._rank, self._cache
         q, kv, *gate = g.matmul(x, self._inputs).split(*self._input_widths)
-        latent, shared_key = kv.split(rank, self._shared_dim)
-        if self._rope:
-            shared_key = self._rope(g, shared_key)
-        g.kv_write(self._kv_norm(g, latent), shared_key, cache, kv_heads=1)
+        self._write(g, kv)
 
         selected = None
         if self._q_latent:
@@ -126,6 +125,16 @@ class Mla:
         values = g.matmul(latents.with_cols(rank), self._value_maps, heads=heads)
         values = values.with_cols(heads * values.cols)
         return g.matmul(g.gate(gate[0], values, SIGMOID) if gate else values, self._output)
+
+    def remember(self, g: Graph, x: Tensor) -> None:
+        """Only write the cache. It must have no selection."""
+        self._write(g, g.matmul(x, self._inputs).split(*self._input_widths)[1])
+
+    def _write(self, g: Graph, kv: Tensor) -> None:
+        latent, shared_key = kv.split(self._rank, self._shared_dim)
+        if self._rope:
+            shared_key = self._rope(g, shared_key)
+        g.kv_write(self._kv_norm(g, latent), shared_key, self._cache, kv_heads=1)
 
     def _absorbed(self, g: Graph, q: Tensor) -> Tensor:
         """Each head's query as it meets a cache entry."""

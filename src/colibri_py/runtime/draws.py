@@ -27,6 +27,11 @@ class DrawRequest(NamedTuple):
         return _REQUEST.pack(inverse, *self.shares, self.known, len(self.forbidden), *padded)
 
 
+def request_for_best(known: int) -> DrawRequest:
+    """For a caller that reads only `Drawn.best`."""
+    return DrawRequest(1.0, (0.0,) * (2 * TRIES), known, ())
+
+
 class Try(NamedTuple):
     """A token drawn with no filter. The likeliest token has a weight of 1."""
 

@@ -30,9 +30,12 @@ class PlacedNetwork(NamedTuple):
     state: StateMemory
     layer_steps: dict[int, Step]
     widest_block_row: int  # as Layouts has it
+    feeds_head: bool = False
 
 
 class ForwardPass:
+    """`hidden_in` and `hidden_out` are the graph's, and hold until the next pass of its phase."""
+
     def __init__(
         self,
         network: PlacedNetwork,
@@ -58,7 +61,7 @@ class ForwardPass:
             scratch=scratch,
             hook=hook,
         )
-        g.layer_steps = network.layer_steps
+        g.layer_steps, g.wants_hidden = network.layer_steps, network.feeds_head
         scratch.suit(shape.rows, network.widest_block_row)
         self._logits = network.forward(g, ids)
         if network.state.layout.bits < 32:
@@ -69,6 +72,7 @@ class ForwardPass:
             self._drawn = g.draw(self._logits, self._inputs.last_rows(words))
         self._program = g.finish()
         self._held_back = g.held_back
+        self.hidden_in, self.hidden_out = g.hidden_in, g.hidden_out
         self._advances: dict[tuple[int, int], Step] = {}
         ends = accumulate(shape.output_counts)
         self._outputs = [

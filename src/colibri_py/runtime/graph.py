@@ -70,6 +70,11 @@ class Graph:
         starts: `[spans, 1]` int32, the position of each span's first row at the time of a run.
         shape: Of the batch. Without it there is one span, of whatever rows an operation gets.
         weights: Where the weights are that layers hold handles of. `state` is the same for state.
+
+    Attributes:
+        wants_hidden: The network must set `hidden_out`, for a prediction head.
+        hidden_out: Every row as the output head would get it.
+        hidden_in: Such rows, which a prediction head is given before each run.
     """
 
     def __init__(
@@ -86,6 +91,9 @@ class Graph:
         self.phase = shape.phase
         self.layer_steps: dict[int, Step] = {}  # what Python must do before a layer runs
         self.held_back: list[HeldBack] = []
+        self.wants_hidden = False
+        self.hidden_in: Tensor | None = None
+        self.hidden_out: Tensor | None = None
         self._shape = shape
         self._memory = memory
         self._weights = weights or {}

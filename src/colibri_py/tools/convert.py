@@ -21,7 +21,7 @@ from colibri_py.files import (
     read_json,
     replacing,
 )
-from colibri_py.models.families import build, family_of
+from colibri_py.models.families import build, family_of, stored_head
 from colibri_py.options import Settings
 from colibri_py.runtime.machine import default_threads
 from colibri_py.weights.checksums import verify_blocks
@@ -76,7 +76,8 @@ class Conversion:
         checkpoint = Checkpoint(model, self._dirs)
         self._copies = CopyComparison(checkpoint.files, [model, *self._dirs], settings.cache_dir)
         source = FolderSource(config, checkpoint)
-        manifest = build(source).manifest
+        architecture = build(source)
+        manifest = architecture.manifest
         tensors, matrices = trunk_contents(manifest, source, self.bits)
         experts = list(all_experts(manifest.experts, source, self.bits))
         if expert_format is not None:
@@ -86,6 +87,10 @@ class Conversion:
             *([one] for one in matrices),
             *experts,
         ]
+        if head := stored_head(architecture, source):
+            own_tensors, own_matrices = trunk_contents(head.manifest, source, self.bits)
+            runs += [*([one] for one in own_tensors), *([one] for one in own_matrices)]
+            runs += all_experts(head.manifest.experts, source, self.bits)
         is_lattice = any(expert[0].layout.format == Format.LATTICE for expert in experts)
         self._record: dict[str, Any] = {
             "version": container.VERSION,

@@ -79,10 +79,10 @@ class Weights:
             else:
                 self.manifest.recurrents.append(handle)
 
-    def unread(self, copies: int) -> "Weights":
-        """For tensors that a release holds and no pass uses. They count towards a download."""
+    def apart(self, copies: int) -> "Weights":
+        """For tensors that a release holds beside the model's. They count towards a download."""
         weights = Weights(self._source)
-        self.manifest.unread.append((weights.manifest, copies))
+        self.manifest.apart.append((weights.manifest, copies))
         return weights
 
     def _add(self, entry: _Trunk) -> _Trunk:

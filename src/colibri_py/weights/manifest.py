@@ -73,7 +73,7 @@ class Manifest:
         trunk: All weights but the routed experts.
         shared_experts: Those matrices of the trunk that are multiplied while experts load.
         caches: In the order of use, as are `recurrents`.
-        unread: What a release holds besides, and how many times over.
+        apart: What a release holds besides, and how many times over.
     """
 
     trunk: list[MatrixEntry | TensorEntry] = field(default_factory=list)
@@ -81,7 +81,7 @@ class Manifest:
     shared_experts: list[MatrixEntry] = field(default_factory=list)
     caches: list[Cache] = field(default_factory=list)
     recurrents: list[Recurrent] = field(default_factory=list)
-    unread: list[tuple["Manifest", int]] = field(default_factory=list)
+    apart: list[tuple["Manifest", int]] = field(default_factory=list)
 
     def tensors(self) -> list[TensorEntry]:
         return [entry for entry in self.trunk if isinstance(entry, TensorEntry)]

@@ -28,9 +28,20 @@ _log = logging.getLogger(__name__)
 
 
 class PreparedWeights:
-    """One model's part of the cache. It holds open each file that it has handed out."""
+    """One model's part of the cache. It holds open each file that it has handed out.
 
-    def __init__(self, manifest: Manifest, source: FileSource, cache_dir: Folder | None) -> None:
+    A prediction head has a file of its own, so that the model's is the same with and without it.
+    """
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        source: FileSource,
+        cache_dir: Folder | None,
+        *,
+        is_head: bool = False,
+    ) -> None:
+        self._is_head = is_head
         self._manifest = manifest
         self._source = source
         stamps = [opened_stamp(file) for file, *_ in source.files]
@@ -66,7 +77,11 @@ class PreparedWeights:
             if not trunk and not layers and source.config.quantized_types:
                 return unprepared
             recipe = _recipe([*trunk, *firsts.values()])
-            path = self._folder / f"{self._origin}-{bits}bit-{recipe}.safetensors"
+            kind = f"{bits}bit"
+            if self._is_head:
+                kind = f"head{kind}"
+                recipe = digest([recipe, *map(opened_stamp, source.head_files)])
+            path = self._folder / f"{self._origin}-{kind}-{recipe}.safetensors"
             if not self._adopt(path, bits):
                 runs = [*trunk, *all_experts(layers, source, bits)]
                 preparing, progress = split_progress(progress, _PREPARING_SHARE)

@@ -62,6 +62,10 @@ class FileSource(Source, Protocol):
     def files(self) -> Sequence[Sequence[File]]:
         """The copies of each shard or part, opened."""
 
+    @property
+    def head_files(self) -> Sequence[File]:
+        """Shards that hold only a prediction head."""
+
     def find(self, part: Part, entry: Entry) -> StoredMatrix: ...
 
     def with_prepared(self, prepared: Mapping[str, StoredTensor]) -> "FileSource":

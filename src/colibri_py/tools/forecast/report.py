@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from colibri_py.engine.drafter_plan import Described, plan_with_drafters
 from colibri_py.engine.selection import Vet, refuse_small_card, start_on_best_backend
 from colibri_py.errors import CheckpointError, ComputeError
 from colibri_py.memory.budget import (
@@ -19,7 +20,7 @@ from colibri_py.memory.budget import (
 )
 from colibri_py.memory.plan import Plan
 from colibri_py.memory.planner import make_plan
-from colibri_py.models.families import Architecture, build, family_of
+from colibri_py.models.families import build, family_of
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import Backend, cpu_backend
 from colibri_py.tools.forecast.bandwidth import bus_bandwidth, drive_speed, memory_bandwidth
@@ -36,7 +37,7 @@ from colibri_py.tools.forecast.machine import (
 from colibri_py.tools.forecast.sizes import prepared_bytes, token_work
 from colibri_py.tools.forecast.upgrades import bottleneck, speed_fields, upgrades
 from colibri_py.weights.config import Config, names_gguf
-from colibri_py.weights.source import FileSource, Source
+from colibri_py.weights.source import FileSource
 from colibri_py.weights.sources.config_only import ConfigSource
 from colibri_py.weights.sources.opening import open_source, weight_files
 from colibri_py.weights.sources.safetensors import read_header
@@ -64,6 +65,8 @@ _PLAN_FIELDS = (
 
 _PROCESS_BYTES = 450_000_000  # what a process with 16 threads takes beside the model
 
+_Planner = Callable[[Settings, Budget], Plan]
+
 
 @dataclass
 class _Choice:
@@ -83,12 +86,14 @@ def forecast(folder: Path, settings: Settings, given: Given | None = None) -> di
     shards, files = _open(folder, settings.shard_folders)
     source = files or ConfigSource(config)
     model = build(source)
+    draft = _described(Path(settings.draft)) if settings.draft else None
+    planner = partial(_make_plan, Described(model, source), draft)
 
     if machine:
         settings = machine.settings
-        choice = _plan_elsewhere(model, source, machine)
+        choice = _plan_elsewhere(planner, machine)
     else:
-        choice = start_on_best_backend(settings, partial(_plan_here, model, source, settings))
+        choice = start_on_best_backend(settings, partial(_plan_here, planner, settings))
     backend, plan = choice.backend, choice.plan
     is_short = plan.cache_slots is not None or plan.streamed_layers
     wired = wired_limit_advice(backend, settings) if backend and is_short else None
@@ -104,7 +109,7 @@ def forecast(folder: Path, settings: Settings, given: Given | None = None) -> di
     speeds, origins = _speeds(choice, settings, given, measure_drive)
     if "drive" in origins:
         drive["bytes_s"] = speeds.drive
-    plan_within = partial(make_plan, model, source, replace(settings, bits=plan.bits))
+    plan_within = partial(planner, replace(settings, bits=plan.bits))
 
     present = sum(shard.stat().st_size for shard in shards)
     whole = source.release_bytes(model.manifest) if isinstance(source, ConfigSource) else present
@@ -115,6 +120,10 @@ def forecast(folder: Path, settings: Settings, given: Given | None = None) -> di
         "assumed_card": choice.kind == "card" and not (backend and backend.is_gpu),
         "from_config_alone": files is None,
         "plan": {name: getattr(plan, name) for name in _PLAN_FIELDS},
+        "drafters": {
+            "head": plan.head and {"bytes": plan.head.size, "cache_slots": plan.head.cache_slots},
+            "draft": plan.draft and {"bytes": plan.draft.size, "context": plan.draft.own.context},
+        },
         "host": {
             "layers": len(plan.host.layers),
             "trunk_bytes": plan.host.trunk_bytes,
@@ -140,20 +149,31 @@ def forecast(folder: Path, settings: Settings, given: Given | None = None) -> di
     }
 
 
-def _plan_here(
-    model: Architecture, source: Source, settings: Settings, backend: Backend, vet: Vet
-) -> _Choice:
+def _described(folder: Path) -> Described:
+    config = Config.read(folder)
+    family_of(config)
+    source = _open(folder, [])[1] or ConfigSource(config)
+    return Described(build(source), source)
+
+
+def _make_plan(
+    main: Described, draft: Described | None, settings: Settings, budget: Budget
+) -> Plan:
+    return plan_with_drafters(partial(make_plan, *main, settings), budget, settings, main, draft)
+
+
+def _plan_here(planner: _Planner, settings: Settings, backend: Backend, vet: Vet) -> _Choice:
     kind = kind_of(backend)
     budget = plannable_memory(backend, settings)
     if settings.vram is not None and not backend.is_gpu:
         kind, budget = "card", card_budget(settings, free_on_card=0)
-    plan = make_plan(model, source, settings, budget)
+    plan = planner(settings, budget)
     refuse_small_card(plan, backend, settings)
     vet(plan)
     return _Choice(kind, budget, plan, backend)
 
 
-def _plan_elsewhere(model: Architecture, source: Source, machine: Machine) -> _Choice:
+def _plan_elsewhere(planner: _Planner, machine: Machine) -> _Choice:
     settings = machine.settings
     room = max(0, int((settings.ram or 0) * GB) - _PROCESS_BYTES)
     budget = Budget(room)
@@ -164,7 +184,7 @@ def _plan_elsewhere(model: Architecture, source: Source, machine: Machine) -> _C
         own = card_budget(replace(settings, vram=on_gpu), free_on_card=0).own
         budget = Budget(own, room if machine.kind == "card" else 0, on_gpu=True)
     try:
-        return _Choice(machine.kind, budget, make_plan(model, source, settings, budget), None)
+        return _Choice(machine.kind, budget, planner(settings, budget), None)
     except ComputeError as error:
         need = str(error).partition(", but only")[0]  # the rest is advice for this machine
         where = "card" if machine.kind == "card" else "machine"

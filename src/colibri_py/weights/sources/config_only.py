@@ -126,7 +126,7 @@ class ConfigSource:
                 total += math.prod(shape) * self._float_bytes
         for entry in manifest.experts:
             total += entry.count * sum(self._matrix_bytes(part, entry) for part in entry.parts(0))
-        return total + sum(copies * self.release_bytes(rest) for rest, copies in manifest.unread)
+        return total + sum(copies * self.release_bytes(rest) for rest, copies in manifest.apart)
 
     def _mlx_layout(self, part: Part) -> MatrixLayout | None:
         """None for a matrix that mlx-lm leaves as floats."""

@@ -8,7 +8,7 @@ from typing import Annotated
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_py._native import Reader
+from colibri_py._native import File, Reader
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.weights.config import Config
 from colibri_py.weights.config_schema import ConfigSchema, Count, Section, Size, spelled
@@ -66,6 +66,10 @@ class FolderSource:
         self.path = checkpoint.folder
         self.files = checkpoint.files
         self._matrices = _Overlay(checkpoint, prepared) if prepared else checkpoint
+
+    @property
+    def head_files(self) -> list[File]:
+        return self.checkpoint.head_files
 
     def with_prepared(self, prepared: Mapping[str, StoredTensor]) -> "FolderSource":
         return FolderSource(self.config, self.checkpoint, prepared)

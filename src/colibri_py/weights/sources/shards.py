@@ -5,7 +5,8 @@ import re
 import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from colibri_py._native import File, WriteWatch
 from colibri_py.errors import CheckpointError
-from colibri_py.files import is_present, read_json_table
+from colibri_py.files import MOST_TABLE_BYTES, is_present, read_file, read_json_table
 from colibri_py.weights.sources.container_sums import folder_problems, listed_shards
 from colibri_py.weights.sources.copies import check_copy, find_copies
 from colibri_py.weights.sources.open_files import FLOAT_STORAGE, make_room_for, read_floats
@@ -29,7 +30,7 @@ BLOCKS_SUFFIX = "_blocks"  # of gpt-oss's stacked experts, where they are MXFP4
 _MOST_SHARDS = 10_000
 _TEXT_PREFIX = "language_model."
 _TEXT_MODEL = re.compile(r"^model\.(language_model|llm)\.")
-# Towers for images and sound, and layers that predict further tokens.
+# Towers for images and sound, and prediction heads: a model runs without them.
 _UNUSED_PARTS = (
     *("vision_tower", "visual", "mm_projector", "embed_vision"),
     *("audio_tower", "audio", "embed_audio", "mtp"),
@@ -44,8 +45,11 @@ _STACKED_EXPERTS = (
 _SHARD_PATTERN = "[!.]*.safetensors"
 _NUMBERED_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d{1,6})\.safetensors")
 _UPSTREAM_SHARD = re.compile(r"(out|out-idx|model)-\d+\.safetensors")
-# The layer that predicts further tokens, which no model here runs; a LoRA; Mistral's own layout.
-_UNUSED_PREFIXES = ("out-mtp-", "adapter_model", "consolidated")
+_HEAD_PREFIX = "mtp."
+_HEAD_SIGN = b'"mtp.fc.weight"'  # in an index: other families' heads have the prefix too
+_UPSTREAM_HEAD = "out-mtp-"
+# A prediction head; a LoRA; Mistral's own layout.
+_UNUSED_PREFIXES = (_UPSTREAM_HEAD, "adapter_model", "consolidated")
 
 
 def text_name(stored: str) -> str:
@@ -67,6 +71,7 @@ class Checkpoint:
     Attributes:
         copies: Each shard's paths. The first is the one that its tensors name.
         files: The same, opened.
+        head_files: Sound shards that hold only a prediction head. They are no part of `files`.
     """
 
     def __init__(self, folder: Path, dirs: Sequence[Path] = ()) -> None:
@@ -104,6 +109,8 @@ class Checkpoint:
             problems.insert(0, f"{len(problems)} shards of {folder} cannot be used:")
         if problems:
             raise CheckpointError("\n  ".join(problems))
+        self.head_files: list[File] = []
+        self._add_head_shards(dirs, watch)
 
     def __contains__(self, name: str) -> bool:
         return self._table.find(name) is not None
@@ -134,11 +141,28 @@ class Checkpoint:
     def _add_shard(self, file: File) -> None:
         choose = self._file_for_repeated
         for name, tensor in read_tensors(file, self._stamps).items():
-            if name.startswith(_UNUSED_TENSORS):
-                continue
-            self._multimodal |= name.startswith(_TEXT_PREFIX)
-            self._table.add(text_name(name), tensor, choose)
-            self.wide_scales.note(tensor)
+            if name.startswith(_HEAD_PREFIX):
+                self._add_if_new(name, tensor)
+            elif not name.startswith(_UNUSED_TENSORS):
+                self._multimodal |= name.startswith(_TEXT_PREFIX)
+                self._table.add(text_name(name), tensor, choose)
+                self.wide_scales.note(tensor)
+
+    def _add_head_shards(self, dirs: Sequence[Path], watch: WriteWatch) -> None:
+        needed = {path.name for path, *_ in self.copies}
+        found = (path for each in [*dirs, self.folder] for path in each.glob(_SHARD_PATTERN))
+        spare = {path.name: path for path in found if path.name not in needed}
+        for shard in head_shards(self.folder, spare):
+            with suppress(CheckpointError):
+                file = File(spare[shard], watch)
+                for name, tensor in read_tensors(file, self._stamps).items():
+                    if name.startswith(_HEAD_PREFIX) or not name.startswith(_UNUSED_TENSORS):
+                        self._add_if_new(name, tensor)
+                self.head_files.append(file)
+
+    def _add_if_new(self, name: str, tensor: StoredTensor) -> None:
+        self._table.add(text_name(name), tensor, lambda _, earlier: earlier)
+        self.wide_scales.note(tensor)
 
     def _file_for_repeated(self, tensor: StoredTensor, earlier: File) -> File:
         listed = self._weight_map.get(tensor.name) if self._is_indexed else None
@@ -200,6 +224,17 @@ def shard_files(folder: Path) -> list[Path]:
             )
     # `folder / file` would keep the index's own strings, each pinning a megabyte of freed heap.
     return [Path(f"{folder}/{file}") for file in sorted(files)]
+
+
+def head_shards(folder: Path, spare: Collection[str]) -> list[str]:
+    """Those that hold a prediction head, among files that the model itself does not need."""
+    if not _is_indexed(folder):
+        return sorted(name for name in spare if name.startswith(_UPSTREAM_HEAD))
+    # Parsing Kimi K3's index once more would take a second.
+    if not spare or _HEAD_SIGN not in read_file(folder / INDEX_FILE, MOST_TABLE_BYTES):
+        return []
+    listed = _read_index(folder).items()
+    return sorted({file for name, file in listed if name.startswith(_HEAD_PREFIX)} & {*spare})
 
 
 def needed_shards(names: Iterable[str]) -> list[str]:

@@ -30,6 +30,7 @@ class GgufSource:
 
     can_stream = True
     can_stream_trunk = True
+    head_files = ()
 
     def __init__(self, path: Path, dirs: Sequence[Path] = ()) -> None:
         self._tensors = tensors = GgufTensors(path, dirs)

@@ -35,7 +35,7 @@ class Translation:
     Attributes:
         top_names: Of the tensors outside the layers.
         layer_names: Of those after "model.layers.N." and "blk.N.". Routed experts need none.
-        layers: How many there are, without those that predict further tokens.
+        layers: How many there are, without the `head_layers` of a prediction head.
     """
 
     model_type: ClassVar[str]
@@ -62,7 +62,8 @@ class Translation:
     def __init__(self, keys: Keys, tensors: GgufTensors) -> None:
         self.keys = keys
         self.tensors = tensors
-        self.layers = keys.size("block_count") - keys.count("nextn_predict_layers", 0)
+        self.head_layers = keys.count("nextn_predict_layers", 0)
+        self.layers = keys.size("block_count") - self.head_layers
         if not 0 < self.layers <= _MOST_LAYERS:
             raise keys.refuse("block_count", f"need from 1 to {_MOST_LAYERS} layers")
 

@@ -10,11 +10,17 @@ _GLM_5_2_CONTEXT = 2**20
 
 class Glm(MlaTranslation):
     model_type = "glm_moe_dsa"
-    layer_names: ClassVar[Mapping[str, str]] = {**MlaTranslation.layer_names, **moe_names("mlp")}
+    layer_names: ClassVar[Mapping[str, str]] = {
+        **MlaTranslation.layer_names,
+        **moe_names("mlp"),
+        **{name: f"nextn.{name}" for name in ("eh_proj", "enorm", "hnorm")},
+        "shared_head.norm": "nextn.shared_head_norm",
+    }
 
     def config(self) -> dict[str, Any]:
         keys = self.keys
         return super().config() | {
+            "num_nextn_predict_layers": self.head_layers,
             "q_lora_rank": keys.size("attention.q_lora_rank"),
             "rope_parameters": self.rope_parameters(),
             "index_n_heads": keys.size("attention.indexer.head_count"),

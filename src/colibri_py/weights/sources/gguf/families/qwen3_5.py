@@ -4,6 +4,7 @@ The converter reorders the value heads, even along the quantized rows of `out_pr
 undone, so the model is told to compute in the file's order.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -12,6 +13,8 @@ from colibri_py.weights.sources.gguf.families.decay import log_rates
 from colibri_py.weights.sources.gguf.families.gqa import HeadsTranslation
 from colibri_py.weights.sources.gguf.families.joined import Joins, joined_qkv
 from colibri_py.weights.sources.gguf.tensors import LazyFloats
+
+_HEAD = re.compile(r"^mtp\.(layers\.0\.)?")
 
 
 class _Hybrid(HeadsTranslation):
@@ -31,6 +34,11 @@ class _Hybrid(HeadsTranslation):
         "mlp.shared_expert.up_proj": "ffn_up_shexp",
         "mlp.shared_expert.down_proj": "ffn_down_shexp",
         "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+        # A prediction head's, which the converter makes one more layer
+        "fc": "nextn.eh_proj",
+        "pre_fc_norm_embedding": "nextn.enorm",
+        "pre_fc_norm_hidden": "nextn.hnorm",
+        "norm": "nextn.shared_head_norm",
     }
 
     def config(self) -> dict[str, Any]:
@@ -49,7 +57,11 @@ class _Hybrid(HeadsTranslation):
             "linear_num_key_heads": key_heads,
             "linear_num_value_heads": heads,
             "gguf_cyclic_keys": True,
+            "mtp_num_hidden_layers": self.head_layers,
         }
+
+    def stored_name(self, name: str) -> str | None:
+        return super().stored_name(_HEAD.sub(f"model.layers.{self.layers}.", name))
 
     def joins(self, layer: int) -> Joins:
         heads, kv_heads, dim = self.heads()
@@ -65,7 +77,7 @@ class _Hybrid(HeadsTranslation):
         if array.name.endswith(".A_log"):
             return log_rates(self, array)
         stored = super().floats(array)
-        if array.name.endswith("norm.weight") and ".linear_attn." not in array.name:
+        if "norm" in array.name and ".linear_attn." not in array.name:
             return lambda: stored() - 1  # The converter has added what the model adds.
         return stored
 
