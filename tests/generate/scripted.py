@@ -19,7 +19,7 @@ class ScriptedEngine:
     vocab_size = VOCAB_SIZE
     stop_ids = frozenset({ENGINE_STOP})
     summary = "scripted"
-    backend = SimpleNamespace(is_gpu=False)
+    backend = SimpleNamespace(is_gpu=False, largest_buffer=2**62)
     plan = SimpleNamespace(cache_slots=1, expert_bytes=10**6)
     chunk = 10**6
     exact = False
