@@ -28,10 +28,13 @@ class Target:
     with_tiles: bool  # the kernels that have them, or the others
     files: tuple[str, str]
     profile: str = "spirv_1_5"
+    # With only a hint, NVIDIA's driver makes a matrix product eight times as slow. With plain
+    # tiles, Slang takes minutes to unroll one.
+    unrolling: str = "[unroll]"
 
 
 TARGETS = [
-    Target("Matrices", True, ("trusting", "matrix_tiles"), "spirv_1_6"),
+    Target("Matrices", True, ("trusting", "matrix_tiles"), "spirv_1_6", "[ForceUnroll]"),
     Target("Careful", False, ("careful", "plain_tiles")),
     Target("Plain", False, ("trusting", "plain_tiles")),
     Target("Plain", True, ("trusting", "plain_tiles")),
@@ -72,7 +75,8 @@ def build(target: Target, share: int, shares: int) -> list[Shader]:
         wanted.append(("cb_probe", (0, 0, False), "0, 2, 2, 0, 0, -1"))
     wanted = wanted[share::shares]
     entries = [f"{name}_entry" for name, _, _ in wanted]
-    modules = compile_entries(translation.text, entries, target.profile)
+    source = translation.text.replace("[unroll]", target.unrolling)
+    modules = compile_entries(source, entries, target.profile)
     return [
         Shader(name, target.variant, finish(module, *memory), needs)
         for (name, memory, needs), module in zip(wanted, modules, strict=True)

@@ -56,7 +56,6 @@ def _pointer(element: str, shape: str, at: str) -> tuple[str, str]:
 RULES = [
     (r"^(#include <metal_stdlib>|using namespace metal;)", ""),
     (r"\[\[\w+(\(\d+\))?\]\]", ""),
-    # Only hints: given code that Slang had unrolled, NVIDIA's driver did not finish compiling.
     (r"^ *#pragma unroll$", "[unroll]"),
     (r"^ *#pragma unroll 1$", "[loop]"),
     (r"^ *#pragma unroll.*", ""),

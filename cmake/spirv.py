@@ -34,9 +34,11 @@ class Op(IntEnum):
     FUNCTION_CALL = 57
     LOAD = 61
     STORE = 62
+    PTR_ACCESS_CHAIN = 67
     DECORATE = 71
     MEMBER_DECORATE = 72
     F_CONVERT = 115
+    S_NEGATE = 126
     F_ADD = 129
     F_SUB = 131
     F_MUL = 133
@@ -80,6 +82,12 @@ class Module:
         for constant in self._each(Op.SPEC_CONSTANT):
             if constant[2] in ids:
                 constant[3] = value
+
+    def refuse_steps_back(self) -> None:
+        """A driver may add to a pointer in 32 bits without a sign, as NVIDIA's does."""
+        negated = {negation[2] for negation in self._each(Op.S_NEGATE)}
+        if any(chain[4] in negated for chain in self._each(Op.PTR_ACCESS_CHAIN)):
+            raise ValueError("a kernel subtracts from a device pointer")
 
     def align_vectors(self) -> None:
         """Metal aligns a vector to its size, which lets a GPU move it at once."""
@@ -166,6 +174,7 @@ def finish(code: bytes, own_words: int, exchange_words: int, has_device_barrier:
     module = Module(code)
     module.set_default(OWN_WORDS, own_words)
     module.set_default(EXCHANGE_WORDS, exchange_words)
+    module.refuse_steps_back()
     module.align_vectors()
     if has_device_barrier:
         module.use_vulkan_model()

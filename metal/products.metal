@@ -62,8 +62,8 @@ inline CbRow cb_paired_row(constant CbProductArguments& args, CbRow first, uint 
   if (args.gated == 0u) {
     row += side * distance;
   } else if (side == 1) {
-    first.codes = first.codes - args.matrix.codes + args.up_codes;
-    first.scales = first.scales - args.matrix.scales + args.up_scales;
+    first.codes += args.up_codes - args.matrix.codes;
+    first.scales += args.up_scales - args.matrix.scales;
   }
   return cb_row_after(first, args.matrix, min(row, args.matrix.rows - 1));
 }

@@ -35,10 +35,11 @@ To* device_cast<To>(ulong address) {
   return (To*)address;
 }
 
+// In 64 bits, which Vulkan does not promise of a pointer's own sum, so that it can step back too.
 // As a function, its parameter would lack a decoration that older validators ask for.
 [ForceInline]
-void operator+=<T, Count : __BuiltinIntegerType>(inout T* address, Count count) {
-  address = address + count;
+void operator+=<T>(inout T* address, ulong count) {
+  address = (T*)((ulong)address + count * sizeof(T));
 }
 
 uint popcount(uint bits) {
