@@ -70,6 +70,7 @@ class Work(NamedTuple):
     title: str
     question: str
     targets: tuple[float, float]  # times the undrafted speed: resident, and streamed
+    most_tokens: int = 200
 
 
 FREE = 0.98  # the least for any work
@@ -77,13 +78,15 @@ EDIT = Work(
     "An edited file",
     f"```python\n{_FILE}```\n\nRename the method `sell` to `dispatch`. Reply with the whole file.",
     (2, 1.5),
+    most_tokens=400,
 )
 WORKS = (
     EDIT,
     Work(
         "A quoted document",
         f"{_DOCUMENT}\n\nAccording to these rules, what must I do before I use the table saw, how "
-        "do I borrow a tool, and what happens to a project that I leave behind?",
+        "do I borrow a tool, and what happens to a project that I leave behind? For each answer, "
+        "quote the sentences that say so.",
         (1.15, FREE),
     ),
     Work(
