@@ -7,6 +7,7 @@ import pytest
 from benchmarks.schemas import as_format, between, record
 from colibri_py.cli.reply import print_ids, speed_line
 from colibri_py.engine import Engine
+from colibri_py.errors import InputError
 from colibri_py.runtime.phase import Phase
 from tests.drafting.oracle import Oracle, free_drafts, load_twice, outcome, with_oracle
 from tests.server.process import CHAT, ask, serving, wait_until
@@ -52,6 +53,26 @@ def test_a_stop_string_inside_an_accepted_draft_ends_the_reply_there(models, ver
     assert outcome(stream.result) == outcome(expected) and stream.stop_string == stop
     (span,) = verified
     assert span.end > len(expected.prompt_ids + expected.ids)
+
+
+def test_a_stream_tells_of_no_piece_that_waits_and_a_cancel_leaves_no_result(models, verified):
+    plain, drafting = models
+    whole = plain.generate("Hi", **LETTERS)
+    with_oracle(drafting, [whole], "right")
+    stream, finished = (drafting.stream("Hi", stop=whole.text[3:5], **LETTERS) for _ in range(2))
+    for count in 1, 2, 3:
+        next(stream), next(finished)
+        assert (stream.ids, stream.stop_string, stream.is_over) == (whole.ids[:count], None, False)
+    assert stream._reply.finish_reason == "stop" and len(verified) == 2
+    with pytest.raises(InputError, match="no result yet"):
+        _ = stream.result
+    assert finished.run_to_end().ids == finished.ids == whole.ids[:5]
+    stream.cancel()
+    with pytest.raises(InputError, match="cancelled"):
+        stream.run_to_end()
+    assert (list(stream), stream.ids) == ([], whole.ids[:3])
+    turn = [*whole.prompt_ids, *stream.ids, 9]
+    assert outcome(drafting.generate(turn, **SEEDED)) == outcome(plain.generate(turn, **SEEDED))
 
 
 @pytest.mark.parametrize("kind", ENFORCED)

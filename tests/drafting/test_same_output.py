@@ -58,6 +58,19 @@ def test_every_family_keeps_its_tokens_and_its_state(name, exact, tmp_path):
         assert cached == len(result.prompt_ids) + len(result.ids) - 1
 
 
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4"])
+def test_windows_let_go_of_pages_among_long_drafts(name, tmp_path):
+    plain, drafting = load_twice(ALL_WRITERS[name](tmp_path), chunk=8)
+    options = SEEDED | {"max_tokens": 120, "logit_bias": dict.fromkeys(plain._stop_ids, -100)}
+    expected = plain.generate(prompt(120), **options)
+    result = with_oracle(drafting, [expected], most=63).generate(prompt(120), **options)
+    assert outcome(result) == outcome(expected)
+    assert 0 < result.stats.accepted_tokens < result.stats.drafted_tokens
+    (window,) = drafting._engine.windows
+    assert (window, 0) not in drafting._scheduler._latest.sequence.pages
+    assert next_turn(drafting, result) == next_turn(plain, expected)
+
+
 @each_instruction_set
 @pytest.mark.parametrize("bits", [4, 8, 16])
 def test_a_seed_has_the_undrafted_bits_in_a_cpus_fast_arithmetic(
@@ -140,22 +153,6 @@ def test_a_stream_goes_on_after_ctrl_c_among_accepted_drafts(folder, place, monk
     with pytest.raises(KeyboardInterrupt):
         stream.run_to_end()
     assert outcome(stream.run_to_end()) == outcome(expected)
-
-
-@both_kinds
-def test_a_stream_hands_out_waiting_pieces_before_it_computes_and_can_be_cancelled(folder):
-    plain, drafting = load_twice(folder, exact=True)
-    expected = plain.generate(prompt(9), **SEEDED)
-    stream = with_oracle(drafting, [expected], "right").stream(prompt(9), **SEEDED)
-    taken = 0
-    while len(stream.ids) < taken + 2:
-        taken += len([next(stream)])
-    known = stream.ids
-    next(stream)
-    assert stream.ids == known == expected.ids[: len(known)]
-    stream.cancel()
-    assert list(stream) == []
-    assert outcome(drafting.generate(prompt(9), **SEEDED)) == outcome(expected)
 
 
 @each_gpu

@@ -32,15 +32,12 @@ def print_pieces(pieces: Iterable[Piece]) -> None:
 
 
 def print_ids(stream: Stream) -> None:
-    """Print the ids on one line, those already generated first. A step may add several."""
+    """Print the ids on one line, those already generated first."""
     line = Channel(sys.stdout)
     try:
-        printed = len(stream.ids)
         line.write(" ".join(map(str, stream.ids)))
         for _ in stream:
-            new = stream.ids[printed:]
-            line.write("".join(f" {token}" for token in new))
-            printed += len(new)
+            line.write(f" {stream.ids[-1]}")
     finally:
         line.end_line()
 

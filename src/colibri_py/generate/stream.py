@@ -18,7 +18,8 @@ from colibri_py.text.replies.pieces import Logprob
 class Stream(Iterator[Piece]):
     """A reply as it is generated: one `Piece` for each token, computed when it is asked for.
 
-    A pass that accepts drafted tokens makes several pieces, which then wait to be taken.
+    A pass that accepts drafted tokens makes several pieces. A caller who iterates still sees one
+    token at a time: `ids`, `result` and the like tell of no piece that is waiting to be taken.
 
     A piece is empty if its token adds nothing yet, being markup, part of a character or perhaps
     the start of a stop string. To cancel, stop iterating, or call `cancel`. A stream that other
@@ -30,6 +31,7 @@ class Stream(Iterator[Piece]):
         self._scheduler = scheduler
         self._reply = Reply(request)
         self._taken = 0  # pieces
+        self._is_iterated = False  # The latest pieces were made by `__next__`.
         self._taking = threading.Lock()
         self._result: Result | None = None
 
@@ -41,21 +43,21 @@ class Stream(Iterator[Piece]):
     @property
     def ids(self) -> list[int]:
         """The ids generated so far."""
-        return self._reply.ids
+        return self._reply.ids[: self._taken if self._is_iterated else None]
 
     @property
     def stop_string(self) -> str | None:
         """The stop string that ended the reply, if one did."""
-        return self._reply.stop_strings.matched
+        return None if self._is_ahead else self._reply.stop_strings.matched
 
     @property
     def result(self) -> Result:
         """The whole reply, once the last piece has been taken."""
-        if self._reply.finish_reason is None and self._reply.error:
-            raise self._reply.error
-        if self._reply.finish_reason is None and self._reply.is_cancelled:
-            raise InputError("this stream was cancelled, so it has no result")
-        if self._reply.finish_reason is None:
+        if self._reply.finish_reason is None or self._is_ahead:
+            if self._reply.error:
+                raise self._reply.error
+            if self._reply.is_cancelled:
+                raise InputError("this stream was cancelled, so it has no result")
             raise InputError("this stream has no result yet: iterate to its end first")
         self._result = self._result or self._reply.result()
         return self._result
@@ -70,8 +72,8 @@ class Stream(Iterator[Piece]):
 
     @property
     def is_over(self) -> bool:
-        """Whether it has ended, failed or been cancelled. Pieces may still wait to be taken."""
-        return self._reply.is_over
+        """Whether it has ended, failed or been cancelled. A `Together` may leave pieces."""
+        return self._reply.is_cancelled or (self._reply.is_over and not self._is_ahead)
 
     @property
     def prompt_logprobs(self) -> list[Logprob]:
@@ -95,6 +97,7 @@ class Stream(Iterator[Piece]):
 
     def run_to_end(self) -> Result:
         """Other threads wait until the whole reply is there."""
+        self._stop_iterating()
         with suppress(CancelledError):
             self._lock.alone(self._advance_to_end)
         return self.result
@@ -104,6 +107,7 @@ class Stream(Iterator[Piece]):
         if reply.is_cancelled:
             raise StopIteration
         if self._taken == len(reply.pieces) and not reply.is_over:
+            self._is_iterated = True
             with suppress(CancelledError):
                 self._lock.alone(self._scheduler.advance, reply)
         with self._taking:  # Several threads may share a stream.
@@ -111,6 +115,14 @@ class Stream(Iterator[Piece]):
                 raise reply.error or StopIteration
             self._taken += 1
             return reply.pieces[self._taken - 1]
+
+    @property
+    def _is_ahead(self) -> bool:
+        return self._is_iterated and self._taken < len(self._reply.pieces)
+
+    def _stop_iterating(self) -> None:
+        """Waiting pieces count from now on, unless a cancel came before them."""
+        self._is_iterated &= self._reply.is_cancelled
 
     def _advance_to_end(self) -> None:
         while not self._reply.is_over:
@@ -128,6 +140,8 @@ class Together:
         first = streams[0]
         if any(stream._lock is not first._lock for stream in streams):
             raise InputError("streams that run together must be of one model")
+        for stream in streams:
+            stream._stop_iterating()
         self._crowd = self._crowd or Crowd(first._scheduler)
         first._lock.alone(self._crowd.step, [stream._reply for stream in streams])
 
