@@ -142,6 +142,7 @@ def test_a_reply_outlasts_a_fault_in_it(error, tiny_k3, monkeypatch, caplog):
     assert not pending
     assert caplog.text.count("draft model failed") == (not is_interrupt)
     assert stream.result.stats.accepted_tokens == stream.result.stats.drafted_tokens
+    assert len(drafting._scheduler.gate._makers[-1]._held) == 1
 
 
 def test_it_moves_to_the_cpu_and_closes_with_the_model(llama):

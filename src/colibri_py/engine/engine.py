@@ -97,7 +97,8 @@ class Engine:
         """Each span's logits or, with `draws`, a `Drawn` for each row of them.
 
         If the sequences have lost their state, the list is empty, and the caller forms its next
-        batch from what `computed` says then.
+        batch from what `computed` says then. It is also empty if a VERIFY pass does not fit, or has
+        logits that are not finite, since rows that might be rejected must harm nothing.
         """
         try:
             loaded = self._settled()
@@ -108,8 +109,11 @@ class Engine:
                 places[sequence] = place
                 starts.append(start)
                 ids += own_ids
-            recorded = loaded.prepare(batch)
-            advances = self.is_recurrent and batch.phase is not Phase.VERIFY
+            verifies = batch.phase is Phase.VERIFY
+            recorded = loaded.prepare_if_it_fits(batch) if verifies else loaded.prepare(batch)
+            if recorded is None:
+                return []
+            advances = self.is_recurrent and not verifies
             self._in_flight = flight = _Flight(recorded, places, set(places) if advances else set())
             recorded.run(loaded.backend, starts, ids, batch.draws, progress)
             drawn = recorded.drawn(loaded.backend) if batch.draws else []
@@ -120,7 +124,10 @@ class Engine:
             flight.has_logits = True
             if all(map(all_finite, logits)):
                 return logits
-            self._recover_from_not_finite(loaded, batch, logits)
+            if verifies:
+                loaded.room.store.forget_overflow()
+            else:
+                self._recover_from_not_finite(loaded, batch, logits)
         except BaseException as error:
             self.recover(error)
         return []

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from colibri_py.engine.head import LoadedHead
 from colibri_py.engine.placement import Placement
 from colibri_py.engine.recordings import Recordings
-from colibri_py.engine.room import Room
-from colibri_py.errors import ContextError
+from colibri_py.engine.room import CrowdedError, Room
+from colibri_py.errors import ComputeError, ContextError, DeviceError
 from colibri_py.memory.claims import Claim
 from colibri_py.memory.plan import Plan
 from colibri_py.models.families import Architecture
@@ -97,6 +97,17 @@ class Loaded:
         assert self.recordings.latest
         return self.recordings.latest
 
+    def prepare_if_it_fits(self, batch: Batch) -> ForwardPass | None:
+        """For VERIFY. Its new pages were not counted by `make_room_to_verify`."""
+        try:
+            return self.prepare(batch)
+        except DeviceError:
+            raise
+        except (ComputeError, ContextError, CrowdedError, MemoryError):
+            self.recordings.free(Phase.VERIFY)
+            self._verified_rows = 0
+            return None
+
     def make_room_to_verify(self, rows: int) -> bool:
         if rows <= self._verified_rows:
             return True
@@ -170,10 +181,10 @@ class Loaded:
         # Counting all that is held lets passes of several lengths stay recorded.
         beside = max(scratch, self.recordings.scratch_bytes_beside(Phase.VERIFY))
         with_drafts = beside + self._verified_rows * plan.verified_row_bytes
-        if shape.phase is Phase.VERIFY:
+        if shape.phase is not Phase.PREFILL and self.room.affords(ends, with_drafts):
             return with_drafts
-        if shape.phase is Phase.DECODE and self.room.affords(ends, with_drafts):
-            return with_drafts
+        if shape.phase is Phase.VERIFY:  # Snapshots, others' state or experts would have to go.
+            raise MemoryError
         if not self.room.affords(ends, scratch + self.recordings.scratch_bytes):
             self.recordings.free(Phase.VERIFY)
         self._verified_rows = 0

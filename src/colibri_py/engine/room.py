@@ -86,6 +86,8 @@ class Room:
 
     def affords(self, lengths: Lengths, scratch: int) -> bool:
         """Whether so much scratch fits with nothing dropped, but for a few cached experts."""
+        if scratch == self._latest_scratch and not self.store.shortfall(lengths):
+            return True  # without counting the snapshots' pages, at each change of a draft's length
         plan, need = self._placement.plan, _Need(lengths, scratch)
         experts = self._placement.expert_bytes
         if plan.cache_slots is not None:

@@ -71,6 +71,7 @@ class Reply:
         error: What ended it, among requests that go on.
         prompt_logprobs: As in `Result`, as far as they are known.
         drafters: What guesses at its next tokens, until it is over.
+        undrafted_until: The end of a draft that the engine refused. Plain passes go that far.
     """
 
     def __init__(self, request: Request) -> None:
@@ -87,6 +88,7 @@ class Reply:
         self.error: Exception | None = None
         self.prompt_logprobs: list[Logprob] = []
         self.drafters: list[Drafter] = []
+        self.undrafted_until = 0
         self._penalties = Penalties(request.sampling, request.prompt_ids)
         self._turn_parser = request.parser if isinstance(request.parser, TurnParser) else None
         self._sampler = Sampler(request.sampling)

@@ -1,17 +1,20 @@
 """From a request to its tokens, behind `Stream`, the commands and the server."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
 
 from colibri_py.engine import Engine
-from colibri_py.errors import DeviceError
+from colibri_py.errors import ColibriError, DeviceError
 from colibri_py.generate.batches import need_of, next_batch
-from colibri_py.generate.drafting.gate import Gate
+from colibri_py.generate.drafting.gate import Drafts, Gate
 from colibri_py.generate.prefixes import Prefixes
 from colibri_py.generate.reply import Reply
 from colibri_py.runtime.phase import Phase
 from colibri_py.state.sequence import Span
+
+_log = logging.getLogger(__name__)
 
 
 class CancelledError(Exception):
@@ -75,14 +78,22 @@ class Scheduler:
 
     def step(self, replies: list[Reply], most_rows: int) -> None:
         """One pass, for replies that have the same need."""
-        gate = self.gate if need_of(replies[0], self.engine).is_token else None
-        batch = next_batch(replies, self.engine, most_rows, gate.drafts(replies) if gate else {})
+        need = need_of(replies[0], self.engine)
+        gate = self.gate if need.is_token else None
+        drafts = self._drafts(gate, replies) if gate else {}
+        if need_of(replies[0], self.engine) is not need:  # The GPU failed under a drafter.
+            return
+        batch = next_batch(replies, self.engine, most_rows, drafts)
         stop_clock = gate and gate.start_clock(replies, batch)
         owners = {reply.sequence: reply for reply in replies}
         served = [(owners[span.sequence], span) for span in batch.spans]
         logits = self.engine.run(batch, partial(self._report, served))
+        if not logits:  # State was lost, or the drafts were refused.
+            for reply, draft in drafts.items():
+                reply.undrafted_until = len(reply.sequence.ids) + len(draft)
+            return
         at_cuts, for_head = [], {}
-        for (reply, span), rows in zip(served, logits, strict=False):  # none, if state was lost
+        for (reply, span), rows in zip(served, logits, strict=True):
             try:
                 kept = reply.accept(span, rows)
             except DeviceError as error:  # A draw may have to fetch the logits.
@@ -97,7 +108,7 @@ class Scheduler:
                 for_head[span.sequence] = kept
             if span.end in reply.cuts and not isinstance(rows, list):
                 at_cuts.append((reply, rows[-1:].copy()))
-        if stop_clock and logits:
+        if stop_clock:
             stop_clock()
         if for_head:
             self.engine.feed_head(batch, for_head)
@@ -105,8 +116,22 @@ class Scheduler:
             for reply, last_row in at_cuts:
                 self.prefixes.keep(reply, last_row)
 
+    def _drafts(self, gate: Gate, replies: list[Reply]) -> Drafts:
+        if any(reply.sequence.computed < reply.undrafted_until for reply in replies):
+            return {}
+        try:
+            return gate.drafts(replies)
+        except BaseException as error:
+            for reply in replies:  # Ctrl-C may have caught a drafter halfway through a token.
+                reply.drafters = []
+            if isinstance(error, ColibriError) or not isinstance(error, Exception):
+                raise  # It is the model's or the user's, and not a drafter's own.
+            _log.warning("drafting failed, so replies go on without it: %r", error)
+            self.gate = None
+            return {}
+
     def _wants_head(self, reply: Reply) -> bool:
-        if self.engine.head is None or reply.is_over:
+        if self.engine.head is None or self.gate is None or reply.is_over:
             return False
         return reply.request.sampling.seed is None or self.engine.rounds_drafts_alike
 

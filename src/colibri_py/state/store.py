@@ -50,6 +50,10 @@ class StateStore:
         """Whether a number has been beyond the half range, in pages that are not float32."""
         return bool(np.isnan(self._backend.read(self.memory.overflow)).any())
 
+    def forget_overflow(self) -> None:
+        """After a pass whose rows will all be written again."""
+        self._backend.write(self.memory.overflow, np.zeros((1, 1), np.float32))
+
     def wanted(self, lengths: Lengths, rows: int | None = None) -> Counter[Pool]:
         """The places that `provide` would take of each pool."""
         waiting = {

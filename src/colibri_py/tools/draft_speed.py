@@ -45,7 +45,7 @@ def draft_speed(
         started, span = perf_counter(), sequence.span(len(sequence.ids))
         draws = (draw,) * count if engine.can_draw else ()
         if not engine.run(Batch(phase, [span], count, draws=draws, counts_logits=True)):
-            raise InputError("the model lost its state while drafts were timed: try again")
+            raise InputError("drafts could not be timed: a pass lacked memory, or failed")
         engine.commit(span, count)
         return perf_counter() - started
 

@@ -76,7 +76,8 @@ class DraftModel:
         sequence = taken.sequence if taken else Sequence()
         del sequence.ids[shared:]
         sequence.computed = shared
-        others = [held for held in self._held if held is not taken]
+        # After Ctrl-C a reply gets new drafters, and has no more use for its earlier state.
+        others = [held for held in self._held if held is not taken and held.reply() is not reply]
         idle = [held for held in others if held.is_idle and self._reuse][-DRAFTING_REPLIES:]
         own = _Held(weakref.ref(reply), reply.request.sampling.owner, sequence)
         self._held = [*idle, *(held for held in others if not held.is_idle), own]
@@ -177,7 +178,7 @@ class ModelDrafter(Chain):
         return guesses
 
     def _step(self, engine: Engine, phase: Phase, span: Span) -> int | None:
-        """The likeliest token after the span, or None if its state was lost."""
+        """The likeliest token after the span, or None if the engine gave no logits."""
         known = min(self._reply.request.known_ids, engine.vocab_size)
         draws = (request_for_best(known),) * engine.can_draw
         recordings, started = engine.recordings_made, perf_counter()

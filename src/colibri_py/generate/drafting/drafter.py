@@ -30,13 +30,7 @@ class Acceptance:
         self._tried = [0.0] * len(priors)
 
     def record(self, level: int, is_right: bool) -> None:
-        self._right[level] += is_right
-        self._tried[level] += 1
-        self.fade(level)
-
-    def fade(self, level: int) -> None:
-        """Move a little towards the prior, so that a level that was given up is tried again."""
-        self._right[level] *= _MEMORY
-        self._tried[level] *= _MEMORY
+        self._right[level] = (self._right[level] + is_right) * _MEMORY
+        self._tried[level] = (self._tried[level] + 1) * _MEMORY
         right = self._right[level] + _PRIOR_WEIGHT * self._priors[level]
         self.chances[level] = right / (self._tried[level] + _PRIOR_WEIGHT)
