@@ -32,7 +32,8 @@ def folder(request, tmp_path_factory):
 
 
 def load(folder, backend="cpu", **options):
-    options = {"bits": 16, "exact": True, "ctx": 512, "threads": 1} | options
+    """Without drafts, whose rejected rows would count among those computed."""
+    options = {"bits": 16, "exact": True, "ctx": 512, "threads": 1, "no_draft": True} | options
     return colibri_py.load(folder, backend=backend, **options)
 
 
