@@ -39,7 +39,7 @@ def test_without_a_recurrent_state_the_depth_is_filled_once():
 def test_the_figures_keep_prefill_and_decode_apart(monkeypatch):
     monkeypatch.setattr("colibri_py.tools.benchmark.perf_counter", iter([0, 2, 2, 2.5]).__next__)
     run = next(measurements(ScriptedEngine([5] * 4), Lengths(prompt=8, decode=3)))
-    assert astuple(run) == (2, 4, 6, 0.75, 0, 0, 1000, *[None] * 6)
+    assert astuple(run) == (2, 4, 6, 0.75, 0, 0, 1000, *[None] * 11)
 
 
 class ScriptedGpu(ScriptedEngine):
@@ -60,7 +60,7 @@ class ScriptedGpu(ScriptedEngine):
 def test_a_gpu_is_measured_for_each_decode_token(monkeypatch):
     monkeypatch.setattr("colibri_py.tools.benchmark.perf_counter", iter([0, 2, 2, 2.5]).__next__)
     run = next(measurements(ScriptedGpu([5] * 4), Lengths(prompt=8, decode=3)))
-    assert astuple(run)[-6:] == (93, 1, 2000, 8, 512, 0.6)
+    assert astuple(run)[7:13] == (93, 1, 2000, 8, 512, 0.6)
 
 
 def test_peak_memory_is_not_that_of_the_parent():
