@@ -35,6 +35,7 @@ _KINDS = {
     "integrated": "a PC with an integrated GPU",
 }
 _LEAST_FIGURE = 0.001
+_MOST_MACHINES = 256
 
 
 def _check_figures(ctx: click.Context, option: click.Parameter, value: Any) -> Any:
@@ -65,9 +66,35 @@ def _figure(*names: str, unit: str, **attributes: Any) -> Decorator:
     multiple=True,
     help="How fast a drive reads. Repeat it for each drive that holds a copy of the model.",
 )
+@click.option(
+    "--machines",
+    type=click.IntRange(1, _MOST_MACHINES),
+    metavar="N",
+    help="Also estimate a cluster of this many such machines.",
+)
+@_figure(
+    "--link-speed",
+    unit="GB/S",
+    default=1.1,
+    help="What the cluster's network carries. By default 1.1, as for 10 GbE.",
+)
+@_figure(
+    "--link-delay",
+    unit="MS",
+    default=1.0,
+    help="What a layer's call to another machine and its reply take. By default 1.",
+)
 @plan_options
 @json_option
-def plan(source: str, settings: Settings, as_json: bool, **figures: Any) -> None:
+def plan(
+    source: str,
+    settings: Settings,
+    as_json: bool,
+    machines: int | None,
+    link_speed: float,
+    link_delay: float,
+    **figures: Any,
+) -> None:
     """Show what goes where, and estimate the speed.
 
     MODEL is a folder, which needs only config.json, a GGUF file, or a Hugging Face id, of which no
@@ -75,6 +102,8 @@ def plan(source: str, settings: Settings, as_json: bool, **figures: Any) -> None
     machine, and nothing is measured.
     """
     from colibri_py.hub.locate import preview
+    from colibri_py.memory.budget import GB
+    from colibri_py.tools.forecast.cluster import Cluster
     from colibri_py.tools.forecast.machine import Given, other_machine
     from colibri_py.tools.forecast.report import forecast
 
@@ -82,10 +111,15 @@ def plan(source: str, settings: Settings, as_json: bool, **figures: Any) -> None
     with as_usage_error():
         other_machine(given, settings)
     warn_unused(["cache_dir"], "on a plan, which prepares no weights")
+    cluster = Cluster(machines, link_speed * GB, link_delay / 1000) if machines else None
+    if not cluster:
+        warn_unused(["link_speed", "link_delay"], "without --machines")
     with ExitStack() as previews:
         model = previews.enter_context(preview(source, settings.dirs))
         draft = previews.enter_context(preview(settings.draft)).path if settings.draft else None
-        report = forecast(model.path, replace(settings, cache_dir=None, draft=draft), given)
+        report = forecast(
+            model.path, replace(settings, cache_dir=None, draft=draft), given, cluster
+        )
     if model.download_bytes and not report["machine"]:
         report["disk"]["download_bytes"] = model.download_bytes
     if "vram" not in report["origins"]:
@@ -123,6 +157,10 @@ def _as_text(source: str, report: dict[str, Any], drives: int) -> str:
     for heading, rows in sections.items():
         if rows:
             lines += ["", heading, *(f"  {next(aligned)}" for _ in rows)]
+    if report["cluster"]:
+        lines += _cluster_lines(
+            report["cluster"], report["estimate"]["tok_s"], report["plan"]["chunk"]
+        )
     if drives > 1 and "drive" in report["origins"] and report["disk"]["prepared_bytes"]:
         lines += ["", "Prepared weights lie on one drive. `colibri convert` gives a model to copy."]
     if wired := report["wired_limit"]:
@@ -133,6 +171,34 @@ def _as_text(source: str, report: dict[str, Any], drives: int) -> str:
             f"  sudo sysctl iogpu.wired_limit_mb={wired['mb']}",
         ]
     return "\n".join(lines)
+
+
+def _cluster_lines(cluster: dict[str, Any], alone_tok_s: float, chunk: int) -> list[str]:
+    machines, estimate = cluster["machines"], cluster["estimate"]
+    count = len(machines)
+    shares = [("share", "download", "prepared", "experts in memory", "")]
+    for number, machine in enumerate(machines, 1):
+        sizes = (_size(machine[f"{key}_bytes"]) for key in ("download", "prepared", "held_expert"))
+        download, prepared, held = sizes
+        remark = "and the trunk" if number == 1 else ""
+        shares.append((f"{number}/{count}", download, prepared, held, remark))
+    delay = f"and {cluster['delay_s'] * 1000:g} ms a layer"
+    gain = f"{estimate['tok_s'] / alone_tok_s:.1f} times one machine's speed"
+    rows = [
+        ("link", f"{_size(cluster['link_bytes_s'])}/s", delay),
+        ("expert hits", f"{estimate['expert_hit_rate']:.0%}", ""),
+        ("decoding", _rate(estimate["tok_s"]), gain if count > 1 else ""),
+    ]
+    if bound := estimate["prefill_bound"]:
+        remark = f"at most: what the {bound} allows in chunks of {chunk:,}, without computing"
+        rows.append(("prefill", _rate(estimate["prefill_tok_s"]), remark))
+    such = f"{count} such machines" if count > 1 else "1 such machine"
+    return [
+        *("", f"Shares of {such}"),
+        *(f"  {line}" for line in columns(shares, "<>>><")),
+        *("", f"Estimate for {such}"),
+        *(f"  {line}" for line in columns(rows, "<><")),
+    ]
 
 
 def _memory_rows(plan: dict[str, Any]) -> list[_Row]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from colibri_py.engine.drafter_plan import Described, plan_with_drafters
 from colibri_py.engine.selection import Vet, refuse_small_card, start_on_best_backend
-from colibri_py.errors import CheckpointError, ComputeError
+from colibri_py.errors import CheckpointError, ComputeError, InputError
 from colibri_py.memory.budget import (
     GB,
     Budget,
@@ -24,6 +24,7 @@ from colibri_py.models.families import build, family_of
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import Backend, cpu_backend
 from colibri_py.tools.forecast.bandwidth import bus_bandwidth, drive_speed, memory_bandwidth
+from colibri_py.tools.forecast.cluster import Cluster, estimate_cluster, owners_of
 from colibri_py.tools.forecast.estimate import Bandwidths, estimate
 from colibri_py.tools.forecast.machine import (
     ASSUMED_MAC_SPEED,
@@ -34,9 +35,10 @@ from colibri_py.tools.forecast.machine import (
     kind_of,
     other_machine,
 )
-from colibri_py.tools.forecast.sizes import prepared_bytes, token_work
+from colibri_py.tools.forecast.sizes import disk_of_shares, prepared_bytes, routing_of, token_work
 from colibri_py.tools.forecast.upgrades import bottleneck, speed_fields, upgrades
 from colibri_py.weights.config import Config, names_gguf
+from colibri_py.weights.share import Marker
 from colibri_py.weights.source import FileSource
 from colibri_py.weights.sources.config_only import ConfigSource
 from colibri_py.weights.sources.opening import open_source, weight_files
@@ -77,7 +79,9 @@ class _Choice:
     remark: str = ""
 
 
-def forecast(folder: Path, settings: Settings, given: Given | None = None) -> dict[str, Any]:
+def forecast(
+    folder: Path, settings: Settings, given: Given | None = None, cluster: Cluster | None = None
+) -> dict[str, Any]:
     """What `colibri plan --json` prints. `folder` needs only config.json, or is a GGUF file."""
     given = given or Given()
     machine = other_machine(given, settings)
@@ -86,6 +90,8 @@ def forecast(folder: Path, settings: Settings, given: Given | None = None) -> di
     shards, files = _open(folder, settings.shard_folders)
     source = files or ConfigSource(config)
     model = build(source)
+    if cluster and not model.manifest.experts:
+        raise InputError("this model has no experts to share out, so leave out --machines")
     draft = _described(Path(settings.draft)) if settings.draft else None
     planner = partial(_make_plan, Described(model, source), draft)
 
@@ -113,7 +119,9 @@ def forecast(folder: Path, settings: Settings, given: Given | None = None) -> di
 
     present = sum(shard.stat().st_size for shard in shards)
     whole = source.release_bytes(model.manifest) if isinstance(source, ConfigSource) else present
-    return {
+    if Marker.read(folder):  # the whole model is a download of its own
+        present = 0
+    report: dict[str, Any] = {
         "backend": machine.backend if machine else backend and backend.name,
         "remark": choice.remark,
         "machine": machine and {"kind": machine.kind, "ram": settings.ram, "vram": settings.vram},
@@ -146,7 +154,27 @@ def forecast(folder: Path, settings: Settings, given: Given | None = None) -> di
         "estimate": asdict(estimate(plan, work, speeds)),
         "bottleneck": bottleneck(choice.kind, plan, work, speeds),
         "upgrades": upgrades(choice.kind, plan, work, speeds, choice.budget, plan_within),
+        "cluster": None,
     }
+    if cluster:
+        is_asked = settings.expert_cache is not None
+        owners = owners_of(plan, work, choice.budget, cluster.machines, is_cache_asked=is_asked)
+        speed = estimate_cluster(plan, work, routing_of(model.manifest), speeds, cluster, owners)
+        disks = disk_of_shares(model.manifest, source, plan.bits, whole, cluster.machines)
+        report["cluster"] = {
+            "link_bytes_s": cluster.link_bytes_s,
+            "delay_s": cluster.delay_s,
+            "machines": [
+                {
+                    "held_expert_bytes": owner.slots * plan.slot_bytes,
+                    "download_bytes": whole if names_gguf(folder) else share,
+                    "prepared_bytes": prepared,
+                }
+                for owner, (share, prepared) in zip(owners, disks, strict=True)
+            ],
+            "estimate": asdict(speed),
+        }
+    return report
 
 
 def _described(folder: Path) -> Described:

@@ -1,10 +1,14 @@
 """The bytes of a model that a token reads, and those that are kept on disk once quantized."""
 
+from dataclasses import replace
+
 from colibri_py.memory.plan import Plan
 from colibri_py.models.families import Architecture
+from colibri_py.tools.forecast.cluster import Routing
 from colibri_py.tools.forecast.estimate import TokenWork
 from colibri_py.weights.layouts import AS_STORED, lay_out
 from colibri_py.weights.manifest import Manifest
+from colibri_py.weights.share import COMPARED_EXPERT, Share
 from colibri_py.weights.source import Source
 from colibri_py.weights.sources.container import CONFIG_KEY
 
@@ -22,6 +26,30 @@ def token_work(model: Architecture, source: Source, plan: Plan) -> TokenWork:
         routed_experts=sum(entry.top_k for entry in experts),
         all_experts=sum(entry.count for entry in experts),
     )
+
+
+def routing_of(manifest: Manifest) -> Routing:
+    return Routing(len(manifest.experts), manifest.experts[0].parts(0).gate.cols)
+
+
+def disk_of_shares(
+    manifest: Manifest, source: Source, bits: int, model_bytes: int, machines: int
+) -> list[tuple[int, int]]:
+    """For each machine, the bytes of its share and of the weights that it prepares from that."""
+    groups = lay_out(manifest, source, AS_STORED).experts.values()
+    expert_bytes = sum(group.count * group.size for group in groups)
+    of_trunk = prepared_bytes(replace(manifest, experts=[]), source, bits)
+    of_experts = prepared_bytes(manifest, source, bits) - of_trunk
+    sizes = []
+    for number in range(1, machines + 1):
+        ids = Share(number, machines).experts
+        held = sum(len({COMPARED_EXPERT, *ids(group.count)}) * group.size for group in groups)
+        prepared = of_experts * held // expert_bytes
+        if number == 1:
+            sizes.append((model_bytes - expert_bytes + held, of_trunk + prepared))
+        else:
+            sizes.append((held, prepared))
+    return sizes
 
 
 def prepared_bytes(manifest: Manifest, source: Source, bits: int) -> int:
