@@ -27,11 +27,13 @@ def check(source: str, deep: bool, dirs: Sequence[str]) -> None:
     MODEL is a folder, a GGUF file, or a Hugging Face id in the cache: nothing is downloaded. The
     exit status is 1 if anything is wrong.
     """
-    from colibri_py.hub.locate import locate_offline
+    from colibri_py.hub.locate import locate_offline, locate_share
     from colibri_py.memory.budget import size_text
+    from colibri_py.weights.share import require_whole
 
     gc.disable()  # it would go through a large model's tensors again and again, for nothing
-    folder = locate_offline(source)
+    folder = locate_share(source, dirs) or locate_offline(source)
+    require_whole(folder)
     problems, files = _inspect(folder, [expand_folder(other) for other in dirs])
     if deep:
         problems += _read_through(files)

@@ -12,12 +12,14 @@ import click
 
 from colibri_py.cli.options import json_option, model_argument, setting_option, yes_option
 from colibri_py.cli.terminal import note, printable, show
+from colibri_py.cli.usage import as_usage_error, warn_unused
 from colibri_py.errors import InputError
 from colibri_py.files import expand_folder
 from colibri_py.options import Settings
 from colibri_py.tools.columns import columns
 
 if TYPE_CHECKING:
+    from colibri_py.hub.names import HubName
     from colibri_py.hub.stored import Stored
 
 _STATES = {
@@ -31,8 +33,15 @@ _STATES = {
 @click.command()
 @click.argument("hub_id", metavar="ID")
 @setting_option("dirs", help="A folder with shards that need no download. May be repeated.")
+@click.option(
+    "--share",
+    "shares",
+    metavar="K/N",
+    multiple=True,
+    help="Fetch only what machine K of a cluster of N needs. May be repeated, or be a span: 2-3/4.",
+)
 @yes_option
-def pull(hub_id: str, dirs: tuple[str, ...], yes: bool) -> None:
+def pull(hub_id: str, dirs: tuple[str, ...], shares: tuple[str, ...], yes: bool) -> None:
     """Download a model, and print where it is.
 
     ID is a Hugging Face id: owner/name, or owner/name:Q4_K_M for one GGUF quantization. Only what
@@ -43,13 +52,31 @@ def pull(hub_id: str, dirs: tuple[str, ...], yes: bool) -> None:
     from colibri_py.models.families import family_of
     from colibri_py.weights.config import Config
 
-    if not hub_name(hub_id):
+    if not (name := hub_name(hub_id)):
         is_folder = (hub_id and expand_folder(hub_id).is_dir()) or local_model(hub_id).is_dir()
         kind = "folder" if is_folder else "file"
         raise click.UsageError(f"{hub_id} is a {kind} here, so a run needs no download")
+    if shares:
+        _pull_share(name, shares, yes)
+        return
     folder = locate_for("text", hub_id, Settings(dirs=dirs), yes=yes)
     family_of(Config.read(folder))  # another program may have downloaded it
     note(f"{hub_id} is ready to run")
+    show(str(folder))
+
+
+def _pull_share(name: HubName, spellings: tuple[str, ...], yes: bool) -> None:
+    from colibri_py.hub.share import pull_share
+    from colibri_py.weights.share import Marker, parse_shares
+
+    with as_usage_error():
+        shares = parse_shares(spellings)
+    warn_unused(["dirs"], "on a share, which lies in one folder")
+    folder = pull_share(name, shares, yes=yes)
+    if marker := Marker.read(folder):
+        note(f"{marker.name} of {name} is ready for `colibri cluster`")
+    else:
+        note(f"all of {name} is here already, and serves as any share")
     show(str(folder))
 
 
@@ -66,6 +93,7 @@ def list_models(dirs: tuple[str, ...], cache_dir: str | None, as_json: bool) -> 
         {
             "name": model.name,
             "state": model.state(folders),
+            "share": _share(model),
             "folder": str(model.download or model.name),
             "download_bytes": model.download_bytes,
             "prepared_bytes": model.prepared_bytes,
@@ -111,6 +139,27 @@ def rm(source: str, prepared: bool, cache_dir: str | None, yes: bool) -> None:
     note(f"Removed {size}.")
 
 
+def _share(model: Stored) -> dict[str, list[str]] | None:
+    from colibri_py.weights.share import spell_shares
+
+    if not (marker := model.share):
+        return None
+    return {"held": spell_shares(marker.held), "pending": spell_shares(marker.pending)}
+
+
+def _state(model: dict[str, Any]) -> str:
+    if os.path.isfile(model["name"]):  # noqa: PTH113
+        return "your own file"
+    if not (share := model["share"]):
+        return _STATES[model["state"]]
+    parts = ["ready"] if model["state"] == "ready" else []
+    if share["held"]:
+        parts.append(f"share {' and '.join(share['held'])}")
+    if options := " ".join(f"--share {one}" for one in share["pending"]):
+        parts.append(f"incomplete: `colibri pull {options}` fetches the rest")
+    return "; ".join(parts)
+
+
 def _row(model: dict[str, Any]) -> tuple[str, ...]:
     bits = sorted({file["bits"] for file in model["prepared"]})
     return (
@@ -118,7 +167,7 @@ def _row(model: dict[str, Any]) -> tuple[str, ...]:
         _size(model["download_bytes"]),
         _size(model["prepared_bytes"]),
         ", ".join(map(str, bits)) or "-",
-        "your own file" if os.path.isfile(model["name"]) else _STATES[model["state"]],  # noqa: PTH113
+        _state(model),
     )
 
 
@@ -135,6 +184,8 @@ def _to_be_removed(model: Stored) -> str:
             what = f"the download of {model.copies[0].quantization.name}"
         elif not model.download.is_symlink() and (copies := stored_copies(model.name)):
             what += f", with {', '.join(sorted({copy.quantization.name for copy in copies}))}"
+        if model.share and not model.download.is_symlink():
+            what += f", with {model.share.name}"
         rows.insert(0, (_size(model.download_bytes), what, str(place)))
         ending = "Other programs that use the Hugging Face cache lose the download too."
     return "\n".join(["This removes:", *(f"  {row}" for row in columns(rows, "><<")), ending])

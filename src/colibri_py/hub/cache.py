@@ -18,6 +18,7 @@ from colibri_py.weights.checksums import SHA256
 
 GIT_HASH = re.compile(r"[0-9a-f]{40}")
 _SHARD_OPENING = re.compile(rb"(?s)GGUF|.{4}\0{4}\{")  # or a header's length and first byte
+SHARE_PLACE = "colibri/share"  # within a model's folder in the cache
 
 Listing = dict[str, int]  # the size of each file of a commit
 
@@ -144,6 +145,11 @@ def hub_cache() -> Path:
 
 def model_root(hub_id: str) -> Path:
     return hub_cache() / f"models--{hub_id.replace('/', '--')}"
+
+
+def share_folder(hub_id: str) -> Path:
+    """Apart from the snapshots, where a file of the right size would pass for a whole one."""
+    return model_root(hub_id) / SHARE_PLACE
 
 
 def _write(path: Path, text: str) -> None:

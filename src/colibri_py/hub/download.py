@@ -63,9 +63,7 @@ def _download(hub: Hub, snapshot: Snapshot, names: Sequence[str], yes: bool) -> 
         asked = [pool.submit(_describe, hub, snapshot, name) for name in names]
         files = sorted((done.result() for done in as_completed(asked)), key=lambda file: file.name)
         needed = sum(file.missing_bytes() for file in files)
-        _check_room(hub.hub_id, snapshot.folder, needed)
-        if needed > ASK_ABOVE_BYTES and not yes:
-            _ask(hub.hub_id, snapshot.folder, needed)
+        require_room_and_consent(hub.hub_id, snapshot, needed, yes)
         with tqdm(desc=hub.hub_id, total=needed, unit="B", unit_scale=True, delay=1) as bar:
             fetches = [pool.submit(_fetch, hub, snapshot, file, bar.update) for file in files]
             for fetch in as_completed(fetches):
@@ -85,17 +83,23 @@ def _describe(hub: Hub, snapshot: Snapshot, name: str) -> _File:
     return _File(name, url, facts.size, snapshot.blobs / facts.etag)
 
 
-def _check_room(hub_id: str, snapshot: Path, needed: int) -> None:
+def require_room_and_consent(what: str, snapshot: Snapshot, needed: int, yes: bool) -> None:
+    _check_room(what, snapshot.folder, needed)
+    if needed > ASK_ABOVE_BYTES and not yes:
+        _ask(what, snapshot.folder, needed)
+
+
+def _check_room(what: str, snapshot: Path, needed: int) -> None:
     free = shutil.disk_usage(snapshot).free
     if needed > free:
         raise CheckpointError(
-            f"{hub_id} needs {needed / 1e9:,.1f} GB more in {snapshot.parents[2]}, but only "
+            f"{what} needs {needed / 1e9:,.1f} GB more in {snapshot.parents[2]}, but only "
             f"{free / 1e9:,.1f} GB are free: set HF_HUB_CACHE to a folder on another drive"
         )
 
 
-def _ask(hub_id: str, snapshot: Path, needed: int) -> None:
-    download = f"{hub_id} needs a download of {needed / 1e9:,.1f} GB into {snapshot.parents[2]}"
+def _ask(what: str, snapshot: Path, needed: int) -> None:
+    download = f"{what} needs a download of {needed / 1e9:,.1f} GB into {snapshot.parents[2]}"
     if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
         raise InputError(f"{download}: allow it with --yes, or yes=True in Python")
     try:
@@ -103,7 +107,7 @@ def _ask(hub_id: str, snapshot: Path, needed: int) -> None:
     except click.Abort:
         agreed = False
     if not agreed:
-        raise InputError(f"{hub_id} was not downloaded")
+        raise InputError(f"{what} was not downloaded")
 
 
 def _fetch(hub: Hub, snapshot: Snapshot, file: _File, advance: _Advance) -> None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from colibri_py.errors import CheckpointError
 from colibri_py.files import Folder, expand_folder
 from colibri_py.hub.names import hub_name, local_model
+from colibri_py.weights.share import MARKER_FILE, usable_marker
 
 
 class Preview(NamedTuple):
@@ -58,6 +59,23 @@ def preview(model: Folder, dirs: Sequence[Folder] = ()) -> Iterator[Preview]:
         return
     with outlined_gguf(name, [expand_folder(other) for other in dirs]) as outlined:
         yield Preview(*outlined)
+
+
+def locate_share(model: Folder, dirs: Sequence[Folder] = ()) -> Path | None:
+    """The folder of what `pull --share` fetched for an id, unless the whole model is here too."""
+    if not (name := hub_name(os.fspath(model))) or name.quantization:
+        return None
+    from colibri_py.hub.cache import Snapshot, share_folder
+    from colibri_py.hub.model import is_whole
+
+    folder = share_folder(name.hub_id)
+    if not (folder / MARKER_FILE).exists():
+        return None
+    cached = Snapshot.current(name.hub_id)
+    if cached and is_whole(cached, [expand_folder(other) for other in dirs]):
+        return None
+    usable_marker(folder)
+    return folder
 
 
 def locate_offline(model: Folder) -> Path:

@@ -81,10 +81,10 @@ def config_folder(hub_id: str) -> Path | None:
     try:
         with talking_to_hub(hub_id):
             hub = Hub(hub_id)
-            snapshot, listing = _choose_commit(hub, cached, ())
+            snapshot, listing = choose_commit(hub, cached, ())
             if is_only_gguf(listing):
                 return None
-            _fetch_small_files(hub, snapshot, listing, _CONFIG_FILES.intersection(listing))
+            fetch_small_files(hub, snapshot, listing, _CONFIG_FILES.intersection(listing))
     except CheckpointError:
         if has_only_gguf(hub_id):
             return None
@@ -104,10 +104,10 @@ def _complete(
     check: Callable[[Path], None] | None,
 ) -> Path | None:
     """The small files come first: they show whether the model can run, and which shards it has."""
-    snapshot, listing = _choose_commit(hub, cached, dirs)
+    snapshot, listing = choose_commit(hub, cached, dirs)
     if is_only_gguf(listing):
         return None
-    _fetch_small_files(hub, snapshot, listing, _small_files(listing))
+    fetch_small_files(hub, snapshot, listing, small_files(listing))
     foreign.refuse_foreign_config(snapshot.folder, read_json(snapshot.folder / "config.json"))
     shards = _lacking_shards(snapshot, listing, dirs)
     if shards and check:
@@ -121,7 +121,7 @@ def _complete(
     return snapshot.folder
 
 
-def _choose_commit(
+def choose_commit(
     hub: Hub, cached: Snapshot | None, dirs: Sequence[Path]
 ) -> tuple[Snapshot, Listing]:
     """The latest, unless weights of another are there: mending must not change the model."""
@@ -141,9 +141,7 @@ def _choose_commit(
     return snapshot, listing
 
 
-def _fetch_small_files(
-    hub: Hub, snapshot: Snapshot, listing: Listing, names: Iterable[str]
-) -> None:
+def fetch_small_files(hub: Hub, snapshot: Snapshot, listing: Listing, names: Iterable[str]) -> None:
     names = _unsound(snapshot, listing, names)
     for name in names:
         if listing[name] > MOST_TABLE_BYTES:
@@ -154,10 +152,17 @@ def _fetch_small_files(
     download(hub, snapshot, names, yes=True)
 
 
+def is_whole(snapshot: Snapshot, dirs: Sequence[Path]) -> bool:
+    """Whether it has all of a model in safetensors."""
+    with suppress(CheckpointError):
+        return not _is_listed_as_gguf(snapshot) and not lacking_files(snapshot, dirs)
+    return False
+
+
 def lacking_files(snapshot: Snapshot, dirs: Sequence[Path]) -> list[str]:
     """The files to fetch, as far as the cache can tell. The shards follow from the small files."""
     if (listing := snapshot.listing()) is not None:
-        small = _unsound(snapshot, listing, _small_files(listing))
+        small = _unsound(snapshot, listing, small_files(listing))
         if not _VOCABULARY_FILES.issuperset(small):
             return small
         with suppress(CheckpointError):  # a broken index, which the hub may have mended since
@@ -175,16 +180,19 @@ def lacking_files(snapshot: Snapshot, dirs: Sequence[Path]) -> list[str]:
 
 
 def _lacking_shards(snapshot: Snapshot, listing: Listing, dirs: Sequence[Path]) -> list[str]:
-    return _lacking(snapshot, listing, dirs, _needed_shards(snapshot, listing))
+    return _lacking(snapshot, listing, dirs, shard_names(snapshot, listing))
 
 
 def _lacking_head_shards(snapshot: Snapshot, listing: Listing, dirs: Sequence[Path]) -> list[str]:
+    return _lacking(snapshot, listing, dirs, head_shard_names(snapshot, listing))
+
+
+def head_shard_names(snapshot: Snapshot, listing: Listing) -> list[str]:
     shards = {name for name in listing if "/" not in name and name.endswith(".safetensors")}
-    spare = shards.difference(_needed_shards(snapshot, listing))
-    return _lacking(snapshot, listing, dirs, head_shards(snapshot.folder, spare))
+    return head_shards(snapshot.folder, shards.difference(shard_names(snapshot, listing)))
 
 
-def _needed_shards(snapshot: Snapshot, listing: Listing) -> list[str]:
+def shard_names(snapshot: Snapshot, listing: Listing) -> list[str]:
     if INDEX_FILE in listing and SINGLE_FILE not in listing:
         return [path.name for path in shard_files(snapshot.folder)]
     return needed_shards(name for name in listing if "/" not in name)
@@ -197,7 +205,7 @@ def _lacking(
     return _unsound(snapshot, listing, here)
 
 
-def _small_files(listing: Listing) -> list[str]:
+def small_files(listing: Listing) -> list[str]:
     return [name for name in listing if name in _SMALL_FILES or _NAMED_TEMPLATE.fullmatch(name)]
 
 

@@ -34,9 +34,7 @@ def outline(
     hub: Hub, snapshot: Snapshot, listing: Listing, places: Mapping[str, Path | None]
 ) -> Iterator[Path]:
     """The first part. `places` has each part of the model, and where it is if it is here."""
-    near = (
-        snapshot.notes if _has_holes(snapshot.notes) else None
-    )  # a plan times the outline's drive
+    near = snapshot.notes if has_holes(snapshot.notes) else None  # a plan times the outline's drive
     with tempfile.TemporaryDirectory(prefix=OUTLINE_PREFIX, dir=near) as folder:
 
         def make(file: str) -> Path:
@@ -65,7 +63,7 @@ def _make_all(hub: Hub, make: Callable[[str], Path], files: Iterable[str]) -> Pa
     return first
 
 
-def _has_holes(folder: Path) -> bool:
+def has_holes(folder: Path) -> bool:
     """On exFAT and HFS+, an outline would take as much room as the model."""
     with suppress(OSError), tempfile.TemporaryFile(dir=folder) as probe:
         probe.truncate(_PROBE_BYTES)

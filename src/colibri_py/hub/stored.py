@@ -12,7 +12,7 @@ from huggingface_hub import DeleteCacheStrategy
 
 from colibri_py.errors import CheckpointError
 from colibri_py.files import Folder, expand_folder
-from colibri_py.hub.cache import Snapshot, hub_cache, model_root
+from colibri_py.hub.cache import SHARE_PLACE, Snapshot, hub_cache, model_root
 from colibri_py.hub.gguf_cache import Copy, begun_copies, has_only_gguf, stored_copies
 from colibri_py.hub.model import lacking_files
 from colibri_py.hub.names import hub_name, local_model
@@ -20,8 +20,11 @@ from colibri_py.hub.outline import OUTLINE_PREFIX
 from colibri_py.models.families import family_of
 from colibri_py.weights.cache import Prepared, flocked, prepared_files, prepared_folder, removing
 from colibri_py.weights.config import Config
+from colibri_py.weights.share import Marker
 
-State = Literal["ready", "incomplete", "folder", "gone"]
+State = Literal["ready", "share", "incomplete", "folder", "gone"]
+
+_BLOCK_BYTES = 512  # of `st_blocks`
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,18 @@ class Stored:
         size, cache = 0, hub_cache()
         for file in files:
             with suppress(OSError):  # a broken link, or a download has just renamed it
-                size += file.stat().st_size if file.is_relative_to(cache) else 0
+                if file.is_relative_to(self.download / SHARE_PLACE):  # without its holes
+                    size += min(file.stat().st_size, file.stat().st_blocks * _BLOCK_BYTES)
+                elif file.is_relative_to(cache):
+                    size += file.stat().st_size
         return size
+
+    @property
+    def share(self) -> Marker | None:
+        with suppress(CheckpointError):
+            if self.download and not self.copies:
+                return Marker.read(self.download / SHARE_PLACE)
+        return None
 
     @property
     def prepared_bytes(self) -> int:
@@ -59,7 +72,7 @@ class Stored:
                 return "ready" if any(copy.whole(dirs) for copy in self.copies) else "incomplete"
             if (snapshot := Snapshot.current(self.name)) and not lacking_files(snapshot, dirs):
                 return "ready"
-        return "incomplete"
+        return "share" if (share := self.share) and share.held else "incomplete"
 
 
 def stored_models(cache_dir: Folder | None) -> list[Stored]:
@@ -174,8 +187,8 @@ def _without_downloads(hub_id: str, root: Path) -> Iterator[None]:
 def _prepared_of(model: Path, files: list[Prepared], cache_dir: Folder | None) -> list[Prepared]:
     """Those of a folder or, if it is a model's in the hub's cache, of any of its revisions."""
     model = Path(os.path.realpath(model))
-    snapshots = model / "snapshots"
-    folders = {prepared_folder(one, cache_dir) for one in (model, *snapshots.glob("*"))}
+    snapshots, share = model / "snapshots", model / SHARE_PLACE
+    folders = {prepared_folder(one, cache_dir) for one in (model, share, *snapshots.glob("*"))}
     return sorted(
         file
         for file in files

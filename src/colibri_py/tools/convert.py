@@ -31,6 +31,7 @@ from colibri_py.weights.contents import HeldMatrix, all_experts, fingerprint, tr
 from colibri_py.weights.loading import Progress, split_progress
 from colibri_py.weights.matrices import FLOAT_FORMATS, StoredMatrix
 from colibri_py.weights.pieces import QUANTIZER_VERSION
+from colibri_py.weights.share import require_whole
 from colibri_py.weights.sources import container
 from colibri_py.weights.sources.container_sums import CHECKED_FILES, with_sums
 from colibri_py.weights.sources.folder import FolderSource, converted_bits
@@ -59,6 +60,7 @@ class Conversion:
 
     def __init__(self, model: Path, settings: Settings, expert_format: int | None = None) -> None:
         refuse_converting_gguf(model, model)
+        require_whole(model)
         config = Config.read(model)
         family_of(config)
         config_stamp = file_stamp(config.path)

@@ -10,6 +10,7 @@ from colibri_py._native import File
 from colibri_py.errors import CheckpointError
 from colibri_py.files import unreadable
 from colibri_py.weights.checksums import PIECE_BYTES, Scan, run_scans
+from colibri_py.weights.share import MARKER_FILE
 from colibri_py.weights.sources.open_files import read_bytes
 from colibri_py.weights.sources.safetensors import header_bytes
 
@@ -28,6 +29,8 @@ def find_copies(shards: Sequence[Path], dirs: Sequence[Path]) -> list[tuple[Path
             present = {path.name for path in folder.iterdir()}
         except OSError as error:
             raise unreadable(folder, error) from None
+        if MARKER_FILE in present:
+            raise CheckpointError(f"{folder} holds only a share, whose shards are no copies")
         if present.isdisjoint(shard.name for shard in shards):
             raise CheckpointError(f"{folder} holds no shard of this model")
     return [

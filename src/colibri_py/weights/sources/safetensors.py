@@ -26,7 +26,7 @@ from colibri_py.weights.sources.open_files import read_bytes
 from colibri_py.weights.sources.upstream import Stamps, add_stamps
 
 LENGTH_BYTES = 8  # the file opens with the header's length, a little-endian u64
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 _MOST_DIMENSIONS = 16
 _MOST_COUNT = 2**62  # so that sizes and offsets fit signed 64-bit integers
 _ITEM_BITS = {
@@ -110,7 +110,7 @@ def header_bytes(file: File) -> bytes:
     if opening == b"version ":
         raise lfs_pointer(file.path)
     length = int.from_bytes(opening, "little")
-    if length > _MAX_HEADER_BYTES:
+    if length > MOST_HEADER_BYTES:
         raise CheckpointError(f"{file.path} is not a safetensors file")
     if file.size < LENGTH_BYTES + length:
         raise _incomplete(file, f"at least {LENGTH_BYTES + length:,}")
