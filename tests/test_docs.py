@@ -10,6 +10,7 @@ PAGES = [
     "architecture",
     "backends",
     "benchmarks",
+    "cluster",
     "drafting",
     "extending",
     "formats",
@@ -38,7 +39,7 @@ def resolves(page, link):
     return target.exists() and (not anchor or anchor in anchors(target))
 
 
-def test_the_manual_has_its_twelve_pages():
+def test_the_manual_has_its_pages():
     assert sorted(path.stem for path in (ROOT / "docs").rglob("*.md")) == PAGES
 
 

@@ -57,7 +57,10 @@ void bind_arguments(nb::module_& module) {
       .value("PRODUCT", Activation::Kind::kProduct);
   nb::class_<Activation>(module, "Activation")
       .def(nb::init<Activation::Kind, float, float>(), "kind"_a, "gate_cap"_a = 0.0f,
-           "up_cap"_a = 0.0f);
+           "up_cap"_a = 0.0f)
+      .def_ro("kind", &Activation::kind)
+      .def_ro("gate_cap", &Activation::gate_cap)
+      .def_ro("up_cap", &Activation::up_cap);
 
   nb::enum_<Route::Scoring>(module, "Scoring")
       .value("SIGMOID", Route::Scoring::kSigmoid)

@@ -302,6 +302,15 @@ class ActivationKind(enum.Enum):
 class Activation:
     def __init__(self, kind: ActivationKind, gate_cap: float = 0.0, up_cap: float = 0.0) -> None: ...
 
+    @property
+    def kind(self) -> ActivationKind: ...
+
+    @property
+    def gate_cap(self) -> float: ...
+
+    @property
+    def up_cap(self) -> float: ...
+
 class Scoring(enum.Enum):
     SIGMOID = 0
 

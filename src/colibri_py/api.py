@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from colibri_py.cluster.notice import running_cluster
 from colibri_py.engine import Cursor, Engine, load_engine
 from colibri_py.engine.preflight import check_same_vocabulary, locate_for
 from colibri_py.errors import ContextError, InputError
@@ -116,7 +117,7 @@ def load_model(
     if hook:  # it must see every position
         settings = replace(settings, reuse=False, state_dir=None, state_size=None)
     draft = locate_for("text", settings.draft, Settings(), yes=yes) if settings.draft else None
-    folder = locate_for("text", model, settings, yes=yes)
+    folder = locate_for("text", model, settings, yes=yes, or_share=True)
     prepare_state_dir(folder, settings)
     stamps = model_stamps(folder, settings)
     sampling = model_sampling(folder)
@@ -124,7 +125,10 @@ def load_model(
     if draft:
         check_same_vocabulary(folder, tokenizer, draft)
         settings = replace(settings, draft=draft)
-    engine = load_engine(folder, settings, progress, fall_back=True, drafters=not hook)
+    cluster = None if hook else running_cluster(folder, settings.cache_dir)
+    engine = load_engine(
+        folder, settings, progress, fall_back=True, drafters=not hook, cluster=cluster
+    )
     try:
         if hook:
             engine.record_with(hook)

@@ -10,6 +10,7 @@ import click
 from colibri_py.cli.bench import bench
 from colibri_py.cli.chat.command import chat
 from colibri_py.cli.check import check
+from colibri_py.cli.cluster import cluster
 from colibri_py.cli.convert import convert
 from colibri_py.cli.models import list_models, pull, rm
 from colibri_py.cli.plan import plan
@@ -57,7 +58,20 @@ def _discard_unwritten_output() -> None:
 
 @click.group(
     cls=_Commands,
-    commands=[run, chat, serve, pull, list_models, rm, plan, check, convert, bench, verify],
+    commands=[
+        run,
+        chat,
+        serve,
+        pull,
+        list_models,
+        rm,
+        plan,
+        check,
+        convert,
+        bench,
+        verify,
+        cluster,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="colibri-py")

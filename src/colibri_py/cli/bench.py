@@ -151,7 +151,7 @@ def _model(
     from colibri_py.tools.synthetic_k3 import kimi_k3
 
     if source is not None:
-        return locate_for("weights", source, settings, yes=yes)
+        return locate_for("weights", source, settings, yes=yes, or_share=True)
     try:
         return kimi_k3(**sizes)
     except InputError as error:

@@ -120,6 +120,10 @@ _PLANNED = {
 }
 LOADING = {name: option for name, option in _PLANNED.items() if name not in ("draft", "mtp")}
 
+# A worker takes its bits and its arithmetic from the trunk, and holds no context.
+_OWNING = ("backend", "threads", "expert_cache", "ram", "vram", "gpu", "dirs", "cache_dir")
+
+owner_options = _flags({name: _SETTINGS[name] for name in _OWNING}, "settings", Settings)
 load_options = _flags(LOADING, "settings", Settings)
 plan_options = _flags(_PLANNED, "settings", Settings)
 load_and_reuse_options = _flags(_SETTINGS, "settings", Settings)

@@ -146,7 +146,7 @@ def _step_cost(token_bytes: float, main: Described, plan: Plan, budget: Budget) 
 def _token_bytes(described: Described, plan: Plan) -> float:
     """What a token reads, with experts that are not held counted for their time."""
     model, source = described
-    matrices, experts = lay_out(model.manifest, source, plan.bits)
+    matrices, experts, _ = lay_out(model.manifest, source, plan.bits)
     vocabulary = model.network.vocabulary
     if vocabulary.embedding is not vocabulary.head:
         del matrices[vocabulary.embedding]

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Literal, Protocol
 
 from colibri_py.engine.drafter_plan import Described, plan_with_drafters
 from colibri_py.engine.engine import Engine
@@ -28,6 +29,7 @@ from colibri_py.weights.compared import CopyComparison
 from colibri_py.weights.config import Config
 from colibri_py.weights.loading import Progress, split_progress
 from colibri_py.weights.prepared import PreparedWeights
+from colibri_py.weights.share import require_whole
 from colibri_py.weights.source import FileSource, Source
 from colibri_py.weights.sources.opening import open_source
 from colibri_py.weights.sources.synthetic import Synthetic
@@ -36,6 +38,14 @@ from colibri_py.weights.sources.synthetic.source import RandomSource
 _COMPARING_SHARE = 0.5  # of the progress of a start that has copies of shards to compare
 
 _log = logging.getLogger(__name__)
+
+
+class Cluster(Protocol):
+    def take_experts(self, model: Architecture, source: FileSource) -> Architecture:
+        """The same model, with its experts elsewhere."""
+
+    def connect(self, plan: Plan, *, exact: bool) -> None:
+        """Return once every expert has an owner that is ready."""
 
 
 def load_engine(
@@ -47,6 +57,7 @@ def load_engine(
     fall_back: bool = False,
     drafters: bool = False,
     advise: Callable[[Settings, Budget], str] | None = None,
+    cluster: Cluster | None = None,
 ) -> Engine:
     """Load a folder or a GGUF file, or make up a synthetic model.
 
@@ -56,9 +67,14 @@ def load_engine(
         fall_back: If the GPU fails later, warn and move to the CPU instead of raising DeviceError.
         drafters: Load the head and the draft model too, as the settings say. `draft` is a path.
         advise: Gives a clause to end the error with, if the model does not fit the budget.
+        cluster: Holds and computes the experts.
     """
-    source, stops = _open(model, settings)
+    source, stops = _open(model, settings, may_be_share=cluster is not None)
     architecture = build(source)
+    if cluster:
+        assert isinstance(source, FileSource)
+        architecture = cluster.take_experts(architecture, source)
+        settings = replace(settings, mtp=False, expert_cache=None)  # A head has experts too.
     snapshots = Snapshots(room=0)
     files = None
     if isinstance(source, FileSource):
@@ -122,6 +138,8 @@ def load_engine(
         )
     else:
         loaded = start(backend, settings, progress)
+    if cluster:
+        cluster.connect(loaded.placement.plan, exact=loaded.backend.exact)
     same_model = replace(settings, bits=loaded.placement.plan.bits)
 
     def load_on_cpu() -> Loaded:
@@ -156,7 +174,8 @@ class _ModelFiles:
         self._snapshots = snapshots
         folders = [source.path, *settings.shard_folders]
         self._copies = CopyComparison(source.files, folders, settings.cache_dir)
-        self._prepared = PreparedWeights(model.manifest, source, settings.cache_dir)
+        part: Literal["", "trunk"] = "trunk" if model.manifest.elsewhere else ""
+        self._prepared = PreparedWeights(model.manifest, source, settings.cache_dir, part=part)
 
     def start(
         self, backend: Backend, plan: Plan, threads: int, progress: Progress | None
@@ -189,7 +208,7 @@ class _ModelFiles:
     def _load_head(self, loaded: Loaded, threads: int) -> LoadedHead:
         head = stored_head(self._model, self._source)
         assert head
-        prepared = PreparedWeights(head.manifest, self._source, self._cache_dir, is_head=True)
+        prepared = PreparedWeights(head.manifest, self._source, self._cache_dir, part="head")
         try:
             source, _ = prepared.open(loaded.placement.plan.bits, threads, None)
             return LoadedHead(head, source, loaded.backend, loaded.placement, threads)
@@ -219,9 +238,13 @@ class _DraftFiles:
         )
 
 
-def _open(model: Path | Synthetic, settings: Settings) -> tuple[Source, frozenset[int]]:
+def _open(
+    model: Path | Synthetic, settings: Settings, *, may_be_share: bool = False
+) -> tuple[Source, frozenset[int]]:
     """The model's weights and stop ids."""
     if isinstance(model, Synthetic):
         return RandomSource(model), frozenset()
+    if not may_be_share:
+        require_whole(model)
     family_of(Config.read(model))  # an unknown family is a better message than any about its files
     return open_source(model, settings.shard_folders), stop_ids(model)

@@ -9,7 +9,7 @@ from colibri_py.memory.plan import Plan
 from colibri_py.runtime.backend import Backend, Memory, Step, cpu_backend
 from colibri_py.runtime.bus import PinnedMemory
 from colibri_py.runtime.handles import Weight
-from colibri_py.runtime.moe_block import Experts
+from colibri_py.runtime.moe_block import Elsewhere, Experts
 from colibri_py.runtime.slots import CacheMemory
 from colibri_py.runtime.stack import Stack, runs_of
 from colibri_py.runtime.tensor import Tensor
@@ -43,7 +43,9 @@ class Placement:
         self, manifest: Manifest, source: Source, backend: Backend, plan: Plan, threads: int
     ) -> None:
         self.plan = plan
-        self.weights: dict[Weight, Matrix | Stack | Tensor | Experts] = {}
+        self.weights: dict[Weight, Matrix | Stack | Tensor | Experts | Elsewhere] = {}
+        self.weights.update(manifest.elsewhere.items())
+        self._owners = next((each.owners for each in manifest.elsewhere.values()), None)
         self.layer_steps: dict[int, Step] = {}
         self._manifest = manifest
         self._source = source
@@ -116,7 +118,7 @@ class Placement:
 
     def abandon(self) -> None:
         """Give up a pass that an error or Ctrl-C left half done."""
-        for mover in self._streamer, self._workplace, self._trunk:
+        for mover in self._streamer, self._workplace, self._trunk, self._owners:
             if mover:
                 mover.abandon()
 
@@ -129,8 +131,8 @@ class Placement:
 
     def counters(self) -> dict[str, int]:
         counters = dict.fromkeys((*COUNTERS, "disk_bytes"), 0) | self._workplace.counters()
-        if self._streamer:
-            counters |= self._streamer.counters()
+        if supplier := self._streamer or self._owners:
+            counters |= supplier.counters()
         if self._trunk:
             counters["disk_bytes"] += self._trunk.disk_bytes()
         return counters

@@ -7,7 +7,7 @@ from typing import Literal
 
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.files import Folder, read_json_table
-from colibri_py.hub.locate import locate
+from colibri_py.hub.locate import locate, locate_share
 from colibri_py.memory.footprint import Footprint
 from colibri_py.memory.planner import context_limit
 from colibri_py.models.chat_facts import ChatFacts
@@ -30,8 +30,16 @@ from colibri_py.weights.sources.shards import INDEX_FILE, text_name
 Use = Literal["conversion", "weights", "text", "chat"]
 
 
-def locate_for(use: Use, model: Folder, settings: Settings, *, yes: bool) -> Path:
-    """As `locate`, but no shard is fetched for a model that could not be used in this way."""
+def locate_for(
+    use: Use, model: Folder, settings: Settings, *, yes: bool, or_share: bool = False
+) -> Path:
+    """As `locate`, but no shard is fetched for a model that could not be used in this way.
+
+    Args:
+        or_share: A share that was pulled will do, since a cluster may have the rest.
+    """
+    if or_share and (share := locate_share(model, settings.dirs)):
+        return share
     return locate(model, settings.dirs, yes=yes, check=partial(_check, use, settings))
 
 

@@ -23,7 +23,13 @@ class _Remarked(Protocol):
 
 Started = TypeVar("Started", bound=_Remarked)
 
-Vet = Callable[[Plan], None]  # raises DeviceError if the backend cannot be trusted with that plan
+
+class _Weights(Protocol):
+    @property
+    def formats(self) -> frozenset[_native.Format]: ...
+
+
+Vet = Callable[[_Weights], None]  # raises DeviceError if the backend cannot be trusted with them
 
 _NO_CUDA = (
     "running on the CPU, although this machine has an NVIDIA driver: colibri was built without "
@@ -82,7 +88,7 @@ def open_gpu(settings: Settings) -> Backend:
     return gpu_backend("vulkan", exact=settings.exact, gpu=settings.gpu, pipelines=pipelines)
 
 
-def trust(plan: Plan) -> None:
+def trust(weights: _Weights) -> None:
     """The `Vet` for a backend that was named."""
 
 
@@ -100,7 +106,7 @@ def _candidates(name: str, settings: Settings) -> dict[str, Settings]:
 
 def _start_checked(backend: Backend, start: Callable[[Backend, Vet], Started]) -> Started:
     remarks = []
-    started = start(backend, lambda plan: remarks.append(self_check(backend, plan.formats)))
+    started = start(backend, lambda held: remarks.append(self_check(backend, held.formats)))
     started.remark = remarks[-1]
     return started
 

@@ -95,7 +95,7 @@ class Crowd:
     def _pass(self, replies: list[Reply]) -> None:
         engine, rows = self._engine, self._engine.chunk
         # Streamed weights are read again for each pass, so a prompt then keeps its long chunks.
-        if engine.plan.cache_slots is None and not engine.plan.streamed_layers:
+        if not engine.plan.streams_experts and not engine.plan.streamed_layers:
             rows = min(rows, _GPU_ROWS if engine.backend.is_gpu else _CPU_ROWS)
         self._scheduler.step(replies, rows)
 

@@ -71,6 +71,7 @@ class Footprint:
             **{entry: self._count_matrix(held) for entry, held in layouts.matrices.items()},
             **{e: memory.lasting_tensor(e.rows, e.cols) for e in model.manifest.tensors()},
             **{entry: self._count_experts(group) for entry, group in layouts.experts.items()},
+            **dict(model.manifest.elsewhere.items()),
         }
         self.trunk_bytes = memory.allocated_bytes
         slabs = [memory.buffer(self.state.bytes_for(1))]
@@ -148,7 +149,8 @@ class Footprint:
     def _count_shape(self, shape: Shape) -> _Scratch:
         scratch = Scratch(self._memory)
         ForwardPass(self._network, self._memory, scratch, shape)
-        return _Scratch(scratch.held_bytes, scratch.largest_bytes)
+        gathered = ELEMENT_BYTES * shape.rows * self.layouts.widest_sent_row  # from a cluster
+        return _Scratch(scratch.held_bytes + gathered, scratch.largest_bytes)
 
     def _count_matrix(self, held: Held) -> Matrix | Stack:
         size = held.size

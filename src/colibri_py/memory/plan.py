@@ -86,6 +86,7 @@ class Plan:
     host: HostTier
     host_if_streamed: HostTier  # should resident experts have to leave a card
     quantized_types: tuple[str, ...] = ()  # of a quantized model, of which `bits` says nothing
+    experts_elsewhere: bool = False  # A cluster has them, so none of the sizes counts them.
     # These two have memory beside all of the above.
     head: HeadPlan | None = None
     draft: DraftPlan | None = None
@@ -121,6 +122,11 @@ class Plan:
 
     def streaming_through(self, cache_slots: int) -> Self:
         return replace(self, cache_slots=cache_slots, host=self.host_if_streamed)
+
+    @property
+    def streams_experts(self) -> bool:
+        """Here, or on the machines of a cluster."""
+        return self.cache_slots is not None or self.experts_elsewhere
 
     @property
     def streamed_layers(self) -> int:
@@ -192,7 +198,7 @@ class Plan:
 
     def _experts_text(self) -> str:
         if not self.expert_bytes:
-            return "no experts"
+            return "experts on the cluster" if self.experts_elsewhere else "no experts"
         experts = f"experts ({size_text(self.expert_bytes)})"
         cache = f"a cache of {size_text(self.held_expert_bytes)}"
         if self.cache_slots is None:

@@ -138,6 +138,7 @@ def make_plan(model: Architecture, source: Source, asked: Asked, budget: Budget)
         most_expert_bytes=min(experts.most, for_experts),
         host=host_with(cache_slots),
         host_if_streamed=host_with(most_slots),
+        experts_elsewhere=bool(model.manifest.elsewhere),
     )
 
 

@@ -10,7 +10,7 @@ from colibri_py.nn.config import ModelConfig
 from colibri_py.nn.layers import GatedMlp
 from colibri_py.runtime.graph import Graph
 from colibri_py.runtime.handles import Weight
-from colibri_py.runtime.moe_block import MoeBlock, Router
+from colibri_py.runtime.moe_block import MoeBlock, Router, SentBlock
 from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.tensor import Tensor
 from colibri_py.weights.builder import Weights
@@ -131,7 +131,7 @@ class RoutedExperts:
     biases: Weight | None = None  # [experts, 2 * hidden + out]: for gate, up and down
     next_router: Router | None = None  # set by `link`
 
-    def begin(self, g: Graph, x: Tensor, expert_input: Tensor) -> MoeBlock:
+    def begin(self, g: Graph, x: Tensor, expert_input: Tensor) -> MoeBlock | SentBlock:
         """Route by `x` and start on the experts. `Graph.moe_block_end` gives their sum."""
         router = self.router
         logits = g.matmul(x, router.matrix)

@@ -1,7 +1,7 @@
 """The router, and routed experts that may arrive in two lots."""
 
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -95,7 +95,8 @@ class PendingMoe:
 
         if self._block is None:
             listed = Experts(layouts[0], self._table, self._buffers, supply=None)
-            self._block = call.g.moe_block_begin(self._x, self._routing, listed, self._activation)
+            block = call.g.moe_block_begin(self._x, self._routing, listed, self._activation)
+            self._block = cast(MoeBlock, block)
         else:
             call.g.recording.moe_block_begin(*self._block.arguments(Lot.ONLY))
         call.run()

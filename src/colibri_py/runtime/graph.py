@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -18,11 +18,13 @@ from colibri_py.runtime.held_back import HeldBack
 from colibri_py.runtime.hook import Hook
 from colibri_py.runtime.moe_block import (
     EarlyRouter,
+    Elsewhere,
     Experts,
     LateExperts,
     MoeBlock,
     Router,
     Routing,
+    SentBlock,
 )
 from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.program import Program
@@ -34,7 +36,7 @@ from colibri_py.runtime.tensor import Tensor
 
 MatrixLike = Matrix | Weight
 TensorLike = Tensor | Weight
-Placed = Mapping[Weight, Matrix | Stack | Tensor | Experts]
+Placed = Mapping[Weight, Matrix | Stack | Tensor | Experts | Elsewhere]
 
 SILU = Activation(ActivationKind.SILU)
 SIGMOID = Activation(ActivationKind.SIGMOID)
@@ -171,7 +173,8 @@ class Graph:
         return self._shape.longest > positions or self._shape.steady
 
     def is_streamed(self, experts: Experts | Weight) -> bool:
-        return self._placed(experts).supply is not None
+        placed = self._placed(experts)
+        return isinstance(placed, Elsewhere) or placed.supply is not None
 
     def in_tiles(self, sublayer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """`sublayer(x)`, of the same width as x, computed some rows at a time and in order."""
@@ -460,9 +463,17 @@ class Graph:
         activation: Activation,
         early_router: EarlyRouter | None = None,
         biases: TensorLike | None = None,
-    ) -> MoeBlock:
+    ) -> MoeBlock | SentBlock:
         """Compute the experts that are in memory. The rest load until `moe_block_end`."""
-        placed: Experts = self._placed(experts)
+        placed: Experts | Elsewhere = self._placed(experts)
+        if isinstance(placed, Elsewhere):
+            if not x.contiguous:
+                self.copy(x, x := self.like(x))
+            how = activation, self._placed(biases), early_router, self.phase, self._shape.steady
+            unowned = Routing(routing.ids.unowned(), routing.weights.unowned())
+            sent = SentBlock(x.unowned(), unowned, placed, *how)
+            self._stream(partial(placed.owners.send, cast(Backend, self._memory), sent))
+            return sent._replace(routing=routing)
         outputs = self.empty(x.rows * routing.ids.cols, placed.layout.down.rows)
         block = MoeBlock(x, routing, placed, activation, outputs, self._placed(biases))
         if supply := placed.supply:
@@ -470,13 +481,20 @@ class Graph:
         self._record("moe_block_begin", *block.arguments(Lot.FIRST if supply else Lot.ONLY))
         return block
 
-    def moe_block_end(self, block: MoeBlock) -> Tensor:
-        if supply := block.experts.supply:
-            self._cut()  # The first lot must be compiled before the later ones.
-            recording = self.new_recording()
-            recording.moe_block_begin(*block.arguments(Lot.LATER))
-            late = LateExperts(block.unowned(), self._memory.compile(recording))
-            self._stream(lambda: supply.deliver(late))
-        out = self.empty(block.x.rows, block.outputs.cols)
-        self._record("moe_block_end", block.outputs, block.routing.weights, out)
+    def moe_block_end(self, block: MoeBlock | SentBlock) -> Tensor:
+        ids = block.routing.ids
+        if isinstance(block, SentBlock):
+            outputs = self.empty(ids.rows * ids.cols, block.experts.width)
+            receive = block.experts.owners.receive
+            self._stream(partial(receive, cast(Backend, self._memory), outputs.unowned()))
+        else:
+            outputs = block.outputs
+            if supply := block.experts.supply:
+                self._cut()  # The first lot must be compiled before the later ones.
+                recording = self.new_recording()
+                recording.moe_block_begin(*block.arguments(Lot.LATER))
+                late = LateExperts(block.unowned(), self._memory.compile(recording))
+                self._stream(partial(supply.deliver, late))
+        out = self.empty(ids.rows, outputs.cols)
+        self._record("moe_block_end", outputs, block.routing.weights, out)
         return out

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from colibri_py import _native
 from colibri_py._native import Activation, ExpertLayout, Lot, Matrix, Scoring
-from colibri_py.runtime.backend import Step
+from colibri_py.runtime.backend import Backend, Step
 from colibri_py.runtime.handles import Weight
 from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.tensor import Tensor
@@ -81,3 +81,39 @@ class MoeBlock:
 class LateExperts(NamedTuple):
     block: MoeBlock
     compute: Step  # the experts that its table lists at the time
+
+
+class Owners(Protocol):
+    """Other processes, which compute one layer's experts at a time."""
+
+    def send(self, backend: Backend, block: "SentBlock") -> None:
+        """Start on the block, and return at once."""
+
+    def receive(self, backend: Backend, outputs: Tensor) -> None:
+        """Wait for the output of each expert that each row chose."""
+
+    def abandon(self) -> None:
+        """Give up a layer that an error or Ctrl-C left half done."""
+
+    def counters(self) -> dict[str, int]: ...
+
+
+class Elsewhere(NamedTuple):
+    """One layer's routed experts, in place of `Experts`."""
+
+    owners: Owners
+    layer: int  # among those with experts
+    width: int  # of an expert's output
+
+
+class SentBlock(NamedTuple):
+    """As `MoeBlock`, for experts that are elsewhere."""
+
+    x: Tensor
+    routing: Routing
+    experts: Elsewhere
+    activation: Activation
+    biases: Tensor | None
+    early_router: EarlyRouter | None
+    phase: Phase
+    steady: bool

@@ -95,7 +95,8 @@ class ExpertStreamer:
         routed = Routed(self._backend.read(ids, np.int32))  # waits for the earlier kernels too
         order = {expert: place for place, expert in enumerate(routed.experts)}
         self._release_computed()
-        prefetched = self._settle_guesses(order)
+        # A cluster's worker is called only for the layers in which its experts were chosen.
+        prefetched = self._settle_guesses(order if layer == self._turn.layer + 1 else ())
 
         turn = self._turn = _Turn(layer, Use.in_phase(phase), order, prefetch=prefetch)
         self.cache.begin(layer, turn.use, routed)

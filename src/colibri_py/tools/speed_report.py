@@ -8,6 +8,7 @@ from statistics import median
 from time import perf_counter
 from typing import Any
 
+from colibri_py.cluster.notice import running_cluster
 from colibri_py.engine import Engine, load_engine
 from colibri_py.memory.planner import ASSURED_CONTEXT
 from colibri_py.options import Settings
@@ -33,9 +34,10 @@ def speed_report(
     if settings.ctx is None and lengths.total > ASSURED_CONTEXT:
         settings = replace(settings, ctx=lengths.total)
     advise = partial(what_would_fit, model) if isinstance(model, Synthetic) else None
+    cluster = None if isinstance(model, Synthetic) else running_cluster(model, settings.cache_dir)
     with display.stage("Loading") as progress:
         started = perf_counter()
-        engine = load_engine(model, settings, progress, advise=advise)
+        engine = load_engine(model, settings, progress, advise=advise, cluster=cluster)
         load_s = perf_counter() - started
     with closing(engine):
         display.note(engine.summary)

@@ -58,7 +58,7 @@ def prepared_files(cache_dir: Folder | None) -> Iterator[Prepared]:
     """Links are not ours, so they are passed over."""
     for entry in _entries(cache_folder(cache_dir) / "prepared"):
         path, model = entry.path, None
-        bits = re.search(r"-(?:head)?(\d+)bit-", path.name)
+        bits = re.search(r"-[a-z]*(\d+)bit-", path.name)
         if bits and not path.is_symlink() and not path.parent.is_symlink():
             with suppress(CheckpointError, KeyError, TypeError):
                 model = Path(read_json(_note_of(path))["model"])

@@ -64,6 +64,7 @@ class Layouts(NamedTuple):
 
     matrices: dict[MatrixEntry, Held]
     experts: dict[ExpertsEntry, ExpertGroup]
+    widest_sent_row: int  # as `widest_block_row`, of the experts that are elsewhere
 
     @property
     def formats(self) -> frozenset[Format]:
@@ -76,7 +77,7 @@ class Layouts(NamedTuple):
     def widest_block_row(self) -> int:
         """The most numbers that one token's experts put out in a layer."""
         widths = (entry.top_k * group.layout.down.rows for entry, group in self.experts.items())
-        return max(widths, default=0)
+        return max([self.widest_sent_row, *widths])
 
 
 def lay_out(manifest: Manifest, source: Source, bits: int) -> Layouts:
@@ -88,7 +89,9 @@ def lay_out(manifest: Manifest, source: Source, bits: int) -> Layouts:
                 source.floats(array)
             if isinstance(entry, MatrixEntry):
                 matrices[entry] = _held(entry, source, bits)
-        return Layouts(matrices, {entry: source.experts(entry, bits) for entry in manifest.experts})
+        experts = {entry: source.experts(entry, bits) for entry in manifest.experts}
+    sent = (entry.top_k * each.width for entry, each in manifest.elsewhere.items())
+    return Layouts(matrices, experts, max(sent, default=0))
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from colibri_py.runtime.handles import Cache, Recurrent, Weight
+from colibri_py.runtime.moe_block import Elsewhere
 from colibri_py.weights.experts import ExpertParts
 from colibri_py.weights.matrices import Part, Precision
 
@@ -74,6 +75,7 @@ class Manifest:
         shared_experts: Those matrices of the trunk that are multiplied while experts load.
         caches: In the order of use, as are `recurrents`.
         apart: What a release holds besides, and how many times over.
+        elsewhere: The experts that a cluster holds, which are then not among `experts`.
     """
 
     trunk: list[MatrixEntry | TensorEntry] = field(default_factory=list)
@@ -82,6 +84,7 @@ class Manifest:
     caches: list[Cache] = field(default_factory=list)
     recurrents: list[Recurrent] = field(default_factory=list)
     apart: list[tuple["Manifest", int]] = field(default_factory=list)
+    elsewhere: dict[ExpertsEntry, Elsewhere] = field(default_factory=dict)
 
     def tensors(self) -> list[TensorEntry]:
         return [entry for entry in self.trunk if isinstance(entry, TensorEntry)]

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from colibri_py._native import File
 from colibri_py.errors import CheckpointError
@@ -31,6 +32,7 @@ class PreparedWeights:
     """One model's part of the cache. It holds open each file that it has handed out.
 
     A prediction head has a file of its own, so that the model's is the same with and without it.
+    So have the trunk and the experts of a machine in a cluster.
     """
 
     def __init__(
@@ -39,9 +41,9 @@ class PreparedWeights:
         source: FileSource,
         cache_dir: Folder | None,
         *,
-        is_head: bool = False,
+        part: Literal["", "head", "trunk", "experts"] = "",
     ) -> None:
-        self._is_head = is_head
+        self._part = part
         self._manifest = manifest
         self._source = source
         stamps = [opened_stamp(file) for file, *_ in source.files]
@@ -74,13 +76,14 @@ class PreparedWeights:
                 return unprepared
             matrices = trunk_matrices(manifest, source, bits) if quantizing else []
             trunk = [[matrix] for matrix in matrices if not matrix.is_copy]
-            if not trunk and not layers and source.config.quantized_types:
+            if not trunk and not layers and (source.config.quantized_types or not manifest.trunk):
                 return unprepared
             recipe = _recipe([*trunk, *firsts.values()])
-            kind = f"{bits}bit"
-            if self._is_head:
-                kind = f"head{kind}"
+            kind = f"{self._part}{bits}bit"
+            if self._part == "head":
                 recipe = digest([recipe, *map(opened_stamp, source.head_files)])
+            elif self._part == "experts":  # A share can grow.
+                recipe = digest([recipe, *(entry.count for entry in layers)])
             path = self._folder / f"{self._origin}-{kind}-{recipe}.safetensors"
             if not self._adopt(path, bits):
                 runs = [*trunk, *all_experts(layers, source, bits)]

@@ -38,7 +38,7 @@ def run_batch(
         raise InputError(f"{path} is not a regular file, and a batch is read more than once")
     if not sum(1 for _ in read_requests(path, defaults)):  # before a download
         raise InputError(f"{path} holds no requests")
-    folder = locate_for("text", defaults.model, settings, yes=yes)
+    folder = locate_for("text", defaults.model, settings, yes=yes, or_share=True)
     if not hub_name(defaults.model):
         defaults = replace(defaults, model=str(folder.resolve()))  # however it was spelled
     target = _target(path, output, [*own_paths(folder), *settings.shard_folders])

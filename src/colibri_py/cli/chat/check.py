@@ -20,7 +20,7 @@ def check_chat(source: str, settings: Settings, yes: bool, think: Think | None) 
     from colibri_py.text import ChatRequest, load_chat_format, load_tokenizer
     from colibri_py.weights.config import Config
 
-    folder = locate_for("chat", source, settings, yes=yes)
+    folder = locate_for("chat", source, settings, yes=yes, or_share=True)
     family = family_of(Config.read(folder))
     tokenizer = load_tokenizer(folder)
     if tokenizer is None:

@@ -108,7 +108,7 @@ class Gate:
     def _guess(self, replies: int) -> float:
         plan = self._engine.plan
         alone = _RESIDENT_ROW if plan.expert_bytes else _DENSE_ROW
-        alone = alone if plan.cache_slots is None else _STREAMED_ROW
+        alone = _STREAMED_ROW if plan.streams_experts else alone
         return alone / (1 + alone * (replies - 1))
 
     def _pass_cost(

@@ -14,7 +14,7 @@ from colibri_py.weights.sources.container import CONFIG_KEY
 
 
 def token_work(model: Architecture, source: Source, plan: Plan) -> TokenWork:
-    matrices, experts = lay_out(model.manifest, source, plan.bits)
+    matrices, experts, _ = lay_out(model.manifest, source, plan.bits)
     shared = sum(matrices[entry].size for entry in model.manifest.shared_experts)
     # A token takes one row of the embedding, unless that is the head as well.
     embedding, head = model.network.vocabulary.embedding, model.network.vocabulary.head
@@ -58,7 +58,7 @@ def prepared_bytes(manifest: Manifest, source: Source, bits: int) -> int:
         return 0
 
     def sizes(at: int) -> list[int]:
-        matrices, experts = lay_out(manifest, source, at)
+        matrices, experts, _ = lay_out(manifest, source, at)
         trunk = [held.size for held in matrices.values()]
         return trunk + [group.count * group.size for group in experts.values()]
 

@@ -1,0 +1,1 @@
+"""Several machines as one: each layer's experts are shared out, and one machine runs the rest."""

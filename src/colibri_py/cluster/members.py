@@ -1,0 +1,123 @@
+"""The workers as the trunk sees them: who answers, and who owns what. It all runs on one loop."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from distributed.core import ConnectionPool
+
+from colibri_py.cluster.assignment import Offer, Pace, assign
+from colibri_py.cluster.messages import Holding
+from colibri_py.cluster.wire import PATIENCE_S
+
+_PING_PERIOD_S = 1
+_LOOK_PERIOD_S = 2  # for workers that have joined or come back
+
+_log = logging.getLogger(__name__)
+
+
+class LostError(Exception):
+    """A worker gave no answer, or one that says why it cannot work."""
+
+
+@dataclass(eq=False)
+class Member:
+    name: str  # new for each process
+    address: str
+    held: dict[int, frozenset[int]]  # by the number of experts in a layer
+    pace: Pace
+
+
+class Members:
+    """Attributes:
+    owners: By the number of experts in a layer, and by id. One that nobody holds is left out.
+    lost: By address, each with what became of it.
+    """
+
+    def __init__(
+        self, pool: ConnectionPool, scheduler: str, holding: Holding, counts: Iterable[int]
+    ) -> None:
+        self.owners: dict[int, dict[int, Member]] = {count: {} for count in counts}
+        self.lost: dict[str, str] = {}
+        self.present: dict[str, Member] = {}  # by name
+        self._pool, self._scheduler, self._holding = pool, scheduler, holding
+        self._admitting: dict[str, asyncio.Task[None]] = {}
+        self._failed: set[str] = set()  # They would only fail again, until they are restarted.
+
+    async def ask(
+        self, address: str, handler: str, within_s: float | None, **arguments: Any
+    ) -> Any:
+        """A slow worker answers pings while it works, and a stopped one does not."""
+        worker = self._pool(address)
+        answer = getattr(worker, handler)(holding=self._holding[:], **arguments)
+        asked = asyncio.ensure_future(answer)
+        try:
+            async with asyncio.timeout(within_s):
+                while not (await asyncio.wait([asked], timeout=_PING_PERIOD_S))[0]:
+                    async with asyncio.timeout(PATIENCE_S):
+                        await worker.ping()
+            return asked.result()
+        except TimeoutError:
+            raise LostError("does not answer") from None
+        except OSError:
+            raise LostError("cannot be reached") from None
+        finally:
+            asked.cancel()
+
+    def check(self, name: str, reply: dict[str, Any]) -> dict[str, Any]:
+        if "error" in reply:
+            self._failed.add(name)
+            raise LostError(f"failed: {reply['error']}")
+        return reply
+
+    def lose(self, member: Member, reason: LostError) -> None:
+        if self.present.pop(member.name, None):
+            self._note_loss(member.address, reason)
+            self._assign(keeping=True)
+
+    async def admit_all(self) -> None:
+        await asyncio.gather(*map(asyncio.shield, await self._look()))
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_PERIOD_S)
+            await self._look()
+
+    async def _look(self) -> list[asyncio.Task[None]]:
+        """Start to admit each worker that the scheduler lists."""
+        with suppress(OSError):
+            async with asyncio.timeout(PATIENCE_S):
+                listed = await self._pool(self._scheduler).identity(n_workers=-1)
+            for address, worker in listed["workers"].items():
+                name = worker["name"]
+                if not any(name in each for each in (self.present, self._admitting, self._failed)):
+                    self._admitting[name] = asyncio.create_task(self._admit(name, address))
+        return list(self._admitting.values())
+
+    async def _admit(self, name: str, address: str) -> None:
+        try:  # with no deadline, since a first start may have to quantize
+            offer = self.check(name, await self.ask(address, "colibri_open", None))
+        except LostError as reason:
+            self._note_loss(address, reason)
+        else:
+            held = {count: frozenset(ids) for count, ids in offer["held"]}
+            self.present[name] = Member(name, address, held, Pace(*offer["pace"]))
+            self.lost.pop(address, None)
+            self._assign(keeping=False)
+        finally:
+            del self._admitting[name]
+
+    def _note_loss(self, address: str, reason: LostError) -> None:
+        if address not in self.lost:
+            _log.warning("the worker at %s %s", address, reason)
+        self.lost[address] = str(reason)
+
+    def _assign(self, *, keeping: bool) -> None:
+        # In a fixed order, so that the next command finds each expert in the same cache.
+        members = [self.present[name] for name in sorted(self.present)]
+        for count, owners in self.owners.items():
+            offers = {member: Offer(member.held[count], member.pace) for member in members}
+            self.owners[count] = assign(count, offers, owners if keeping else {})

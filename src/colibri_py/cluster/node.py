@@ -1,0 +1,170 @@
+"""The process on each machine: a worker of Dask's with two calls of ours, and on the first also
+the scheduler, which keeps the list of workers."""
+
+import asyncio
+import ipaddress
+import socket
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+from distributed.comm.addressing import unparse_host_port
+
+from colibri_py.cluster import wire
+from colibri_py.cluster.credentials import security_from
+from colibri_py.cluster.identity import identity_of
+from colibri_py.cluster.messages import Call, Holding
+from colibri_py.cluster.notice import announcing
+from colibri_py.cluster.owner import Owner, open_owner
+from colibri_py.errors import CheckpointError, ColibriError, ComputeError, InputError
+from colibri_py.memory.budget import size_text
+from colibri_py.models.families import build, family_of
+from colibri_py.options import Settings
+from colibri_py.weights.compared import CopyComparison
+from colibri_py.weights.config import Config
+from colibri_py.weights.share import held_experts, holds_trunk
+from colibri_py.weights.sources.opening import open_source
+
+Reply = dict[str, Any]
+
+
+class Place(NamedTuple):
+    """Where a worker listens. Port 0 is any that is free."""
+
+    host: str
+    port: int
+
+
+class Node:
+    """Args:
+    note: Gets a line for whoever watches the machine.
+    """
+
+    def __init__(
+        self, model: Path, settings: Settings, credentials: Path, note: Callable[[str], None]
+    ) -> None:
+        self._credentials, self._security = credentials, security_from(credentials)
+        self._settings, self._note = settings, note
+        family_of(Config.read(model))
+        self._model, self._source = model, open_source(model, settings.shard_folders)
+        architecture = build(self._source)
+        self._layers = architecture.manifest.experts
+        if not self._layers:
+            raise InputError(f"{self._source.name} has no experts, which are what a cluster shares")
+        folders = [self._source.path, *settings.shard_folders]
+        copies = CopyComparison(self._source.files, folders, settings.cache_dir)
+        if copies.is_pending:
+            copies.run(lambda fraction: None)
+        self._identity = identity_of(architecture, self._source)
+        self._is_first = False
+        self._opened: tuple[Holding, Owner, Reply] | None = None
+        self._thread = ThreadPoolExecutor(1)  # The loop must stay free to answer pings.
+        wire.configure()
+
+    async def start(self, port: int, place: Place) -> None:
+        """Begin a cluster, whose scheduler has this port, and work for it until it ends."""
+        if not holds_trunk(self._model):
+            raise CheckpointError(f"{self._model} lacks share 1, which the first machine needs")
+        self._is_first, host = True, _own_address(place.host)
+        scheduler = wire.QuietScheduler(
+            host=host, port=port, protocol="tls", security=self._security, dashboard=False
+        )
+        scheduler.handlers["colibri_identity"] = lambda: self._identity
+        async with AsyncExitStack() as stack:
+            await _listen(stack, scheduler, Place(host, port))
+            worker = await _listen(stack, self._worker(scheduler.address, place), place)
+            cache_dir = self._settings.cache_dir
+            with announcing(self._model, cache_dir, scheduler.address, self._credentials):
+                self._note(f"the cluster is at {unparse_host_port(host, scheduler.port)}")
+                await worker.finished()
+
+    async def join(self, first: Place, place: Place) -> None:
+        there, here = _resolved(first.host), _own_address(place.host)
+        if ipaddress.ip_address(here).is_loopback != ipaddress.ip_address(there).is_loopback:
+            raise InputError(
+                f"the cluster at {first.host} could not reach {place.host}: "
+                "give --host this machine's address on the cluster's network"
+            )
+        address = f"tls://{unparse_host_port(there, first.port)}"
+        async with await wire.connections(self._security) as pool:
+            await wire.require_same(pool, address, self._identity)
+        async with AsyncExitStack() as stack:
+            worker = await _listen(stack, self._worker(address, place), place)
+            self._note(f"joined the cluster as {worker.address}")
+            await worker.finished()
+        raise ComputeError(f"the cluster at {address} has ended, or has lost sight of this machine")
+
+    def _worker(self, scheduler: str, place: Place) -> wire.QuietWorker:
+        worker = wire.QuietWorker(
+            scheduler,
+            host=_own_address(place.host),
+            port=place.port,
+            protocol="tls",
+            security=self._security,
+            name=uuid4().hex,
+            nthreads=1,
+            memory_limit=0,  # or Dask would pause a worker whose cache has filled
+        )
+        worker.handlers |= {"colibri_open": self._open, "colibri_compute": self._compute}
+        return worker
+
+    async def _open(self, holding: Sequence[Any]) -> Reply:
+        return await self._in_turn(lambda: self._holding_as(Holding(*holding))[1])
+
+    async def _compute(self, holding: Sequence[Any], call: Sequence[Any]) -> Reply:
+        def work() -> Reply:
+            owner, _ = self._holding_as(Holding(*holding))
+            return {"outputs": owner.compute(Call(*call)), "counts": owner.new_counts()}
+
+        return await self._in_turn(work)
+
+    async def _in_turn(self, work: Callable[[], Reply]) -> Reply:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+        except (ColibriError, MemoryError, OSError) as error:
+            self._opened = None
+            self._note(f"error: {error}")
+            return {"error": str(error) or "out of memory"}
+
+    def _holding_as(self, holding: Holding) -> tuple[Owner, Reply]:
+        """The cache stays warm from one command to the next, unless they want other bits."""
+        opened = self._opened
+        if opened is None or opened[0][:2] != holding[:2]:
+            opened = self._opened = None  # so that two caches are never held at once
+            owner = open_owner(
+                self._layers, self._source, self._settings, holding, beside_trunk=self._is_first
+            )
+            counts = {entry.count for entry in self._layers}
+            held = [[count, list(held_experts(self._model, count))] for count in counts]
+            offer = {"held": held, "pace": list(owner.measure())}
+            opened = self._opened = holding, owner, offer
+            self._note(
+                f"serving experts on {owner.backend.description}, "
+                f"through a cache of {size_text(owner.cache_bytes)}"
+            )
+        return opened[1:]
+
+
+async def _listen(stack: AsyncExitStack, server: Any, place: Place) -> Any:
+    try:
+        return await stack.enter_async_context(server)
+    except RuntimeError as error:  # Dask wraps whatever went wrong
+        cause = error.__cause__ or error
+        raise InputError(f"cannot listen on {unparse_host_port(*place)}: {cause}") from None
+
+
+def _resolved(host: str) -> str:
+    try:
+        return socket.gethostbyname(host)
+    except (OSError, UnicodeError):
+        raise InputError(f"{host!r} is not a known name or an IPv4 address") from None
+
+
+def _own_address(host: str) -> str:
+    address = _resolved(host)
+    if ipaddress.ip_address(address).is_unspecified:
+        raise InputError(f"the others must be able to call --host, so it cannot be {host!r}")
+    return address

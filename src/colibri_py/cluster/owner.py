@@ -1,0 +1,193 @@
+"""One machine's experts: on its drive, in its cache, and computed on its backend."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from time import perf_counter
+
+import numpy as np
+
+from colibri_py._native import Activation, ActivationKind, Lot, Recording, Temporaries
+from colibri_py.cluster.assignment import Pace
+from colibri_py.cluster.messages import MOST_CHOICES, Call, Holding
+from colibri_py.engine.selection import Vet, start_on_best_backend
+from colibri_py.errors import ComputeError
+from colibri_py.memory.budget import GB, plannable_memory, size_text, within_free_memory
+from colibri_py.memory.claims import Claim, planning_alone
+from colibri_py.options import Settings
+from colibri_py.runtime.backend import Backend, Step
+from colibri_py.runtime.machine import default_threads
+from colibri_py.runtime.moe_block import EarlyRouter, LateExperts, MoeBlock, Routing
+from colibri_py.runtime.phase import Phase
+from colibri_py.runtime.slots import CacheMemory
+from colibri_py.runtime.tensor import ELEMENT_BYTES, Tensor
+from colibri_py.streaming.streamer import ExpertStreamer
+from colibri_py.streaming.workplace import InPlace
+from colibri_py.weights.experts import StreamableGroup, slot_size
+from colibri_py.weights.layouts import Layouts, lay_out
+from colibri_py.weights.manifest import ExpertsEntry, Manifest
+from colibri_py.weights.prepared import PreparedWeights
+from colibri_py.weights.share import held_experts
+from colibri_py.weights.source import FileSource
+
+_TIMED_LAYERS = 3
+_TIMED_EXPERTS = 8
+_COPIES = 4  # of a call's rows: on the wire, in Python, on the backend and inside its kernels
+
+
+def open_owner(
+    layers: Sequence[ExpertsEntry],
+    source: FileSource,
+    settings: Settings,
+    holding: Holding,
+    *,
+    beside_trunk: bool,
+) -> "Owner":
+    held = [held_experts(source.path, entry.count) for entry in layers]
+    manifest = Manifest(experts=[*map(_only, layers, held)])
+    prepared = PreparedWeights(manifest, source, settings.cache_dir, part="experts")
+    source, _ = prepared.open(holding.bits, settings.threads or default_threads(), None)
+    layouts = lay_out(manifest, source, holding.bits)
+    settings = replace(settings, exact=holding.exact)
+
+    def start(backend: Backend, vet: Vet) -> Owner:
+        vet(layouts)
+        with planning_alone():
+            room = within_free_memory(plannable_memory(backend, settings), backend).own
+            if beside_trunk and settings.ram is None:
+                room -= min(holding.trunk_spare, room // 2)
+            return Owner(backend, source, prepared, layouts, held, room, settings.expert_cache)
+
+    return start_on_best_backend(settings, start)
+
+
+def _only(entry: ExpertsEntry, held: Sequence[int]) -> ExpertsEntry:
+    """The held experts, numbered from 0. A share without any still has the compared one."""
+    ids = held or [0]
+    return replace(entry, rows=len(ids), parts=lambda index: entry.parts(ids[index]))
+
+
+class Owner:
+    """Serves one call at a time. Each choice is a row of its own, with one expert."""
+
+    remark = ""
+
+    def __init__(
+        self,
+        backend: Backend,
+        source: FileSource,
+        prepared: PreparedWeights,
+        layouts: Layouts,
+        held: Sequence[Sequence[int]],
+        room: int,
+        cache_gb: float | None,
+    ) -> None:
+        self.backend = backend
+        self._prepared = prepared
+        self._numbers = [{expert: n for n, expert in enumerate(ids)} for ids in held]
+        groups = [group for group in layouts.experts.values() if isinstance(group, StreamableGroup)]
+        downs = [group.layout.down for group in groups]
+        widest = max(max(group.layout.gate.cols, group.layout.down.rows) for group in groups)
+        bias_cols = max(2 * down.cols + down.rows for down in downs)
+        most_held = max(group.count for group in groups)
+
+        slot_bytes = max(slot_size(group.size) for group in groups)
+        room -= ELEMENT_BYTES * (_COPIES * MOST_CHOICES + most_held) * (widest + bias_cols)
+        if room < slot_bytes:
+            raise ComputeError(f"{size_text(slot_bytes - room)} more must be free for one expert")
+        if cache_gb is not None:
+            room = min(room, int(cache_gb * GB))
+        slots = max(1, min(room // slot_bytes, sum(group.count for group in groups)))
+        self.cache_bytes = slots * slot_bytes
+        self._cached = slots / len(groups)
+        self._claim = Claim(self.cache_bytes if backend.uses_host_memory else 0)
+
+        memory = CacheMemory(backend, slots, slot_bytes)
+        self._streamer = ExpertStreamer(backend, source.open_reader(), memory, InPlace(backend))
+        for group in groups:
+            group.check()
+        self._experts = [self._streamer.add_layer(group) for group in groups]
+        self._temporaries = Temporaries()
+        self._x, self._outputs = (backend.tensor(MOST_CHOICES, widest) for _ in range(2))
+        self._ids, self._guesses = (backend.tensor(MOST_CHOICES, 1) for _ in range(2))
+        self._biases = backend.tensor(most_held, bias_cols)
+        self._reported: dict[str, int] = {}
+
+    def compute(self, call: Call) -> bytes:
+        """Each choice's output, as float32."""
+        block = self._block(call)
+        # A drafted row counts as a use, since an owner never hears which rows were kept.
+        phase = Phase.PREFILL if call.prefill else Phase.DECODE
+        first = self._compiled(call, block, Lot.FIRST)
+        late = LateExperts(block, self._compiled(call, block, Lot.LATER))
+        try:
+            self._streamer.request(call.layer, block.routing.ids, phase, self._hints(call))
+            first()
+            self._streamer.deliver(late)
+        except BaseException:
+            self._streamer.abandon()
+            self._prepared.discard_damaged()
+            raise
+        return self.backend.read(block.outputs).tobytes()
+
+    def new_counts(self) -> dict[str, int]:
+        """What the streamer's counters have gained since this was last asked."""
+        before, self._reported = self._reported, self._streamer.counters()
+        return {name: count - before.get(name, 0) for name, count in self._reported.items()}
+
+    def measure(self) -> Pace:
+        """While the cache is empty. Noise only ever adds time, so the best of a few counts."""
+        cold, warm = [], []
+        for layer, numbers in enumerate(self._numbers[:_TIMED_LAYERS]):
+            experts = list(numbers)[: min(_TIMED_EXPERTS, max(1, int(self._cached)))]
+            if not experts:
+                continue
+            x = np.ones(self._experts[layer].layout.gate.cols, np.float32).tobytes()
+            silu = ActivationKind.SILU.value, 0, 0
+            call = Call(layer, False, False, silu, x, [0] * len(experts), experts, b"", [])
+            first, *later = (self._seconds_for(call) / len(experts) for _ in range(4))
+            cold.append(first)
+            warm += later
+        self.new_counts()
+        compute_s = min(warm, default=0)
+        return Pace(compute_s, max(0, min(cold, default=0) - compute_s), self._cached)
+
+    def _seconds_for(self, call: Call) -> float:
+        started = perf_counter()
+        self.compute(call)
+        return perf_counter() - started
+
+    def _block(self, call: Call) -> MoeBlock:
+        backend, experts, choices = self.backend, self._experts[call.layer], len(call.experts)
+        gate, down = experts.layout.gate, experts.layout.down
+        numbers = [self._numbers[call.layer][expert] for expert in call.experts]
+        x, ids = _shaped(self._x, choices, gate.cols), self._ids.row_range(0, choices)
+        distinct = np.frombuffer(call.x, np.float32).reshape(-1, gate.cols)
+        backend.write(x, distinct.take(call.rows, axis=0))
+        backend.write(ids, np.array(numbers, np.int32))
+        biases = None
+        if call.biases:
+            biases = _shaped(self._biases, experts.table.cols // 2, 2 * down.cols + down.rows)
+            rows = np.frombuffer(call.biases, np.float32).reshape(-1, biases.cols)
+            for number, row in zip(sorted(set(numbers)), rows, strict=True):
+                backend.write(biases.row_range(number, 1), row)
+        kind, *caps = call.activation
+        activation = Activation(ActivationKind(kind), *caps)
+        outputs = _shaped(self._outputs, choices, down.rows)
+        # The trunk weighs the outputs, so the routing's weights are never read.
+        return MoeBlock(x, Routing(ids, ids), experts, activation, outputs, biases)
+
+    def _compiled(self, call: Call, block: MoeBlock, lot: Lot) -> Step:
+        recording = Recording(call.steady, self._temporaries, as_alone=not call.prefill)
+        recording.moe_block_begin(*block.arguments(lot))
+        return self.backend.compile(recording)
+
+    def _hints(self, call: Call) -> EarlyRouter | None:
+        if not call.guesses:
+            return None
+        numbers = [self._numbers[call.layer + 1][expert] for expert in call.guesses]
+        ids = self._guesses.row_range(0, len(numbers))
+        return EarlyRouter(lambda: self.backend.write(ids, np.array(numbers, np.int32)), ids)
+
+
+def _shaped(tensor: Tensor, rows: int, cols: int) -> Tensor:
+    return Tensor(tensor.buffer, tensor.offset, rows, cols, cols)

@@ -1,0 +1,56 @@
+"""Dask, as a cluster of ours needs it."""
+
+import logging
+from typing import Any
+
+import dask.config
+from distributed import Scheduler, Worker
+from distributed.core import ConnectionPool
+from distributed.security import Security
+
+from colibri_py.cluster.identity import Identity, difference
+from colibri_py.errors import InputError
+
+PATIENCE_S = 5  # for a connection, or for the answer to a ping
+
+
+def configure() -> None:
+    """For a process that is a worker."""
+    dask.config.set(
+        {
+            "distributed.worker.profile.enabled": False,  # it wakes 100 times a second
+            "distributed.scheduler.http.routes": [],
+            "distributed.worker.http.routes": [],
+        }
+    )
+    logging.getLogger("distributed").setLevel(logging.ERROR)
+
+
+class QuietScheduler(Scheduler):
+    def start_http_server(self, *arguments: Any, **options: Any) -> None:
+        """Dask's own pages would be open to anyone, without credentials."""
+
+
+class QuietWorker(Worker):
+    start_http_server = QuietScheduler.start_http_server
+
+
+async def connections(security: Security) -> ConnectionPool:
+    arguments = security.get_connection_args("client")
+    pool: ConnectionPool = await ConnectionPool(connection_args=arguments, timeout=PATIENCE_S)
+    return pool
+
+
+async def require_same(pool: ConnectionPool, address: str, ours: Identity) -> None:
+    try:
+        theirs = await pool(address).colibri_identity()
+    except OSError as error:
+        cause = error.__cause__ or error
+        if "SSL" in repr(cause):
+            raise InputError(f"the cluster at {address} has other credentials") from None
+        raise InputError(
+            f"no cluster answers at {address}: start one there with `colibri cluster start`, "
+            "and give both machines the same credentials"
+        ) from None
+    if reason := difference(ours, theirs):
+        raise InputError(f"the cluster at {address} refuses this model: {reason}")
