@@ -1,9 +1,14 @@
 """Workers that die, hang and come back."""
 
+import shutil
+import socket
+
 import pytest
 
 import colibri_py
 from colibri_py.errors import CheckpointError, ComputeError
+from colibri_py.models.families import build
+from colibri_py.weights.sources.opening import open_source
 from tests.cli.command import succeed
 from tests.cluster.machines import cluster_in
 from tests.engine.running import prompt
@@ -68,3 +73,22 @@ def test_shares_alone_run_and_a_lost_one_is_named_until_it_joins_again(halves, a
                 interrupted(model, second.kill)
             cluster.join(halves[1])
             assert model.generate(prompt(20), **REPLY).logprobs == alone.logprobs
+
+
+def test_a_loaded_model_refuses_other_weights_at_the_same_ports(tiny_k3, tmp_path):
+    source = open_source(other := shutil.copytree(tiny_k3, tmp_path / "other"), [])
+    entry = build(source).manifest.experts[-1]
+    codes = source.find(entry.parts(0).down, entry).codes
+    content = bytearray(codes.path.read_bytes())
+    content[codes.offset] ^= 1
+    codes.path.write_bytes(content)
+    loopback = "127.0.0.1", 0
+    with socket.create_server(loopback) as one, socket.create_server(loopback) as two:
+        ports = "--port", one.getsockname()[1], "--worker-port", two.getsockname()[1]
+    with cluster_in(tmp_path) as cluster:
+        first = cluster.start(tiny_k3, *ports)
+        with colibri_py.load(tiny_k3, **OPTIONS) as model:
+            first.kill()
+            cluster.start(other, *ports)
+            with pytest.raises(ComputeError, match="other weights in expert 0"):
+                model.generate(prompt(20), **REPLY)

@@ -89,7 +89,7 @@ class Dispatcher:
             call = self._call(member, job, choices)[:]
             try:
                 reply = await self.members.ask(
-                    member.address, "colibri_compute", within_s, call=call
+                    member.address, "colibri_compute", within_s, name=member.name, call=call
                 )
                 self.members.check(member.name, reply)
             except LostError as reason:

@@ -10,6 +10,7 @@ from typing import Any
 from distributed.core import ConnectionPool
 
 from colibri_py.cluster.assignment import Offer, Pace, assign
+from colibri_py.cluster.identity import Identity, difference
 from colibri_py.cluster.messages import Holding
 from colibri_py.cluster.wire import PATIENCE_S
 
@@ -38,12 +39,18 @@ class Members:
     """
 
     def __init__(
-        self, pool: ConnectionPool, scheduler: str, holding: Holding, counts: Iterable[int]
+        self,
+        pool: ConnectionPool,
+        scheduler: str,
+        identity: Identity,
+        holding: Holding,
+        counts: Iterable[int],
     ) -> None:
         self.owners: dict[int, dict[int, Member]] = {count: {} for count in counts}
         self.lost: dict[str, str] = {}
         self.present: dict[str, Member] = {}  # by name
         self._pool, self._scheduler, self._holding = pool, scheduler, holding
+        self._identity = identity
         self._admitting: dict[str, asyncio.Task[None]] = {}
         self._failed: set[str] = set()  # They would only fail again, until they are restarted.
 
@@ -100,10 +107,15 @@ class Members:
     async def _admit(self, name: str, address: str) -> None:
         try:  # with no deadline, since a first start may have to quantize
             offer = self.check(name, await self.ask(address, "colibri_open", None))
+            # The cluster may have been started again, with another model, under a loaded trunk.
+            if unlike := difference(self._identity, offer["identity"]):
+                self._failed.add(name)
+                raise LostError(f"is refused: {unlike}")
         except LostError as reason:
             self._note_loss(address, reason)
         else:
             held = {count: frozenset(ids) for count, ids in offer["held"]}
+            self.present = {n: each for n, each in self.present.items() if each.address != address}
             self.present[name] = Member(name, address, held, Pace(*offer["pace"]))
             self.lost.pop(address, None)
             self._assign(keeping=False)

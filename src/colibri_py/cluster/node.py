@@ -59,6 +59,7 @@ class Node:
         if copies.is_pending:
             copies.run(lambda fraction: None)
         self._identity = identity_of(architecture, self._source)
+        self._name = uuid4().hex
         self._is_first = False
         self._opened: tuple[Holding, Owner, Reply] | None = None
         self._thread = ThreadPoolExecutor(1)  # The loop must stay free to answer pings.
@@ -104,7 +105,7 @@ class Node:
             port=place.port,
             protocol="tls",
             security=self._security,
-            name=uuid4().hex,
+            name=self._name,
             nthreads=1,
             memory_limit=0,  # or Dask would pause a worker whose cache has filled
         )
@@ -114,7 +115,10 @@ class Node:
     async def _open(self, holding: Sequence[Any]) -> Reply:
         return await self._in_turn(lambda: self._holding_as(Holding(*holding))[1])
 
-    async def _compute(self, holding: Sequence[Any], call: Sequence[Any]) -> Reply:
+    async def _compute(self, holding: Sequence[Any], name: str, call: Sequence[Any]) -> Reply:
+        if name != self._name:  # An earlier process had this port, and maybe other weights.
+            return {"error": "it was started again"}
+
         def work() -> Reply:
             owner, _ = self._holding_as(Holding(*holding))
             return {"outputs": owner.compute(Call(*call)), "counts": owner.new_counts()}
@@ -139,7 +143,7 @@ class Node:
             )
             counts = {entry.count for entry in self._layers}
             held = [[count, list(held_experts(self._model, count))] for count in counts]
-            offer = {"held": held, "pace": list(owner.measure())}
+            offer = {"held": held, "pace": list(owner.measure()), "identity": self._identity}
             opened = self._opened = holding, owner, offer
             self._note(
                 f"serving experts on {owner.backend.description}, "

@@ -124,7 +124,7 @@ async def _connect(
 ) -> Dispatcher:
     pool = await wire.connections(security)
     counts = [entry.count for entry in layers]
-    members = Members(pool, address, holding, counts)
+    members = Members(pool, address, identity, holding, counts)
 
     async def watch() -> None:
         async with pool:
