@@ -16,6 +16,7 @@ from colibri_py.cluster.wire import PATIENCE_S
 
 _PING_PERIOD_S = 1
 _LOOK_PERIOD_S = 2  # for workers that have joined or come back
+_RETURN_S = 10  # for a lost worker, whose thread may still be stuck in the call that lost it
 
 _log = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ class Members:
         self._pool, self._scheduler, self._holding = pool, scheduler, holding
         self._identity = identity
         self._admitting: dict[str, asyncio.Task[None]] = {}
+        self._met: set[str] = set()
         self._failed: set[str] = set()  # They would only fail again, until they are restarted.
 
     async def ask(
@@ -105,8 +107,9 @@ class Members:
         return list(self._admitting.values())
 
     async def _admit(self, name: str, address: str) -> None:
-        try:  # with no deadline, since a first start may have to quantize
-            offer = self.check(name, await self.ask(address, "colibri_open", None))
+        within_s = _RETURN_S if name in self._met else None  # A first start may have to quantize.
+        try:
+            offer = self.check(name, await self.ask(address, "colibri_open", within_s))
             # The cluster may have been started again, with another model, under a loaded trunk.
             if unlike := difference(self._identity, offer["identity"]):
                 self._failed.add(name)
@@ -117,6 +120,7 @@ class Members:
             held = {count: frozenset(ids) for count, ids in offer["held"]}
             self.present = {n: each for n, each in self.present.items() if each.address != address}
             self.present[name] = Member(name, address, held, Pace(*offer["pace"]))
+            self._met.add(name)
             self.lost.pop(address, None)
             self._assign(keeping=False)
         finally:
