@@ -124,6 +124,8 @@ class Dispatcher:
         )
 
     def _nobody_has(self, experts: list[int]) -> ComputeError:
+        if not self.members.has_scheduler:
+            return ComputeError("the cluster has ended: run `colibri cluster start` again")
         return ComputeError(
             f"no machine of the cluster has the experts {_some(experts)}, "
             f"which are in {_some(self._shards_of(experts))}{self._losses()}. "

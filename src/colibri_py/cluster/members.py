@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +48,7 @@ class Members:
     ) -> None:
         self.owners: dict[int, dict[int, Member]] = {count: {} for count in counts}
         self.lost: dict[str, str] = {}
+        self.has_scheduler = True  # when it was last asked
         self.present: dict[str, Member] = {}  # by name
         self._pool, self._scheduler, self._holding = pool, scheduler, holding
         self._identity = identity
@@ -97,9 +97,13 @@ class Members:
 
     async def _look(self) -> list[asyncio.Task[None]]:
         """Start to admit each worker that the scheduler lists."""
-        with suppress(OSError):
+        try:
             async with asyncio.timeout(PATIENCE_S):
                 listed = await self._pool(self._scheduler).identity(n_workers=-1)
+        except OSError:
+            self.has_scheduler = False
+        else:
+            self.has_scheduler = True
             for address, worker in listed["workers"].items():
                 name = worker["name"]
                 if not any(name in each for each in (self.present, self._admitting, self._failed)):
