@@ -1,7 +1,9 @@
 """Workers that die, hang and come back."""
 
 import shutil
+import signal
 import socket
+import threading
 
 import pytest
 
@@ -92,3 +94,15 @@ def test_a_loaded_model_refuses_other_weights_at_the_same_ports(tiny_k3, tmp_pat
             cluster.start(other, *ports)
             with pytest.raises(ComputeError, match="other weights in expert 0"):
                 model.generate(prompt(20), **REPLY)
+
+
+def test_ctrl_c_ends_the_cluster_and_close_ends_the_thread(tiny_k3, tmp_path):
+    with cluster_in(tmp_path) as cluster:
+        first, before = cluster.start(tiny_k3), set(threading.enumerate())
+        with colibri_py.load(tiny_k3, **OPTIONS) as model:
+            first.process.send_signal(signal.SIGINT)
+            assert first.process.wait(30) == 130
+            with pytest.raises(ComputeError, match="the cluster has ended"):
+                model.generate(prompt(20), **REPLY)
+        assert set(threading.enumerate()) <= before
+    assert "Traceback" not in first.log.read_text()

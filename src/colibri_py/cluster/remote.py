@@ -49,7 +49,7 @@ class RemoteExperts:
         thread = threading.Thread(target=lambda: asyncio.run(_idle(started)), daemon=True)
         thread.start()
         self._loop, ending = started.result()
-        weakref.finalize(self, _end, self._loop, ending, thread, os.getpid())
+        self._finalizer = weakref.finalize(self, _end, self._loop, ending, thread, os.getpid())
 
     def take_experts(self, model: Architecture, source: FileSource) -> Architecture:
         if not holds_trunk(source.path):
@@ -106,6 +106,9 @@ class RemoteExperts:
 
     def counters(self) -> dict[str, int]:
         return dict(self._dispatcher.counters)
+
+    def close(self) -> None:
+        self._finalizer()
 
     def _start(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)

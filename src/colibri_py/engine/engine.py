@@ -46,6 +46,7 @@ class Engine:
     Args:
         name: What messages call the model.
         load_on_cpu: What to carry on with after a DeviceError. Without it, the error is raised.
+        on_close: Ends what outlasts a move to the CPU.
 
     Attributes:
         is_recurrent: The model has a state that every token changes.
@@ -67,6 +68,7 @@ class Engine:
         stop_ids: frozenset[int],
         threads: int,
         load_on_cpu: Callable[[], Loaded] | None = None,
+        on_close: Callable[[], None] | None = None,
     ) -> None:
         plan = loaded.placement.plan
         self.model_type = model_type
@@ -86,6 +88,7 @@ class Engine:
         self._hook: Hook | None = None
         self._name = name
         self._load_on_cpu = load_on_cpu
+        self._on_close = on_close
         self._failure = ""
         self._earlier_counters: dict[str, int] = {}
         self._in_flight: _Flight | None = None
@@ -266,6 +269,8 @@ class Engine:
         self._load_on_cpu = None
         self._unload()
         self.snapshots.clear()
+        if self._on_close:
+            self._on_close()
 
     def _settled(self) -> Loaded:
         """With nothing left of a batch that was not committed, and on the CPU if the GPU failed."""

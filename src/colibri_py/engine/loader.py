@@ -47,6 +47,9 @@ class Cluster(Protocol):
     def connect(self, plan: Plan, *, exact: bool) -> None:
         """Return once every expert has an owner that is ready."""
 
+    def close(self) -> None:
+        """End its thread and its connections."""
+
 
 def load_engine(
     model: Path | Synthetic,
@@ -139,7 +142,12 @@ def load_engine(
     else:
         loaded = start(backend, settings, progress)
     if cluster:
-        cluster.connect(loaded.placement.plan, exact=loaded.backend.exact)
+        try:
+            cluster.connect(loaded.placement.plan, exact=loaded.backend.exact)
+        except BaseException:  # The traceback may be kept, as a notebook does.
+            cluster.close()
+            loaded.close()
+            raise
     same_model = replace(settings, bits=loaded.placement.plan.bits)
 
     def load_on_cpu() -> Loaded:
@@ -159,6 +167,7 @@ def load_engine(
         stop_ids=stops,
         threads=threads,
         load_on_cpu=load_on_cpu if fall_back else None,
+        on_close=cluster.close if cluster else None,
     )
 
 
