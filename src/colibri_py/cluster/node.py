@@ -2,6 +2,7 @@
 the scheduler, which keeps the list of workers."""
 
 import asyncio
+import gc
 import ipaddress
 import socket
 from collections.abc import Callable, Sequence
@@ -61,6 +62,7 @@ class Node:
         self._identity = identity_of(architecture, self._source)
         self._name = uuid4().hex
         self._is_first = False
+        self._is_ending = False
         self._opened: tuple[Holding, Owner, Reply] | None = None
         self._thread = ThreadPoolExecutor(1)  # The loop must stay free to answer pings.
         wire.configure()
@@ -80,7 +82,7 @@ class Node:
             cache_dir = self._settings.cache_dir
             with announcing(self._model, cache_dir, scheduler.address, self._credentials):
                 self._note(f"the cluster is at {unparse_host_port(host, scheduler.port)}")
-                await worker.finished()
+                await self._work(worker)
 
     async def join(self, first: Place, place: Place) -> None:
         there, here = _resolved(first.host), _own_address(place.host)
@@ -95,8 +97,19 @@ class Node:
         async with AsyncExitStack() as stack:
             worker = await _listen(stack, self._worker(address, place), place)
             self._note(f"joined the cluster as {worker.address}")
-            await worker.finished()
+            await self._work(worker)
         raise ComputeError(f"the cluster at {address} has ended, or has lost sight of this machine")
+
+    async def _work(self, worker: wire.QuietWorker) -> None:
+        try:
+            await worker.finished()
+        finally:
+            self._is_ending = True
+
+    def _stop_if_ending(self, fraction: float) -> None:
+        """The process waits for its thread, which may have an hour's quantizing ahead."""
+        if self._is_ending:
+            raise ComputeError("the worker was ended while it prepared its experts")
 
     def _worker(self, scheduler: str, place: Place) -> wire.QuietWorker:
         worker = wire.QuietWorker(
@@ -138,8 +151,14 @@ class Node:
         opened = self._opened
         if opened is None or opened[0][:2] != holding[:2]:
             opened = self._opened = None  # so that two caches are never held at once
+            gc.collect()  # An error's traceback may still hold the last one.
             owner = open_owner(
-                self._layers, self._source, self._settings, holding, beside_trunk=self._is_first
+                self._layers,
+                self._source,
+                self._settings,
+                holding,
+                beside_trunk=self._is_first,
+                progress=self._stop_if_ending,
             )
             counts = {entry.count for entry in self._layers}
             held = [[count, list(held_experts(self._model, count))] for count in counts]

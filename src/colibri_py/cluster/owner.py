@@ -24,6 +24,7 @@ from colibri_py.streaming.streamer import ExpertStreamer
 from colibri_py.streaming.workplace import InPlace
 from colibri_py.weights.experts import StreamableGroup, slot_size
 from colibri_py.weights.layouts import Layouts, lay_out
+from colibri_py.weights.loading import Progress
 from colibri_py.weights.manifest import ExpertsEntry, Manifest
 from colibri_py.weights.prepared import PreparedWeights
 from colibri_py.weights.share import held_experts
@@ -41,11 +42,12 @@ def open_owner(
     holding: Holding,
     *,
     beside_trunk: bool,
+    progress: Progress | None = None,
 ) -> "Owner":
     held = [held_experts(source.path, entry.count) for entry in layers]
     manifest = Manifest(experts=[*map(_only, layers, held)])
     prepared = PreparedWeights(manifest, source, settings.cache_dir, part="experts")
-    source, _ = prepared.open(holding.bits, settings.threads or default_threads(), None)
+    source, _ = prepared.open(holding.bits, settings.threads or default_threads(), progress)
     layouts = lay_out(manifest, source, holding.bits)
     settings = replace(settings, exact=holding.exact)
 
