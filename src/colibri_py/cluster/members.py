@@ -107,6 +107,8 @@ class Members:
             for address, worker in listed["workers"].items():
                 name = worker["name"]
                 if not any(name in each for each in (self.present, self._admitting, self._failed)):
+                    for earlier in [one for one in self.present.values() if one.address == address]:
+                        self.lose(earlier, LostError("was started again"))
                     self._admitting[name] = asyncio.create_task(self._admit(name, address))
         return list(self._admitting.values())
 
@@ -122,7 +124,6 @@ class Members:
             self._note_loss(address, reason)
         else:
             held = {count: frozenset(ids) for count, ids in offer["held"]}
-            self.present = {n: each for n, each in self.present.items() if each.address != address}
             self.present[name] = Member(name, address, held, Pace(*offer["pace"]))
             self._met.add(name)
             self.lost.pop(address, None)
