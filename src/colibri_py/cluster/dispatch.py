@@ -97,8 +97,7 @@ class Dispatcher:
                 left = [choices, *pieces]
                 pieces.clear()
                 return left
-            outputs = np.frombuffer(reply["outputs"], np.float32)
-            job.outputs[choices] = outputs.reshape(len(choices), -1)
+            job.outputs[choices] = reply["outputs"]
             self.counters.update(reply["counts"])
             self.counters[f"calls to {member.address}"] += 1
         return []

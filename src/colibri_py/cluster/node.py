@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from uuid import uuid4
 
 from distributed.comm.addressing import unparse_host_port
+from distributed.protocol.serialize import to_serialize
 
 from colibri_py.cluster import wire
 from colibri_py.cluster.credentials import security_from
@@ -134,7 +135,8 @@ class Node:
 
         def work() -> Reply:
             owner, _ = self._holding_as(Holding(*holding))
-            return {"outputs": owner.compute(Call(*call)), "counts": owner.new_counts()}
+            outputs = to_serialize(owner.compute(Call(*call)))  # which is sent without a copy
+            return {"outputs": outputs, "counts": owner.new_counts()}
 
         return await self._in_turn(work)
 

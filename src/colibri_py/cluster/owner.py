@@ -19,7 +19,7 @@ from colibri_py.runtime.machine import default_threads
 from colibri_py.runtime.moe_block import EarlyRouter, LateExperts, MoeBlock, Routing
 from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.slots import CacheMemory
-from colibri_py.runtime.tensor import ELEMENT_BYTES, Tensor
+from colibri_py.runtime.tensor import ELEMENT_BYTES, Floats, Tensor
 from colibri_py.streaming.streamer import ExpertStreamer
 from colibri_py.streaming.workplace import InPlace
 from colibri_py.weights.experts import StreamableGroup, slot_size
@@ -69,7 +69,7 @@ def _only(entry: ExpertsEntry, held: Sequence[int]) -> ExpertsEntry:
 
 
 class Owner:
-    """Serves one call at a time. Each choice is a row of its own, with one expert."""
+    """Serves one call at a time."""
 
     remark = ""
 
@@ -114,8 +114,8 @@ class Owner:
         self._biases = backend.tensor(most_held, bias_cols)
         self._reported: dict[str, int] = {}
 
-    def compute(self, call: Call) -> bytes:
-        """Each choice's output, as float32."""
+    def compute(self, call: Call) -> Floats:
+        """A row for each choice."""
         block = self._block(call)
         # A drafted row counts as a use, since an owner never hears which rows were kept.
         phase = Phase.PREFILL if call.prefill else Phase.DECODE
@@ -129,7 +129,7 @@ class Owner:
             self._streamer.abandon()
             self._prepared.discard_damaged()
             raise
-        return self.backend.read(block.outputs).tobytes()
+        return self.backend.read(block.outputs)
 
     def new_counts(self) -> dict[str, int]:
         """What the streamer's counters have gained since this was last asked."""
@@ -162,9 +162,12 @@ class Owner:
         backend, experts, choices = self.backend, self._experts[call.layer], len(call.experts)
         gate, down = experts.layout.gate, experts.layout.down
         numbers = [self._numbers[call.layer][expert] for expert in call.experts]
-        x, ids = _shaped(self._x, choices, gate.cols), self._ids.row_range(0, choices)
-        distinct = np.frombuffer(call.x, np.float32).reshape(-1, gate.cols)
-        backend.write(x, distinct.take(call.rows, axis=0))
+        inputs = np.frombuffer(call.x, np.float32).reshape(-1, gate.cols)
+        if len(inputs) > 1:  # Rows differ in how many of their experts are here.
+            inputs = inputs.take(call.rows, axis=0)
+        x = _shaped(self._x, *inputs.shape)
+        ids = _shaped(self._ids, x.rows, choices // x.rows)
+        backend.write(x, inputs)
         backend.write(ids, np.array(numbers, np.int32))
         biases = None
         if call.biases:
