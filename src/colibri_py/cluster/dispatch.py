@@ -37,10 +37,7 @@ class Job(NamedTuple):
 
 
 class Dispatcher:
-    """Args:
-    counts: How many experts each layer has.
-    shards_of: The files that hold some experts.
-    """
+    """`counts` has the experts of each layer, and `shards_of` names the files that hold some."""
 
     def __init__(
         self, members: Members, counts: Sequence[int], shards_of: Callable[[list[int]], list[str]]

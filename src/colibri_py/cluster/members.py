@@ -33,9 +33,11 @@ class Member:
 
 
 class Members:
-    """Attributes:
-    owners: By the number of experts in a layer, and by id. One that nobody holds is left out.
-    lost: By address, each with what became of it.
+    """The workers of one scheduler.
+
+    Attributes:
+        owners: By the number of experts in a layer, and by id. What nobody holds is left out.
+        lost: By address, each with what became of it.
     """
 
     def __init__(

@@ -41,9 +41,7 @@ class Place(NamedTuple):
 
 
 class Node:
-    """Args:
-    note: Gets a line for whoever watches the machine.
-    """
+    """`note` gets lines for whoever watches the machine."""
 
     def __init__(
         self, model: Path, settings: Settings, credentials: Path, note: Callable[[str], None]
@@ -60,6 +58,9 @@ class Node:
         copies = CopyComparison(self._source.files, folders, settings.cache_dir)
         if copies.is_pending:
             copies.run(lambda fraction: None)
+        # Read once, since a later `pull` may add experts in files other than those opened here.
+        counts = {entry.count for entry in self._layers}
+        self._held = {count: held_experts(model, count) for count in counts}
         self._identity = identity_of(architecture, self._source)
         self._name = uuid4().hex
         self._is_first = False
@@ -156,14 +157,14 @@ class Node:
             gc.collect()  # An error's traceback may still hold the last one.
             owner = open_owner(
                 self._layers,
+                [self._held[entry.count] for entry in self._layers],
                 self._source,
                 self._settings,
                 holding,
                 beside_trunk=self._is_first,
                 progress=self._stop_if_ending,
             )
-            counts = {entry.count for entry in self._layers}
-            held = [[count, list(held_experts(self._model, count))] for count in counts]
+            held = [[count, list(ids)] for count, ids in self._held.items()]
             offer = {"held": held, "pace": list(owner.measure()), "identity": self._identity}
             opened = self._opened = holding, owner, offer
             self._note(

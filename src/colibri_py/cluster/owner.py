@@ -27,7 +27,6 @@ from colibri_py.weights.layouts import Layouts, lay_out
 from colibri_py.weights.loading import Progress
 from colibri_py.weights.manifest import ExpertsEntry, Manifest
 from colibri_py.weights.prepared import PreparedWeights
-from colibri_py.weights.share import held_experts
 from colibri_py.weights.source import FileSource
 
 _TIMED_LAYERS = 3
@@ -37,6 +36,7 @@ _COPIES = 4  # of a call's rows: on the wire, in Python, on the backend and insi
 
 def open_owner(
     layers: Sequence[ExpertsEntry],
+    held: Sequence[Sequence[int]],
     source: FileSource,
     settings: Settings,
     holding: Holding,
@@ -44,7 +44,6 @@ def open_owner(
     beside_trunk: bool,
     progress: Progress | None = None,
 ) -> "Owner":
-    held = [held_experts(source.path, entry.count) for entry in layers]
     manifest = Manifest(experts=[*map(_only, layers, held)])
     prepared = PreparedWeights(manifest, source, settings.cache_dir, part="experts")
     source, _ = prepared.open(holding.bits, settings.threads or default_threads(), progress)
