@@ -20,7 +20,7 @@ class ScriptedEngine:
     stop_ids = frozenset({ENGINE_STOP})
     summary = "scripted"
     backend = SimpleNamespace(is_gpu=False, largest_buffer=2**62)
-    plan = SimpleNamespace(cache_slots=1, expert_bytes=10**6)
+    plan = SimpleNamespace(cache_slots=1, streams_experts=True, expert_bytes=10**6)
     chunk = 10**6
     exact = False
     is_recurrent, windows = True, ()
