@@ -102,7 +102,7 @@ class Node:
             await self._work(worker)
         raise ComputeError(f"the cluster at {address} has ended, or has lost sight of this machine")
 
-    async def _work(self, worker: wire.QuietWorker) -> None:
+    async def _work(self, worker: Any) -> None:
         try:
             await worker.finished()
         finally:
