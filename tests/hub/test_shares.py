@@ -97,7 +97,7 @@ def test_a_later_share_is_added_from_the_same_revision(hub):
 
 
 def test_an_interrupted_share_is_unusable_and_goes_on(hub, monkeypatch):
-    monkeypatch.setattr(sparse, "_CONNECTIONS", 1)
+    monkeypatch.setattr(download, "_CONNECTIONS", 1)
     monkeypatch.setattr(sparse, "_PIECE_BYTES", 2_000)
     real, calls = sparse.SparseFile._fetch_rest, iter(range(10**6))
 

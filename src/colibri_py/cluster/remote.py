@@ -75,8 +75,7 @@ class RemoteExperts:
         guesses = []
         if block.early_router:
             block.early_router.run()
-            by_rank = backend.read(block.early_router.ids, np.int32).T.ravel().tolist()
-            guesses = list(dict.fromkeys(by_rank))
+            guesses = block.early_router.guesses(backend)
         if block.biases and layer not in self._biases:
             self._biases[layer] = backend.read(block.biases)
         ids = backend.read(block.routing.ids, np.int32)

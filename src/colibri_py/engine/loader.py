@@ -152,9 +152,8 @@ def load_engine(
 
     def load_on_cpu() -> Loaded:
         cpu = cpu_backend(exact=settings.exact, threads=threads)
-        with suppress(
-            ComputeError
-        ):  # a cache, chunk or draft model that suited the GPU may not fit here
+        # A cache, chunk or draft model that suited the GPU may not fit here.
+        with suppress(ComputeError):
             return start(cpu, same_model, None)
         return start(cpu, replace(same_model, expert_cache=None, chunk=None, draft=None), None)
 

@@ -7,8 +7,9 @@ fill the cache's blobs ourselves.
 import fcntl
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -57,9 +58,21 @@ def download(hub: Hub, snapshot: Snapshot, names: Sequence[str], yes: bool) -> N
         _download(hub, snapshot, names, yes)
 
 
-def _download(hub: Hub, snapshot: Snapshot, names: Sequence[str], yes: bool) -> None:
+@contextmanager
+def connections(hub: Hub) -> Iterator[ThreadPoolExecutor]:
+    """The first failure, or Ctrl-C, stops them all."""
     pool = ThreadPoolExecutor(_CONNECTIONS)
     try:
+        yield pool
+    except BaseException:
+        hub.stop.set()
+        raise
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _download(hub: Hub, snapshot: Snapshot, names: Sequence[str], yes: bool) -> None:
+    with connections(hub) as pool:
         asked = [pool.submit(_describe, hub, snapshot, name) for name in names]
         files = sorted((done.result() for done in as_completed(asked)), key=lambda file: file.name)
         needed = sum(file.missing_bytes() for file in files)
@@ -68,11 +81,6 @@ def _download(hub: Hub, snapshot: Snapshot, names: Sequence[str], yes: bool) -> 
             fetches = [pool.submit(_fetch, hub, snapshot, file, bar.update) for file in files]
             for fetch in as_completed(fetches):
                 fetch.result()
-    except BaseException:
-        hub.stop.set()
-        raise
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _describe(hub: Hub, snapshot: Snapshot, name: str) -> _File:

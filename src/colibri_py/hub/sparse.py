@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, as_completed
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,10 +14,10 @@ from huggingface_hub.utils import httpx
 
 from colibri_py.errors import CheckpointError
 from colibri_py.hub.client import Hub
+from colibri_py.hub.download import connections
 
 Range = tuple[int, int]  # the first byte, and the one after the last
 
-_CONNECTIONS = 8
 _PIECE_BYTES = 128 << 20  # of one request, and the most on a connection that a kill can undo
 _JOURNALS = ".fetched"
 
@@ -98,16 +98,9 @@ class SparseFile:
 
 
 def in_parallel(hub: Hub, work: Callable[[_T], object], items: Iterable[_T]) -> None:
-    """The first failure, or Ctrl-C, stops them all."""
-    pool = ThreadPoolExecutor(_CONNECTIONS)
-    try:
+    with connections(hub) as pool:
         for done in as_completed([pool.submit(work, item) for item in items]):
             done.result()
-    except BaseException:
-        hub.stop.set()
-        raise
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def pieces(ranges: Sequence[Range]) -> list[Range]:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from colibri_py import _native
 from colibri_py._native import Activation, ExpertLayout, Lot, Matrix, Scoring
 from colibri_py.runtime.backend import Backend, Step
@@ -34,6 +36,10 @@ class EarlyRouter(NamedTuple):
 
     run: Step
     ids: Tensor  # [rows, top_k] int32, best first
+
+    def guesses(self, backend: Backend) -> list[int]:
+        """Once it has run: the distinct experts, with every row's best before any second best."""
+        return list(dict.fromkeys(backend.read(self.ids, np.int32).T.ravel().tolist()))
 
 
 class ExpertSupply(Protocol):

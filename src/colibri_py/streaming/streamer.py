@@ -111,8 +111,7 @@ class ExpertStreamer:
         self._counts["expert_misses"] += len(order) - hits
 
         if early_router:
-            by_rank = self._backend.read(early_router.ids, np.int32).T.ravel().tolist()
-            self._plan_guesses(list(dict.fromkeys(by_rank)))
+            self._plan_guesses(early_router.guesses(self._backend))
         self._start_reads()
         self._workplace.begin(layer, turn.use, routed, self._hand_over(ready))
 
