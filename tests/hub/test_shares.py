@@ -194,7 +194,8 @@ def test_a_share_never_passes_for_the_model(hub, tiny_k3, tmp_path):
     assert pull("2/2").stdout == f"{hub.snapshot}\n"
 
 
-def test_list_and_rm_know_a_share(hub):
+def test_list_and_rm_know_a_share(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("COLIBRI_CACHE_DIR", str(tmp_path / "cache"))  # without other tests' models
     pull("4/4")
     (model,) = as_json("list")["models"]
     assert (model["state"], model["share"]) == ("share", {"held": ["4/4"], "pending": []})
