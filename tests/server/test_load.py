@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import islice, pairwise
 
 import psutil
 import pytest
@@ -11,7 +11,8 @@ import pytest
 from tests.cli.command import EXACT
 from tests.server.process import CHAT, ask, serving
 
-CLIENTS, REQUESTS, PROMPTS = 32, 1000, 16
+CLIENTS, PROMPTS = 32, 16
+ROUNDS, REQUESTS = 5, 400  # in each round
 
 
 def body(number):
@@ -35,14 +36,14 @@ def outcome_of(server, number, solo_answers):
 
 @pytest.mark.slow
 def test_a_crowd_gets_the_solo_answers_in_flat_memory(tiny_k3):
-    # The context bounds the snapshots, which have then filled their share by the first reading.
+    # The context bounds the snapshots.
     with serving(tiny_k3, *EXACT, "--ctx", 128) as server:
         replies = [server.http.post(CHAT, json=body(number)).json() for number in range(PROMPTS)]
         solo_answers = [reply["choices"][0]["message"]["content"] for reply in replies]
         assert len(set(solo_answers)) > PROMPTS // 2
         outcomes, resident = Counter(), []
         with ThreadPoolExecutor(CLIENTS) as clients:
-            for numbers in (range(REQUESTS // 4), range(REQUESTS // 4, REQUESTS)):
+            for numbers in [range(REQUESTS)] * ROUNDS:
                 outcomes.update(clients.map(lambda n: outcome_of(server, n, solo_answers), numbers))
                 server.wait_for(running=0, waiting=0)
                 resident.append(psutil.Process(server.process.pid).memory_info().rss)
@@ -50,5 +51,7 @@ def test_a_crowd_gets_the_solo_answers_in_flat_memory(tiny_k3):
         assert outcomes.keys() == {"answered", "left"}
         assert server.metric("generations_total", outcome="cancelled") > 0
         assert server.metric("generations_total", outcome="error") == 0
-        # Room for a few of the allocator's 1 MB arenas, and less than 6 kB a request.
-        assert resident[1] - resident[0] < 4 * 10**6
+        # Snapshots and recordings fill their shares at a pace that depends on which requests meet.
+        # A leak would grow in every round.
+        least_growth = min(after - before for before, after in pairwise(resident))
+        assert least_growth < 1000 * REQUESTS
