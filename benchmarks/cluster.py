@@ -3,7 +3,8 @@
 import os
 import sys
 import time
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -11,20 +12,23 @@ from tempfile import TemporaryDirectory
 
 import click
 
+from benchmarks.lan import command_on, lan
 from colibri_py.cluster.notice import running_cluster
 from colibri_py.engine import Cursor, Engine, load_engine
 from colibri_py.options import Settings
 from colibri_py.tools.routing_trace import RouteByTrace, RoutingTrace
+from tests.cli.command import command_line
 from tests.cluster.machines import cluster_in
 from tests.drives import shim
 from tests.support.tiny_models import write_k3
 
 SPEED_TARGETS = {2: 1.7, 4: 2.9}  # by the number of machines
 ROUND_TRIP_TARGET_S = 0.0015
-# Kimi K3's routing and, for a machine of 128 GB, its cache and the time of one expert's read:
+# Kimi K3's routing and, for a machine of 128 GB, its cache:
 EXPERTS, TOP_K, CACHED = 896, 16, 48
-READ_S = 17_547_264 / 3.5e9
-K3_LATENT = 3584
+K3_EXPERT_BYTES, K3_LATENT = 17_547_264, 3584
+SMALL_LATENT = 128
+LINK_BYTES_S, LINK_DELAY_S = 1.1e9, 1e-4  # of 10 GbE, each way
 MOE_LAYERS = 3
 WARM_UP_TOKENS, TIMED_TOKENS = 100, 100
 
@@ -58,26 +62,50 @@ def throttled_command(model: Path, speed: int, *arguments: object) -> list[str]:
     return [sys.executable, "-c", program, *map(str, (model, speed, *arguments))]
 
 
-def speed_on(machines: int, model: Path) -> float:
-    """This runs under the shim, and so do the workers. Each process has a drive of its own."""
+@contextmanager
+def workers(
+    count: int, command: Callable[..., list[str]], link_bytes_s: float | None, *arguments: object
+) -> Iterator[None]:
+    """On loopback, or on a LAN. There a lone worker is put behind the link."""
+    with ExitStack() as stack:
+        hosts = ["127.0.0.1"] * count
+        if link_bytes_s:
+            hosts = stack.enter_context(lan(max(count, 2), link_bytes_s, LINK_DELAY_S))[-count:]
+
+        def on_its_host(*words: object) -> list[str]:
+            host = hosts[len(cluster.machines)]
+            line = command(*words, "--host", host)
+            return command_on(host, line) if link_bytes_s else line
+
+        scratch = Path(stack.enter_context(TemporaryDirectory()))
+        cluster = stack.enter_context(cluster_in(scratch, on_its_host))
+        for add in [cluster.start] + [cluster.join] * (count - 1):
+            add(*arguments)
+        yield
+
+
+def speed_on(machines: int, model: Path, drive_bytes_s: float, on_lan: bool) -> float:
+    """This runs under the shim, and so do the workers. Each process has a drive of its own.
+
+    Drives and link are slowed until a small expert, and its row, take as long as Kimi K3's.
+    """
     with closing(load(model)) as engine:
         plan = engine.plan
     cache_gb = (CACHED * MOE_LAYERS + 0.5) * plan.slot_bytes / 1e9
-    speed = int(plan.expert_bytes / (EXPERTS * MOE_LAYERS) / READ_S)
+    speed = int(plan.expert_bytes / (EXPERTS * MOE_LAYERS) / K3_EXPERT_BYTES * drive_bytes_s)
     if machines == 1:
         shim.behave(model, bytes_per_second=speed)
         alone = traced_speed(model, cache_gb)
         shim.behave(model, bytes_per_second=0)
         return alone
     command = partial(throttled_command, model, speed)
-    with TemporaryDirectory() as scratch, cluster_in(Path(scratch), command) as cluster:
-        for add in [cluster.start] + [cluster.join] * (machines - 1):
-            add(model, "--expert-cache", cache_gb)
+    link_bytes_s = LINK_BYTES_S * SMALL_LATENT / K3_LATENT if on_lan else None
+    with workers(machines, command, link_bytes_s, model, "--expert-cache", cache_gb):
         return traced_speed(model, cache_gb)
 
 
-def round_trip_s(scratch: Path) -> float:
-    """K3's rows cross the link, but the experts are too narrow to take any time."""
+def round_trip_s(scratch: Path, on_lan: bool) -> float:
+    """K3's rows cross the link. The experts are narrow, and take the same time on either side."""
     shape = {"routed_expert_hidden_size": K3_LATENT, "moe_intermediate_size": 32}
     layers = MOE_LAYERS + 1
     model = write_k3(scratch / "wide", layers=layers, experts=32, num_experts_per_token=16, **shape)
@@ -87,13 +115,14 @@ def round_trip_s(scratch: Path) -> float:
             return median(token_times(engine))
 
     alone = token_s()
-    with cluster_in(scratch) as cluster:
-        cluster.start(model)
+    with workers(1, command_line, LINK_BYTES_S if on_lan else None, model):
         return (token_s() - alone) / MOE_LAYERS
 
 
 @click.command()
-def main() -> None:
+@click.option("--drive-speed", default=3.5, show_default=True, help="Of each machine, in GB/s.")
+@click.option("--lan", "on_lan", is_flag=True, help="Use network namespaces on 10 GbE. Needs root.")
+def main(drive_speed: float, on_lan: bool) -> None:
     """Decode on one, two and four machines, each a process with a throttled drive.
 
     Exits with 1 if a target is missed.
@@ -101,8 +130,8 @@ def main() -> None:
     with TemporaryDirectory() as name:
         scratch = Path(name).resolve()
         os.environ["COLIBRI_CACHE_DIR"] = str(scratch / "cache")
-        added_s = round_trip_s(scratch)
-        shape = {"routed_expert_hidden_size": 128, "moe_intermediate_size": 256}
+        added_s = round_trip_s(scratch, on_lan)
+        shape = {"routed_expert_hidden_size": SMALL_LATENT, "moe_intermediate_size": 256}
         model = write_k3(
             scratch / "model",
             layers=MOE_LAYERS + 1,
@@ -112,7 +141,8 @@ def main() -> None:
         )
         os.sync()  # or else the first unbuffered reads would wait for these writes
         with shim.shimmed_process(scratch) as run:
-            speeds = {count: run(speed_on, count, model) for count in (1, *SPEED_TARGETS)}
+            setting = model, drive_speed * 1e9, on_lan
+            speeds = {count: run(speed_on, count, *setting) for count in (1, *SPEED_TARGETS)}
     click.echo("| Machines | tok/s | Ratio | Target |\n|---|---|---|---|")
     for count, speed in speeds.items():
         target = SPEED_TARGETS.get(count, "")
@@ -121,7 +151,7 @@ def main() -> None:
     missed = [
         f"{n} machines" for n, ratio in SPEED_TARGETS.items() if speeds[n] < ratio * speeds[1]
     ]
-    missed += ["the round trip"] * (added_s >= ROUND_TRIP_TARGET_S)
+    missed += ["the round trip"] * (added_s >= ROUND_TRIP_TARGET_S and not on_lan)
     if missed:
         raise click.ClickException(f"missed the target for {' and for '.join(missed)}")
 
