@@ -14,7 +14,12 @@ class Machine:
     def __init__(self, command, log):
         self.log = log
         with log.open("w") as file:
-            self.process = subprocess.Popen(command, stderr=file)
+            self.process = subprocess.Popen(
+                command,
+                stderr=file,
+                # A job in a shell's background inherits a Ctrl-C that is ignored.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
 
     def says(self, pattern):
         deadline = time.monotonic() + TIMEOUT_S

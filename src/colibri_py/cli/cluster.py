@@ -77,12 +77,12 @@ def start(
     yes: bool,
 ) -> None:
     """Begin a cluster on the machine that will run the model."""
-    import asyncio
-
     node = _node(source, settings, credentials, yes)
+    import uvloop
+
     from colibri_py.cluster.node import Place
 
-    asyncio.run(node.start(port, Place(host, worker_port)))
+    uvloop.run(node.start(port, Place(host, worker_port)))
 
 
 def _host_and_port(ctx: click.Context, option: click.Parameter, text: str) -> tuple[str, int]:
@@ -108,12 +108,12 @@ def join(
     yes: bool,
 ) -> None:
     """Serve experts to the cluster at ADDRESS, which `start` printed."""
-    import asyncio
-
     node = _node(source, settings, credentials, yes)
+    import uvloop
+
     from colibri_py.cluster.node import Place
 
-    asyncio.run(node.join(Place(*address), Place(host, worker_port)))
+    uvloop.run(node.join(Place(*address), Place(host, worker_port)))
 
 
 def _node(source: str, settings: Settings, credentials: Path, yes: bool) -> "Node":

@@ -3,23 +3,20 @@
 import asyncio
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from colibri_py.cluster.members import LostError, Member, Members
+from colibri_py.cluster.members import LEAST_DEADLINE_S, LostError, Member, Members
 from colibri_py.cluster.messages import MOST_CHOICES, Call
 from colibri_py.errors import ComputeError
 from colibri_py.runtime.tensor import Floats
 
 _CALLS_UNDER_WAY = 2  # to one owner: it works on one while the other crosses the link
 _SPARE_ROUNDS = 2  # beyond one for each worker
-_LEAST_DEADLINE_S = 60
 _DEADLINE_FACTOR = 20  # times what a call's work took when the owner measured itself
 
-Choices = NDArray[np.intp]  # each is row * top_k + rank
+Choices = list[int]  # each is row * top_k + rank
 
 
 class Job(NamedTuple):
@@ -30,7 +27,7 @@ class Job(NamedTuple):
     steady: bool
     activation: tuple[int, float, float]
     x: Floats
-    ids: NDArray[np.int32]  # [rows, top_k]
+    ids: list[int]  # the expert of each choice
     biases: Floats | None
     guesses: list[int]
     outputs: Floats  # to fill, with a row for each choice
@@ -54,26 +51,22 @@ class Dispatcher:
                 raise self._nobody_has(missing)
 
     async def compute(self, job: Job) -> None:
-        count, ids = self._counts[job.layer], job.ids.ravel()
-        waiting = np.argsort(ids, kind="stable")  # so that each expert is read once
+        count, waiting = self._counts[job.layer], list(range(len(job.ids)))
         for _ in range(len(self.members.present) + _SPARE_ROUNDS):
             if len(self.members.owners[count]) < count:
                 await self.require_all()
-            owners = self.members.owners[count]
-            _, starts = np.unique(ids[waiting], return_index=True)
-            shares = defaultdict(list)
-            for first, end in pairwise([*starts.tolist(), len(waiting)]):
-                shares[owners[int(ids[waiting[first]])]].append(waiting[first:end])
+            owners, shares = self.members.owners[count], defaultdict(list)
+            for choice in sorted(waiting, key=job.ids.__getitem__):  # so each expert is read once
+                shares[owners[job.ids[choice]]].append(choice)
             lanes = []
-            for member, runs in shares.items():
-                pieces = _pieces(np.concatenate(runs))
+            for member, choices in shares.items():
+                pieces = _pieces(choices)
                 under_way = min(_CALLS_UNDER_WAY, len(pieces))
                 lanes += [self._serve(member, job, pieces) for _ in range(under_way)]
             left = await asyncio.gather(*lanes)
-            if not any(left):
+            waiting = [choice for pieces in left for piece in pieces for choice in piece]
+            if not waiting:
                 return
-            waiting = np.concatenate([piece for pieces in left for piece in pieces])
-            waiting = waiting[np.argsort(ids[waiting], kind="stable")]
         raise ComputeError(f"the cluster keeps losing its workers{self._losses()}")
 
     async def _serve(self, member: Member, job: Job, pieces: deque[Choices]) -> list[Choices]:
@@ -82,7 +75,7 @@ class Dispatcher:
             choices = pieces.popleft()
             work_s = len(choices) * member.pace.compute_s
             work_s += min(len(choices), self._counts[job.layer]) * member.pace.read_s
-            within_s = _LEAST_DEADLINE_S + _DEADLINE_FACTOR * work_s
+            within_s = LEAST_DEADLINE_S + _DEADLINE_FACTOR * work_s
             call = self._call(member, job, choices)[:]
             try:
                 reply = await self.members.ask(
@@ -94,15 +87,17 @@ class Dispatcher:
                 left = [choices, *pieces]
                 pieces.clear()
                 return left
-            job.outputs[choices] = reply["outputs"]
+            outputs = np.frombuffer(reply["outputs"], np.float32)
+            job.outputs[choices] = outputs.reshape(len(choices), -1)
             self.counters.update(reply["counts"])
             self.counters[f"calls to {member.address}"] += 1
         return []
 
     def _call(self, member: Member, job: Job, choices: Choices) -> Call:
-        rows = (choices // job.ids.shape[1]).tolist()
+        top_k = len(job.ids) // len(job.x)
+        rows = [choice // top_k for choice in choices]
         places = {row: place for place, row in enumerate(dict.fromkeys(rows))}
-        experts = job.ids.ravel()[choices].tolist()
+        experts = [job.ids[choice] for choice in choices]
         guesses = []
         if job.guesses:
             owners = self.members.owners[self._counts[job.layer + 1]]
@@ -112,7 +107,7 @@ class Dispatcher:
             job.prefill,
             job.steady,
             job.activation,
-            x=job.x[list(places)].tobytes(),
+            x=b"".join(job.x[row].data for row in places),
             rows=[places[row] for row in rows],
             experts=experts,
             biases=b"" if job.biases is None else job.biases[sorted(set(experts))].tobytes(),

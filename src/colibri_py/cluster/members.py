@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any
 
 from distributed.core import ConnectionPool
@@ -13,6 +14,7 @@ from colibri_py.cluster.identity import Identity, difference
 from colibri_py.cluster.messages import Holding
 from colibri_py.cluster.wire import PATIENCE_S
 
+LEAST_DEADLINE_S = 60  # for a call to a worker that answers pings
 _PING_PERIOD_S = 1
 _LOOK_PERIOD_S = 2  # for workers that have joined or come back
 _RETURN_S = 10  # for a lost worker, whose thread may still be stuck in the call that lost it
@@ -58,18 +60,18 @@ class Members:
         self._met: set[str] = set()
         self._failed: set[str] = set()  # They would only fail again, until they are restarted.
 
-    async def ask(
-        self, address: str, handler: str, within_s: float | None, **arguments: Any
-    ) -> Any:
+    async def ask(self, address: str, handler: str, within_s: float, **arguments: Any) -> Any:
         """A slow worker answers pings while it works, and a stopped one does not."""
         worker = self._pool(address)
         answer = getattr(worker, handler)(holding=self._holding[:], **arguments)
-        asked = asyncio.ensure_future(answer)
+        asked, since = asyncio.ensure_future(answer), monotonic()
         try:
-            async with asyncio.timeout(within_s):
-                while not (await asyncio.wait([asked], timeout=_PING_PERIOD_S))[0]:
-                    async with asyncio.timeout(PATIENCE_S):
-                        await worker.ping()
+            while not (await asyncio.wait([asked], timeout=_PING_PERIOD_S))[0]:
+                async with asyncio.timeout(PATIENCE_S):
+                    if await worker.colibri_is_preparing():  # which may take an hour
+                        since = monotonic()
+                if monotonic() - since > within_s:
+                    raise TimeoutError
             return asked.result()
         except TimeoutError:
             raise LostError("does not answer") from None
@@ -115,7 +117,7 @@ class Members:
         return list(self._admitting.values())
 
     async def _admit(self, name: str, address: str) -> None:
-        within_s = _RETURN_S if name in self._met else None  # A first start may have to quantize.
+        within_s = _RETURN_S if name in self._met else LEAST_DEADLINE_S
         try:
             offer = self.check(name, await self.ask(address, "colibri_open", within_s))
             # The cluster may have been started again, with another model, under a loaded trunk.

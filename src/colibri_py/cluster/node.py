@@ -1,4 +1,4 @@
-"""The process on each machine: a worker of Dask's with two calls of ours, and on the first also
+"""The process on each machine: a worker of Dask's with a few calls of ours, and on the first also
 the scheduler, which keeps the list of workers."""
 
 import asyncio
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import uuid4
 
+from distributed.comm import Comm
 from distributed.comm.addressing import unparse_host_port
 from distributed.protocol.serialize import to_serialize
 
@@ -65,6 +66,7 @@ class Node:
         self._name = uuid4().hex
         self._is_first = False
         self._is_ending = False
+        self._is_preparing = False
         self._opened: tuple[Holding, Owner, Reply] | None = None
         self._thread = ThreadPoolExecutor(1)  # The loop must stay free to answer pings.
         wire.configure()
@@ -108,10 +110,12 @@ class Node:
         finally:
             self._is_ending = True
 
-    def _stop_if_ending(self, fraction: float) -> None:
+    def _on_progress(self, fraction: float) -> None:
         """The process waits for its thread, which may have an hour's quantizing ahead."""
         if self._is_ending:
             raise ComputeError("the worker was ended while it prepared its experts")
+        if fraction == 0:
+            self._note("preparing this machine's experts, which is needed only once")
 
     def _worker(self, scheduler: str, place: Place) -> wire.QuietWorker:
         worker = wire.QuietWorker(
@@ -124,35 +128,44 @@ class Node:
             nthreads=1,
             memory_limit=0,  # or Dask would pause a worker whose cache has filled
         )
-        worker.handlers |= {"colibri_open": self._open, "colibri_compute": self._compute}
+        worker.handlers |= {
+            "colibri_open": self._open,
+            "colibri_compute": self._compute,
+            "colibri_is_preparing": lambda: self._is_preparing,
+        }
         return worker
 
     async def _open(self, holding: Sequence[Any]) -> Reply:
         return await self._in_turn(lambda: self._holding_as(Holding(*holding))[1])
 
-    async def _compute(self, holding: Sequence[Any], name: str, call: Sequence[Any]) -> Reply:
+    async def _compute(
+        self, comm: Comm, holding: Sequence[Any], name: str, call: Sequence[Any]
+    ) -> Reply:
+        comm.allow_offload = False  # as in `wire.connections`
         if name != self._name:  # An earlier process had this port, and maybe other weights.
             return {"error": "it was started again"}
 
         def work() -> Reply:
             owner, _ = self._holding_as(Holding(*holding))
-            outputs = to_serialize(owner.compute(Call(*call)))  # which is sent without a copy
-            return {"outputs": outputs, "counts": owner.new_counts()}
+            outputs = owner.compute(Call(*call)).data.cast("B")
+            return {"outputs": to_serialize(outputs), "counts": owner.new_counts()}
 
         return await self._in_turn(work)
 
     async def _in_turn(self, work: Callable[[], Reply]) -> Reply:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work)
-        except (ColibriError, MemoryError, OSError) as error:
-            self._opened = None
-            self._note(f"error: {error}")
-            return {"error": str(error) or "out of memory"}
+        except Exception as error:  # Whatever it was, another machine may do better.
+            self._opened, self._is_preparing = None, False
+            reason = str(error) if isinstance(error, ColibriError | OSError) else repr(error)
+            self._note(f"error: {reason}")
+            return {"error": reason}
 
     def _holding_as(self, holding: Holding) -> tuple[Owner, Reply]:
         """The cache stays warm from one command to the next, unless they want other bits."""
         opened = self._opened
         if opened is None or opened[0][:2] != holding[:2]:
+            self._is_preparing = True
             opened = self._opened = None  # so that two caches are never held at once
             gc.collect()  # An error's traceback may still hold the last one.
             owner = open_owner(
@@ -162,11 +175,12 @@ class Node:
                 self._settings,
                 holding,
                 beside_trunk=self._is_first,
-                progress=self._stop_if_ending,
+                progress=self._on_progress,
             )
             held = [[count, list(ids)] for count, ids in self._held.items()]
             offer = {"held": held, "pace": list(owner.measure()), "identity": self._identity}
             opened = self._opened = holding, owner, offer
+            self._is_preparing = False
             self._note(
                 f"serving experts on {owner.backend.description}, "
                 f"through a cache of {size_text(owner.cache_bytes)}"

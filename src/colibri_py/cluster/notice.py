@@ -56,6 +56,7 @@ def require_extra() -> None:
     try:
         import cryptography  # noqa: F401
         import distributed  # noqa: F401
+        import uvloop  # noqa: F401
     except ImportError as error:
         raise InputError(
             f"a cluster needs {error.name}: in the clone, run `pip install '.[cluster]'`"

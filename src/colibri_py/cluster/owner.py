@@ -107,19 +107,21 @@ class Owner:
         for group in groups:
             group.check()
         self._experts = [self._streamer.add_layer(group) for group in groups]
-        self._temporaries = Temporaries()
+        # Apart by whether a call has one row, so that kept steps hold no prompt's outgrown buffers.
+        self._temporaries = {True: Temporaries(), False: Temporaries()}
         self._x, self._outputs = (backend.tensor(MOST_CHOICES, widest) for _ in range(2))
         self._ids, self._guesses = (backend.tensor(MOST_CHOICES, 1) for _ in range(2))
         self._biases = backend.tensor(most_held, bias_cols)
+        self._kept_steps: dict[tuple[object, ...], tuple[Step, LateExperts]] = {}
         self._reported: dict[str, int] = {}
 
     def compute(self, call: Call) -> Floats:
         """A row for each choice."""
-        block = self._block(call)
+        first, late = self._steps_for(call)
+        block = late.block
+        self._write_inputs(call, block)
         # A drafted row counts as a use, since an owner never hears which rows were kept.
         phase = Phase.PREFILL if call.prefill else Phase.DECODE
-        first = self._compiled(call, block, Lot.FIRST)
-        late = LateExperts(block, self._compiled(call, block, Lot.LATER))
         try:
             self._streamer.request(call.layer, block.routing.ids, phase, self._hints(call))
             first()
@@ -149,6 +151,7 @@ class Owner:
             cold.append(first)
             warm += later
         self.new_counts()
+        self._kept_steps.clear()  # They lack the model's biases.
         compute_s = min(warm, default=0)
         return Pace(compute_s, max(0, min(cold, default=0) - compute_s), self._cached)
 
@@ -157,31 +160,49 @@ class Owner:
         self.compute(call)
         return perf_counter() - started
 
-    def _block(self, call: Call) -> MoeBlock:
-        backend, experts, choices = self.backend, self._experts[call.layer], len(call.experts)
+    def _steps_for(self, call: Call) -> tuple[Step, LateExperts]:
+        """For the experts that are cached, and for the others. Those of one row are kept."""
+        width = self._experts[call.layer].layout.gate.cols
+        is_one_row = len(call.x) == width * ELEMENT_BYTES
+        key = *call[:4], len(call.experts)
+        if is_one_row and key in self._kept_steps:
+            return self._kept_steps[key]
+        # Several rows differ in how many of their experts are here, so each choice gets its own.
+        block = self._block(call, rows=1 if is_one_row else len(call.experts))
+        first = self._compiled(call, block, Lot.FIRST)
+        steps = first, LateExperts(block, self._compiled(call, block, Lot.LATER))
+        if is_one_row:
+            self._kept_steps[key] = steps
+        return steps
+
+    def _block(self, call: Call, rows: int) -> MoeBlock:
+        experts, choices = self._experts[call.layer], len(call.experts)
         gate, down = experts.layout.gate, experts.layout.down
-        numbers = [self._numbers[call.layer][expert] for expert in call.experts]
-        inputs = np.frombuffer(call.x, np.float32).reshape(-1, gate.cols)
-        if len(inputs) > 1:  # Rows differ in how many of their experts are here.
-            inputs = inputs.take(call.rows, axis=0)
-        x = _shaped(self._x, *inputs.shape)
-        ids = _shaped(self._ids, x.rows, choices // x.rows)
-        backend.write(x, inputs)
-        backend.write(ids, np.array(numbers, np.int32))
+        x, ids = _shaped(self._x, rows, gate.cols), _shaped(self._ids, rows, choices // rows)
         biases = None
         if call.biases:
             biases = _shaped(self._biases, experts.table.cols // 2, 2 * down.cols + down.rows)
-            rows = np.frombuffer(call.biases, np.float32).reshape(-1, biases.cols)
-            for number, row in zip(sorted(set(numbers)), rows, strict=True):
-                backend.write(biases.row_range(number, 1), row)
         kind, *caps = call.activation
         activation = Activation(ActivationKind(kind), *caps)
         outputs = _shaped(self._outputs, choices, down.rows)
         # The trunk weighs the outputs, so the routing's weights are never read.
         return MoeBlock(x, Routing(ids, ids), experts, activation, outputs, biases)
 
+    def _write_inputs(self, call: Call, block: MoeBlock) -> None:
+        numbers = [self._numbers[call.layer][expert] for expert in call.experts]
+        inputs = np.frombuffer(call.x, np.float32)
+        if block.x.rows > 1:
+            inputs = inputs.reshape(-1, block.x.cols).take(call.rows, axis=0)
+        self.backend.write(block.x, inputs)
+        self.backend.write(block.routing.ids, np.array(numbers, np.int32))
+        if block.biases:
+            rows = np.frombuffer(call.biases, np.float32).reshape(-1, block.biases.cols)
+            for number, row in zip(sorted(set(numbers)), rows, strict=True):
+                self.backend.write(block.biases.row_range(number, 1), row)
+
     def _compiled(self, call: Call, block: MoeBlock, lot: Lot) -> Step:
-        recording = Recording(call.steady, self._temporaries, as_alone=not call.prefill)
+        temporaries = self._temporaries[block.x.rows == 1]
+        recording = Recording(call.steady, temporaries, as_alone=not call.prefill)
         recording.moe_block_begin(*block.arguments(lot))
         return self.backend.compile(recording)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import uvloop
 from distributed.security import Security
 
 from colibri_py.cluster import wire
@@ -46,7 +47,7 @@ class RemoteExperts:
         self._biases: dict[int, Floats] = {}  # by layer
         self._sent: tuple[Future[None], Floats] | None = None
         started: Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = Future()
-        thread = threading.Thread(target=lambda: asyncio.run(_idle(started)), daemon=True)
+        thread = threading.Thread(target=lambda: uvloop.run(_idle(started)), daemon=True)
         thread.start()
         self._loop, ending = started.result()
         self._finalizer = weakref.finalize(self, _end, self._loop, ending, thread, os.getpid())
@@ -78,7 +79,7 @@ class RemoteExperts:
             guesses = block.early_router.guesses(backend)
         if block.biases and layer not in self._biases:
             self._biases[layer] = backend.read(block.biases)
-        ids = backend.read(block.routing.ids, np.int32)
+        ids = backend.read(block.routing.ids, np.int32).ravel().tolist()
         job = Job(
             layer,
             block.phase is Phase.PREFILL,
@@ -88,7 +89,7 @@ class RemoteExperts:
             ids,
             self._biases.get(layer),
             guesses,
-            np.empty((ids.size, block.experts.width), np.float32),
+            np.empty((len(ids), block.experts.width), np.float32),
         )
         self._sent = self._start(self._dispatcher.compute(job)), job.outputs
 

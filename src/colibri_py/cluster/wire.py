@@ -19,6 +19,7 @@ def configure() -> None:
     dask.config.set(
         {
             "distributed.worker.profile.enabled": False,  # it wakes 100 times a second
+            "distributed.admin.tick.interval": "1s",  # in place of 50 more
             "distributed.scheduler.http.routes": [],
             "distributed.worker.http.routes": [],
         }
@@ -37,7 +38,10 @@ class QuietWorker(Worker):
 
 async def connections(security: Security) -> ConnectionPool:
     arguments = security.get_connection_args("client")
-    pool: ConnectionPool = await ConnectionPool(connection_args=arguments, timeout=PATIENCE_S)
+    # To see whether a message deserves another thread takes longer than to pack ours.
+    pool: ConnectionPool = await ConnectionPool(
+        connection_args=arguments, timeout=PATIENCE_S, allow_offload=False
+    )
     return pool
 
 
