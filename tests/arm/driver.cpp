@@ -78,6 +78,7 @@ void relocate(Op& op, const Request& request) {
 void answer(Backend& backend) {
   Request request;
   const bool steady = request.read<Index>() != 0;
+  const bool as_alone = request.read<Index>() != 0;
   for (Index left = request.read<Index>(); left > 0; --left) {
     const auto name = request.read<std::string>();
     if (name == "convert") {
@@ -88,7 +89,7 @@ void answer(Backend& backend) {
     }
     Operation operation = read_operation(request, name);
     std::visit([&](auto& op) { relocate(op, request); }, operation);
-    backend.compile({.steady = steady, .operations = {operation}})->run();
+    backend.compile({.steady = steady, .as_alone = as_alone, .operations = {operation}})->run();
   }
   for (const auto& [address, buffer] : request.buffers) {
     std::fwrite(buffer->host(), 1, buffer->size(), stdout);

@@ -35,13 +35,13 @@ _CONSTANTS = {
 class Recording(_native.Recording):
     """Also keeps each call, with its arguments as the native signature types them."""
 
-    def __init__(self, steady=False, temporaries=None):
-        super().__init__(steady, temporaries)
-        self.calls, self.is_steady = [], steady
+    def __init__(self, steady=False, temporaries=None, as_alone=False):
+        super().__init__(steady, temporaries, as_alone)
+        self.calls, self.flags = [], (steady, as_alone)
 
     def __getattribute__(self, name):
         attribute = super().__getattribute__(name)
-        if name in ("calls", "is_steady") or name.startswith("_"):
+        if name in ("calls", "flags") or name.startswith("_"):
             return attribute
         parameters = attribute.__doc__.partition("(self, ")[2].partition(") ->")[0]
         types = [parameter.partition(": ")[2] for parameter in parameters.split(", ")]
@@ -98,11 +98,11 @@ class RemoteBackend:
         return self._counters
 
     def compile(self, recording):
-        return SimpleNamespace(run=partial(self.run, recording.calls, recording.is_steady))
+        return SimpleNamespace(run=partial(self.run, recording.calls, recording.flags))
 
-    def run(self, calls, steady=False):
+    def run(self, calls, flags=(False, False)):
         buffers = {}
-        self._process.stdin.write(b"".join(self._encode((steady, len(calls), *calls), buffers)))
+        self._process.stdin.write(b"".join(self._encode((*flags, len(calls), *calls), buffers)))
         self._process.stdin.flush()
         for _, buffer in sorted(buffers.items()):
             content = self._process.stdout.read(buffer.size)
