@@ -21,6 +21,10 @@ UNITS = list({unit.source: unit for unit in cpu_units()}.values()) + [
     for path in sorted((ROOT / "csrc").rglob("*"))
     if path.suffix in (".cpp", ".mm") and not any(map(path.is_relative_to, LEFT_OUT))
 ]
+# CMake compiles these ten at a time, which spares most of the time that standard headers take.
+JOINED = [unit for unit in UNITS if unit.source.parent.parent.name == "csrc"]
+BATCHES = [JOINED[first : first + 10] for first in range(0, len(JOINED), 10)]
+BATCHES += [[unit] for unit in UNITS if unit not in JOINED]
 OPTIONS = (
     *("-target", "aarch64-macos.13.0", "-std=c++20", "-O0", "-g0"),
     *("-Wall", "-Wextra", "-Werror", "-ffp-contract=off", "-DCOLIBRI_HAS_METAL"),
@@ -57,9 +61,11 @@ def compile_for_macos(unit, output):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("unit", UNITS, ids=str)
-def test_a_source_compiles(unit, tmp_path):
-    run = compile_for_macos(unit, tmp_path / "object.o")
+@pytest.mark.parametrize("batch", BATCHES, ids=lambda batch: str(batch[0]))
+def test_the_sources_compile(batch, tmp_path):
+    joined = tmp_path / batch[0].source.name
+    joined.write_text("".join(f'#include "{unit.source}"\n' for unit in batch))
+    run = compile_for_macos(batch[0]._replace(source=joined), tmp_path / "object.o")
     assert run.returncode == 0, run.stderr
     assert (tmp_path / "object.o").read_bytes().startswith(ARM64_MACH_O)
 
