@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import click
 
@@ -16,6 +17,7 @@ from benchmarks.lan import command_on, lan
 from colibri_py.cluster.notice import running_cluster
 from colibri_py.engine import Cursor, Engine, load_engine
 from colibri_py.options import Settings
+from colibri_py.runtime.machine import default_threads
 from colibri_py.tools.routing_trace import RouteByTrace, RoutingTrace
 from tests.cli.command import command_line
 from tests.cluster.machines import cluster_in
@@ -24,33 +26,43 @@ from tests.support.tiny_models import write_k3
 
 SPEED_TARGETS = {2: 1.7, 4: 2.9}  # by the number of machines
 ROUND_TRIP_TARGET_S = 0.0015
-# Kimi K3's routing and, for a machine of 128 GB, its cache:
-EXPERTS, TOP_K, CACHED = 896, 16, 48
-K3_EXPERT_BYTES, K3_LATENT = 17_547_264, 3584
-SMALL_LATENT = 128
+K3_EXPERT_BYTES, K3_LATENT, TOP_K = 17_547_264, 3584, 16
 LINK_BYTES_S, LINK_DELAY_S = 1.1e9, 1e-4  # of 10 GbE, each way
 MOE_LAYERS = 3
-WARM_UP_TOKENS, TIMED_TOKENS = 100, 100
+_PATIENCE_S = 900
 
 
-def load(model: Path, cache_gb: float | None = None) -> Engine:
-    settings = Settings(backend="cpu", bits=4, ctx=1024, threads=1, expert_cache=cache_gb)
-    return load_engine(model, settings, cluster=running_cluster(model, None))
+class Workload(NamedTuple):
+    """By default, small experts with Kimi K3's routing and the cache of a machine of 128 GB."""
+
+    model: Path
+    experts: int = 896
+    cached: int = 48  # of a layer, by each machine
+    latent: int = 128
+    tokens: int = 100  # to warm up, and as many to time
+    threads: int = 1  # of each machine
 
 
-def token_times(engine: Engine) -> list[float]:
+def load(work: Workload, cache_gb: float | None = None) -> Engine:
+    settings = Settings(
+        backend="cpu", bits=4, ctx=1024, threads=work.threads, expert_cache=cache_gb
+    )
+    return load_engine(work.model, settings, cluster=running_cluster(work.model, None))
+
+
+def token_times(engine: Engine, tokens: int) -> list[float]:
     cursor, seconds = Cursor(engine), []
-    for token in range(WARM_UP_TOKENS + TIMED_TOKENS):
+    for token in range(2 * tokens):
         started = time.perf_counter()
         cursor.decode(token)
         seconds.append(time.perf_counter() - started)
-    return seconds[WARM_UP_TOKENS:]
+    return seconds[tokens:]
 
 
-def traced_speed(model: Path, cache_gb: float) -> float:
-    with closing(load(model, cache_gb)) as engine:
-        engine.record_with(RouteByTrace(RoutingTrace(EXPERTS, TOP_K)))
-        return TIMED_TOKENS / sum(token_times(engine))
+def traced_speed(work: Workload, cache_gb: float) -> float:
+    with closing(load(work, cache_gb)) as engine:
+        engine.record_with(RouteByTrace(RoutingTrace(work.experts, TOP_K)))
+        return work.tokens / sum(token_times(engine, work.tokens))
 
 
 def throttled_command(model: Path, speed: int, *arguments: object) -> list[str]:
@@ -84,45 +96,57 @@ def workers(
         yield
 
 
-def speed_on(machines: int, model: Path, drive_bytes_s: float, on_lan: bool) -> float:
+def speed_on(machines: int, work: Workload, drive_bytes_s: float, on_lan: bool) -> float:
     """This runs under the shim, and so do the workers. Each process has a drive of its own.
 
-    Drives and link are slowed until a small expert, and its row, take as long as Kimi K3's.
+    Drives and link are slowed until an expert, and its row, take as long as Kimi K3's.
     """
-    with closing(load(model)) as engine:
+    with closing(load(work, cache_gb=0)) as engine:
         plan = engine.plan
-    cache_gb = (CACHED * MOE_LAYERS + 0.5) * plan.slot_bytes / 1e9
-    speed = int(plan.expert_bytes / (EXPERTS * MOE_LAYERS) / K3_EXPERT_BYTES * drive_bytes_s)
+    cache_gb = (work.cached * MOE_LAYERS + 0.5) * plan.slot_bytes / 1e9
+    speed = int(plan.expert_bytes / (work.experts * MOE_LAYERS) / K3_EXPERT_BYTES * drive_bytes_s)
     if machines == 1:
-        shim.behave(model, bytes_per_second=speed)
-        alone = traced_speed(model, cache_gb)
-        shim.behave(model, bytes_per_second=0)
+        shim.behave(work.model, bytes_per_second=speed)
+        alone = traced_speed(work, cache_gb)
+        shim.behave(work.model, bytes_per_second=0)
         return alone
-    command = partial(throttled_command, model, speed)
-    link_bytes_s = LINK_BYTES_S * SMALL_LATENT / K3_LATENT if on_lan else None
-    with workers(machines, command, link_bytes_s, model, "--expert-cache", cache_gb):
-        return traced_speed(model, cache_gb)
+    command = partial(throttled_command, work.model, speed)
+    link_bytes_s = LINK_BYTES_S * work.latent / K3_LATENT if on_lan else None
+    flags = "--expert-cache", cache_gb, "--threads", work.threads
+    with workers(machines, command, link_bytes_s, work.model, *flags):
+        return traced_speed(work, cache_gb)
+
+
+def generated(work: Workload, hidden: int) -> Workload:
+    shape = {"routed_expert_hidden_size": work.latent, "moe_intermediate_size": hidden}
+    layers = MOE_LAYERS + 1
+    write_k3(work.model, layers=layers, experts=work.experts, num_experts_per_token=TOP_K, **shape)
+    return work
 
 
 def round_trip_s(scratch: Path, on_lan: bool) -> float:
     """K3's rows cross the link. The experts are narrow, and take the same time on either side."""
-    shape = {"routed_expert_hidden_size": K3_LATENT, "moe_intermediate_size": 32}
-    layers = MOE_LAYERS + 1
-    model = write_k3(scratch / "wide", layers=layers, experts=32, num_experts_per_token=16, **shape)
+    work = generated(Workload(scratch / "wide", experts=32, latent=K3_LATENT), hidden=32)
 
     def token_s() -> float:
-        with closing(load(model)) as engine:
-            return median(token_times(engine))
+        with closing(load(work)) as engine:
+            return median(token_times(engine, work.tokens))
 
     alone = token_s()
-    with workers(1, command_line, LINK_BYTES_S if on_lan else None, model):
+    with workers(1, command_line, LINK_BYTES_S if on_lan else None, work.model):
         return (token_s() - alone) / MOE_LAYERS
 
 
 @click.command()
 @click.option("--drive-speed", default=3.5, show_default=True, help="Of each machine, in GB/s.")
 @click.option("--lan", "on_lan", is_flag=True, help="Use network namespaces on 10 GbE. Needs root.")
-def main(drive_speed: float, on_lan: bool) -> None:
+@click.option(
+    "--slice",
+    "slice_folder",
+    type=click.Path(exists=True, resolve_path=True, path_type=Path),
+    help="Decode this slice, whose real drive must be four times as fast as --drive-speed.",
+)
+def main(drive_speed: float, on_lan: bool, slice_folder: Path | None) -> None:
     """Decode on one, two and four machines, each a process with a throttled drive.
 
     Exits with 1 if a target is missed.
@@ -131,17 +155,14 @@ def main(drive_speed: float, on_lan: bool) -> None:
         scratch = Path(name).resolve()
         os.environ["COLIBRI_CACHE_DIR"] = str(scratch / "cache")
         added_s = round_trip_s(scratch, on_lan)
-        shape = {"routed_expert_hidden_size": SMALL_LATENT, "moe_intermediate_size": 256}
-        model = write_k3(
-            scratch / "model",
-            layers=MOE_LAYERS + 1,
-            experts=EXPERTS,
-            num_experts_per_token=TOP_K,
-            **shape,
-        )
+        if slice_folder:
+            threads = max(1, default_threads() // max(SPEED_TARGETS))
+            work = Workload(slice_folder, 128, 16, K3_LATENT, tokens=16, threads=threads)
+        else:
+            work = generated(Workload(scratch / "model"), hidden=256)
         os.sync()  # or else the first unbuffered reads would wait for these writes
-        with shim.shimmed_process(scratch) as run:
-            setting = model, drive_speed * 1e9, on_lan
+        with shim.shimmed_process(scratch, _PATIENCE_S) as run:
+            setting = work, drive_speed * 1e9, on_lan
             speeds = {count: run(speed_on, count, *setting) for count in (1, *SPEED_TARGETS)}
     click.echo("| Machines | tok/s | Ratio | Target |\n|---|---|---|---|")
     for count, speed in speeds.items():

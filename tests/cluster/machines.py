@@ -58,10 +58,10 @@ class Cluster:
         machine.address = machine.says(r"joined the cluster as (\S+)")
         return machine
 
-    def _run(self, *arguments, backend="cpu"):
+    def _run(self, verb, *arguments, backend="cpu"):
         flags = "--credentials", self.credentials, "--backend", backend, "--threads", 1
         log = self._folder / f"{len(self.machines)}.log"
-        self.machines.append(Machine(self._command("cluster", *arguments, *flags), log))
+        self.machines.append(Machine(self._command("cluster", verb, *flags, *arguments), log))
         return self.machines[-1]
 
 

@@ -13,11 +13,9 @@ from unittest import mock
 
 from colibri_py.weights.sources import drives
 
-_PATIENCE_S = 100
-
 
 @contextmanager
-def shimmed_process(scratch: Path) -> Iterator[Callable[..., Any]]:
+def shimmed_process(scratch: Path, patience_s: float = 100) -> Iterator[Callable[..., Any]]:
     """Gives `run(function, *arguments)`, which calls a module's function under the shim."""
     library = scratch / "shim.so"
     source = Path(__file__).with_suffix(".cpp")
@@ -28,7 +26,7 @@ def shimmed_process(scratch: Path) -> Iterator[Callable[..., Any]]:
     with mock.patch.dict(os.environ, LD_PRELOAD=f"{preloaded} {library}"):
         pool = multiprocessing.get_context("spawn").Pool(1)
     with pool:
-        yield lambda function, *arguments: pool.apply_async(function, arguments).get(_PATIENCE_S)
+        yield lambda function, *arguments: pool.apply_async(function, arguments).get(patience_s)
 
 
 def behave(folder: Path, **settings: int) -> None:
