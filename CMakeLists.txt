@@ -61,6 +61,18 @@ else()
   include(cmake/cpu_arm.cmake)
 endif()
 
+# Leaves a backend's file: with an error under ON, and otherwise with a reason for the first run.
+macro(give_up_on backend reason)
+  string(TOUPPER "${COLIBRI_${backend}}" choice)
+  if(choice AND NOT choice STREQUAL "AUTO")
+    message(FATAL_ERROR "COLIBRI_${backend} is ${COLIBRI_${backend}}, but ${reason}")
+  endif()
+  message(STATUS "Building without ${backend}: ${reason}")
+  set_property(SOURCE csrc/gpu/gpu_backend.cpp APPEND PROPERTY
+    COMPILE_DEFINITIONS "COLIBRI_WHY_NO_${backend}=\"${reason}\"")
+  return()
+endmacro()
+
 include(cmake/cuda.cmake)
 include(cmake/metal.cmake)
 include(cmake/vulkan.cmake)

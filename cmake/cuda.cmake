@@ -5,21 +5,8 @@ set_property(CACHE COLIBRI_CUDA PROPERTY STRINGS AUTO ON OFF)
 set(COLIBRI_CUDA_ARCHITECTURES "" CACHE STRING
   "GPUs to compile for, written as for CMAKE_CUDA_ARCHITECTURES. By default this machine's, or all")
 
-string(TOUPPER "${COLIBRI_CUDA}" cuda_choice)
-
-# Leaves this file: with an error under ON, and otherwise with a reason for the first run to give.
-macro(give_up_on_cuda reason)
-  if(cuda_choice AND NOT cuda_choice STREQUAL "AUTO")
-    message(FATAL_ERROR "COLIBRI_CUDA is ${COLIBRI_CUDA}, but ${reason}")
-  endif()
-  message(STATUS "Building without CUDA: ${reason}")
-  set_property(SOURCE csrc/gpu/gpu_backend.cpp APPEND PROPERTY
-    COMPILE_DEFINITIONS "COLIBRI_WHY_NO_CUDA=\"${reason}\"")
-  return()
-endmacro()
-
-if(NOT cuda_choice)
-  give_up_on_cuda("COLIBRI_CUDA was OFF")
+if(NOT COLIBRI_CUDA)
+  give_up_on(CUDA "COLIBRI_CUDA was OFF")
 endif()
 
 # NVIDIA's installer does not put nvcc on the PATH.
@@ -33,12 +20,12 @@ include(CheckLanguage)
 check_language(CUDA)
 if(NOT CMAKE_CUDA_COMPILER)
   unset(CMAKE_CUDA_COMPILER CACHE)  # look again next time
-  give_up_on_cuda("no nvcc was found that works with the host compiler")
+  give_up_on(CUDA "no nvcc was found that works with the host compiler")
 endif()
 enable_language(CUDA)
 find_package(CUDAToolkit 12.0 QUIET)
 if(NOT CUDAToolkit_FOUND OR NOT TARGET CUDA::cudart_static)
-  give_up_on_cuda("it needs the toolkit of CUDA 12.0 or later, with its static runtime")
+  give_up_on(CUDA "it needs the toolkit of CUDA 12.0 or later, with its static runtime")
 endif()
 
 set(CMAKE_CUDA_STANDARD 17)
@@ -73,7 +60,7 @@ try_compile(cuda_compiles ${CMAKE_CURRENT_BINARY_DIR}/cuda_probe
   ${PROJECT_SOURCE_DIR}/csrc/gpu/cuda/probe.cu
   CMAKE_FLAGS -DINCLUDE_DIRECTORIES=${PROJECT_SOURCE_DIR}/csrc)
 if(NOT cuda_compiles)
-  give_up_on_cuda("nvcc cannot compile our headers")
+  give_up_on(CUDA "nvcc cannot compile our headers")
 endif()
 
 set(translator ${PROJECT_SOURCE_DIR}/cmake/translate_metal.py)

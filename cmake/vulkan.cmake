@@ -4,24 +4,11 @@ set(COLIBRI_VULKAN AUTO CACHE STRING
   "Build the Vulkan backend: ON, OFF, or AUTO (on Linux, where slangpy works)")
 set_property(CACHE COLIBRI_VULKAN PROPERTY STRINGS AUTO ON OFF)
 
-string(TOUPPER "${COLIBRI_VULKAN}" vulkan_choice)
-
-# Leaves this file: with an error under ON, and otherwise with a reason for the first run to give.
-macro(give_up_on_vulkan reason)
-  if(vulkan_choice AND NOT vulkan_choice STREQUAL "AUTO")
-    message(FATAL_ERROR "COLIBRI_VULKAN is ${COLIBRI_VULKAN}, but ${reason}")
-  endif()
-  message(STATUS "Building without Vulkan: ${reason}")
-  set_property(SOURCE csrc/gpu/gpu_backend.cpp APPEND PROPERTY
-    COMPILE_DEFINITIONS "COLIBRI_WHY_NO_VULKAN=\"${reason}\"")
-  return()
-endmacro()
-
-if(NOT vulkan_choice)
-  give_up_on_vulkan("COLIBRI_VULKAN was OFF")
+if(NOT COLIBRI_VULKAN)
+  give_up_on(VULKAN "COLIBRI_VULKAN was OFF")
 endif()
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  give_up_on_vulkan("it is built on Linux")
+  give_up_on(VULKAN "it is built on Linux")
 endif()
 # build_backend.py has pip install these, where they exist.
 execute_process(COMMAND ${Python_EXECUTABLE} -c
@@ -30,7 +17,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -c
 if(no_tools)
   string(CONCAT needs "its build needs the packages slangpy and vulkan-object, "
     "and slangpy needs glibc 2.34 or later and Python 3.14 or earlier")
-  give_up_on_vulkan("${needs}")
+  give_up_on(VULKAN "${needs}")
 endif()
 
 set(vulkan_folder ${CMAKE_CURRENT_BINARY_DIR}/vulkan)
