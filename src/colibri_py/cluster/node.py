@@ -56,9 +56,7 @@ class Node:
         if not self._layers:
             raise InputError(f"{self._source.name} has no experts, which are what a cluster shares")
         folders = [self._source.path, *settings.shard_folders]
-        copies = CopyComparison(self._source.files, folders, settings.cache_dir)
-        if copies.is_pending:
-            copies.run(lambda fraction: None)
+        CopyComparison(self._source.files, folders, settings.cache_dir).run(lambda fraction: None)
         # Read once, since a later `pull` may add experts in files other than those opened here.
         counts = {entry.count for entry in self._layers}
         self._held = {count: held_experts(model, count) for count in counts}

@@ -25,7 +25,7 @@ from colibri_py.weights.layouts import Held, lay_out
 from colibri_py.weights.loading import Loading
 from colibri_py.weights.manifest import Manifest, MatrixEntry
 from colibri_py.weights.source import Source
-from colibri_py.weights.trunk import Room, load_trunk
+from colibri_py.weights.trunk import Seat, load_trunk
 
 _log = logging.getLogger(__name__)
 
@@ -145,10 +145,10 @@ class Placement:
                 backend, source.open_reader(), layers, plan.trunk_buffers, plan.host.layers
             )
 
-        def place(held: Held) -> Room:
+        def place(held: Held) -> Seat:
             if self._trunk and held.streams_with in plan.streamed_layer_bytes:
                 return self._trunk.place(held.streams_with, held.size, loading)
-            return Room(*backend.lasting(held.size), loading)
+            return Seat(*backend.lasting(held.size), loading)
 
         matrices = self._layouts.matrices
         self.weights |= load_trunk(self._manifest, matrices, source, backend, loading, place)

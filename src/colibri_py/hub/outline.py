@@ -7,7 +7,6 @@ checked and planned for by the code that would load the model, at the cost of a 
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -19,11 +18,11 @@ from huggingface_hub.utils import httpx
 from colibri_py.errors import CheckpointError, InputError
 from colibri_py.hub.cache import Listing, Snapshot
 from colibri_py.hub.client import Hub
+from colibri_py.hub.download import connections
 from colibri_py.weights.sources.gguf.header import parse_opened
 from colibri_py.weights.sources.gguf.metadata import MOST_HEADER_BYTES
 
 OUTLINE_PREFIX = ".outline-"
-_CONNECTIONS = 8
 _PROBE_BYTES = 1 << 20
 _CONFIG_TENSORS = "rope_"  # how their names start: they hold what config.json says of RoPE
 _MOST_CONFIG_TENSOR_BYTES = 1 << 16
@@ -54,12 +53,8 @@ def outline(
 
 
 def _make_all(hub: Hub, make: Callable[[str], Path], files: Iterable[str]) -> Path:
-    with ThreadPoolExecutor(_CONNECTIONS) as pool:
-        try:
-            first, *_ = pool.map(make, files)
-        except BaseException:
-            hub.stop.set()
-            raise
+    with connections(hub) as pool:
+        first, *_ = pool.map(make, files)
     return first
 
 

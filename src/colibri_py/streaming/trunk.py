@@ -8,7 +8,7 @@ from itertools import count
 from colibri_py._native import Buffer, Reader, Transfer
 from colibri_py.runtime.backend import Backend, Step, round_up
 from colibri_py.weights.loading import Loading
-from colibri_py.weights.trunk import Room
+from colibri_py.weights.trunk import Seat
 
 _ALIGNMENT = 256
 
@@ -70,13 +70,13 @@ class TrunkStreamer:
     def owns(self, buffer: Buffer) -> bool:
         return any(buffer is own for own in self._buffers)
 
-    def place(self, layer: int, size: int, loading: Loading) -> Room:
+    def place(self, layer: int, size: int, loading: Loading) -> Seat:
         """Room for one of a layer's matrices. `loading` fills it if it is filled only once."""
         reads = self._layers[layer]
         offset = reads.used_bytes
         reads.used_bytes += padded(size)
         home = self._homes.get(layer)
-        return Room(self._buffers[self._buffer_of(layer)], offset, loading if home else reads, home)
+        return Seat(self._buffers[self._buffer_of(layer)], offset, loading if home else reads, home)
 
     def layer_steps(self) -> dict[int, Step]:
         """What must run before each layer. The first layer starts the reading off."""

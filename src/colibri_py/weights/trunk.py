@@ -18,7 +18,7 @@ from colibri_py.weights.manifest import Formula, Manifest, MatrixEntry, TensorEn
 from colibri_py.weights.source import Source, evaluate
 
 
-class Room(NamedTuple):
+class Seat(NamedTuple):
     """Where a matrix is when it is used."""
 
     buffer: Buffer
@@ -38,7 +38,7 @@ def load_trunk(
     source: Source,
     memory: Memory,
     loading: Loading,
-    place: Callable[[Held], Room],
+    place: Callable[[Held], Seat],
 ) -> dict[Weight, Matrix | Stack | Tensor]:
     """Allocates at once, and leaves the reading to `loading`. `place` finds room for a matrix."""
     trunk: dict[Weight, Matrix | Stack | Tensor] = {}
@@ -51,13 +51,13 @@ def load_trunk(
     return trunk
 
 
-def _load_matrix(entry: MatrixEntry, held: Held, source: Source, room: Room) -> Matrix | Stack:
-    matrix = placed_matrix(held, room.buffer, room.offset)
+def _load_matrix(entry: MatrixEntry, held: Held, source: Source, seat: Seat) -> Matrix | Stack:
+    matrix = placed_matrix(held, seat.buffer, seat.offset)
     if entry.formula and not held.stored:
         assert isinstance(matrix, Matrix)
-        room.loading.write(partial(_write_encoded, entry.formula, source, matrix))
-    for stored, rows in zip(held.stored, held.part_layouts(room.offset), strict=True):
-        stored.fill(Matrix(room.home or room.buffer, rows), room.loading)
+        seat.loading.write(partial(_write_encoded, entry.formula, source, matrix))
+    for stored, rows in zip(held.stored, held.part_layouts(seat.offset), strict=True):
+        stored.fill(Matrix(seat.home or seat.buffer, rows), seat.loading)
     return matrix
 
 
