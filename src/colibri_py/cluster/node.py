@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import uuid4
 
-from distributed.comm import Comm
 from distributed.comm.addressing import unparse_host_port
+from distributed.comm.core import Comm
 from distributed.protocol.serialize import to_serialize
 
 from colibri_py.cluster import wire
