@@ -3,6 +3,7 @@
 import pytest
 
 from tests.cli.command import as_json, assert_fails, colibri, succeed
+from tests.support.gguf_files import GraniteMoe
 from tests.support.tiny_families import write_llama
 
 STREAMING = ("--total-ram", 16, "--expert-cache", 0, "--bits", 8)
@@ -52,3 +53,12 @@ def test_only_the_first_machine_has_the_trunk(tiny_k3):
 def test_a_dense_model_is_refused(tmp_path):
     process = colibri("plan", write_llama(tmp_path), "--total-ram", 16, "--machines", 2)
     assert_fails(process, "no experts")
+
+
+def test_each_machine_has_all_of_a_gguf_model(tiny_granite, tmp_path):
+    GraniteMoe(tiny_granite, "BF16").write(file := tmp_path / "M-BF16.gguf")
+    report = as_json("plan", file, *STREAMING, "--machines", 2)
+    first, second = report["cluster"]["machines"]
+    assert first["download_bytes"] == second["download_bytes"] == report["disk"]["model_bytes"]
+    assert first["prepared_bytes"] == report["disk"]["prepared_bytes"]
+    assert second["prepared_bytes"] == report["plan"]["expert_bytes"] > 0

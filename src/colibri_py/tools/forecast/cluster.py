@@ -99,9 +99,11 @@ def estimate_cluster(
     owner_s[:, 1:] += is_called * message_s[:, None]
     token_s = work.serial_bytes / speeds.memory + routing.layers * owner_s.max(axis=1).mean()
 
+    # A prompt has calls under way in both directions, and more rows come back than go out.
+    chunk_rows = plan.chunk * routed[:, 1:].sum(axis=1).mean()
     chunk_s = {
         "drive": _chunk_disk_bytes(plan, work, owners) / speeds.drive,
-        "link": routing.layers * _chunk_link_s(plan.chunk * rows.mean(), routing, cluster),
+        "link": routing.layers * _chunk_link_s(chunk_rows, routing, cluster),
     }
     bound = max(chunk_s, key=chunk_s.__getitem__)
     return ClusterEstimate(

@@ -38,7 +38,7 @@ from colibri_py.tools.forecast.machine import (
 from colibri_py.tools.forecast.sizes import disk_of_shares, prepared_bytes, routing_of, token_work
 from colibri_py.tools.forecast.upgrades import bottleneck, speed_fields, upgrades
 from colibri_py.weights.config import Config, names_gguf
-from colibri_py.weights.share import Marker
+from colibri_py.weights.share import Marker, Share
 from colibri_py.weights.source import FileSource
 from colibri_py.weights.sources.config_only import ConfigSource
 from colibri_py.weights.sources.opening import open_source, weight_files
@@ -160,14 +160,17 @@ def forecast(
         is_asked = settings.expert_cache is not None
         owners = owners_of(plan, work, choice.budget, cluster.machines, is_cache_asked=is_asked)
         speed = estimate_cluster(plan, work, routing_of(model.manifest), speeds, cluster, owners)
-        disks = disk_of_shares(model.manifest, source, plan.bits, whole, cluster.machines)
+        count = cluster.machines
+        # Each machine has all of a GGUF model, and prepares all its experts.
+        shares = [Share(1, 1) if names_gguf(folder) else Share(n + 1, count) for n in range(count)]
+        disks = disk_of_shares(model.manifest, source, plan.bits, whole, shares)
         report["cluster"] = {
             "link_bytes_s": cluster.link_bytes_s,
             "delay_s": cluster.delay_s,
             "machines": [
                 {
                     "held_expert_bytes": owner.slots * plan.slot_bytes,
-                    "download_bytes": whole if names_gguf(folder) else share,
+                    "download_bytes": share,
                     "prepared_bytes": prepared,
                 }
                 for owner, (share, prepared) in zip(owners, disks, strict=True)

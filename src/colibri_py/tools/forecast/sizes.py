@@ -33,7 +33,7 @@ def routing_of(manifest: Manifest) -> Routing:
 
 
 def disk_of_shares(
-    manifest: Manifest, source: Source, bits: int, model_bytes: int, machines: int
+    manifest: Manifest, source: Source, bits: int, model_bytes: int, shares: list[Share]
 ) -> list[tuple[int, int]]:
     """For each machine, the bytes of its share and of the weights that it prepares from that."""
     groups = lay_out(manifest, source, AS_STORED).experts.values()
@@ -41,14 +41,11 @@ def disk_of_shares(
     of_trunk = prepared_bytes(replace(manifest, experts=[]), source, bits)
     of_experts = prepared_bytes(manifest, source, bits) - of_trunk
     sizes = []
-    for number in range(1, machines + 1):
-        ids = Share(number, machines).experts
+    for machine, share in enumerate(shares):
+        ids = share.experts
         held = sum(len({COMPARED_EXPERT, *ids(group.count)}) * group.size for group in groups)
-        prepared = of_experts * held // expert_bytes
-        if number == 1:
-            sizes.append((model_bytes - expert_bytes + held, of_trunk + prepared))
-        else:
-            sizes.append((held, prepared))
+        download = held + (model_bytes - expert_bytes if share.number == 1 else 0)
+        sizes.append((download, of_experts * held // expert_bytes + (0 if machine else of_trunk)))
     return sizes
 
 
