@@ -30,6 +30,7 @@ class Job(NamedTuple):
     ids: list[int]  # the expert of each choice
     biases: Floats | None
     guesses: list[int]
+    shares_with_cpu: bool
     outputs: Floats  # to fill, with a row for each choice
 
 
@@ -112,6 +113,7 @@ class Dispatcher:
             experts=experts,
             biases=b"" if job.biases is None else job.biases[sorted(set(experts))].tobytes(),
             guesses=guesses[:MOST_CHOICES],
+            shares_with_cpu=job.shares_with_cpu,
         )
 
     def _nobody_has(self, experts: list[int]) -> ComputeError:

@@ -26,3 +26,4 @@ class Call(NamedTuple):
     experts: Sequence[int]  # for each choice
     biases: bytes  # float32, a row for each distinct expert in order of id; or empty
     guesses: Sequence[int]  # at the next layer's experts, the best first
+    shares_with_cpu: bool  # a card may, as `Card` says

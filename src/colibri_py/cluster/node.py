@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from pathlib import Path
+from time import monotonic
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -32,6 +33,8 @@ from colibri_py.weights.share import held_experts, holds_trunk
 from colibri_py.weights.sources.opening import open_source
 
 Reply = dict[str, Any]
+
+_SILENT_PREPARING_S = 600  # A GPU's first start and a large cache report no progress.
 
 
 class Place(NamedTuple):
@@ -64,7 +67,7 @@ class Node:
         self._name = uuid4().hex
         self._is_first = False
         self._is_ending = False
-        self._is_preparing = False
+        self._prepares_until = 0.0  # when it will count as stuck
         self._opened: tuple[Holding, Owner, Reply] | None = None
         self._thread = ThreadPoolExecutor(1)  # The loop must stay free to answer pings.
         wire.configure()
@@ -112,6 +115,7 @@ class Node:
         """The process waits for its thread, which may have an hour's quantizing ahead."""
         if self._is_ending:
             raise ComputeError("the worker was ended while it prepared its experts")
+        self._prepares_until = monotonic() + _SILENT_PREPARING_S
         if fraction == 0:
             self._note("preparing this machine's experts, which is needed only once")
 
@@ -129,7 +133,7 @@ class Node:
         worker.handlers |= {
             "colibri_open": self._open,
             "colibri_compute": self._compute,
-            "colibri_is_preparing": lambda: self._is_preparing,
+            "colibri_is_preparing": self._is_preparing,
         }
         return worker
 
@@ -150,20 +154,32 @@ class Node:
 
         return await self._in_turn(work)
 
+    def _is_preparing(self) -> bool:
+        return monotonic() < self._prepares_until
+
     async def _in_turn(self, work: Callable[[], Reply]) -> Reply:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._attempt, work)
+
+    def _attempt(self, work: Callable[[], Reply]) -> Reply:
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+            return work()
+        except MemoryError:
+            reason = "out of memory"
+        except (ColibriError, OSError) as error:
+            reason = str(error)
         except Exception as error:  # Whatever it was, another machine may do better.
-            self._opened, self._is_preparing = None, False
-            reason = str(error) if isinstance(error, ColibriError | OSError) else repr(error)
-            self._note(f"error: {reason}")
-            return {"error": reason}
+            reason = repr(error)
+        finally:
+            self._prepares_until = 0
+        self._opened = None
+        self._note(f"error: {reason}")
+        return {"error": reason}
 
     def _holding_as(self, holding: Holding) -> tuple[Owner, Reply]:
         """The cache stays warm from one command to the next, unless they want other bits."""
         opened = self._opened
         if opened is None or opened[0][:2] != holding[:2]:
-            self._is_preparing = True
+            self._prepares_until = monotonic() + _SILENT_PREPARING_S
             opened = self._opened = None  # so that two caches are never held at once
             gc.collect()  # An error's traceback may still hold the last one.
             owner = open_owner(
@@ -178,7 +194,6 @@ class Node:
             held = [[count, list(ids)] for count, ids in self._held.items()]
             offer = {"held": held, "pace": list(owner.measure()), "identity": self._identity}
             opened = self._opened = holding, owner, offer
-            self._is_preparing = False
             self._note(
                 f"serving experts on {owner.backend.description}, "
                 f"through a cache of {size_text(owner.cache_bytes)}"

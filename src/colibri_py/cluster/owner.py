@@ -11,15 +11,17 @@ from colibri_py.cluster.assignment import Pace
 from colibri_py.cluster.messages import MOST_CHOICES, Call, Holding
 from colibri_py.engine.selection import Vet, start_on_best_backend
 from colibri_py.errors import ComputeError
-from colibri_py.memory.budget import GB, plannable_memory, size_text, within_free_memory
+from colibri_py.memory.budget import GB, Budget, plannable_memory, size_text, within_free_memory
 from colibri_py.memory.claims import Claim, planning_alone
 from colibri_py.options import Settings
-from colibri_py.runtime.backend import Backend, Step
+from colibri_py.runtime.backend import Backend, Step, cpu_backend
+from colibri_py.runtime.bus import PinnedMemory
 from colibri_py.runtime.machine import default_threads
 from colibri_py.runtime.moe_block import EarlyRouter, LateExperts, MoeBlock, Routing
 from colibri_py.runtime.phase import Phase
 from colibri_py.runtime.slots import CacheMemory
 from colibri_py.runtime.tensor import ELEMENT_BYTES, Floats, Tensor
+from colibri_py.streaming.card import Card
 from colibri_py.streaming.streamer import ExpertStreamer
 from colibri_py.streaming.workplace import InPlace
 from colibri_py.weights.experts import StreamableGroup, slot_size
@@ -53,10 +55,10 @@ def open_owner(
     def start(backend: Backend, vet: Vet) -> Owner:
         vet(layouts)
         with planning_alone():
-            room = within_free_memory(plannable_memory(backend, settings), backend).own
+            budget = within_free_memory(plannable_memory(backend, settings), backend)
             if beside_trunk and settings.ram is None:
-                room -= min(holding.trunk_spare, room // 2)
-            return Owner(backend, source, prepared, layouts, held, room, settings.expert_cache)
+                budget = budget._replace(own=budget.own - min(holding.trunk_spare, budget.own // 2))
+            return Owner(backend, source, prepared, layouts, held, budget, settings)
 
     return start_on_best_backend(settings, start)
 
@@ -79,8 +81,8 @@ class Owner:
         prepared: PreparedWeights,
         layouts: Layouts,
         held: Sequence[Sequence[int]],
-        room: int,
-        cache_gb: float | None,
+        budget: Budget,
+        settings: Settings,
     ) -> None:
         self.backend = backend
         self._prepared = prepared
@@ -92,23 +94,30 @@ class Owner:
         most_held = max(group.count for group in groups)
 
         slot_bytes = max(slot_size(group.size) for group in groups)
-        room -= ELEMENT_BYTES * (_COPIES * MOST_CHOICES + most_held) * (widest + bias_cols)
-        if room < slot_bytes:
-            raise ComputeError(f"{size_text(slot_bytes - room)} more must be free for one expert")
-        if cache_gb is not None:
-            room = min(room, int(cache_gb * GB))
-        slots = max(1, min(room // slot_bytes, sum(group.count for group in groups)))
-        self.cache_bytes = slots * slot_bytes
-        self._cached = slots / len(groups)
+        rows_bytes = ELEMENT_BYTES * (_COPIES * MOST_CHOICES + most_held) * (widest + bias_cols)
+        if (lack := slot_bytes + rows_bytes - budget.own) > 0:
+            raise ComputeError(f"{size_text(lack)} more must be free for one expert")
+        most_slots = sum(group.count for group in groups)
+        if settings.expert_cache is not None:
+            most_slots = min(most_slots, max(1, int(settings.expert_cache * GB) // slot_bytes))
+        own_slots, host_slots = (
+            min(most_slots, (room - rows_bytes) // slot_bytes) for room in (budget.own, budget.host)
+        )
+        memory = CacheMemory(backend, own_slots, slot_bytes)
+        self._workplace: InPlace | Card = InPlace(backend)
+        if host_slots > own_slots:  # behind a discrete card, whose experts are among the host's
+            cpu = cpu_backend(exact=backend.exact, threads=settings.threads)
+            self._workplace = Card(backend, cpu, memory)
+            memory = CacheMemory(PinnedMemory(backend), host_slots, slot_bytes)
+        self.cache_bytes = len(memory.slots) * slot_bytes
+        self._cached = len(memory.slots) / len(groups)
         self._claim = Claim(self.cache_bytes if backend.uses_host_memory else 0)
 
-        memory = CacheMemory(backend, slots, slot_bytes)
-        self._streamer = ExpertStreamer(backend, source.open_reader(), memory, InPlace(backend))
+        self._streamer = ExpertStreamer(backend, source.open_reader(), memory, self._workplace)
         for group in groups:
             group.check()
         self._experts = [self._streamer.add_layer(group) for group in groups]
-        # Apart by whether a call has one row, so that kept steps hold no prompt's outgrown buffers.
-        self._temporaries = {True: Temporaries(), False: Temporaries()}
+        self._temporaries = Temporaries()
         self._x, self._outputs = (backend.tensor(MOST_CHOICES, widest) for _ in range(2))
         self._ids, self._guesses = (backend.tensor(MOST_CHOICES, 1) for _ in range(2))
         self._biases = backend.tensor(most_held, bias_cols)
@@ -120,6 +129,8 @@ class Owner:
         first, late = self._steps_for(call)
         block = late.block
         self._write_inputs(call, block)
+        if isinstance(self._workplace, Card):
+            self._workplace.shares_with_cpu = call.shares_with_cpu
         # A drafted row counts as a use, since an owner never hears which rows were kept.
         phase = Phase.PREFILL if call.prefill else Phase.DECODE
         try:
@@ -128,13 +139,15 @@ class Owner:
             self._streamer.deliver(late)
         except BaseException:
             self._streamer.abandon()
+            self._workplace.abandon()
             self._prepared.discard_damaged()
             raise
         return self.backend.read(block.outputs)
 
     def new_counts(self) -> dict[str, int]:
-        """What the streamer's counters have gained since this was last asked."""
+        """What the counters have gained since this was last asked."""
         before, self._reported = self._reported, self._streamer.counters()
+        self._reported |= self._workplace.counters()
         return {name: count - before.get(name, 0) for name, count in self._reported.items()}
 
     def measure(self) -> Pace:
@@ -146,7 +159,7 @@ class Owner:
                 continue
             x = np.ones(self._experts[layer].layout.gate.cols, np.float32).tobytes()
             silu = ActivationKind.SILU.value, 0, 0
-            call = Call(layer, False, False, silu, x, [0] * len(experts), experts, b"", [])
+            call = Call(layer, False, False, silu, x, [0] * len(experts), experts, b"", [], True)
             first, *later = (self._seconds_for(call) / len(experts) for _ in range(4))
             cold.append(first)
             warm += later
@@ -161,7 +174,7 @@ class Owner:
         return perf_counter() - started
 
     def _steps_for(self, call: Call) -> tuple[Step, LateExperts]:
-        """For the experts that are cached, and for the others. Those of one row are kept."""
+        """For the experts that are cached, and for the others."""
         width = self._experts[call.layer].layout.gate.cols
         is_one_row = len(call.x) == width * ELEMENT_BYTES
         key = *call[:4], len(call.experts)
@@ -171,7 +184,8 @@ class Owner:
         block = self._block(call, rows=1 if is_one_row else len(call.experts))
         first = self._compiled(call, block, Lot.FIRST)
         steps = first, LateExperts(block, self._compiled(call, block, Lot.LATER))
-        if is_one_row:
+        # Kimi K3 has thousands of these, which on a GPU would take memory that no plan counts.
+        if is_one_row and not self.backend.is_gpu:
             self._kept_steps[key] = steps
         return steps
 
@@ -201,8 +215,7 @@ class Owner:
                 self.backend.write(block.biases.row_range(number, 1), row)
 
     def _compiled(self, call: Call, block: MoeBlock, lot: Lot) -> Step:
-        temporaries = self._temporaries[block.x.rows == 1]
-        recording = Recording(call.steady, temporaries, as_alone=not call.prefill)
+        recording = Recording(call.steady, self._temporaries, as_alone=not call.prefill)
         recording.moe_block_begin(*block.arguments(lot))
         return self.backend.compile(recording)
 

@@ -37,6 +37,8 @@ from colibri_py.weights.source import FileSource
 class RemoteExperts:
     """The engine's `Cluster`, and then the `Owners` of all its layers."""
 
+    shares_with_cpu = True
+
     _identity: Identity
     _layers: Sequence[ExpertsEntry]
     _source: FileSource
@@ -89,6 +91,7 @@ class RemoteExperts:
             ids,
             self._biases.get(layer),
             guesses,
+            self.shares_with_cpu,
             np.empty((len(ids), block.experts.width), np.float32),
         )
         self._sent = self._start(self._dispatcher.compute(job)), job.outputs

@@ -104,6 +104,8 @@ class Placement:
     def share_with_cpu(self, allowed: bool) -> None:
         if isinstance(self._workplace, Card):
             self._workplace.shares_with_cpu = allowed
+        if self._owners:
+            self._owners.shares_with_cpu = allowed
 
     def keep_rows(self, rows: range) -> None:
         """These rows of the latest pass, a VERIFY, count as uses of their experts."""

@@ -92,6 +92,8 @@ class LateExperts(NamedTuple):
 class Owners(Protocol):
     """Other processes, which compute one layer's experts at a time."""
 
+    shares_with_cpu: bool  # those with a discrete card may, though the two round differently
+
     def send(self, backend: Backend, block: "SentBlock") -> None:
         """Start on the block, and return at once."""
 
