@@ -115,7 +115,7 @@ def test_a_history_with_tools(inkling):
 )
 def test_prompts_are_the_ids_of_the_makers_renderer(think, effort):
     chat = pytest.importorskip("tml_renderers.chat")
-    renderer = pytest.importorskip("tml_renderers.renderers").Inkling()
+    renderer = pytest.importorskip("tml_renderers.renderers").Inkling(effort)
     theirs = renderer.tokenizer
     vocabulary = SimpleNamespace(
         stop_ids=frozenset(),
@@ -128,7 +128,7 @@ def test_prompts_are_the_ids_of_the_makers_renderer(think, effort):
     late_system = [user(""), {"role": "assistant", "content": ""}, HISTORY[0], user(END)]
     for messages, tools in (HISTORY, TOOLS), (HISTORY[:1], None), (late_system, None):
         given = chat.OpenAIMessage.from_openai_chat_dicts(messages, tools=tools)
-        spans, _ = renderer.render_for_completion_with_effort(given, effort)
+        spans, _ = renderer.render_for_completion(given)
         expected = [each for span in spans for each in span.span.tokens]
         ours = chat_format.render(ChatRequest(messages, tools, think))
         assert ours == [*expected, vocabulary.control_ids[MODEL]]
