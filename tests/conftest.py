@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 from pathlib import Path
 
 import hypothesis
@@ -42,8 +43,19 @@ def _clean_environment():
 def _temporary_cache(tmp_path_factory):
     """Prepared weights stay out of the developer's cache, in subprocesses too."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("COLIBRI_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        yield
+        patch.setenv("COLIBRI_CACHE_DIR", str(folder := tmp_path_factory.mktemp("cache")))
+        yield folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _few_prepared_models(_temporary_cache):
+    """Preparing looks through all models in the cache, of which the suite makes hundreds.
+
+    The real ones stay, since they take long to prepare.
+    """
+    for model in _temporary_cache.glob("prepared/*/"):
+        if sum(file.stat().st_size for file in model.iterdir()) < 50_000_000:
+            shutil.rmtree(model)
 
 
 @pytest.fixture(autouse=True)
