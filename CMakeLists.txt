@@ -61,6 +61,9 @@ else()
   include(cmake/cpu_arm.cmake)
 endif()
 
+# Only this file learns which backends are built, so a compiler's cache can share the others.
+set(backend_list csrc/gpu/gpu_backend.cpp)
+
 # Leaves a backend's file: with an error under ON, and otherwise with a reason for the first run.
 macro(give_up_on backend reason)
   string(TOUPPER "${COLIBRI_${backend}}" choice)
@@ -68,7 +71,7 @@ macro(give_up_on backend reason)
     message(FATAL_ERROR "COLIBRI_${backend} is ${COLIBRI_${backend}}, but ${reason}")
   endif()
   message(STATUS "Building without ${backend}: ${reason}")
-  set_property(SOURCE csrc/gpu/gpu_backend.cpp APPEND PROPERTY
+  set_property(SOURCE ${backend_list} APPEND PROPERTY
     COMPILE_DEFINITIONS "COLIBRI_WHY_NO_${backend}=\"${reason}\"")
   return()
 endmacro()

@@ -87,4 +87,4 @@ target_compile_options(colibri_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_o
 target_link_libraries(colibri_cuda PRIVATE colibri_options CUDA::cudart_static)
 
 target_link_libraries(_native PRIVATE colibri_cuda)
-target_compile_definitions(_native PRIVATE COLIBRI_HAS_CUDA)
+set_property(SOURCE ${backend_list} APPEND PROPERTY COMPILE_DEFINITIONS COLIBRI_HAS_CUDA)

@@ -18,7 +18,8 @@ add_custom_command(
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
   VERBATIM)
 target_sources(_native PRIVATE ${metal_text})
-target_compile_definitions(_native PRIVATE COLIBRI_HAS_METAL)
+set_source_files_properties(${metal_text} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_property(SOURCE ${backend_list} APPEND PROPERTY COMPILE_DEFINITIONS COLIBRI_HAS_METAL)
 
 file(GLOB metal_host CONFIGURE_DEPENDS csrc/gpu/metal/*.mm)
 
@@ -41,7 +42,7 @@ if(APPLE)
 else()
   include(tests/gpu/standin/standin.cmake)
   add_objective_cxx(_native ${metal_host})
-  target_compile_definitions(_native PRIVATE COLIBRI_METAL_STANDIN)
+  set_property(SOURCE ${backend_list} APPEND PROPERTY COMPILE_DEFINITIONS COLIBRI_METAL_STANDIN)
   target_link_libraries(_native PRIVATE colibri_standin)
   set_property(TARGET _native APPEND PROPERTY INSTALL_RPATH "$ORIGIN/standin")
 endif()

@@ -49,4 +49,4 @@ target_compile_options(colibri_vulkan PRIVATE -Wno-missing-field-initializers)
 target_link_libraries(colibri_vulkan PRIVATE colibri_options ${CMAKE_DL_LIBS})
 
 target_link_libraries(_native PRIVATE colibri_vulkan)
-target_compile_definitions(_native PRIVATE COLIBRI_HAS_VULKAN)
+set_property(SOURCE ${backend_list} APPEND PROPERTY COMPILE_DEFINITIONS COLIBRI_HAS_VULKAN)
