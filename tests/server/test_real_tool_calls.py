@@ -16,7 +16,7 @@ SHORT_AND_GREEDY = {"max_tokens": 60, "temperature": 0}
 
 @pytest.fixture(scope="module")
 def server(granite):
-    with serving(granite) as server:
+    with serving(granite, module="tests.support.fixed_day") as server:
         yield server
 
 

@@ -9,6 +9,7 @@ import pytest
 import colibri_py
 from benchmarks.schemas import SCHEMAS, as_format, between, is_valid, record
 from colibri_py.errors import InputError
+from tests.support.fixed_day import on_a_fixed_day
 from tests.text.chats import user
 from tests.text.enforcing import tool
 from tests.text.served import write_model
@@ -66,7 +67,7 @@ def test_a_chat_that_demands_nothing_never_loads_llguidance(tiny_granite):
 def test_the_real_granite(granite):
     question = "Name a city and its country."
     weather = record(city={"type": "string"})
-    with colibri_py.load(granite) as model:
+    with on_a_fixed_day(), colibri_py.load(granite) as model:
         options = {"temperature": 0, "max_tokens": 60}
         answer = model.chat(
             [user(question)], response_format=as_format(SCHEMAS[question]), **options
