@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from typing import TypedDict
 
@@ -22,9 +22,14 @@ class Identity(TypedDict):
     samples: dict[str, str]  # by the id of each expert that is held
 
 
+def held_by_count(layers: Sequence[ExpertsEntry], source: FileSource) -> dict[int, Sequence[int]]:
+    """The ids that this machine has, by the number of experts in a layer."""
+    return {count: held_experts(source.path, count) for count in {each.count for each in layers}}
+
+
 def identity_of(model: Architecture, source: FileSource) -> Identity:
     layers = model.manifest.experts
-    held = {count: held_experts(source.path, count) for count in {each.count for each in layers}}
+    held = held_by_count(layers, source)
     samples = defaultdict(hashlib.sha256)  # type: ignore[var-annotated]
     for index, entry in enumerate(layers):
         for expert in {COMPARED_EXPERT, *held[entry.count]}:

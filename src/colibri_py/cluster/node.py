@@ -19,7 +19,7 @@ from distributed.protocol.serialize import to_serialize
 
 from colibri_py.cluster import wire
 from colibri_py.cluster.credentials import security_from
-from colibri_py.cluster.identity import identity_of
+from colibri_py.cluster.identity import held_by_count, identity_of
 from colibri_py.cluster.messages import Call, Holding
 from colibri_py.cluster.notice import announcing
 from colibri_py.cluster.owner import Owner, open_owner
@@ -29,7 +29,7 @@ from colibri_py.models.families import build, family_of
 from colibri_py.options import Settings
 from colibri_py.weights.compared import CopyComparison
 from colibri_py.weights.config import Config
-from colibri_py.weights.share import held_experts, holds_trunk
+from colibri_py.weights.share import holds_trunk
 from colibri_py.weights.sources.opening import open_source
 
 Reply = dict[str, Any]
@@ -61,8 +61,7 @@ class Node:
         folders = [self._source.path, *settings.shard_folders]
         CopyComparison(self._source.files, folders, settings.cache_dir).run(lambda fraction: None)
         # Read once, since a later `pull` may add experts in files other than those opened here.
-        counts = {entry.count for entry in self._layers}
-        self._held = {count: held_experts(model, count) for count in counts}
+        self._held = held_by_count(self._layers, self._source)
         self._identity = identity_of(architecture, self._source)
         self._name = uuid4().hex
         self._is_first = False

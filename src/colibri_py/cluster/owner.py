@@ -29,6 +29,7 @@ from colibri_py.weights.layouts import Layouts, lay_out
 from colibri_py.weights.loading import Progress
 from colibri_py.weights.manifest import ExpertsEntry, Manifest
 from colibri_py.weights.prepared import PreparedWeights
+from colibri_py.weights.share import COMPARED_EXPERT
 from colibri_py.weights.source import FileSource
 
 _TIMED_LAYERS = 3
@@ -65,7 +66,7 @@ def open_owner(
 
 def _only(entry: ExpertsEntry, held: Sequence[int]) -> ExpertsEntry:
     """The held experts, numbered from 0. A share without any still has the compared one."""
-    ids = held or [0]
+    ids = held or [COMPARED_EXPERT]
     return replace(entry, rows=len(ids), parts=lambda index: entry.parts(ids[index]))
 
 

@@ -467,8 +467,7 @@ class Graph:
         """Compute the experts that are in memory. The rest load until `moe_block_end`."""
         placed: Experts | Elsewhere = self._placed(experts)
         if isinstance(placed, Elsewhere):
-            if not x.contiguous:
-                self.copy(x, x := self.like(x))
+            x = self.contiguous(x)
             how = activation, self._placed(biases), early_router, self.phase, self._shape.steady
             unowned = Routing(routing.ids.unowned(), routing.weights.unowned())
             sent = SentBlock(x.unowned(), unowned, placed, *how)
