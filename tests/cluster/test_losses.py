@@ -61,12 +61,15 @@ def test_a_lost_worker_changes_nothing(mishap, tiny_k3, alone, tmp_path, caplog)
     assert f"the worker at {second.address}" in caplog.text
 
 
-def test_shares_alone_run_and_a_lost_one_is_named_until_it_joins_again(halves, alone, tmp_path):
+def test_shares_alone_run_and_a_lost_one_is_named_until_it_joins_again(
+    halves, alone, tmp_path, monkeypatch
+):
     with pytest.raises(CheckpointError, match="holds only share 1/2"):
         colibri_py.load(halves[0], **OPTIONS)
     with cluster_in(tmp_path) as cluster:
         cluster.start(halves[0])
-        with pytest.raises(ComputeError, match="has the experts 6 to 11"):
+        with monkeypatch.context() as patch, pytest.raises(ComputeError, match="experts 6 to 11"):
+            patch.delattr("colibri_py.engine.loader._ModelFiles")  # The trunk is never opened.
             colibri_py.load(halves[0], **OPTIONS)
         second = cluster.join(halves[1])
         with colibri_py.load(halves[0], **OPTIONS) as model:

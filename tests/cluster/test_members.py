@@ -16,7 +16,7 @@ class Peer:
     is_stuck = is_preparing = False
 
     async def identity(self, n_workers):
-        return {"workers": {"there": {"name": "one"}}}
+        return {"workers": {"there": {"name": "one", "held": [[2, [0, 1]]]}}}
 
     async def colibri_is_preparing(self):
         return self.is_preparing
@@ -24,7 +24,7 @@ class Peer:
     async def colibri_open(self, holding):
         while self.is_stuck:
             await asyncio.sleep(0.001)
-        return {"held": [[2, [0, 1]]], "pace": [0, 0, 2], "identity": IDENTITY}
+        return {"pace": [0, 0, 2], "identity": IDENTITY}
 
 
 @pytest.fixture(autouse=True)

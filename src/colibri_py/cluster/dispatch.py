@@ -119,14 +119,18 @@ class Dispatcher:
     def _nobody_has(self, experts: list[int]) -> ComputeError:
         if not self.members.has_scheduler:
             return ComputeError("the cluster has ended: run `colibri cluster start` again")
-        return ComputeError(
-            f"no machine of the cluster has the experts {_some(experts)}, "
-            f"which are in {_some(self._shards_of(experts))}{self._losses()}. "
-            "Run `colibri cluster join` on a machine that has them"
-        )
+        return lacking(experts, self._shards_of(experts), self._losses())
 
     def _losses(self) -> str:
         return "".join(f"; the worker at {at} {why}" for at, why in self.members.lost.items())
+
+
+def lacking(experts: list[int], shards: list[str], losses: str = "") -> ComputeError:
+    return ComputeError(
+        f"no machine of the cluster has the experts {_some(experts)}, "
+        f"which are in {_some(shards)}{losses}. "
+        "Run `colibri cluster join` on a machine that has them"
+    )
 
 
 def _pieces(choices: Choices) -> deque[Choices]:

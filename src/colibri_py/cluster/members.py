@@ -12,7 +12,7 @@ from distributed.core import ConnectionPool
 from colibri_py.cluster.assignment import Offer, Pace, assign
 from colibri_py.cluster.identity import Identity, difference
 from colibri_py.cluster.messages import Holding
-from colibri_py.cluster.wire import PATIENCE_S
+from colibri_py.cluster.wire import PATIENCE_S, Listed, workers
 
 LEAST_DEADLINE_S = 60  # for a call to a worker that answers pings
 _PING_PERIOD_S = 1
@@ -28,9 +28,11 @@ class LostError(Exception):
 
 @dataclass(eq=False)
 class Member:
-    name: str  # new for each process
+    """A `Listed` worker that has been admitted."""
+
+    name: str
     address: str
-    held: dict[int, frozenset[int]]  # by the number of experts in a layer
+    held: dict[int, frozenset[int]]
     pace: Pace
 
 
@@ -102,21 +104,21 @@ class Members:
     async def _look(self) -> list[asyncio.Task[None]]:
         """Start to admit each worker that the scheduler lists."""
         try:
-            async with asyncio.timeout(PATIENCE_S):
-                listed = await self._pool(self._scheduler).identity(n_workers=-1)
+            listed = await workers(self._pool, self._scheduler)
         except OSError:
             self.has_scheduler = False
         else:
             self.has_scheduler = True
-            for address, worker in listed["workers"].items():
-                name = worker["name"]
+            for worker in listed:
+                name, address, _ = worker
                 if not any(name in each for each in (self.present, self._admitting, self._failed)):
                     for earlier in [one for one in self.present.values() if one.address == address]:
                         self.lose(earlier, LostError("was started again"))
-                    self._admitting[name] = asyncio.create_task(self._admit(name, address))
+                    self._admitting[name] = asyncio.create_task(self._admit(worker))
         return list(self._admitting.values())
 
-    async def _admit(self, name: str, address: str) -> None:
+    async def _admit(self, worker: Listed) -> None:
+        name, address, _ = worker
         within_s = _RETURN_S if name in self._met else LEAST_DEADLINE_S
         try:
             offer = self.check(name, await self.ask(address, "colibri_open", within_s))
@@ -127,8 +129,7 @@ class Members:
         except LostError as reason:
             self._note_loss(address, reason)
         else:
-            held = {count: frozenset(ids) for count, ids in offer["held"]}
-            self.present[name] = Member(name, address, held, Pace(*offer["pace"]))
+            self.present[name] = Member(*worker, Pace(*offer["pace"]))
             self._met.add(name)
             self.lost.pop(address, None)
             self._assign(keeping=False)

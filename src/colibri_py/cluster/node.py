@@ -119,6 +119,7 @@ class Node:
             self._note("preparing this machine's experts, which is needed only once")
 
     def _worker(self, scheduler: str, place: Place) -> wire.QuietWorker:
+        held = [[count, list(ids)] for count, ids in self._held.items()]
         worker = wire.QuietWorker(
             scheduler,
             host=_own_address(place.host),
@@ -128,6 +129,7 @@ class Node:
             name=self._name,
             nthreads=1,
             memory_limit=0,  # or Dask would pause a worker whose cache has filled
+            startup_information={"held": lambda _: held},  # which the scheduler lists
         )
         worker.handlers |= {
             "colibri_open": self._open,
@@ -190,8 +192,7 @@ class Node:
                 beside_trunk=self._is_first,
                 progress=self._on_progress,
             )
-            held = [[count, list(ids)] for count, ids in self._held.items()]
-            offer = {"held": held, "pace": list(owner.measure()), "identity": self._identity}
+            offer = {"pace": list(owner.measure()), "identity": self._identity}
             opened = self._opened = holding, owner, offer
             self._note(
                 f"serving experts on {owner.backend.description}, "

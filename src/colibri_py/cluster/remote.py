@@ -17,11 +17,11 @@ from distributed.security import Security
 
 from colibri_py.cluster import wire
 from colibri_py.cluster.credentials import security_from
-from colibri_py.cluster.dispatch import Dispatcher, Job
+from colibri_py.cluster.dispatch import Dispatcher, Job, lacking
 from colibri_py.cluster.identity import Identity, identity_of
 from colibri_py.cluster.members import Members
 from colibri_py.cluster.messages import Holding
-from colibri_py.errors import CheckpointError
+from colibri_py.errors import CheckpointError, ComputeError
 from colibri_py.memory.plan import FIRST_TOKENS, Plan
 from colibri_py.memory.planner import ASSURED_CONTEXT
 from colibri_py.models.families import Architecture
@@ -59,6 +59,7 @@ class RemoteExperts:
             raise CheckpointError(f"{source.path} lacks share 1, which has the trunk")
         self._identity = identity_of(model, source)
         self._layers, self._source = model.manifest.experts, source
+        self._start(self._require_every_share()).result()
         elsewhere = {
             entry: Elsewhere(self, layer, entry.parts(0).down.rows)
             for layer, entry in enumerate(self._layers)
@@ -113,6 +114,18 @@ class RemoteExperts:
     def close(self) -> None:
         self._finalizer()
 
+    async def _require_every_share(self) -> None:
+        """Before the trunk loads, which may take minutes."""
+        async with await wire.connections(self._security) as pool:
+            await wire.require_same(pool, self._address, self._identity)
+            try:
+                workers = await wire.workers(pool, self._address)
+            except OSError:
+                raise ComputeError(f"the cluster at {self._address} does not answer") from None
+        for count in {entry.count for entry in self._layers}:
+            if missing := sorted(set(range(count)).difference(*(w.held[count] for w in workers))):
+                raise lacking(missing, _shards_of(self._layers, self._source, missing))
+
     def _start(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
@@ -139,7 +152,6 @@ async def _connect(
     watcher = asyncio.create_task(watch())
     _watchers.add(watcher)
     watcher.add_done_callback(_watchers.discard)
-    await wire.require_same(pool, address, identity)
     dispatcher = Dispatcher(members, counts, partial(_shards_of, layers, source))
     await dispatcher.require_all()
     return dispatcher

@@ -1,7 +1,8 @@
 """Dask, as a cluster of ours needs it."""
 
+import asyncio
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.config
 from distributed import Scheduler, Worker
@@ -12,6 +13,14 @@ from colibri_py.cluster.identity import Identity, difference
 from colibri_py.errors import InputError
 
 PATIENCE_S = 5  # for a connection, or for the answer to a ping
+
+
+class Listed(NamedTuple):
+    """A worker, as the scheduler knows it."""
+
+    name: str  # new for each process
+    address: str
+    held: dict[int, frozenset[int]]  # ids, by the number of experts in a layer
 
 
 def configure() -> None:
@@ -58,3 +67,13 @@ async def require_same(pool: ConnectionPool, address: str, ours: Identity) -> No
         ) from None
     if reason := difference(ours, theirs):
         raise InputError(f"the cluster at {address} refuses this model: {reason}")
+
+
+async def workers(pool: ConnectionPool, scheduler: str) -> list[Listed]:
+    """Raises OSError if the scheduler does not answer."""
+    async with asyncio.timeout(PATIENCE_S):
+        identity = await pool(scheduler).identity(n_workers=-1)
+    return [
+        Listed(worker["name"], address, {count: frozenset(ids) for count, ids in worker["held"]})
+        for address, worker in identity["workers"].items()
+    ]
