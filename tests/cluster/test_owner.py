@@ -14,9 +14,11 @@ from colibri_py.errors import ComputeError
 from colibri_py.memory.budget import Budget
 from colibri_py.models.families import build
 from colibri_py.options import Settings
+from colibri_py.runtime.backend import gpu_backend
 from colibri_py.weights.sources.opening import open_source
 from tests.engine.pretend_gpu import PretendCard
 from tests.engine.running import assert_same_bits
+from tests.support.backends import CARDS
 
 HOLDING = Holding(bits=8, exact=True, trunk_spare=0)
 SETTINGS = Settings(backend="cpu", threads=1)
@@ -41,13 +43,15 @@ def calls_for(layers, *, shares_with_cpu):
                 yield Call(layer, False, False, SILU, x, *choices, b"", [], shares_with_cpu)
 
 
+@pytest.mark.parametrize("name", CARDS)
 @pytest.mark.parametrize("shares_with_cpu", [False, True])
-def test_ram_holds_what_a_small_card_cannot(tiny_k3, monkeypatch, shares_with_cpu):
+def test_ram_holds_what_a_small_card_cannot(tiny_k3, monkeypatch, shares_with_cpu, name):
+    card = PretendCard() if name == "pretended" else gpu_backend(name, exact=True)
     on_cpu, layers = opened(tiny_k3)
     monkeypatch.setattr(owner, "_COPIES", 0)
     budget = Budget(own=on_cpu.cache_bytes // 3, host=10**9)
     monkeypatch.setattr(owner, "plannable_memory", lambda *_: budget)
-    monkeypatch.setattr(owner, "start_on_best_backend", lambda _, go: go(PretendCard(), trust))
+    monkeypatch.setattr(owner, "start_on_best_backend", lambda _, go: go(card, trust))
     monkeypatch.setattr("colibri_py.streaming.card.SplitPolicy.uploads", lambda _, n: n // 2)
     on_card, _ = opened(tiny_k3)
     for call in calls_for(layers, shares_with_cpu=shares_with_cpu):
