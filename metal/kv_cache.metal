@@ -6,7 +6,9 @@ constant uint cb_nan_bits = 0x7FC00000u;
 // code would be too large for a half.
 inline bool cb_cache_bytes(float value, CbEntry entry, uint i, bool inside) {
   float largest = as_type<float>(cb_largest_of_lanes(cb_magnitude(value), ushort(cb_lanes)));
-  half stored = half(largest / 127.0f);
+  // Without the shuffle, NVIDIA's Vulkan driver would use the quotient before its rounding.
+  uint bits = simd_shuffle(uint(as_type<ushort>(half(largest / 127.0f))), ushort(0));
+  half stored = as_type<half>(ushort(bits));
   float scale = float(stored);
   float steps = scale > 0.0f && scale < INFINITY ? min(max(value / scale, -127.0f), 127.0f) : 0.0f;
   if (inside) {
