@@ -49,7 +49,7 @@ def planted(tmp_path):
         for entry in Path(colibri_py.__file__).parent.iterdir():
             if entry.name != LIBRARY.name:
                 (package / entry.name).symlink_to(entry)
-        return {"PYTHONPATH": str(tmp_path)}
+        return {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
 
     return planted
 
