@@ -28,15 +28,15 @@ class Target:
     with_tiles: bool  # the kernels that have them, or the others
     files: tuple[str, str]
     profile: str = "spirv_1_5"
-    # With only a hint, NVIDIA's driver makes a matrix product eight times as slow. With plain
-    # tiles, Slang takes minutes to unroll one.
+    # With only a hint, NVIDIA's driver keeps arrays in memory, and a matrix product is eight times
+    # as slow. With plain tiles, Slang takes minutes to unroll one.
     unrolling: str = "[unroll]"
 
 
 TARGETS = [
     Target("Matrices", True, ("trusting", "matrix_tiles"), "spirv_1_6", "[ForceUnroll]"),
     Target("Careful", False, ("careful", "plain_tiles")),
-    Target("Plain", False, ("trusting", "plain_tiles")),
+    Target("Plain", False, ("trusting", "plain_tiles"), unrolling="[ForceUnroll]"),
     Target("Plain", True, ("trusting", "plain_tiles")),
 ]
 
