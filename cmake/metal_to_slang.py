@@ -61,6 +61,7 @@ RULES = [
     (r"^ *#pragma unroll.*", ""),
     # A kernel meets one format, so a driver can drop the others before it inlines anything.
     (r"\b(args\.)?(matrix\.format|pages\.type)\b", "kOwnFormat"),
+    (r"(?<!uint )\bcb_hidden_zero\(\)", "hidden_zero"),
     (r"\b(out|matrix)\b", r"\1_"),  # Slang's own words
     (r"\b(fma|min|max|sqrt)\(", r"msl_\1("),
     (r"^(inline|kernel) ", ""),
@@ -214,6 +215,7 @@ void {name}_entry(uint3 group : SV_GroupID, uint id : SV_GroupIndex) {{
   keep_division();
   keep_flushes();
   {"begin_shuffling_kernel" if entry.shuffles else "begin_kernel"}(id);
+  hidden_zero = group.z;
   {name}({", ".join(values)});
   {"end_shuffling_kernel();" if entry.shuffles else ""}
 }}

@@ -14,26 +14,23 @@ inline half2 cb_add_pairs(CbCodePairs codes, uint4 x, half2 sum) {
 }
 
 // A group's codes times its four runs of x, before any scale.
-inline float cb_half_dot(uint format, CbRow row, uint group, thread const uint4* x) {
+inline float cb_half_dot(uint format, uint4 first, uint4 second, thread const uint4* x) {
   CbCodePairs runs[4];
   uint nan_marks = 0;
   if (cb_has_byte_codes(format)) {
-    uint4 low = cb_load_16_bytes(row, 2 * group);
-    uint4 high = cb_load_16_bytes(row, 2 * group + 1);
-    runs[0] = cb_unpack_bytes(format, low.x, low.y);
-    runs[1] = cb_unpack_bytes(format, low.z, low.w);
-    runs[2] = cb_unpack_bytes(format, high.x, high.y);
-    runs[3] = cb_unpack_bytes(format, high.z, high.w);
+    runs[0] = cb_unpack_bytes(format, first.x, first.y);
+    runs[1] = cb_unpack_bytes(format, first.z, first.w);
+    runs[2] = cb_unpack_bytes(format, second.x, second.y);
+    runs[3] = cb_unpack_bytes(format, second.z, second.w);
     if (format == cb_fp8) {
-      nan_marks = cb_fp8_nan_marks(low.x, low.y) | cb_fp8_nan_marks(low.z, low.w) |
-                  cb_fp8_nan_marks(high.x, high.y) | cb_fp8_nan_marks(high.z, high.w);
+      nan_marks = cb_fp8_nan_marks(first.x, first.y) | cb_fp8_nan_marks(first.z, first.w) |
+                  cb_fp8_nan_marks(second.x, second.y) | cb_fp8_nan_marks(second.z, second.w);
     }
   } else {
-    uint4 words = cb_load_16_bytes(row, group);
-    runs[0] = cb_unpack_nibbles(format, words.x);
-    runs[1] = cb_unpack_nibbles(format, words.y);
-    runs[2] = cb_unpack_nibbles(format, words.z);
-    runs[3] = cb_unpack_nibbles(format, words.w);
+    runs[0] = cb_unpack_nibbles(format, first.x);
+    runs[1] = cb_unpack_nibbles(format, first.y);
+    runs[2] = cb_unpack_nibbles(format, first.z);
+    runs[3] = cb_unpack_nibbles(format, first.w);
   }
   half2 zero = as_type<half2>(0u);
   float2 low = float2(cb_add_pairs(runs[1], x[1], cb_add_pairs(runs[0], x[0], zero)));
@@ -62,17 +59,28 @@ inline void cb_add_groups(constant CbMatrix& matrix, thread CbHalfTile& tile) {
   uint groups = matrix.cols / 32;
 #pragma unroll 1
   for (uint group = tile.first_group; group < groups; group += tile.stride) {
+    uint4 codes[2 * cb_half_rows];
+    cb_fetch_codes<kFormat>(tile.rows, kAligned, group, codes);
     uint4 x[4];
+    uint loaded = 0;
 #pragma unroll
     for (uint run = 0; run < 4; ++run) {
       x[run] = tile.halves[run * groups + group];
+      loaded ^= x[run].x;
     }
+    float scales[cb_half_rows];
 #pragma unroll
     for (uint i = 0; i < cb_half_rows; ++i) {
-      CbRow row = tile.rows[i];
-      row.aligned = kAligned;
-      float scale = cb_scale_at(kFormat, matrix, row, 32 * group) * tile.scales[group];
-      tile.sums[i] = fma(cb_half_dot(kFormat, row, group, x), scale, tile.sums[i]);
+      scales[i] = cb_scale_at(kFormat, matrix, tile.rows[i], 32 * group) * tile.scales[group];
+      loaded ^= cb_trace_of(codes[2 * i]) ^ cb_trace_of(codes[2 * i + 1]);
+      loaded ^= as_type<uint>(scales[i]);
+    }
+    x[0].x = cb_after_loads(loaded, x[0].x);
+    x[2].x = cb_after_loads(loaded, x[2].x);
+#pragma unroll
+    for (uint i = 0; i < cb_half_rows; ++i) {
+      float dot = cb_half_dot(kFormat, codes[2 * i], codes[2 * i + 1], x);
+      tile.sums[i] = fma(dot, scales[i], tile.sums[i]);
     }
   }
 }
@@ -122,6 +130,9 @@ inline void cb_add_pieces(constant CbMatrix& matrix, thread CbHalfTile& tile) {
       x[i] = tile.halves[place.run * groups + place.group];
       x_scales[i % 2] = tile.scales[place.group];
     }
+    uint loaded = as_type<uint>(x_scales[0]) ^ as_type<uint>(x_scales[1]);
+    x[0].x = cb_after_loads(loaded, x[0].x);
+    x[1].x = cb_after_loads(loaded, x[1].x);
 #pragma unroll
     for (uint i = 0; i < 2 * cb_half_rows; ++i) {
       uint side = i % 2;

@@ -27,6 +27,11 @@ inline T cb_load_once(device const T* place) {
 template <typename T>
 inline void cb_prefetch(device const T*) {}
 
+// Zero, but for Vulkan in a form that a driver cannot see through.
+inline uint cb_hidden_zero() {
+  return 0u;
+}
+
 // A kernel may call this in its own body, once and before it returns. Where launches overlap, what
 // comes before the call runs beside the launch ahead. So it may read only what no kernel writes,
 // such as weights, positions and tables of pages. Without a call, a kernel waits at its start.

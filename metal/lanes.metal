@@ -39,6 +39,17 @@ inline void cb_prefetch_row(device const float* row, uint cols, uint id) {
   }
 }
 
+// `value`, once all the loads that went into `loaded` have arrived. To save registers, NVIDIA's
+// Vulkan driver would put each load off until its use, and then wait for one after another.
+inline uint cb_after_loads(uint loaded, uint value) {
+  return value | (loaded & cb_hidden_zero());
+}
+
+// For `loaded`, whether the 16 bytes came in one load or in two.
+inline uint cb_trace_of(uint4 words) {
+  return words.x ^ words.z;
+}
+
 inline uint cb_ceil_div(uint value, uint step) {
   return (value + step - 1) / step;
 }

@@ -95,20 +95,6 @@ inline void cb_add_step(thread const float4* sums, thread const float* units,
   }
 }
 
-// codes: [4 rows, 2], of which 4-bit formats fill the first of each row.
-template <uint kFormat>
-inline void cb_fetch_codes(thread const CbRow* rows, bool aligned, uint group,
-                           thread uint4* codes) {
-#pragma unroll
-  for (uint i = 0; i < 4; ++i) {
-    CbRow row = rows[i];
-    row.aligned = aligned;
-    bool bytes = cb_has_byte_codes(kFormat);
-    codes[2 * i] = cb_load_16_bytes(row, bytes ? 2 * group : group);
-    codes[2 * i + 1] = bytes ? cb_load_16_bytes(row, 2 * group + 1) : uint4(0u);
-  }
-}
-
 template <uint kFormat, uint kEights>
 inline void cb_sum_coded_step(constant CbMatrix& matrix, uint group, uint lane,
                               thread CbNarrowTile<kEights>& tile) {

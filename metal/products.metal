@@ -68,6 +68,20 @@ inline CbRow cb_paired_row(constant CbProductArguments& args, CbRow first, uint 
   return cb_row_after(first, args.matrix, min(row, args.matrix.rows - 1));
 }
 
+// codes: [4 rows, 2], of which 4-bit formats fill the first of each row.
+template <uint kFormat>
+inline void cb_fetch_codes(thread const CbRow* rows, bool aligned, uint group,
+                           thread uint4* codes) {
+#pragma unroll
+  for (uint i = 0; i < 4; ++i) {
+    CbRow row = rows[i];
+    row.aligned = aligned;
+    bool bytes = cb_has_byte_codes(kFormat);
+    codes[2 * i] = cb_load_16_bytes(row, bytes ? 2 * group : group);
+    codes[2 * i + 1] = bytes ? cb_load_16_bytes(row, 2 * group + 1) : uint4(0u);
+  }
+}
+
 // The inputs of a tile all meet one matrix. Those of routed experts come from cb_moe_gather.
 inline uint cb_tile_input(constant CbProductArguments& args, device const uint* gathered, uint tile,
                           uint place) {

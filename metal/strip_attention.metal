@@ -104,7 +104,12 @@ inline void cb_attend_strip(constant CbAttentionArguments& args, ulong head, uin
     values[t][i % 2] = cb_fetch_entry_run<kType>(entry, run, true);
   }
 
-  float4 scores = float4(0.0f);
+  uint loaded = 0;
+#pragma unroll
+  for (uint i = 0; i < 8; ++i) {
+    loaded ^= cb_trace_of(keys[i / 4][i % 4]) ^ cb_trace_of(values[i / 2][i % 2]);
+  }
+  float4 scores = float4(as_type<float>(cb_after_loads(loaded, 0u)), 0.0f, 0.0f, 0.0f);
 #pragma unroll
   for (uint i = 0; i < 4; ++i) {
     uint4 upper = cb_entry_halves<kType>(keys[0][i]);

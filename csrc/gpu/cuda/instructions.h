@@ -44,4 +44,8 @@ MSL_INLINE void cb_prefetch(const void* place) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(place)));
 }
 
+MSL_INLINE uint cb_hidden_zero() {
+  return 0;
+}
+
 }  // namespace msl

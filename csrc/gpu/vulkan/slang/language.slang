@@ -18,8 +18,10 @@ static const uint kFlushesDenormals = 2;
 static const uint kKnownFragments = 4;
 static const uint kLanesMeet = 8;
 
-struct Record<Arguments> {
-  ulong addresses[16];
+static uint hidden_zero;  // of metal/instructions.metal
+
+struct Record<Arguments, let kBindings : int> {
+  ulong addresses[kBindings];
   Arguments arguments;
 };
 
