@@ -52,6 +52,7 @@ enum Finding : std::uint32_t {
   kFlushesDenormals = 2,
   kKnownFragments = 4,  // lanes hold a cooperative matrix as tensor cores do; from kMatrices alone
   kLanesMeet = 8,       // a subgroup is neighbouring threads, and as many as the driver says
+  kIsFast = 16,         // from the host: the device's own quotients and roots will do
 };
 inline constexpr float kProbeInputs[] = {1 + 0x1p-12f, -1, 0x1p-100f, 0x1p-30f};
 

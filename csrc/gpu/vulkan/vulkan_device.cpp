@@ -43,7 +43,7 @@ class VulkanGpu : public Device {
                                ": its subgroups do not have the ", gpu.least_subgroup,
                                " neighbouring threads that its driver reports"));
     }
-    choice_.findings = found & (kFusesFma | kFlushesDenormals);
+    choice_.findings = (found & (kFusesFma | kFlushesDenormals)) | (exact ? 0u : kIsFast);
     // Fast arithmetic relies on a fused fma too, and can do with denormals.
     const bool needs_mending =
         !(choice_.findings & kFusesFma) || (exact && !(choice_.findings & kFlushesDenormals));

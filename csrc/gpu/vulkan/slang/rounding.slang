@@ -1,5 +1,6 @@
-// Division and the square root as IEEE rounds them. Vulkan allows each an error of some units of
-// the last place, so the device's result is only a start. Exact remainders then decide.
+// Division and the square root as IEEE rounds them, for exact arithmetic. Vulkan allows each an
+// error of some units of the last place, so the device's result is only a start. Exact remainders
+// then decide.
 
 static const uint kOne = 0x3F800000u;
 static const uint kMantissa = 0x007FFFFFu;
@@ -18,6 +19,9 @@ float neighbour(float positive, int steps) {
 
 // cmake/spirv.py sends every other division of floats here.
 float divide(float a, float b) {
+  if ((kFindings & kIsFast) != 0) {
+    return a / b;
+  }
   float top = asfloat((asuint(a) & kMantissa) | kOne);
   float bottom = asfloat((asuint(b) & kMantissa) | kOne);
   float inverse = 1.0f / bottom;
@@ -44,10 +48,15 @@ float divide(float a, float b) {
 // Slang leaves out a function that nothing calls.
 void keep_division() {
   static float unused;
-  unused = divide(unused, unused);
+  if (kThreads == 0) {
+    unused = divide(unused, unused);
+  }
 }
 
 float msl_sqrt(float x) {
+  if ((kFindings & kIsFast) != 0) {
+    return sqrt(x);
+  }
   int halved = (int(exponent_of(x)) - 127) >> 1;
   float scaled = asfloat(asint(x) - (halved << 24));  // from 1 to 4
   float inverse = rsqrt(scaled);
