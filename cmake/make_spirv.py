@@ -72,7 +72,7 @@ def build(target: Target, share: int, shares: int) -> list[Shader]:
         if entry.has_tiles == target.with_tiles
     ]
     if target.with_tiles:
-        wanted.append(("cb_probe", (0, 0, False), "0, 2, 2, 0, 0, -1"))
+        wanted.append(("cb_probe", (0, 0, False), "4, 2, 2, 0, 0, -1"))
     wanted = wanted[share::shares]
     entries = [f"{name}_entry" for name, _, _ in wanted]
     source = translation.text.replace("[unroll]", target.unrolling)

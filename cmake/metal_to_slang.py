@@ -200,8 +200,9 @@ struct Shared{name}{f"<let {parameter} : uint>" if parameter else ""} : IStored 
 
 def _entry_point(entry: Entry) -> str:
     name = entry.kernel.name
+    record = f"Record<{entry.arguments}, {len(entry.kernel.buffers) - 1}>"
     values = [
-        p.format(group="first_group + group.x", thread="id")
+        p.format(group="group.y * kRowGroups + group.x", thread="id")
         if not isinstance(p, Buffer)
         else f"({p.type}*){name}_record.addresses[{p.index - 1}]"
         if p.index
@@ -209,13 +210,13 @@ def _entry_point(entry: Entry) -> str:
         for p in entry.kernel.parameters
     ]
     return f"""
-[vk::binding(0, 0)] ConstantBuffer<Record<{entry.arguments}>, ScalarDataLayout> {name}_record;
+[vk::binding(0, 0)] ConstantBuffer<{record}, ScalarDataLayout> {name}_record;
 [numthreads(kThreads, 1, 1)]
 void {name}_entry(uint3 group : SV_GroupID, uint id : SV_GroupIndex) {{
   keep_division();
   keep_flushes();
-  {"begin_shuffling_kernel" if entry.shuffles else "begin_kernel"}(id);
   hidden_zero = group.z;
+  {"begin_shuffling_kernel" if entry.shuffles else "begin_kernel"}(id);
   {name}({", ".join(values)});
   {"end_shuffling_kernel();" if entry.shuffles else ""}
 }}

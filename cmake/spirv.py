@@ -8,7 +8,7 @@ Instruction = list[int]  # the opcode, and then the operands
 
 HEADER_WORDS = 5
 BOUND = 3  # in the header: one more than the highest id
-OWN_WORDS, EXCHANGE_WORDS = 4, 5  # the ids of specialization constants
+OWN_WORDS, EXCHANGE_WORDS = 5, 6  # the ids of specialization constants
 SPEC_ID, NO_CONTRACTION = 1, 42  # decorations
 WORKGROUP, DEVICE = 4, 5349  # storage classes
 VULKAN_MODEL = 3

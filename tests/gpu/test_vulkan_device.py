@@ -79,6 +79,11 @@ def test_a_launch_is_cut_for_the_watchdog_and_for_the_limit_on_groups(play):
     play("launches_are_cut", slowness=10**6, most_groups=7)
 
 
+@pytest.mark.parametrize(("most_pushed", "is_pushed"), [(128, True), (16, False)])
+def test_arguments_are_pushed_if_they_fit(play, most_pushed, is_pushed):
+    play("arguments_arrive", is_pushed, card=True, most_pushed=most_pushed)
+
+
 def test_a_lost_device_stays_lost_and_a_new_one_starts(play):
     play("the_device_is_lost", card=True)
 

@@ -214,6 +214,15 @@ def launches_are_cut():
     assert np.array_equal(gpu.read(x), 32 * values)
 
 
+def arguments_arrive(is_pushed):
+    gpu = gpu_backend("vulkan")
+    x, values = filled(gpu)
+    before = count("pushes")
+    program(gpu, (x, 2, x), (x, 3, x))()
+    assert np.array_equal(gpu.read(x), values * 2 * 3)
+    assert count("pushes") - before == 2 * is_pushed
+
+
 def the_device_is_lost():
     gpu = gpu_backend("vulkan")
     (x, values), uploader, source = filled(gpu), gpu.uploader(), gpu.pinned_buffer(4)

@@ -76,6 +76,7 @@ void GetPhysicalDeviceProperties(VkPhysicalDevice gpu, VkPhysicalDevicePropertie
     out->limits.minUniformBufferOffsetAlignment = 256;
   }
   out->limits.maxComputeWorkGroupCount[0] = setting("MOST_GROUPS", 65535);
+  out->limits.maxPushConstantsSize = setting("MOST_PUSHED", out->limits.maxPushConstantsSize);
   out->limits.timestampPeriod *= setting("SLOWNESS", 1);
 }
 
@@ -338,9 +339,17 @@ VkResult GetQueryPoolResults(VkDevice device, VkQueryPool pool, uint32_t first, 
 
 // What is only watched.
 
-void CmdDispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z) {
-  EXPECT(x <= setting("MOST_GROUPS", 65535));
-  REAL(CmdDispatch)(commands, x, y, z);
+void CmdDispatchBase(VkCommandBuffer commands, uint32_t first_x, uint32_t first_y, uint32_t first_z,
+                     uint32_t x, uint32_t y, uint32_t z) {
+  EXPECT(first_x + x <= setting("MOST_GROUPS", 65535));
+  REAL(CmdDispatchBase)(commands, first_x, first_y, first_z, x, y, z);
+}
+
+void CmdPushConstants(VkCommandBuffer commands, VkPipelineLayout layout, VkShaderStageFlags stages,
+                      uint32_t offset, uint32_t size, const void* values) {
+  const std::lock_guard lock(mutex);
+  ++counts["pushes"];
+  REAL(CmdPushConstants)(commands, layout, stages, offset, size, values);
 }
 
 VkResult CreatePipelineCache(VkDevice device, const VkPipelineCacheCreateInfo* info,
@@ -370,7 +379,8 @@ const Table always{OURS(EnumeratePhysicalDevices),
                    OURS(GetPhysicalDeviceProperties2),
                    OURS(GetPhysicalDeviceFeatures2),
                    OURS(QueueSubmit),
-                   OURS(CmdDispatch),
+                   OURS(CmdDispatchBase),
+                   OURS(CmdPushConstants),
                    OURS(CreatePipelineCache),
                    OURS(CreateShaderModule)};
 const Table in_a_role{OURS(EnumerateDeviceExtensionProperties),

@@ -37,6 +37,7 @@ def shim_environment(folder, **settings):
         refuses_pinning: The card takes no memory of the host's.
         lost_at: This submission of the process fails, counting from 1. Starting takes up to four.
         most_groups: Its limit on the threadgroups of a dispatch.
+        most_pushed: Its limit on the bytes of push constants.
         slowness: Its clock shows so many times the real time.
         denormals: It can flush floats and keep halves, with this VkShaderFloatControlsIndependence.
         unfit: It lacks two features.
@@ -47,8 +48,8 @@ def shim_environment(folder, **settings):
 
 
 def count(name):
-    """Under the shim: "submissions", "copy_submissions", live "allocations", the "cache_bytes" that
-    the driver was given, or the modules with an execution mode, such as "mode 4460 32"."""
+    """Under the shim: "submissions", "copy_submissions", "pushes", live "allocations", the
+    "cache_bytes" that the driver was given, or the modules with a mode, such as "mode 4460 32"."""
     return ctypes.CDLL(LOADER).shim_count(name.encode())
 
 

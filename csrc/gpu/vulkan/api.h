@@ -26,7 +26,7 @@
   F(CreateCommandPool) F(DestroyCommandPool) F(AllocateCommandBuffers) \
   F(BeginCommandBuffer) F(EndCommandBuffer) F(CmdPipelineBarrier) F(CmdWriteTimestamp) \
   F(CmdCopyBuffer) F(CmdUpdateBuffer) F(CmdFillBuffer) \
-  F(CmdBindPipeline) F(CmdBindDescriptorSets) F(CmdPushConstants) F(CmdDispatch)
+  F(CmdBindPipeline) F(CmdBindDescriptorSets) F(CmdPushConstants) F(CmdDispatchBase)
 // clang-format on
 
 namespace colibri::gpu::vulkan {

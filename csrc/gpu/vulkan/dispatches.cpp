@@ -15,23 +15,25 @@ Dispatches::Dispatches(std::vector<Launch> launches, const std::vector<PipelineK
       pipelines_(std::move(pipelines)),
       launches_(std::move(launches)),
       record_stride_(
-          round_up(sizeof(Record), context_->gpu.limits().minUniformBufferOffsetAlignment)),
+          round_up(kMostRecordBytes, context_->gpu.limits().minUniformBufferOffsetAlignment)),
       records_(launches_.size() * record_stride_),
       uniforms_(allocator.allocate(std::ssize(records_))) {
   Hazards hazards;
   for (std::size_t index = 0; index < launches_.size(); ++index) {
     const Launch& launch = launches_[index];
     const Shader& shader = *keys[index].shader;
-    Record record{};
+    std::uint8_t* field = &records_[index * record_stride_];
     std::vector<bool> written;
     for (std::uint32_t i = 0; i < shader.bindings; ++i) {
       const auto& [buffer, offset] = launch.bindings[i];
-      record.addresses[i] = buffers.block_of(*buffer, offset, 0).address + offset;
+      const std::uint64_t address = buffers.block_of(*buffer, offset, 0).address + offset;
+      std::memcpy(field, &address, sizeof address);
+      field += sizeof address;
       written.push_back(shader.written >> i & 1);
     }
-    std::ranges::copy(launch.arguments, record.arguments);
-    std::memcpy(&records_[index * record_stride_], &record, sizeof record);
-    steps_.push_back({compiled[index], hazards.admit(launch, written)});
+    std::copy_n(launch.arguments.begin(), shader.argument_bytes, field);
+    steps_.push_back({compiled[index], pipelines_->pushes(shader) ? shader.record_bytes() : 0,
+                      hazards.admit(launch, written)});
   }
   make_descriptor_set();
 }
@@ -47,11 +49,10 @@ void Dispatches::upload_records(Copier& copier) const {
 Index Dispatches::record(const Portion& portion, VkCommandBuffer commands) const {
   constexpr auto kCompute = VK_PIPELINE_BIND_POINT_COMPUTE;
   const VkPipelineLayout layout = pipelines_->layout();
-  const std::uint32_t most_groups = context_->gpu.limits().maxComputeWorkGroupCount[0];
+  const std::uint32_t row_groups = context_->gpu.limits().maxComputeWorkGroupCount[0];
   full_barrier(commands);
   Index barriers = 0;
   VkPipeline bound = nullptr;
-  std::optional<std::uint32_t> pushed;
   for (const auto& [index, first_group, groups] : portion.pieces) {
     const Step& step = steps_[index];
     if (bound != nullptr && !step.independent && first_group == 0) {
@@ -64,13 +65,16 @@ Index Dispatches::record(const Portion& portion, VkCommandBuffer commands) const
       vk.CmdBindPipeline(commands, kCompute, bound);
     }
     const std::uint32_t offset = index * record_stride_;
-    vk.CmdBindDescriptorSets(commands, kCompute, layout, 0, 1, &descriptor_set_, 1, &offset);
-    for (std::uint32_t done = 0; done < groups; done += std::min(most_groups, groups - done)) {
-      const std::uint32_t first = first_group + done;
-      if (std::exchange(pushed, first) != first) {
-        vk.CmdPushConstants(commands, layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof first, &first);
-      }
-      vk.CmdDispatch(commands, std::min(most_groups, groups - done), 1, 1);
+    if (step.pushed_bytes > 0) {
+      vk.CmdPushConstants(commands, layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, step.pushed_bytes,
+                          &records_[offset]);
+    } else {
+      vk.CmdBindDescriptorSets(commands, kCompute, layout, 0, 1, &descriptor_set_, 1, &offset);
+    }
+    for (std::uint32_t group = first_group, end = first_group + groups; group < end;) {
+      const std::uint32_t count = std::min(end - group, row_groups - group % row_groups);
+      vk.CmdDispatchBase(commands, group % row_groups, group / row_groups, 0, count, 1, 1);
+      group += count;
     }
   }
   return barriers;
@@ -93,7 +97,7 @@ void Dispatches::make_descriptor_set() {
   context_->check(vk.AllocateDescriptorSets(context_->device, &info, &descriptor_set_),
                   "make a descriptor set");
   const VkDescriptorBufferInfo first{uniforms_->start.buffer, uniforms_->start.offset,
-                                     sizeof(Record)};
+                                     kMostRecordBytes};
   const VkWriteDescriptorSet write{.sType = VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET,
                                    .dstSet = descriptor_set_,
                                    .descriptorCount = 1,

@@ -26,7 +26,8 @@ class Dispatches {
  private:
   struct Step {
     VkPipeline pipeline;
-    bool independent;  // of the launches since the last barrier
+    std::uint32_t pushed_bytes;  // of its record, or 0 if it reads the uniform buffer
+    bool independent;            // of the launches since the last barrier
   };
 
   void make_descriptor_set();

@@ -5,6 +5,8 @@
 #include <future>
 #include <thread>
 
+#include "gpu/vulkan/pushed_record.h"
+
 namespace colibri::gpu::vulkan {
 
 bool PipelineKey::operator<(const PipelineKey& other) const {
@@ -38,7 +40,8 @@ PipelineKey ShaderChoice::key_for(const Launch& launch) const {
           launch.arguments.size());
   require(launch.bindings.size() >= shader->bindings, shader->name, shader->bindings,
           " bindings, got ", launch.bindings.size());
-  Specialization constants{launch.threads, gpu.least_subgroup, findings, 0};
+  Specialization constants{launch.threads, gpu.least_subgroup, findings, 0,
+                           gpu.limits().maxComputeWorkGroupCount[0]};
   if (shader->format_offset >= 0) {
     std::memcpy(&constants.format, &launch.arguments[shader->format_offset],
                 sizeof constants.format);
@@ -57,13 +60,13 @@ Pipelines::Pipelines(std::shared_ptr<Context> context) : context_(std::move(cont
                                 .pBindings = &record},
                                "make a layout");
   const VkDescriptorSetLayout set = set_layout_.get();
-  const VkPushConstantRange first_group{VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof(std::uint32_t)};
+  const VkPushConstantRange pushed{VK_SHADER_STAGE_COMPUTE_BIT, 0, most_pushed_bytes()};
   layout_ = context_->make(vk.CreatePipelineLayout, vk.DestroyPipelineLayout,
                            {.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
                             .setLayoutCount = 1,
                             .pSetLayouts = &set,
                             .pushConstantRangeCount = 1,
-                            .pPushConstantRanges = &first_group},
+                            .pPushConstantRanges = &pushed},
                            "make a layout");
   cache_ = make_cache("");
 }
@@ -92,10 +95,17 @@ Index Pipelines::count() {
   return std::ssize(compiled_);
 }
 
+std::uint32_t Pipelines::most_pushed_bytes() const {
+  return std::min(context_->gpu.limits().maxPushConstantsSize, kMostRecordBytes);
+}
+
 Owned<VkPipeline> Pipelines::compile(const PipelineKey& key) const {
   const Adapter& gpu = context_->gpu;
   const std::string action = concat("compile the kernel ", key.shader->name);
-  const std::vector<std::uint32_t> words = with_float_modes(key.shader->words, gpu.float_modes);
+  std::vector<std::uint32_t> words = with_float_modes(key.shader->words, gpu.float_modes);
+  if (pushes(*key.shader)) {
+    words = with_pushed_record(words);
+  }
   const auto module = context_->make(vk.CreateShaderModule, vk.DestroyShaderModule,
                                      {.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
                                       .codeSize = 4 * words.size(),
@@ -112,6 +122,7 @@ Owned<VkPipeline> Pipelines::compile(const PipelineKey& key) const {
       .requiredSubgroupSize = kLanes};
   VkComputePipelineCreateInfo info{
       .sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
+      .flags = VK_PIPELINE_CREATE_DISPATCH_BASE_BIT,
       .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
                 .pNext = gpu.chooses_subgroup ? &lanes : nullptr,
                 .stage = VK_SHADER_STAGE_COMPUTE_BIT,

@@ -37,6 +37,9 @@ class Pipelines {
 
   Index count();
 
+  // Whether its record goes in push constants, and not in the uniform buffer.
+  bool pushes(const Shader& shader) const { return shader.record_bytes() <= most_pushed_bytes(); }
+
   VkDescriptorSetLayout set_layout() const { return set_layout_.get(); }
   VkPipelineLayout layout() const { return layout_.get(); }
 
@@ -46,6 +49,7 @@ class Pipelines {
     std::size_t size;  // of its content, which only grows
   };
 
+  std::uint32_t most_pushed_bytes() const;
   Owned<VkPipeline> compile(const PipelineKey& key) const;
   void compile_all(const std::vector<PipelineKey>& keys);
   Owned<VkPipelineCache> make_cache(const std::string& content) const;

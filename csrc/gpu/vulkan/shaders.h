@@ -15,12 +15,9 @@ enum class Variant {
   kCareful,   // for the others: it flushes denormals itself, and computes an unfused fma in float64
 };
 
-// The uniform buffer at set 0 and binding 0, in the scalar layout. The one push constant is a
-// uint32, the number of a dispatch's first threadgroup.
-struct Record {
-  std::uint64_t addresses[16];  // of buffer(1), buffer(2), ...
-  std::uint8_t arguments[kMaxArgumentBytes];
-};
+// A launch's record is the uniform buffer at set 0 and binding 0, in the scalar layout. It has the
+// addresses of buffer(1), buffer(2) and so on, and then the arguments.
+inline constexpr std::uint32_t kMostRecordBytes = 16 * sizeof(std::uint64_t) + kMaxArgumentBytes;
 
 // The specialization constants, in the order of their ids.
 struct Specialization {
@@ -28,9 +25,12 @@ struct Specialization {
   std::uint32_t subgroup_size;  // the least that the pipeline may get
   std::uint32_t findings;       // of the probe
   std::uint32_t format;         // the argument at `format_offset`, or 0
+  std::uint32_t row_groups;     // a threadgroup's number is x + y * this
 };
 
 struct Shader {
+  std::uint32_t record_bytes() const { return bindings * sizeof(std::uint64_t) + argument_bytes; }
+
   const char* name;
   Variant variant;
   std::span<const std::uint32_t> words;  // with the entry point "main"
@@ -45,8 +45,8 @@ struct Shader {
 
 std::span<const Shader> shaders();
 
-// The shader "cb_probe" takes one group of 32 threads and no arguments. It reads the floats
-// kProbeInputs from buffer(1), and writes a uint32 of these bits to buffer(2).
+// The shader "cb_probe" takes one group of 32 threads and no argument that matters. It reads the
+// floats kProbeInputs from buffer(1), and writes a uint32 of these bits to buffer(2).
 enum Finding : std::uint32_t {
   kFusesFma = 1,
   kFlushesDenormals = 2,

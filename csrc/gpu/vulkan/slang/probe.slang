@@ -1,6 +1,6 @@
 // Finds out what a device does where Vulkan leaves it the choice. See csrc/gpu/vulkan/shaders.h.
 
-[vk::binding(0, 0)] ConstantBuffer<Record<uint>, ScalarDataLayout> probe_record;
+[vk::binding(0, 0)] ConstantBuffer<Record<uint, 2>, ScalarDataLayout> probe_record;
 
 // For thread 0: whether shuffles reach exactly the threads that the kernels take them to reach.
 bool lanes_meet(uint id) {

@@ -2,8 +2,8 @@
 // pointer is a place in it. A struct there is a place too, with a property for each field.
 
 // cmake/spirv.py sets these two for each kernel.
-[vk::constant_id(4)] const uint kOwnWords = 0;
-[vk::constant_id(5)] const uint kExchangeWords = 0;  // for each thread, in simdgroup.slang
+[vk::constant_id(5)] const uint kOwnWords = 0;
+[vk::constant_id(6)] const uint kExchangeWords = 0;  // for each thread, in simdgroup.slang
 
 static const uint kIsSplit = 1 / (kSubgroupSize / 32 + 1);  // 1 or 0, in a form that sizes an array
 
