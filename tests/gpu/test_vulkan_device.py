@@ -84,6 +84,11 @@ def test_arguments_are_pushed_if_they_fit(play, most_pushed, is_pushed):
     play("arguments_arrive", is_pushed, card=True, most_pushed=most_pushed)
 
 
+def test_a_model_mixes_pushed_arguments_and_others(play, tiny_granite):
+    """Vulkan 1.3 promises 128 bytes, which are too few for a product's."""
+    play("a_model_pushes_some", str(tiny_granite), integrated=True, most_pushed=128)
+
+
 def test_a_lost_device_stays_lost_and_a_new_one_starts(play):
     play("the_device_is_lost", card=True)
 

@@ -9,8 +9,10 @@ import pytest
 
 from colibri_py import _native
 from colibri_py.errors import ComputeError, DeviceError, InputError
+from colibri_py.options import Settings
 from colibri_py.runtime.backend import gpu_backend
 from tests.drives.reading import collect
+from tests.engine.running import assert_same_bits, load_engine
 from tests.gpu.vulkan_shim import count
 
 MIB = 1 << 20
@@ -221,6 +223,16 @@ def arguments_arrive(is_pushed):
     program(gpu, (x, 2, x), (x, 3, x))()
     assert np.array_equal(gpu.read(x), values * 2 * 3)
     assert count("pushes") - before == 2 * is_pushed
+
+
+def a_model_pushes_some(folder):
+    def run(backend):
+        engine = load_engine(Path(folder), Settings(backend=backend, exact=True, ctx=64))
+        return engine.forward([1, 2]), engine.counters()
+
+    logits, counters = run("vulkan")
+    assert_same_bits(logits, run("cpu")[0])
+    assert counters["kernel_launches"] / 4 < count("pushes") < counters["kernel_launches"]
 
 
 def the_device_is_lost():
