@@ -202,7 +202,7 @@ def _entry_point(entry: Entry) -> str:
     name = entry.kernel.name
     record = f"Record<{entry.arguments}, {len(entry.kernel.buffers) - 1}>"
     values = [
-        p.format(group="group.y * kRowGroups + group.x", thread="id")
+        p.format(group="group.y * kGridWidth + group.x", thread="id")
         if not isinstance(p, Buffer)
         else f"({p.type}*){name}_record.addresses[{p.index - 1}]"
         if p.index

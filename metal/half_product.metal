@@ -59,7 +59,7 @@ inline void cb_add_groups(constant CbMatrix& matrix, thread CbHalfTile& tile) {
   uint groups = matrix.cols / 32;
 #pragma unroll 1
   for (uint group = tile.first_group; group < groups; group += tile.stride) {
-    uint4 codes[2 * cb_half_rows];
+    uint4 codes[8];
     cb_fetch_codes<kFormat>(tile.rows, kAligned, group, codes);
     uint4 x[4];
     uint loaded = 0;
@@ -72,7 +72,7 @@ inline void cb_add_groups(constant CbMatrix& matrix, thread CbHalfTile& tile) {
 #pragma unroll
     for (uint i = 0; i < cb_half_rows; ++i) {
       scales[i] = cb_scale_at(kFormat, matrix, tile.rows[i], 32 * group) * tile.scales[group];
-      loaded ^= cb_trace_of(codes[2 * i]) ^ cb_trace_of(codes[2 * i + 1]);
+      loaded ^= cb_mark_of_loads(codes[2 * i]) ^ cb_mark_of_loads(codes[2 * i + 1]);
       loaded ^= as_type<uint>(scales[i]);
     }
     x[0].x = cb_after_loads(loaded, x[0].x);

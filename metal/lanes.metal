@@ -45,8 +45,8 @@ inline uint cb_after_loads(uint loaded, uint value) {
   return value | (loaded & cb_hidden_zero());
 }
 
-// For `loaded`, whether the 16 bytes came in one load or in two.
-inline uint cb_trace_of(uint4 words) {
+// A word for `loaded` that needs all 16 bytes, which may have come in two loads.
+inline uint cb_mark_of_loads(uint4 words) {
   return words.x ^ words.z;
 }
 

@@ -107,7 +107,7 @@ inline void cb_attend_strip(constant CbAttentionArguments& args, ulong head, uin
   uint loaded = 0;
 #pragma unroll
   for (uint i = 0; i < 8; ++i) {
-    loaded ^= cb_trace_of(keys[i / 4][i % 4]) ^ cb_trace_of(values[i / 2][i % 2]);
+    loaded ^= cb_mark_of_loads(keys[i / 4][i % 4]) ^ cb_mark_of_loads(values[i / 2][i % 2]);
   }
   float4 scores = float4(as_type<float>(cb_after_loads(loaded, 0u)), 0.0f, 0.0f, 0.0f);
 #pragma unroll

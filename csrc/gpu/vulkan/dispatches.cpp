@@ -49,7 +49,7 @@ void Dispatches::upload_records(Copier& copier) const {
 Index Dispatches::record(const Portion& portion, VkCommandBuffer commands) const {
   constexpr auto kCompute = VK_PIPELINE_BIND_POINT_COMPUTE;
   const VkPipelineLayout layout = pipelines_->layout();
-  const std::uint32_t row_groups = context_->gpu.limits().maxComputeWorkGroupCount[0];
+  const std::uint32_t grid_width = context_->gpu.limits().maxComputeWorkGroupCount[0];
   full_barrier(commands);
   Index barriers = 0;
   VkPipeline bound = nullptr;
@@ -72,8 +72,8 @@ Index Dispatches::record(const Portion& portion, VkCommandBuffer commands) const
       vk.CmdBindDescriptorSets(commands, kCompute, layout, 0, 1, &descriptor_set_, 1, &offset);
     }
     for (std::uint32_t group = first_group, end = first_group + groups; group < end;) {
-      const std::uint32_t count = std::min(end - group, row_groups - group % row_groups);
-      vk.CmdDispatchBase(commands, group % row_groups, group / row_groups, 0, count, 1, 1);
+      const std::uint32_t count = std::min(end - group, grid_width - group % grid_width);
+      vk.CmdDispatchBase(commands, group % grid_width, group / grid_width, 0, count, 1, 1);
       group += count;
     }
   }

@@ -23,9 +23,9 @@ inline constexpr std::uint32_t kMostRecordBytes = 16 * sizeof(std::uint64_t) + k
 struct Specialization {
   std::uint32_t threads;
   std::uint32_t subgroup_size;  // the least that the pipeline may get
-  std::uint32_t findings;       // of the probe
+  std::uint32_t findings;       // bits of Finding
   std::uint32_t format;         // the argument at `format_offset`, or 0
-  std::uint32_t row_groups;     // a threadgroup's number is x + y * this
+  std::uint32_t grid_width;     // a threadgroup's number is x + y * this
 };
 
 struct Shader {

@@ -11,7 +11,7 @@ typealias ulong = uint64_t;
 [vk::constant_id(1)] const uint kSubgroupSize = 32;
 [vk::constant_id(2)] const uint kFindings = 0;
 [vk::constant_id(3)] const uint kOwnFormat = 0;
-[vk::constant_id(4)] const uint kRowGroups = 65535;
+[vk::constant_id(4)] const uint kGridWidth = 65535;
 
 static const uint kFusesFma = 1;
 static const uint kFlushesDenormals = 2;
