@@ -121,12 +121,12 @@ class Module:
             self._all.insert(self._all.index(old), new)
 
     def round_divisions(self) -> None:
-        divide = self._named.get("divide")
+        divide, own = self._named["divide"], self._named["own_quotient"]
         function = 0
         for instruction in self._all:
             function = instruction[2] if instruction[0] == Op.FUNCTION else function
-            if instruction[0] == Op.F_DIV and function != divide:
-                if divide is None or self._types[instruction[1]][::2] != [Op.TYPE_FLOAT, 32]:
+            if instruction[0] == Op.F_DIV and function != own:
+                if self._types[instruction[1]][::2] != [Op.TYPE_FLOAT, 32]:
                     raise ValueError("only single floats can be divided")
                 instruction[:3] = Op.FUNCTION_CALL, instruction[1], instruction[2], divide
 

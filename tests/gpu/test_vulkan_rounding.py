@@ -73,3 +73,17 @@ def test_an_fma_rounds_once(gpu, sign):
     call = Call("add", gpu)
     total = call.g.add(call.upload(addends), call.upload(y), factor)
     assert_same_bits(call.result(total, *addends.shape), addends)
+
+
+def test_only_fast_arithmetic_takes_the_devices_own_quotients(gpu):
+    """Lavapipe divides as the CPU does, but the probe can tell only with a true fma."""
+    fast = ops.gpu_backend("vulkan")
+    facts = fast.facts()
+    if facts["kind"] == "software" and facts["fuses_fma"] == "yes":
+        assert facts["own_quotients"] == "yes"
+    assert gpu.facts()["own_quotients"] == "no"
+    # The sigmoid of the first two is a denormal, which x would lift into sight.
+    x = np.float32([-1e30, -200, -87, 0.3])
+    for backend in fast, gpu:
+        actual = ops.silu_gate(x, np.ones(4), backend=backend)
+        assert_same_bits(actual, ops.silu_gate(x, np.ones(4), backend=canonical_backend()))

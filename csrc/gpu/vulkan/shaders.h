@@ -23,7 +23,7 @@ inline constexpr std::uint32_t kMostRecordBytes = 16 * sizeof(std::uint64_t) + k
 struct Specialization {
   std::uint32_t threads;
   std::uint32_t subgroup_size;  // the least that the pipeline may get
-  std::uint32_t findings;       // bits of Finding
+  std::uint32_t findings;       // of the probe
   std::uint32_t format;         // the argument at `format_offset`, or 0
   std::uint32_t grid_width;     // a threadgroup's number is x + y * this
 };
@@ -52,7 +52,7 @@ enum Finding : std::uint32_t {
   kFlushesDenormals = 2,
   kKnownFragments = 4,  // lanes hold a cooperative matrix as tensor cores do; from kMatrices alone
   kLanesMeet = 8,       // a subgroup is neighbouring threads, and as many as the driver says
-  kIsFast = 16,         // from the host: the device's own quotients and roots will do
+  kRoundsQuotients = 16,  // as IEEE does, in a sample
 };
 inline constexpr float kProbeInputs[] = {1 + 0x1p-12f, -1, 0x1p-100f, 0x1p-30f};
 

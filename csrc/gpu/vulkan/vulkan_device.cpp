@@ -43,7 +43,8 @@ class VulkanGpu : public Device {
                                ": its subgroups do not have the ", gpu.least_subgroup,
                                " neighbouring threads that its driver reports"));
     }
-    choice_.findings = (found & (kFusesFma | kFlushesDenormals)) | (exact ? 0u : kIsFast);
+    // A sample is no proof, so exact arithmetic mends every quotient.
+    choice_.findings = found & (kFusesFma | kFlushesDenormals | (exact ? 0u : kRoundsQuotients));
     // Fast arithmetic relies on a fused fma too, and can do with denormals.
     const bool needs_mending =
         !(choice_.findings & kFusesFma) || (exact && !(choice_.findings & kFlushesDenormals));
@@ -101,6 +102,7 @@ class VulkanGpu : public Device {
         {"cooperative_matrices", yes_or_no(gpu_.has_matrices)},
         {"known_fragments", yes_or_no(choice_.findings & kKnownFragments)},
         {"fuses_fma", yes_or_no(choice_.findings & kFusesFma)},
+        {"own_quotients", yes_or_no(choice_.findings & kRoundsQuotients)},
         {"careful_kernels", yes_or_no(choice_.variants.front() == Variant::kCareful)},
         {"flushes_denormals", yes_or_no(choice_.findings & kFlushesDenormals)},
         {"float_modes", ""},

@@ -17,7 +17,7 @@ static const uint kFusesFma = 1;
 static const uint kFlushesDenormals = 2;
 static const uint kKnownFragments = 4;
 static const uint kLanesMeet = 8;
-static const uint kIsFast = 16;
+static const uint kRoundsQuotients = 16;
 
 static uint hidden_zero;  // of metal/instructions.metal
 

@@ -12,6 +12,21 @@ bool lanes_meet(uint id) {
   return met == ~0u >> (32 - lanes);
 }
 
+// A product with the reciprocal, which is the usual shortcut, fails on about one in four.
+bool rounds_quotients(uint id) {
+  uint differs = 0;
+  for (uint i = 0; i < 256; ++i) {
+    uint seed = (32 * i + id + 1) * 2654435761u;
+    float a = asfloat(kOne | (seed >> 9));
+    float b = asfloat(kOne | ((seed * seed) >> 9));
+    differs |= asuint(own_quotient(a, b)) ^ asuint(divide(a, b));
+  }
+  for (uint distance = 1; distance < min(kSubgroupSize, 32u); distance *= 2) {
+    differs |= shuffle_in_subgroup(differs, distance);
+  }
+  return differs == 0;
+}
+
 [numthreads(kThreads, 1, 1)]
 void cb_probe_entry(uint id : SV_GroupIndex) {
   begin_kernel(id);
@@ -22,6 +37,7 @@ void cb_probe_entry(uint id : SV_GroupIndex) {
   bool flushes = asuint(inputs[2] * inputs[3]) == 0u;
   uint found = (fuses ? kFusesFma : 0u) | (flushes ? kFlushesDenormals : 0u) |
                (has_known_fragments() ? kKnownFragments : 0u) | (lanes_meet(id) ? kLanesMeet : 0u);
+  found |= rounds_quotients(id) ? kRoundsQuotients : 0u;
   if (id == 0) {
     findings[0] = found;
   }

@@ -1,6 +1,5 @@
-// Division and the square root as IEEE rounds them, for exact arithmetic. Vulkan allows each an
-// error of some units of the last place, so the device's result is only a start. Exact remainders
-// then decide.
+// Division and the square root as IEEE rounds them. Vulkan allows each an error of some units of
+// the last place, so the device's result is only a start. Exact remainders then decide.
 
 static const uint kOne = 0x3F800000u;
 static const uint kMantissa = 0x007FFFFFu;
@@ -17,14 +16,19 @@ float neighbour(float positive, int steps) {
   return asfloat(asint(positive) + steps);
 }
 
+float own_quotient(float a, float b) {
+  return a / b;
+}
+
 // cmake/spirv.py sends every other division of floats here.
 float divide(float a, float b) {
-  if ((kFindings & kIsFast) != 0) {
-    return a / b;
+  if ((kFindings & kRoundsQuotients) != 0) {
+    float own = own_quotient(a, b);
+    return exponent_of(own) == 0u ? asfloat(asuint(own) & 0x80000000u) : own;
   }
   float top = asfloat((asuint(a) & kMantissa) | kOne);
   float bottom = asfloat((asuint(b) & kMantissa) | kOne);
-  float inverse = 1.0f / bottom;
+  float inverse = own_quotient(1.0f, bottom);
   float near = top * inverse;
   near = msl_fma(msl_fma(-bottom, near, top), inverse, near);
   float rest = msl_fma(-bottom, near, top);
@@ -54,9 +58,6 @@ void keep_division() {
 }
 
 float msl_sqrt(float x) {
-  if ((kFindings & kIsFast) != 0) {
-    return sqrt(x);
-  }
   int halved = (int(exponent_of(x)) - 127) >> 1;
   float scaled = asfloat(asint(x) - (halved << 24));  // from 1 to 4
   float inverse = rsqrt(scaled);
