@@ -16,8 +16,7 @@ Dispatches::Dispatches(std::vector<Launch> launches, const std::vector<PipelineK
       launches_(std::move(launches)),
       record_stride_(
           round_up(kMostRecordBytes, context_->gpu.limits().minUniformBufferOffsetAlignment)),
-      records_(launches_.size() * record_stride_),
-      uniforms_(allocator.allocate(std::ssize(records_))) {
+      records_(launches_.size() * record_stride_) {
   Hazards hazards;
   for (std::size_t index = 0; index < launches_.size(); ++index) {
     const Launch& launch = launches_[index];
@@ -35,10 +34,16 @@ Dispatches::Dispatches(std::vector<Launch> launches, const std::vector<PipelineK
     steps_.push_back({compiled[index], pipelines_->pushes(shader) ? shader.record_bytes() : 0,
                       hazards.admit(launch, written)});
   }
-  make_descriptor_set();
+  if (std::ranges::any_of(steps_, [](const Step& step) { return step.pushed_bytes == 0; })) {
+    uniforms_ = allocator.allocate(std::ssize(records_));
+    make_descriptor_set();
+  }
 }
 
 void Dispatches::upload_records(Copier& copier) const {
+  if (!uniforms_) {
+    return;
+  }
   if (uniforms_->host != nullptr) {
     std::ranges::copy(records_, uniforms_->host);
   } else {

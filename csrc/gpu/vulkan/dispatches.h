@@ -38,7 +38,7 @@ class Dispatches {
   std::vector<Step> steps_;
   std::uint32_t record_stride_;  // bytes
   std::vector<std::uint8_t> records_;
-  std::unique_ptr<Block> uniforms_;  // the records, on the GPU
+  std::unique_ptr<Block> uniforms_;  // the records, on the GPU; null if all are pushed
   Owned<VkDescriptorPool> descriptor_pool_;
   VkDescriptorSet descriptor_set_ = nullptr;
 };
