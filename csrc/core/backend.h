@@ -76,6 +76,9 @@ class Backend : public std::enable_shared_from_this<Backend> {
 
   virtual std::unique_ptr<Program> compile(const Recording& recording) = 0;
 
+  // A hint that one like this will soon be compiled.
+  virtual void foresee(const Recording&) {}
+
   virtual void write(const std::shared_ptr<Buffer>& buffer, Index offset, ConstBytes bytes) = 0;
 
   // Waits for earlier work, as `wait` does.

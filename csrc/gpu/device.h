@@ -83,6 +83,9 @@ class Device : public std::enable_shared_from_this<Device> {
 
   virtual std::unique_ptr<CommandList> prepare(std::vector<Launch> launches) = 0;
 
+  // A hint that launches like these will soon be prepared.
+  virtual void foresee(const std::vector<Launch>&) {}
+
   // Does not wait. The bytes are the caller's again on return.
   virtual void upload(const std::shared_ptr<Buffer>& buffer, Index offset, ConstBytes bytes) = 0;
 

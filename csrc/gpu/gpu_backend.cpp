@@ -43,6 +43,10 @@ class GpuBackend : public Backend {
 
   std::unique_ptr<Program> compile(const Recording& recording) override;
 
+  void foresee(const Recording& recording) override {
+    device_->foresee(encoder_.encode(recording));
+  }
+
   void write(const std::shared_ptr<Buffer>& buffer, Index offset, ConstBytes bytes) override {
     buffer->check_range(offset, std::ssize(bytes));
     device_->upload(buffer, offset, bytes);

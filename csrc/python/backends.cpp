@@ -52,6 +52,7 @@ void bind_backends(nb::module_& module) {
       .def("allocate_pinned", &Backend::allocate_pinned, "size"_a, WithoutGil())
       .def("make_uploader", &Backend::make_uploader)
       .def("compile", &Backend::compile, "recording"_a)
+      .def("foresee", &Backend::foresee, "recording"_a)
       .def("write", write, "buffer"_a, "offset"_a, "bytes"_a, WithoutGil())
       .def("read", read, "buffer"_a, "offset"_a, "bytes"_a.noconvert(), WithoutGil())
       .def("wait", &Backend::wait, WithoutGil());

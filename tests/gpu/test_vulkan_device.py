@@ -117,5 +117,13 @@ def test_pipelines_are_kept_unless_their_file_is_damaged(play, tmp_path):
     play("cache", str(file / "no folder can be here"), False)
 
 
+def test_a_rehearsal_runs_nothing_and_its_kernels_are_compiled_with_the_next(play):
+    play("kernels_are_foreseen")
+
+
+def test_the_checks_give_the_driver_many_kernels_at_once(play):
+    play("checks_are_compiled_ahead")
+
+
 def test_a_forked_child_leaves_the_gpu_alone(play):
     play("a_child_leaves_the_gpu_alone", card=True)

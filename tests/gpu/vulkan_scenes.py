@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from colibri_py import _native
+from colibri_py import _native, ops
 from colibri_py.errors import ComputeError, DeviceError, InputError
 from colibri_py.options import Settings
 from colibri_py.runtime.backend import gpu_backend
+from colibri_py.selfcheck.compare import compare_kernels
+from colibri_py.selfcheck.tolerance import Tolerance
 from tests.drives.reading import collect
 from tests.engine.running import assert_same_bits, load_engine
 from tests.gpu.vulkan_shim import count
@@ -271,6 +273,28 @@ def cache(folder, is_read):
     assert gpu.facts()["pipelines"] == "2"  # the probe, and one for three programs
     runs_see_the_writes_before_them(gpu_backend("vulkan"))
     assert gpu.facts()["pipelines"] == "2"
+
+
+def kernels_are_foreseen():
+    gpu = gpu_backend("vulkan")
+    x, values = filled(gpu)
+    program(gpu.rehearsal(), (x, 2, x))()
+    assert np.array_equal(gpu.read(x), values)
+    assert (gpu.facts()["pipelines"], gpu.counters()["kernel_launches"]) == ("1", 0)
+    ops.add(values, values, backend=gpu)
+    assert gpu.facts()["pipelines"] == "3"  # the probe, the sum, and the scaling along with it
+    program(gpu, (x, 2, x))()
+    assert np.array_equal(gpu.read(x), 2 * values)
+    assert gpu.facts()["pipelines"] == "3"
+
+
+def checks_are_compiled_ahead():
+    gpu = gpu_backend("vulkan", exact=True)
+    reference, tolerance = ops.cpu_backend(exact=True), Tolerance.of("vulkan", exact=True)
+    first = next(compare_kernels(gpu, reference, tolerance, []))
+    assert first.passed and first.kernels == ("cb_add",)
+    assert gpu.counters()["kernel_launches"] == 1
+    assert int(gpu.facts()["pipelines"]) >= 5  # the probe, and the batch of a single thread
 
 
 def a_child_leaves_the_gpu_alone():

@@ -8,6 +8,17 @@
 #include "gpu/vulkan/pushed_record.h"
 
 namespace colibri::gpu::vulkan {
+namespace {
+
+// Of a batch, for each compiling thread. With fewer, threads idle while the slowest pipeline ends.
+// With more, an interrupt waits longer, since it is noticed between batches.
+constexpr std::size_t kBatchShare = 4;
+
+std::size_t compiling_threads() {
+  return std::max(1u, std::thread::hardware_concurrency());
+}
+
+}  // namespace
 
 bool PipelineKey::operator<(const PipelineKey& other) const {
   return shader != other.shader ? shader < other.shader
@@ -49,6 +60,14 @@ PipelineKey ShaderChoice::key_for(const Launch& launch) const {
   return {shader, constants};
 }
 
+std::vector<PipelineKey> ShaderChoice::keys_for(const std::vector<Launch>& launches) const {
+  std::vector<PipelineKey> keys;
+  for (const Launch& launch : launches) {
+    keys.push_back(key_for(launch));
+  }
+  return keys;
+}
+
 Pipelines::Pipelines(std::shared_ptr<Context> context) : context_(std::move(context)) {
   const VkDescriptorSetLayoutBinding record{
       .descriptorType = VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC,
@@ -78,6 +97,7 @@ std::vector<VkPipeline> Pipelines::get(const std::vector<PipelineKey>& keys,
   std::erase_if(missing, [&](const PipelineKey& key) { return compiled_.contains(key); });
   if (!missing.empty()) {
     Stored* stored = folder ? &load(*folder) : nullptr;
+    add_foreseen(missing);
     compile_all({missing.begin(), missing.end()});
     if (stored != nullptr) {
       save(*stored);
@@ -90,6 +110,12 @@ std::vector<VkPipeline> Pipelines::get(const std::vector<PipelineKey>& keys,
   return pipelines;
 }
 
+void Pipelines::foresee(const std::vector<PipelineKey>& keys) {
+  const std::lock_guard lock(mutex_);
+  std::ranges::copy_if(keys, std::back_inserter(foreseen_),
+                       [&](const PipelineKey& key) { return !compiled_.contains(key); });
+}
+
 Index Pipelines::count() {
   const std::lock_guard lock(mutex_);
   return std::ssize(compiled_);
@@ -97,6 +123,15 @@ Index Pipelines::count() {
 
 std::uint32_t Pipelines::most_pushed_bytes() const {
   return std::min(context_->gpu.limits().maxPushConstantsSize, kMostRecordBytes);
+}
+
+void Pipelines::add_foreseen(std::set<PipelineKey>& batch) {
+  while (!foreseen_.empty() && batch.size() < kBatchShare * compiling_threads()) {
+    if (!compiled_.contains(foreseen_.front())) {
+      batch.insert(foreseen_.front());
+    }
+    foreseen_.pop_front();
+  }
 }
 
 Owned<VkPipeline> Pipelines::compile(const PipelineKey& key) const {
@@ -150,8 +185,7 @@ void Pipelines::compile_all(const std::vector<PipelineKey>& keys) {
     }
   };
   std::vector<std::future<void>> helpers;
-  while (helpers.size() + 1 <
-         std::min<std::size_t>(keys.size(), std::thread::hardware_concurrency())) {
+  while (helpers.size() + 1 < std::min(keys.size(), compiling_threads())) {
     helpers.push_back(std::async(work));  // which does without a thread if it can get none
   }
   work();

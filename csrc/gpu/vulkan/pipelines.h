@@ -1,6 +1,7 @@
 // The kernels as a driver compiles them, each when it is first needed. Any thread may use this.
 #pragma once
 
+#include <deque>
 #include <map>
 
 #include "gpu/vulkan/cache_file.h"
@@ -22,6 +23,7 @@ struct ShaderChoice {
   const Shader* find(std::string_view kernel, std::uint32_t threads) const;
 
   PipelineKey key_for(const Launch& launch) const;
+  std::vector<PipelineKey> keys_for(const std::vector<Launch>& launches) const;
 
   const Adapter& gpu;
   std::vector<Variant> variants;
@@ -34,6 +36,9 @@ class Pipelines {
 
   // They last as long as this does.
   std::vector<VkPipeline> get(const std::vector<PipelineKey>& keys, const CacheFolder& folder);
+
+  // These are compiled along with the next ones that are missing, the earliest first.
+  void foresee(const std::vector<PipelineKey>& keys);
 
   Index count();
 
@@ -50,6 +55,7 @@ class Pipelines {
   };
 
   std::uint32_t most_pushed_bytes() const;
+  void add_foreseen(std::set<PipelineKey>& batch);
   Owned<VkPipeline> compile(const PipelineKey& key) const;
   void compile_all(const std::vector<PipelineKey>& keys);
   Owned<VkPipelineCache> make_cache(const std::string& content) const;
@@ -63,6 +69,7 @@ class Pipelines {
   Owned<VkPipelineCache> cache_;
   std::map<std::filesystem::path, Stored> stored_;  // by folder
   std::map<PipelineKey, Owned<VkPipeline>> compiled_;
+  std::deque<PipelineKey> foreseen_;
 };
 
 }  // namespace colibri::gpu::vulkan

@@ -140,6 +140,10 @@ class VulkanGpu : public Device {
         make_replay(std::move(launches), choice_, *runner_));
   }
 
+  void foresee(const std::vector<Launch>& launches) override {
+    shared_.pipelines->foresee(choice_.keys_for(launches));
+  }
+
   void upload(const std::shared_ptr<Buffer>& buffer, Index offset, ConstBytes bytes) override {
     if (!gpu_.unified && buffer->host() != nullptr) {  // pinned, and so filled without the card
       return buffer->store(offset, bytes);
@@ -199,10 +203,7 @@ class VulkanGpu : public Device {
 
   Replay make_replay(std::vector<Launch> launches, const ShaderChoice& choice, Runner& runner) {
     shared_.context->throw_if_failed();
-    std::vector<PipelineKey> keys;
-    for (const Launch& launch : launches) {
-      keys.push_back(choice.key_for(launch));
-    }
+    const std::vector<PipelineKey> keys = choice.keys_for(launches);
     const auto dispatches = std::make_shared<const Dispatches>(
         std::move(launches), keys, shared_.pipelines->get(keys, cache_folder_), shared_.pipelines,
         *buffers_, *shared_.allocator);

@@ -159,6 +159,12 @@ class Backend(Memory):
     def compile(self, recording: _native.Recording) -> Step:
         return self._native.compile(recording).run
 
+    def rehearsal(self) -> "Backend":
+        """A twin whose programs do nothing, but tell this backend which kernels are coming."""
+        twin = _Rehearsal(self.name, self._native, exact=self.exact)
+        twin.tile_side = self.tile_side
+        return twin
+
     def write_bytes(self, buffer: _native.Buffer, offset: int, values: NDArray[Any]) -> None:
         self._native.write(buffer, offset, np.ascontiguousarray(values).reshape(-1).view(np.uint8))
 
@@ -182,6 +188,12 @@ class Backend(Memory):
 
     def _allocate(self, size: int) -> _native.Buffer:
         return self._native.allocate(size)
+
+
+class _Rehearsal(Backend):
+    def compile(self, recording: _native.Recording) -> Step:
+        self._native.foresee(recording)
+        return lambda: None
 
 
 def cpu_backend(

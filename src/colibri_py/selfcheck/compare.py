@@ -1,13 +1,14 @@
 """Runs the cases on two backends."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from colibri_py._native import Format
-from colibri_py.errors import DeviceError
+from colibri_py.errors import ComputeError, DeviceError
 from colibri_py.runtime.backend import Backend, cpu_backend
-from colibri_py.selfcheck.cases import cases
+from colibri_py.selfcheck.cases import Case, cases
 from colibri_py.selfcheck.difference import Check, Difference
 from colibri_py.selfcheck.tolerance import Tolerance
 
@@ -24,8 +25,13 @@ def compare_kernels(
     reference: Backend,
     tolerance: Tolerance,
     formats: Collection[Format] = tuple(Format),
+    progress: Callable[[float], None] = lambda fraction: None,
 ) -> Iterator[Check]:
-    for case in cases(tolerance, formats):
+    listed = list(cases(tolerance, formats))
+    if tested.name == "vulkan":
+        _rehearse(listed, tested)
+    for done, case in enumerate(listed):
+        progress(done / len(listed))
         before = tested.counters()
         actual, expected = case.run(backend=tested), case.run(backend=reference)
         if not isinstance(expected, tuple):
@@ -40,6 +46,17 @@ def compare_kernels(
         kernels = tuple(name for name, n in spent.items() if n and name.startswith(_KERNEL_PREFIX))
         seconds = spent["gpu_busy_ns"] / 1e9 if "gpu_busy_ns" in spent else None
         yield replace(worst, kernels=kernels, seconds=seconds)
+
+
+def _rehearse(listed: list[Case], tested: Backend) -> None:
+    """A driver may take seconds over a kernel, so it must be given many at once.
+
+    Nothing is launched or raised, so a kernel that breaks down still does so in its own case.
+    """
+    rehearsal = tested.rehearsal()
+    for case in listed:
+        with suppress(ComputeError):
+            case.run(backend=rehearsal)
 
 
 def self_check(backend: Backend, formats: Collection[Format]) -> str:

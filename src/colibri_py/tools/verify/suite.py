@@ -22,6 +22,7 @@ from colibri_py.weights.loading import Progress, progress_within
 _MODEL_WORKLOAD = Workload(prompt_tokens=104, decode_steps=32)
 # Long contexts are left to the checks of the kernels.
 _MINIATURE_WORKLOAD = Workload(prompt_tokens=17, decode_steps=8)
+_KERNELS_SHARE = 0.5  # of the progress
 
 
 def run_checks(
@@ -41,9 +42,12 @@ def run_checks(
     }
     progress(0)
     if kernels:
-        for side, report in reports.items():
+        share = _KERNELS_SHARE / len(reports)
+        for turn, (side, report) in enumerate(reports.items()):
+            checking = progress_within(progress, turn * share, share)
             with _noting_breakdown(report):
-                _check_kernels(report, side, sides.reference())
+                _check_kernels(report, side, sides.reference(), checking)
+        progress = progress_within(progress, _KERNELS_SHARE, 1 - _KERNELS_SHARE)
     if standing := {side: report for side, report in reports.items() if not report.error}:
         _check_model(folder, settings, sides.reference, standing, progress)
     return list(reports.values())
@@ -58,13 +62,15 @@ def _noting_breakdown(*reports: Report) -> Iterator[None]:
             report.error = str(error)
 
 
-def _check_kernels(report: Report, side: Side, reference: Backend) -> None:
+def _check_kernels(report: Report, side: Side, reference: Backend, progress: Progress) -> None:
     """Exact is checked in any case: it is what shows whether a GPU rounds as the CPU does."""
-    for exact in (True,) if report.exact else (True, False):
+    kinds = [True] if report.exact else [True, False]
+    for turn, exact in enumerate(kinds):
         tested = side.start(exact=exact)
         checks = report.kernels["exact" if exact else "fast"] = []
         tolerance = Tolerance.of(tested.name, exact=exact)
-        for check in compare_kernels(tested, reference, tolerance):
+        checking = progress_within(progress, turn / len(kinds), 1 / len(kinds))
+        for check in compare_kernels(tested, reference, tolerance, progress=checking):
             checks.append(check)  # one by one, so that a breakdown leaves those before it
 
 
