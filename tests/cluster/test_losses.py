@@ -109,3 +109,12 @@ def test_ctrl_c_ends_the_cluster_and_close_ends_the_thread(tiny_k3, tmp_path):
                 model.generate(prompt(20), **REPLY)
         assert set(threading.enumerate()) <= before
     assert "Traceback" not in first.log.read_text()
+
+
+def test_a_trunk_that_does_not_load_leaves_no_thread(tiny_k3, tmp_path):
+    with cluster_in(tmp_path) as cluster:
+        cluster.start(tiny_k3)
+        before = set(threading.enumerate())
+        with pytest.raises(ComputeError) as kept:
+            colibri_py.load(tiny_k3, **OPTIONS, ram=0.001)
+        assert kept.tb and set(threading.enumerate()) <= before

@@ -59,11 +59,7 @@ class RemoteExperts:
             raise CheckpointError(f"{source.path} lacks share 1, which has the trunk")
         self._identity = identity_of(model, source)
         self._layers, self._source = model.manifest.experts, source
-        try:
-            self._start(self._require_every_share()).result()
-        except BaseException:  # The traceback may be kept, and with it the loop's thread.
-            self.close()
-            raise
+        self._start(self._require_every_share()).result()
         elsewhere = {
             entry: Elsewhere(self, layer, entry.parts(0).down.rows)
             for layer, entry in enumerate(self._layers)

@@ -70,7 +70,7 @@ def load_engine(
         fall_back: If the GPU fails later, warn and move to the CPU instead of raising DeviceError.
         drafters: Load the head and the draft model too, as the settings say. `draft` is a path.
         advise: Gives a clause to end the error with, if the model does not fit the budget.
-        cluster: Holds and computes the experts.
+        cluster: Holds and computes the experts. It is closed with the engine, if one is returned.
     """
     source, stops = _open(model, settings, may_be_share=cluster is not None)
     architecture = build(source)
@@ -145,7 +145,6 @@ def load_engine(
         try:
             cluster.connect(loaded.placement.plan, exact=loaded.backend.exact)
         except BaseException:  # The traceback may be kept, as a notebook does.
-            cluster.close()
             loaded.close()
             raise
     same_model = replace(settings, bits=loaded.placement.plan.bits)
