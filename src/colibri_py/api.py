@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -125,20 +125,19 @@ def load_model(
     if draft:
         check_same_vocabulary(folder, tokenizer, draft)
         settings = replace(settings, draft=draft)
-    with ExitStack() as on_error:  # The traceback may be kept, as a notebook does.
-        cluster = None if hook else running_cluster(folder, settings.cache_dir)
-        if cluster:
-            on_error.callback(cluster.close)
-        engine = load_engine(
-            folder, settings, progress, fall_back=True, drafters=not hook, cluster=cluster
-        )
-        on_error.callback(engine.close)
+    cluster = None if hook else running_cluster(folder, settings.cache_dir)
+    engine = load_engine(
+        folder, settings, progress, fall_back=True, drafters=not hook, cluster=cluster
+    )
+    try:
         if hook:
             engine.record_with(hook)
         chat_facts = family_named(engine.model_type).chat
         chat_format = load_chat_format(folder, chat_facts, tokenizer) if tokenizer else None
         prefixes = open_prefixes(engine, folder, settings, stamps)
-        on_error.pop_all()
+    except BaseException:
+        engine.close()
+        raise
     gate = gate_for(engine, settings)
     return Model(folder, engine, tokenizer, chat_format, prefixes, sampling, gate)
 

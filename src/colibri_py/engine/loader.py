@@ -70,8 +70,26 @@ def load_engine(
         fall_back: If the GPU fails later, warn and move to the CPU instead of raising DeviceError.
         drafters: Load the head and the draft model too, as the settings say. `draft` is a path.
         advise: Gives a clause to end the error with, if the model does not fit the budget.
-        cluster: Holds and computes the experts. It is closed with the engine, if one is returned.
+        cluster: Holds and computes the experts. It is closed with the engine, or on an error.
     """
+    try:
+        return _load(model, settings, progress, backend, fall_back, drafters, advise, cluster)
+    except BaseException:  # The traceback may be kept, as a notebook does.
+        if cluster:
+            cluster.close()
+        raise
+
+
+def _load(
+    model: Path | Synthetic,
+    settings: Settings,
+    progress: Progress | None,
+    backend: Backend | None,
+    fall_back: bool,
+    drafters: bool,
+    advise: Callable[[Settings, Budget], str] | None,
+    cluster: Cluster | None,
+) -> Engine:
     source, stops = _open(model, settings, may_be_share=cluster is not None)
     architecture = build(source)
     if cluster:
@@ -144,7 +162,7 @@ def load_engine(
     if cluster:
         try:
             cluster.connect(loaded.placement.plan, exact=loaded.backend.exact)
-        except BaseException:  # The traceback may be kept, as a notebook does.
+        except BaseException:
             loaded.close()
             raise
     same_model = replace(settings, bits=loaded.placement.plan.bits)
