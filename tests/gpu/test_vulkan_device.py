@@ -121,6 +121,10 @@ def test_a_rehearsal_runs_nothing_and_its_kernels_are_compiled_with_the_next(pla
     play("kernels_are_foreseen")
 
 
+def test_a_kernel_that_does_not_compile_fails_only_when_it_is_needed(play):
+    play("a_foreseen_kernel_is_refused", 96, refused_threads=96)
+
+
 def test_the_checks_give_the_driver_many_kernels_at_once(play):
     play("checks_are_compiled_ahead")
 

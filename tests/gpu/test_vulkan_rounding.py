@@ -76,7 +76,10 @@ def test_an_fma_rounds_once(gpu, sign):
 
 
 def test_only_fast_arithmetic_takes_the_devices_own_quotients(gpu):
-    """Lavapipe divides as the CPU does, but the probe can tell only with a true fma."""
+    """Lavapipe divides as the CPU does, but the probe can tell only with a true fma.
+
+    It also flushes its quotients itself, so only a card that keeps denormals tries our flush.
+    """
     fast = ops.gpu_backend("vulkan")
     facts = fast.facts()
     if facts["kind"] == "software" and facts["fuses_fma"] == "yes":

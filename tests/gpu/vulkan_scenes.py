@@ -288,6 +288,16 @@ def kernels_are_foreseen():
     assert gpu.facts()["pipelines"] == "3"
 
 
+def a_foreseen_kernel_is_refused(threads):
+    gpu = gpu_backend("vulkan")
+    (refused, _), (x, values) = filled(gpu, cols=threads), filled(gpu)
+    program(gpu.rehearsal(), (refused, 2, refused))
+    program(gpu, (x, 2, x))()
+    assert np.array_equal(gpu.read(x), 2 * values)
+    with pytest.raises(DeviceError, match="compile the kernel cb_scale"):
+        program(gpu, (refused, 2, refused))
+
+
 def checks_are_compiled_ahead():
     gpu = gpu_backend("vulkan", exact=True)
     reference, tolerance = ops.cpu_backend(exact=True), Tolerance.of("vulkan", exact=True)

@@ -372,6 +372,15 @@ VkResult CreateShaderModule(VkDevice device, const VkShaderModuleCreateInfo* inf
   return REAL(CreateShaderModule)(device, info, nullptr, out);
 }
 
+VkResult CreateComputePipelines(VkDevice device, VkPipelineCache cache, uint32_t count,
+                                const VkComputePipelineCreateInfo* info,
+                                const VkAllocationCallbacks*, VkPipeline* out) {
+  const uint32_t threads = *static_cast<const uint32_t*>(info->stage.pSpecializationInfo->pData);
+  return threads == setting("REFUSED_THREADS")
+             ? VK_ERROR_UNKNOWN
+             : REAL(CreateComputePipelines)(device, cache, count, info, nullptr, out);
+}
+
 #define OURS(name) {"vk" #name, reinterpret_cast<PFN_vkVoidFunction>(PFN_vk##name{name})}
 using Table = std::map<std::string, PFN_vkVoidFunction>;
 const Table always{OURS(EnumeratePhysicalDevices),
@@ -382,6 +391,7 @@ const Table always{OURS(EnumeratePhysicalDevices),
                    OURS(CmdDispatchBase),
                    OURS(CmdPushConstants),
                    OURS(CreatePipelineCache),
+                   OURS(CreateComputePipelines),
                    OURS(CreateShaderModule)};
 const Table in_a_role{OURS(EnumerateDeviceExtensionProperties),
                       OURS(GetPhysicalDeviceMemoryProperties),

@@ -38,6 +38,7 @@ def shim_environment(folder, **settings):
         lost_at: This submission of the process fails, counting from 1. Starting takes up to four.
         most_groups: Its limit on the threadgroups of a dispatch.
         most_pushed: Its limit on the bytes of push constants.
+        refused_threads: It cannot compile a pipeline whose groups have so many.
         slowness: Its clock shows so many times the real time.
         denormals: It can flush floats and keep halves, with this VkShaderFloatControlsIndependence.
         unfit: It lacks two features.

@@ -91,14 +91,14 @@ Pipelines::Pipelines(std::shared_ptr<Context> context) : context_(std::move(cont
 }
 
 std::vector<VkPipeline> Pipelines::get(const std::vector<PipelineKey>& keys,
+                                       std::deque<PipelineKey>& foreseen,
                                        const CacheFolder& folder) {
   const std::lock_guard lock(mutex_);
   std::set<PipelineKey> missing(keys.begin(), keys.end());
   std::erase_if(missing, [&](const PipelineKey& key) { return compiled_.contains(key); });
   if (!missing.empty()) {
     Stored* stored = folder ? &load(*folder) : nullptr;
-    add_foreseen(missing);
-    compile_all({missing.begin(), missing.end()});
+    compile_all(fill_batch(missing, foreseen), missing);
     if (stored != nullptr) {
       save(*stored);
     }
@@ -110,12 +110,6 @@ std::vector<VkPipeline> Pipelines::get(const std::vector<PipelineKey>& keys,
   return pipelines;
 }
 
-void Pipelines::foresee(const std::vector<PipelineKey>& keys) {
-  const std::lock_guard lock(mutex_);
-  std::ranges::copy_if(keys, std::back_inserter(foreseen_),
-                       [&](const PipelineKey& key) { return !compiled_.contains(key); });
-}
-
 Index Pipelines::count() {
   const std::lock_guard lock(mutex_);
   return std::ssize(compiled_);
@@ -125,16 +119,19 @@ std::uint32_t Pipelines::most_pushed_bytes() const {
   return std::min(context_->gpu.limits().maxPushConstantsSize, kMostRecordBytes);
 }
 
-void Pipelines::add_foreseen(std::set<PipelineKey>& batch) {
-  while (!foreseen_.empty() && batch.size() < kBatchShare * compiling_threads()) {
-    if (!compiled_.contains(foreseen_.front())) {
-      batch.insert(foreseen_.front());
+std::set<PipelineKey> Pipelines::fill_batch(std::set<PipelineKey> batch,
+                                            std::deque<PipelineKey>& foreseen) const {
+  while (!foreseen.empty() && batch.size() < kBatchShare * compiling_threads()) {
+    if (!compiled_.contains(foreseen.front())) {
+      batch.insert(foreseen.front());
     }
-    foreseen_.pop_front();
+    foreseen.pop_front();
   }
+  return batch;
 }
 
-Owned<VkPipeline> Pipelines::compile(const PipelineKey& key) const {
+// Null if the driver refuses one that is not needed.
+Owned<VkPipeline> Pipelines::compile(const PipelineKey& key, bool is_needed) const {
   const Adapter& gpu = context_->gpu;
   const std::string action = concat("compile the kernel ", key.shader->name);
   std::vector<std::uint32_t> words = with_float_modes(key.shader->words, gpu.float_modes);
@@ -169,19 +166,24 @@ Owned<VkPipeline> Pipelines::compile(const PipelineKey& key) const {
     info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
   }
   VkPipeline pipeline = nullptr;
-  context_->check(
-      vk.CreateComputePipelines(context_->device, cache_.get(), 1, &info, nullptr, &pipeline),
-      action.c_str());
+  const VkResult result =
+      vk.CreateComputePipelines(context_->device, cache_.get(), 1, &info, nullptr, &pipeline);
+  if (result != VK_SUCCESS && !is_needed) {
+    return nullptr;
+  }
+  context_->check(result, action.c_str());
   return context_->own(pipeline, vk.DestroyPipeline);
 }
 
 // One may take a second, so they are compiled side by side.
-void Pipelines::compile_all(const std::vector<PipelineKey>& keys) {
+void Pipelines::compile_all(const std::set<PipelineKey>& batch,
+                            const std::set<PipelineKey>& needed) {
+  const std::vector<PipelineKey> keys(batch.begin(), batch.end());
   std::vector<Owned<VkPipeline>> made(keys.size());
   std::atomic<std::size_t> next = 0;
   const auto work = [&] {
     for (std::size_t i = next++; i < keys.size(); i = next++) {
-      made[i] = compile(keys[i]);
+      made[i] = compile(keys[i], needed.contains(keys[i]));
     }
   };
   std::vector<std::future<void>> helpers;
@@ -193,7 +195,9 @@ void Pipelines::compile_all(const std::vector<PipelineKey>& keys) {
     helper.get();
   }
   for (std::size_t i = 0; i < keys.size(); ++i) {
-    compiled_[keys[i]] = std::move(made[i]);
+    if (made[i]) {
+      compiled_[keys[i]] = std::move(made[i]);
+    }
   }
 }
 

@@ -34,11 +34,10 @@ class Pipelines {
  public:
   explicit Pipelines(std::shared_ptr<Context> context);
 
-  // They last as long as this does.
-  std::vector<VkPipeline> get(const std::vector<PipelineKey>& keys, const CacheFolder& folder);
-
-  // These are compiled along with the next ones that are missing, the earliest first.
-  void foresee(const std::vector<PipelineKey>& keys);
+  // They last as long as this does. If any must be compiled, some more are taken from the front of
+  // `foreseen`. One of those that fails is left to fail when it is needed.
+  std::vector<VkPipeline> get(const std::vector<PipelineKey>& keys,
+                              std::deque<PipelineKey>& foreseen, const CacheFolder& folder);
 
   Index count();
 
@@ -55,9 +54,10 @@ class Pipelines {
   };
 
   std::uint32_t most_pushed_bytes() const;
-  void add_foreseen(std::set<PipelineKey>& batch);
-  Owned<VkPipeline> compile(const PipelineKey& key) const;
-  void compile_all(const std::vector<PipelineKey>& keys);
+  std::set<PipelineKey> fill_batch(std::set<PipelineKey> batch,
+                                   std::deque<PipelineKey>& foreseen) const;
+  Owned<VkPipeline> compile(const PipelineKey& key, bool is_needed) const;
+  void compile_all(const std::set<PipelineKey>& batch, const std::set<PipelineKey>& needed);
   Owned<VkPipelineCache> make_cache(const std::string& content) const;
   Stored& load(const std::filesystem::path& folder);
   void save(Stored& stored) const;
@@ -69,7 +69,6 @@ class Pipelines {
   Owned<VkPipelineCache> cache_;
   std::map<std::filesystem::path, Stored> stored_;  // by folder
   std::map<PipelineKey, Owned<VkPipeline>> compiled_;
-  std::deque<PipelineKey> foreseen_;
 };
 
 }  // namespace colibri::gpu::vulkan

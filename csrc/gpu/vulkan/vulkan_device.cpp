@@ -141,7 +141,7 @@ class VulkanGpu : public Device {
   }
 
   void foresee(const std::vector<Launch>& launches) override {
-    shared_.pipelines->foresee(choice_.keys_for(launches));
+    std::ranges::copy(choice_.keys_for(launches), std::back_inserter(foreseen_));
   }
 
   void upload(const std::shared_ptr<Buffer>& buffer, Index offset, ConstBytes bytes) override {
@@ -205,8 +205,8 @@ class VulkanGpu : public Device {
     shared_.context->throw_if_failed();
     const std::vector<PipelineKey> keys = choice.keys_for(launches);
     const auto dispatches = std::make_shared<const Dispatches>(
-        std::move(launches), keys, shared_.pipelines->get(keys, cache_folder_), shared_.pipelines,
-        *buffers_, *shared_.allocator);
+        std::move(launches), keys, shared_.pipelines->get(keys, foreseen_, cache_folder_),
+        shared_.pipelines, *buffers_, *shared_.allocator);
     dispatches->upload_records(runner.copier());
     runner.stream().keep(dispatches);
     return {dispatches};
@@ -238,6 +238,7 @@ class VulkanGpu : public Device {
   Shared shared_;
   CacheFolder cache_folder_;
   ShaderChoice choice_{gpu_};
+  std::deque<PipelineKey> foreseen_;
   std::shared_ptr<Buffers> buffers_ = std::make_shared<Buffers>(shared_.context, shared_.allocator);
   std::shared_ptr<Runner> runner_ = std::make_shared<Runner>(shared_.context);
   bool has_queued_ = false;  // work, since the last wait
