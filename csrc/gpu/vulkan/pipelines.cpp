@@ -1,5 +1,7 @@
 #include "gpu/vulkan/pipelines.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <cstring>
 #include <future>
@@ -13,9 +15,10 @@ namespace {
 // Of a batch, for each compiling thread. With fewer, threads idle while the slowest pipeline ends.
 // With more, an interrupt waits longer, since it is noticed between batches.
 constexpr std::size_t kBatchShare = 4;
+constexpr unsigned kMostCompilingThreads = 16;  // NVIDIA's driver takes some 200 MB in each
 
 std::size_t compiling_threads() {
-  return std::max(1u, std::thread::hardware_concurrency());
+  return std::clamp(std::thread::hardware_concurrency(), 1u, kMostCompilingThreads);
 }
 
 }  // namespace
@@ -102,6 +105,7 @@ std::vector<VkPipeline> Pipelines::get(const std::vector<PipelineKey>& keys,
     if (stored != nullptr) {
       save(*stored);
     }
+    malloc_trim(0);  // What the compiler freed would otherwise stay in its threads' heaps.
   }
   std::vector<VkPipeline> pipelines;
   for (const PipelineKey& key : keys) {
